@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.product .venv/.silero
+	@$(BIN)/python examples/speech_segments.py $(if $(AUDIO),"$(AUDIO)")
+
+test: lint .venv/.silero
+	$(BIN)/python .ci/check_wheel.py
+	$(BIN)/pytest -q
+
+lint: .venv/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.product: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+.venv/.tools: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	@touch $@ .venv/.product
+
+# Only the model file is wanted; the package's dependencies would bring in torch.
+.venv/.silero: | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-deps silero-vad==6.3
+	@touch $@

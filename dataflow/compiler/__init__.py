@@ -1,0 +1,1 @@
+"""From an editable graph to a frozen plan of actors."""

@@ -1,0 +1,71 @@
+"""Every error and warning. A message gives the place, what was expected, what came, and a remedy."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class DataflowError(Exception):
+    """The base of every error that this package raises."""
+
+
+class GraphError(DataflowError):
+    """A graph could not be built, loaded or compiled."""
+
+
+class InputError(DataflowError):
+    """A token, parameter or file was refused. The stream it was meant for is still usable."""
+
+
+class UsageError(DataflowError):
+    """A stream or supervisor was used in a way that its state does not allow."""
+
+
+class StreamFailure(DataflowError):
+    """An error that ended a stream.
+
+    `outputs` holds the tokens that the stream made and had not delivered, and `accepted` the
+    number of tokens that each input took.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.outputs: dict[str, list[Any]] = {}
+        self.accepted: dict[str, int] = {}
+
+
+class NodeError(StreamFailure):
+    """The node at the path `node` failed in its firing number `firing`, counted from 0."""
+
+    def __init__(self, message: str, node: str = "", firing: int = 0) -> None:
+        super().__init__(message)
+        self.node = node
+        self.firing = firing
+
+
+class DeadlockError(StreamFailure):
+    """The actors named in `actors` wait for each other, and nothing can release them."""
+
+    def __init__(self, message: str, actors: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.actors = actors
+
+
+class DataflowWarning(UserWarning):
+    """The base of every warning that this package gives."""
+
+
+class LeftoverWarning(DataflowWarning):
+    """A stream ended with input that never reached an output."""
+
+
+def choices(wrong: object, names: Iterable[str]) -> str:
+    """The remedy for an unknown name: the valid ones, and the nearest of them."""
+    valid = list(names)
+    if not valid:
+        return "there are none"
+    listed = "choose from " + ", ".join(map(repr, valid))
+    nearest = difflib.get_close_matches(str(wrong), valid, n=1)
+    return f"did you mean {nearest[0]!r}? Otherwise {listed}" if nearest else listed

@@ -1,0 +1,1 @@
+"""The editable graph: typed values, the operators that make them, and names."""

@@ -1,0 +1,91 @@
+"""Node paths. A meta-operator's call is a scope, and a path lists the scopes around a node."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextvars import ContextVar
+from pathlib import Path
+from types import FrameType
+
+import attrs
+
+from dataflow.errors import GraphError
+
+_PACKAGE = str(Path(__file__).parent.parent) + os.sep
+
+
+@attrs.define(eq=False)
+class Namespace:
+    """The names taken at one level of a graph."""
+
+    taken: set[str] = attrs.Factory(set)
+    _suffixes: dict[str, int] = attrs.Factory(dict)
+
+    def check(self, label: Label) -> None:
+        if label.chosen and label.name in self.taken:
+            raise GraphError(
+                f"there is already a node named {label.name!r} here ({label.origin}); "
+                "give each node its own name="
+            )
+
+    def admit(self, label: Label) -> None:
+        """Take the label's name, numbering it if the user did not choose it."""
+        self.check(label)
+        stem = label.name
+        while label.name in self.taken:
+            self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
+            label.name = f"{stem}_{self._suffixes[stem]}"
+        self.taken.add(label.name)
+
+
+@attrs.define(eq=False)
+class Label:
+    """The name of a node or of a meta-operator's call, and the user's line that made it."""
+
+    name: str
+    chosen: bool
+    origin: str
+    scope: Scope | None
+
+    @property
+    def lineage(self) -> list[Label]:
+        """The labels of the scopes around this one, outermost first, and then this one."""
+        labels = [self]
+        while (scope := labels[-1].scope) is not None:
+            labels.append(scope.label)
+        return labels[::-1]
+
+    @property
+    def path(self) -> str:
+        return "/".join(label.name for label in self.lineage)
+
+
+@attrs.define(eq=False)
+class Scope:
+    """One call of a meta-operator."""
+
+    label: Label
+    names: Namespace = attrs.Factory(Namespace)
+
+
+CURRENT_SCOPE: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def new_label(default: str, name: str | None) -> Label:
+    """A label in the current scope. At the top level, its name is settled by the graph it joins."""
+    if name is not None and (not isinstance(name, str) or not name or "/" in name):
+        raise GraphError(
+            f"{default}: name= must be a non-empty string without '/', got {name!r} ({user_line()})"
+        )
+    label = Label(name or default, name is not None, user_line(), CURRENT_SCOPE.get())
+    if label.scope is not None:
+        label.scope.names.admit(label)
+    return label
+
+
+def user_line() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return "unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,189 @@
+"""The one record that defines an operator, and how a use of it becomes a node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from types import MappingProxyType
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dataflow.errors import GraphError
+from dataflow.graph.names import new_label
+from dataflow.graph.node import Node, NodeSet, unite
+from dataflow.graph.registry import register
+from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType, type_of
+from dataflow.graph.value import Value
+
+KNOWN_SIZE_LIMIT = 4096
+"""Results up to this many elements are computed as their node is added; `compile` does the rest."""
+
+
+@attrs.frozen
+class Rates:
+    """Tokens per firing on each port. None depends on the data."""
+
+    consume: tuple[int | None, ...]
+    produce: tuple[int | Fraction | None, ...]
+
+
+@attrs.frozen(eq=False)
+class Operator:
+    """Everything about one kind of node. Each rule takes the node's attributes by keyword.
+
+    An array operator has a `kernel`: it takes one token from each input and gives one to each
+    output, and keeps no state. Any other operator has a `behavior`.
+    """
+
+    name: str
+    inputs: tuple[str, ...]
+    """Port names. A last name that starts with `*` stands for any number of ports."""
+    infer: Callable[..., TokenType | tuple[TokenType, ...]]
+    """From input types to output types; it raises `GraphError` for types that do not fit. An
+    array operator's rule sees only arrays of known rank: with any other input, the outputs are
+    untyped."""
+    outputs: tuple[str, ...] = ("output",)
+    kernel: Callable[..., Any] | None = None
+    """From input arrays to an output array, or a tuple of them."""
+    know: Callable[..., Array | None] | None = None
+    """From input types to the single output's array, for operators such as `shape`."""
+    lower: Callable[..., Any] | None = None
+    """From a builder of native instructions and its tensors to the output tensors."""
+    lowerable: Callable[[Node], bool] = lambda node: True
+    """Whether `lower` handles this node, given that all its types are fixed."""
+    behavior: Callable[..., Any] | None = None
+    """From a node to a maker of its per-stream behavior."""
+    rates: Callable[..., Rates] | None = None
+    """From input types to rates, unless all are 1."""
+    pure: bool = True
+    """Whether its outputs are a function of its inputs, and it has no other effect."""
+    delayed_output: int | None = None
+
+    def __call__(self, *operands: Any, name: str | None = None, **attributes: Any) -> Value:
+        """Add a node of an operator that has one output."""
+        (value,) = self.apply(operands, attributes, name).outputs
+        return value
+
+    def apply(
+        self, operands: Sequence[Any], attributes: Mapping[str, Any], name: str | None = None
+    ) -> Node:
+        """Add a node. Operands that are not values become constants."""
+        label = new_label(self.name, name)
+        node = Node(self, (), MappingProxyType(dict(attributes)), label, NodeSet())
+        try:
+            node.inputs = _as_arrays(operands) if self.kernel else tuple(map(as_value, operands))
+            node.outputs = tuple(Value(node, i, t) for i, t in enumerate(self._infer(node)))
+            self._infer_known(node)
+        except GraphError as error:
+            if label.scope is not None:
+                label.scope.names.taken.remove(label.name)
+            raise GraphError(f"{node}: {error}") from None
+        unite((value.node.owner for value in node.inputs), node).add(node)
+        return node
+
+    def evaluate(self, tokens: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Array, ...]:
+        """Run the kernel. Results are contiguous, so later rounding never depends on strides."""
+        assert self.kernel is not None
+        with np.errstate(all="ignore"):
+            results = self.kernel(*tokens, **attributes)
+        if len(self.outputs) == 1:
+            return (_sealed(results),)
+        return tuple(map(_sealed, results))
+
+    def _infer(self, node: Node) -> tuple[TokenType, ...]:
+        types = [value.type for value in node.inputs]
+        if self.kernel is not None:
+            if any(type_.dtype is bytes for type_ in types):
+                raise GraphError("expected arrays, got bytes; decode them in a @df.operator first")
+            if any(type_.shape is None for type_ in types):
+                return (ANY,) * len(self.outputs)
+        inferred = self.infer(*types, **node.attributes)
+        return inferred if isinstance(inferred, tuple) else (inferred,)
+
+    def _infer_known(self, node: Node) -> None:
+        sizes = [value.type.size for value in node.outputs]
+        if self.know is not None and sizes[0] is not None:
+            known = self.know(*(value.type for value in node.inputs), **node.attributes)
+            node.outputs[0].known = None if known is None else _sealed(known)
+        elif (
+            self.kernel is not None
+            and all(value.known is not None for value in node.inputs)
+            and all(size is not None and size <= KNOWN_SIZE_LIMIT for size in sizes)
+        ):
+            try:
+                results = self.evaluate([value.known for value in node.inputs], node.attributes)
+            except (ArithmeticError, IndexError, ValueError) as error:
+                raise GraphError(f"its constant inputs are not valid: {error}") from None
+            for value, result in zip(node.outputs, results, strict=True):
+                value.known = result
+
+
+def _sealed(result: Any) -> Array:
+    array = np.asarray(result, order="C")
+    array.setflags(write=False)
+    return array
+
+
+CONSTANT = register(Operator("constant", (), infer=lambda token: type_of(token)))
+
+
+def constant(data: Any, dtype: Any = None, *, name: str | None = None) -> Value:
+    """A producer of a private copy of `data`."""
+    return _producer_of(as_token(data, dtype), name)
+
+
+def _producer_of(token: Any, name: str | None = None) -> Value:
+    value = CONSTANT(name=name, token=token)
+    value.known = token if value.type.is_array else None
+    return value
+
+
+def as_token(data: Any, dtype: Any = None) -> Any:
+    """Numbers as a read-only array, with Python's floats as float32; anything else as it is."""
+    if dtype is object or dtype is bytes:
+        return data
+    if not isinstance(data, np.ndarray | np.generic | int | float | complex | list | tuple):
+        return data
+    try:
+        array = np.array(data, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        if dtype is None:
+            return data
+        raise GraphError(f"expected numbers that fit {np.dtype(dtype)}: {error}") from None
+    if array.dtype.kind not in NUMERIC_KINDS:
+        return data
+    if dtype is None and array.dtype == np.float64 and not _has_dtype(data):
+        return _sealed(array.astype(np.float32))
+    return _sealed(array.astype(array.dtype.name, copy=False))
+
+
+def as_value(operand: Any) -> Value:
+    return operand if isinstance(operand, Value) else constant(operand)
+
+
+def _has_dtype(operand: Any) -> bool:
+    return isinstance(operand, Value | np.ndarray | np.generic)
+
+
+def _as_arrays(operands: Sequence[Any]) -> tuple[Value, ...]:
+    """As in NumPy, Python's numbers take their precision from the arrays beside them."""
+    typed = [as_value(operand) if _has_dtype(operand) else None for operand in operands]
+    dtypes = [value.dtype for value in typed if value is not None]
+    return tuple(
+        _adapted(operand, dtypes) if value is None else value
+        for operand, value in zip(operands, typed, strict=True)
+    )
+
+
+def _adapted(numbers: Any, beside: list[Any]) -> Value:
+    array = as_token(numbers)
+    if not isinstance(array, np.ndarray):
+        raise GraphError(f"expected a value, an array or numbers, got {type(numbers).__name__}")
+    if any(dtype is object for dtype in beside) and array.ndim == 0:
+        return _producer_of(numbers)  # NumPy will adapt it to each token
+    numeric = [dtype for dtype in beside if isinstance(dtype, np.dtype) and dtype.kind != "b"]
+    if not numeric:
+        return _producer_of(array)
+    return constant(numbers, np.result_type(*numeric, array.dtype.type(0).item()))

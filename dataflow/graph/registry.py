@@ -1,0 +1,17 @@
+"""Built-in operators by name, so that a value can use operators defined in the layers above it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dataflow.graph.operator import Operator
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def register(operator: Operator) -> Operator:
+    if operator.name in OPERATORS:
+        raise ValueError(f"two built-in operators are named {operator.name!r}")
+    OPERATORS[operator.name] = operator
+    return operator

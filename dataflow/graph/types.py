@@ -1,0 +1,126 @@
+"""The type of one token."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from dataflow.errors import GraphError
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int | None, ...]
+
+NUMERIC_KINDS = "biufc"
+
+
+@attrs.frozen
+class TokenType:
+    """An array's shape and dtype, or else `bytes` or `object` with no shape.
+
+    A dimension of None varies from token to token. An array's shape is None if its rank does.
+    """
+
+    shape: Shape | None
+    dtype: Any
+
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.dtype, np.dtype)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and None not in self.shape
+
+    @property
+    def dims(self) -> Shape:
+        """The shape, for code that needs the rank to be known."""
+        if self.shape is None:
+            raise GraphError(
+                f"expected an array of known rank, got {self}; "
+                "declare shape= and dtype= on the input or the operator that makes it"
+            )
+        return self.shape
+
+    @property
+    def size(self) -> int | None:
+        return math.prod(n or 0 for n in self.dims) if self.is_fixed else None
+
+    def admits_shape(self, shape: Shape) -> bool:
+        """Whether every array of `shape` has this type's shape."""
+        if self.shape is None or self.shape == shape:
+            return True
+        return len(shape) == len(self.shape) and all(
+            mine is None or mine == theirs for mine, theirs in zip(self.shape, shape, strict=True)
+        )
+
+    def overlaps(self, other: TokenType) -> bool:
+        """Whether some token has both types."""
+        if self.dtype is object or other.dtype is object:
+            return True
+        if self.is_array != other.is_array or self.dtype != other.dtype:
+            return False
+        if self.shape is None or other.shape is None:
+            return True
+        return len(self.shape) == len(other.shape) and all(
+            None in pair or pair[0] == pair[1] for pair in zip(self.shape, other.shape, strict=True)
+        )
+
+    def __str__(self) -> str:
+        if not self.is_array:
+            return "bytes" if self.dtype is bytes else "any object"
+        shape = "any shape" if self.shape is None else f"shape {self.shape}"
+        return f"{self.dtype} of {shape}"
+
+
+ANY = TokenType(None, object)
+BYTES = TokenType(None, bytes)
+
+
+def type_of(token: object) -> TokenType:
+    if isinstance(token, np.ndarray | np.generic) and token.dtype.kind in NUMERIC_KINDS:
+        return TokenType(token.shape, token.dtype)
+    return BYTES if isinstance(token, bytes) else ANY
+
+
+def declare_type(where: str, shape: Iterable[int | None] | int | None, dtype: Any) -> TokenType:
+    """Check a user's `shape=` and `dtype=`."""
+    if dtype is bytes or dtype is object:
+        if shape is not None:
+            raise GraphError(
+                f"{where}: {dtype.__name__} tokens have no shape, got {shape!r}; leave shape= out"
+            )
+        return TokenType(None, dtype)
+    try:
+        numeric = np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        numeric = np.dtype(object)
+    if dtype is None or numeric.kind not in NUMERIC_KINDS:
+        raise GraphError(
+            f"{where}: expected a numeric dtype, bytes or object, got {dtype!r}; "
+            "write it like dtype='float32'"
+        )
+    return TokenType(
+        None if shape is None else _declare_shape(where, shape), np.dtype(numeric.name)
+    )
+
+
+def _declare_shape(where: str, shape: Iterable[int | None] | int) -> Shape:
+    dims = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    if not all(n is None or (isinstance(n, int | np.integer) and n >= 0) for n in dims):
+        raise GraphError(
+            f"{where}: expected a shape of sizes from 0 up, got {shape!r}; "
+            "write None for a dimension that varies"
+        )
+    return tuple(None if n is None else int(n) for n in dims)
+
+
+def declare_count(where: str, count: object, least: int = 1) -> int:
+    """Check a user's whole-number argument."""
+    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < least:
+        raise GraphError(f"{where} must be a whole number from {least} up, got {count!r}")
+    return int(count)

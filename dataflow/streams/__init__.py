@@ -1,0 +1,1 @@
+"""Streams: all the mutable state of a running program."""
