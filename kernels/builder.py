@@ -1,0 +1,364 @@
+"""What an operator's `lower` rule writes its instructions with.
+
+A rule sees one token's tensors, in their logical shapes. Indexing, `transpose`, `moveaxis`,
+`broadcast_to` and `windows` are methods of `Tensor`, and are free. Results are laid out in memory
+like their operands, and neighbouring maps and copies run as one loop, so a rule need not think
+about either. A convolution of x[n, c, t] with weight[o, c, k] is:
+
+    windows = builder.pad(x, [(0, 0), (0, 0), (1, 1)]).windows(2, size=3)   # [n, c, t, k]
+    rows = windows.moveaxis(1, 2)                                           # [n, t, c, k]
+    builder.contract(rows, weight.moveaxis(0, -1), depth=2).moveaxis(-1, 1) # [n, o, t]
+
+Groups are a batch axis of `contract`. Ask `supports(function, dtype)` in `lowerable`. Misuse is a
+fault in the rule, and raises `ValueError`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from dataflow.kernels.instructions import (
+    BOOL,
+    DTYPES,
+    INT64,
+    PREDICATES,
+    Array,
+    Buffer,
+    DType,
+    Gather,
+    Instruction,
+    Map,
+    Product,
+    Reduce,
+    Routine,
+    State,
+    Tensor,
+    dense_strides,
+    merge_axes,
+    supports,
+)
+
+__all__ = ["Builder", "Tensor", "supports"]
+
+_FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
+# These fix the order of sums, so they must never depend on the processor.
+_PARTIAL_SUMS = 16
+_UNROLLED_DEPTH = 32
+_COPIED_RUNS = 4
+
+
+class Builder:
+    """Collects the instructions of one routine. Each takes the `path` that is set at the time."""
+
+    def __init__(self) -> None:
+        self.path = ""
+        self._instructions: list[Instruction] = []
+        self._known_zeros: dict[Buffer, Array] = {}
+
+    def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+        """A tensor of `data`, which must not change until the routine is compiled."""
+        array = np.asarray(data, dtype, order="C")
+        return _whole(Buffer(_held(array.dtype), array.size, array.reshape(-1)), array.shape)
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """As `numpy.reshape`. It copies only if no view has that shape."""
+        rest = math.prod(size for size in shape if size != -1)
+        sizes = tuple(x.size // max(rest, 1) if size == -1 else int(size) for size in shape)
+        if math.prod(sizes) != x.size:
+            raise ValueError(f"shape {x.shape} does not reshape to {tuple(shape)}")
+        strides = _reshaped_strides(x, sizes)
+        if strides is None:
+            x, strides = self.contiguous(x), dense_strides(sizes)
+        return Tensor(x.buffer, x.offset, sizes, strides)
+
+    def contiguous(self, x: Tensor) -> Tensor:
+        """`x` in row-major order."""
+        if x.is_contiguous:
+            return x
+        if x.known is not None:
+            return self.constant(x.known)
+        return self._copy(self.placeholder(x.shape, x.dtype), x)
+
+    def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
+        """As `astype`. NaN, or a float out of an integer type's range, gives its least value."""
+        if x.dtype == dtype:
+            return x
+        if x.known is not None and np.can_cast(x.dtype, dtype):
+            return self.constant(x.known, dtype)
+        return self._copy(_laid_out_like([x], x.shape, _held(dtype)), x)
+
+    def map(self, function: str, *operands: Tensor | float) -> Tensor:
+        """Apply the NumPy ufunc of that name, with broadcasting.
+
+        There is no promotion: `cast` the tensors to one dtype, which Python's numbers then take.
+        Beside NumPy's names there are "sigmoid", "multiply_add" (a * b + c, rounded once) and
+        "select" (`numpy.where`, whose first operand is bool).
+        """
+        conditions = 1 if function == "select" else 0
+        dtype = _shared_dtype(function, operands[conditions:])
+        tensors = [x if isinstance(x, Tensor) else self.constant(x, dtype) for x in operands]
+        tensors[:conditions] = [self.cast(x, BOOL) for x in tensors[:conditions]]
+        shape = np.broadcast_shapes(*(x.shape for x in tensors))
+        spread = tuple(x.broadcast_to(shape) for x in tensors)
+        result = _laid_out_like(spread, shape, BOOL if function in PREDICATES else dtype)
+        return self._add(Map(self.path, result, spread, function))
+
+    def reduce(
+        self, function: str, x: Tensor, axes: Sequence[int], keepdims: bool = False
+    ) -> Tensor:
+        """The "sum", "max" or "min" over `axes`, in the dtype of `x`."""
+        _shared_dtype(function, [x])
+        folded = {range(x.ndim)[axis] for axis in axes}
+        kept = [axis for axis in range(x.ndim) if axis not in folded]
+        ordered = x.transpose([*kept, *(axis for axis in _memory_order(x) if axis in folded)])
+        if 0 not in ordered.shape[len(kept) :]:
+            result = self._fold_in_parts(_FOLDS[function], ordered, len(kept))
+        elif function == "sum":
+            result = self.constant(0, x.dtype).broadcast_to(ordered.shape[: len(kept)])
+        else:
+            raise ValueError(f"{function} over an empty axis of shape {x.shape} has no value")
+        restored = tuple(None if axis in folded else slice(None) for axis in range(x.ndim))
+        return result[restored] if keepdims else result
+
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        """As `numpy.matmul`, for one dtype. A constant on either side is packed once."""
+        if right.ndim == 1 or right.ndim == 2:
+            return self.contract(left, right)
+        if left.ndim == 1:
+            return self.contract(left, right.moveaxis(-2, 0))
+        if left.ndim == 2:
+            return self.contract(left, right.moveaxis(-2, 0)).moveaxis(0, -2)
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        left, right = (x.broadcast_to((*batch, *x.shape[-2:])) for x in (left, right))
+        return self.contract(left, right, batch=len(batch))
+
+    def contract(self, left: Tensor, right: Tensor, *, batch: int = 0, depth: int = 1) -> Tensor:
+        """left[*batch, *rows, *depth] times right[*batch, *depth, *columns], summed over depth.
+
+        It gives [*batch, *rows, *columns]. `batch` and `depth` count axes; rows and columns are
+        the axes left over, if any. Operands may have any strides, so windows are never copied.
+        """
+        dtype = _shared_dtype("matmul", [left, right])
+        outer, inner = left.shape[: left.ndim - depth], left.shape[left.ndim - depth :]
+        if len(outer) < batch or right.shape[: batch + depth] != (*outer[:batch], *inner):
+            raise ValueError(f"{left.shape} and {right.shape} differ in their batch or depth axes")
+        columns = right.shape[batch + depth :]
+        if left.size == 0 or right.size == 0:
+            return self.constant(0, dtype).broadcast_to((*outer, *columns))
+        if left.is_constant and not right.is_constant:
+            left, right = _rotated(right, batch, depth), _rotated(left, batch, len(outer) - batch)
+            return _rotated(
+                self.contract(left, right, batch=batch, depth=depth), batch, len(columns)
+            )
+        right = self.reshape(right, (*right.shape[: batch + depth], -1))
+        left, right = self._without_zero_terms(left, right, batch, depth)
+        return self.reshape(self._product(left, right, batch, depth), (*outer, *columns))
+
+    def concatenate(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+        """As `numpy.concatenate`, for one dtype."""
+        dtype = _shared_dtype("cast", parts)
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        filled = [part for part in parts if part.size]
+        if len(filled) == 1:
+            return filled[0]
+        result, start = _laid_out_like(parts, shape, dtype), 0
+        for part in parts:
+            place = result.along(axis, slice(start, start + part.shape[axis]))
+            if place.shape != part.shape:
+                raise ValueError(f"{parts[0].shape} and {part.shape} differ off axis {axis}")
+            self._copy(place, part)
+            start += part.shape[axis]
+        return result
+
+    def pad(self, x: Tensor, widths: Sequence[tuple[int, int]], value: float = 0) -> Tensor:
+        """Put (before, after) copies of `value` around each axis. For other modes use `take`."""
+        if min((min(pair) for pair in widths), default=0) < 0:
+            raise ValueError(f"expected pad widths from 0 up, got {widths}")
+        shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
+        if shape == x.shape:
+            return x
+        result = inside = _laid_out_like([x], shape, x.dtype)
+        filling = self.constant(value, x.dtype)
+        for axis, (before, after) in enumerate(widths):
+            end = shape[axis] - after
+            for edge in inside.along(axis, slice(before)), inside.along(axis, slice(end, None)):
+                self._copy(edge, filling.broadcast_to(edge.shape))
+            inside = inside.along(axis, slice(before, end))
+        self._copy(inside, x)
+        if value == 0:
+            self._known_zeros[result.buffer] = np.ones(result.size, bool)
+            inside.view_of(self._known_zeros[result.buffer])[...] = False
+        return result
+
+    def take(self, x: Tensor, indices: ArrayLike, axis: int = 0) -> Tensor:
+        """As `numpy.take`, with indices that are known now. Negative ones count from the end."""
+        axis = range(x.ndim)[axis]
+        table = np.arange(x.shape[axis])[np.asarray(indices, INT64).reshape(-1)]
+        runs = _runs(table)
+        if runs:
+            taken = self.concatenate([x.along(axis, run) for run in runs], axis)
+        else:
+            shape = (*x.shape[:axis], table.size, *x.shape[axis + 1 :])
+            offsets = self.constant(table * x.strides[axis], INT64)
+            spread = offsets[(slice(None), *[None] * (x.ndim - axis - 1))].broadcast_to(shape)
+            source = x.along(axis, slice(1)).broadcast_to(shape) if table.size else spread
+            result = _laid_out_like([x], shape, x.dtype)
+            taken = self._add(Gather(self.path, result, (source, spread)))
+        return self.reshape(taken, (*x.shape[:axis], *np.shape(indices), *x.shape[axis + 1 :]))
+
+    def placeholder(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+        """A tensor to name in `finish` as an input, a parameter or a state's previous value."""
+        return _whole(Buffer(_held(dtype), math.prod(shape)), shape)
+
+    def finish(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        parameters: Sequence[Tensor] = (),
+        states: Sequence[State] = (),
+    ) -> Routine:
+        for state in states:
+            if (state.fed.shape, state.fed.dtype) != (state.previous.shape, state.previous.dtype):
+                raise ValueError(f"a state that holds {state.previous} is fed {state.fed}")
+        states = tuple(State(s.previous, self.contiguous(s.fed), s.delay) for s in states)
+        outputs = tuple(map(self.contiguous, outputs))
+        return Routine(tuple(inputs), tuple(parameters), states, outputs, tuple(self._instructions))
+
+    def _add(self, instruction: Instruction) -> Tensor:
+        if instruction.result.size:
+            self._instructions.append(instruction)
+        return instruction.result
+
+    def _copy(self, destination: Tensor, source: Tensor) -> Tensor:
+        return self._add(Map(self.path, destination, (source,), "cast"))
+
+    def _fold_in_parts(self, function: str, x: Tensor, kept: int) -> Tensor:
+        """Fold a long contiguous axis as interleaved parts, which are independent and so fast."""
+        sizes, (strides,) = merge_axes(x.shape[kept:], x.strides[kept:])
+        x = Tensor(x.buffer, x.offset, (*x.shape[:kept], *sizes), (*x.strides[:kept], *strides))
+        if not sizes or strides[-1] != 1 or sizes[-1] < 2 * _PARTIAL_SUMS:
+            return self._fold(function, x, kept)
+        parts = x.windows(-1, _PARTIAL_SUMS, _PARTIAL_SUMS).moveaxis(-1, kept)
+        total = self._fold(function, self._fold(function, parts, kept + 1), kept)
+        if rest := sizes[-1] % _PARTIAL_SUMS:
+            return self.map(function, total, self._fold(function, x[..., -rest:], kept))
+        return total
+
+    def _fold(self, function: str, x: Tensor, kept: int) -> Tensor:
+        first = x[(..., *[0] * (x.ndim - kept))]
+        if first.size == x.size:
+            return first
+        result = _laid_out_like([first], first.shape, x.dtype)
+        return self._add(Reduce(self.path, result, (x,), function))
+
+    def _without_zero_terms(
+        self, left: Tensor, right: Tensor, batch: int, depth: int
+    ) -> tuple[Tensor, Tensor]:
+        """Drop the ends of each depth axis at which finite weights only ever meet padding."""
+        zeros = self._known_zeros.get(left.buffer)
+        if zeros is None or right.known is None or not np.isfinite(right.known).all():
+            return left, right
+        for axis in range(-depth, 0):
+            others = tuple(other for other in range(-left.ndim, 0) if other != axis)
+            used = np.flatnonzero(~left.view_of(zeros).all(others))
+            span = slice(int(used[0]), int(used[-1]) + 1) if used.size else slice(1)
+            left, right = left.along(axis, span), right.along(batch + depth + axis, span)
+        return left, right
+
+    def _product(self, left: Tensor, right: Tensor, batch: int, depth: int) -> Tensor:
+        outer = left.ndim - depth
+        order = [axis - outer for axis in _memory_order(left) if axis >= outer]
+        left = left.transpose([*range(outer), *(outer + axis for axis in order)])
+        right = right.transpose([*range(batch), *(batch + axis for axis in order), -1])
+        if right.shape[-1] == 1 and math.prod(left.shape[outer:]) <= _UNROLLED_DEPTH:
+            return self._weighted_sum(left, right[..., 0], batch, depth)
+        if not right.is_constant and right.shape[-1] > 1 and right.strides[-1] != 1:
+            right = self.contiguous(right)
+        result = self.placeholder((*left.shape[:outer], right.shape[-1]), left.dtype)
+        return self._add(Product(self.path, result, (left, right), batch, depth))
+
+    def _weighted_sum(self, left: Tensor, weights: Tensor, batch: int, depth: int) -> Tensor:
+        """A short product with no columns to fill a vector, as maps, which use any axis."""
+        weights = weights[(*[slice(None)] * batch, *[None] * (left.ndim - weights.ndim))]
+        total = self.constant(0, left.dtype)
+        for term in np.ndindex(left.shape[left.ndim - depth :]):
+            total = self.map("multiply_add", left[(..., *term)], weights[(..., *term)], total)
+        return total
+
+
+def _held(dtype: DTypeLike) -> DType:
+    if np.dtype(dtype) not in DTYPES:
+        raise ValueError(f"native code cannot hold {np.dtype(dtype)}")
+    return np.dtype(dtype)
+
+
+def _shared_dtype(function: str, operands: Sequence[Tensor | float]) -> DType:
+    dtypes = list({x.dtype for x in operands if isinstance(x, Tensor)})
+    if len(dtypes) != 1 or not supports(function, dtypes[0]):
+        raise ValueError(f"{function!r} takes tensors of one dtype that it supports, got {dtypes}")
+    return dtypes[0]
+
+
+def _whole(buffer: Buffer, shape: Sequence[int]) -> Tensor:
+    sizes = tuple(map(int, shape))
+    return Tensor(buffer, 0, sizes, dense_strides(sizes))
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    """Axes from outermost to innermost. Those along which nothing varies come first."""
+    steps = [abs(stride) * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True)]
+    return sorted(range(x.ndim), key=lambda axis: -(steps[axis] or math.inf))
+
+
+def _laid_out_like(operands: Sequence[Tensor], shape: Sequence[int], dtype: DType) -> Tensor:
+    """A new tensor whose axes lie in memory like those of the largest run-time operand."""
+
+    def weight(x: Tensor) -> tuple[bool, int]:
+        distinct = math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride)
+        return not x.is_constant, distinct
+
+    order = _memory_order(max(operands, key=weight))
+    dense = _whole(Buffer(dtype, math.prod(shape)), [shape[axis] for axis in order])
+    return dense.transpose([order.index(axis) for axis in range(len(order))])
+
+
+def _rotated(x: Tensor, start: int, count: int) -> Tensor:
+    """Move `count` axes from `start` to the end."""
+    return x.transpose([*range(start), *range(start + count, x.ndim), *range(start, start + count)])
+
+
+def _reshaped_strides(x: Tensor, shape: Sequence[int]) -> tuple[int, ...] | None:
+    """Strides that give `x` the new shape, if each new axis lies within one evenly spaced run."""
+    if x.size == 0:
+        return dense_strides(shape)
+    sizes, (steps,) = merge_axes(x.shape, x.strides)
+    runs = zip(sizes, steps, strict=True)
+    strides, left, step = [], 1, 0
+    for size in shape:
+        if left == 1 and size > 1:
+            left, step = next(runs)
+        if left % size:
+            return None
+        left //= size
+        strides.append(left * step)
+    return tuple(strides)
+
+
+def _runs(table: Array) -> list[slice]:
+    """The table as a few slices, or none if it is too irregular."""
+    runs: list[slice] = []
+    while table.size:
+        if len(runs) == _COPIED_RUNS:
+            return []
+        steps = np.diff(table)
+        first, step = int(table[0]), int(steps[0]) if steps.size else 0
+        count = 1 + int(np.argmin(np.append(steps == step, False))) if step else 1
+        stop = first + count * (step or 1)
+        runs.append(slice(first, stop if stop >= 0 else None, step or 1))
+        table = table[count:]
+    return runs

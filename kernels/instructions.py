@@ -1,0 +1,237 @@
+"""The instruction set of native regions. A routine describes the work for one token.
+
+Data lives in flat buffers, and a tensor is a strided view of one. Each element of a buffer is
+written once, before any of the buffer is read, so instructions may run in any order that respects
+their operands. Nothing here knows of lanes, steps or processors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Index: TypeAlias = int | slice | EllipsisType | None
+
+BOOL, INT32, INT64, FLOAT32, FLOAT64 = DTYPES = tuple(
+    map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
+)
+_FLOATS = (FLOAT32, FLOAT64)
+_NUMBERS = (INT32, INT64, *_FLOATS)
+
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+LOGIC = ("logical_and", "logical_or", "logical_xor", "logical_not")
+PREDICATES = (*COMPARISONS, *LOGIC, "isnan")
+"""The functions that give bool."""
+
+_OPERAND_DTYPES = {
+    **dict.fromkeys(("add", "subtract", "multiply", "negative", "absolute"), _NUMBERS),
+    **dict.fromkeys(("multiply_add", "sum", "matmul"), _NUMBERS),
+    **dict.fromkeys(("divide", "sqrt", "floor", "ceil", "rint", "trunc"), _FLOATS),
+    **dict.fromkeys(("exp", "log", "tanh", "sigmoid"), (FLOAT32,)),
+    **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "invert"), (BOOL, INT32, INT64)),
+    **dict.fromkeys((*PREDICATES, "maximum", "minimum", "max", "min", "select", "cast"), DTYPES),
+}
+
+
+def supports(function: str, dtype: DTypeLike) -> bool:
+    """Whether a map's function, a reduction's, or "matmul" takes operands of `dtype`."""
+    return np.dtype(dtype) in _OPERAND_DTYPES.get(function, ())
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@attrs.frozen(eq=False)
+class Buffer:
+    """A run of `size` elements. A constant has `data`; any other buffer is private to a token."""
+
+    dtype: DType
+    size: int
+    data: Array | None = attrs.field(default=None, repr=False)
+
+
+@attrs.frozen
+class Tensor:
+    """A view of a buffer. `offset` and `strides` count elements. Its methods never copy."""
+
+    buffer: Buffer
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.buffer.data is not None
+
+    @property
+    def is_contiguous(self) -> bool:
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return self.size == 0 or all(size == 1 or mine == dense for size, mine, dense in axes)
+
+    @property
+    def known(self) -> Array | None:
+        """The elements, if this is a view of a constant."""
+        return None if self.buffer.data is None else self.view_of(self.buffer.data)
+
+    def view_of(self, flat: Array) -> Array:
+        """The same view of an array that stands for the buffer."""
+        if self.size == 0:
+            return np.empty(self.shape, flat.dtype)
+        strides = [stride * flat.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, flat.dtype, flat, self.offset * flat.itemsize, strides)
+
+    def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
+        """As `numpy.transpose`."""
+        order = range(self.ndim)[::-1] if axes is None else [range(self.ndim)[a] for a in axes]
+        if sorted(order) != list(range(self.ndim)):
+            raise ValueError(f"expected an order of {self.ndim} axes, got {axes}")
+        return self._with_axes([(self.shape[axis], self.strides[axis]) for axis in order])
+
+    def moveaxis(self, source: int, destination: int) -> Tensor:
+        """As `numpy.moveaxis`, for one axis."""
+        order = list(range(self.ndim))
+        order.insert(range(self.ndim)[destination], order.pop(source))
+        return self.transpose(order)
+
+    def broadcast_to(self, shape: Sequence[int]) -> Tensor:
+        """As `numpy.broadcast_to`."""
+        padded = self[(None,) * (len(shape) - self.ndim)]
+        axes = list(zip(padded.shape, padded.strides, shape, strict=False))
+        if padded.ndim != len(shape) or any(old not in (1, new) for old, _, new in axes):
+            raise ValueError(f"shape {self.shape} does not broadcast to {tuple(shape)}")
+        return self._with_axes([(new, stride if old == new else 0) for old, stride, new in axes])
+
+    def windows(self, axis: int, size: int, step: int = 1, dilation: int = 1) -> Tensor:
+        """Sliding windows: `axis` counts the windows, and a new last axis runs within each."""
+        if min(size, step, dilation) < 1:
+            raise ValueError(f"expected windows of positive measures, got {size, step, dilation}")
+        axes = list(zip(self.shape, self.strides, strict=True))
+        length, stride = axes[axis]
+        axes[axis] = len(range(0, length - (size - 1) * dilation, step)), stride * step
+        return self._with_axes([*axes, (size, stride * dilation)])
+
+    def along(self, axis: int, index: int | slice) -> Tensor:
+        """Index one axis."""
+        return self[(*[slice(None)] * range(self.ndim)[axis], index)]
+
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Tensor:
+        """NumPy's basic indexing: integers, slices of any step, None and `...`."""
+        items = key if isinstance(key, tuple) else (key,)
+        skipped = self.ndim - sum(item is not None and item is not ... for item in items)
+        if skipped < 0:
+            raise IndexError(f"{key} has too many indices for shape {self.shape}")
+        remaining = zip(self.shape, self.strides, strict=True)
+        offset, axes = self.offset, []
+        for item in items:
+            if item is None:
+                axes.append((1, 0))
+            elif isinstance(item, EllipsisType):
+                axes += [next(remaining) for _ in range(skipped)]
+            else:
+                size, stride = next(remaining)
+                picked = range(size)[item]
+                offset += stride * (picked.start if isinstance(picked, range) else picked)
+                if isinstance(picked, range):
+                    axes.append((len(picked), stride * picked.step))
+        return attrs.evolve(self._with_axes([*axes, *remaining]), offset=offset)
+
+    def _with_axes(self, axes: Sequence[tuple[int, int]]) -> Tensor:
+        shape = tuple(int(size) for size, _ in axes)
+        strides = tuple(0 if size == 1 else int(stride) for size, stride in axes)
+        return Tensor(self.buffer, self.offset, shape, strides)
+
+
+def merge_axes(
+    shape: Sequence[int], *strides: Sequence[int]
+) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+    """The fewest axes that visit the same elements of several views in the same order."""
+    merged: list[tuple[int, tuple[int, ...]]] = []
+    for axis, size in enumerate(shape):
+        steps = tuple(each[axis] for each in strides)
+        if merged and merged[-1][1] == tuple(step * size for step in steps):
+            merged[-1] = merged[-1][0] * size, steps
+        elif size != 1:
+            merged.append((size, steps))
+    sizes = tuple(size for size, _ in merged)
+    return sizes, [tuple(steps[view] for _, steps in merged) for view in range(len(strides))]
+
+
+@attrs.frozen(eq=False)
+class Instruction:
+    """Writes every element of `result`, for the node at `path`. No tensor in it is empty."""
+
+    path: str
+    result: Tensor
+    operands: tuple[Tensor, ...]
+
+
+@attrs.frozen(eq=False)
+class Map(Instruction):
+    """result[i] = function(operand[i], ...), all of one shape. A copy is a "cast"."""
+
+    function: str
+
+
+@attrs.frozen(eq=False)
+class Gather(Instruction):
+    """result[i] = the element offsets[i] past source[i], for operands (source, offsets)."""
+
+
+@attrs.frozen(eq=False)
+class Reduce(Instruction):
+    """result[i] = operand[i, k] folded by a map's `function`, over k in row-major order."""
+
+    function: str
+
+
+@attrs.frozen(eq=False)
+class Product(Instruction):
+    """result[b, r, c] = the sum of left[b, r, k] * right[b, k, c], over k in row-major order.
+
+    b stands for `batch` axes, k for `depth` axes, r for any number and c for one, along which the
+    result is contiguous. The sum starts at zero, and takes each term with one rounding.
+    """
+
+    batch: int
+    depth: int
+
+
+@attrs.frozen(eq=False)
+class State:
+    """`previous` holds what `fed` held `delay` steps before."""
+
+    previous: Tensor
+    fed: Tensor
+    delay: int
+
+
+@attrs.frozen(eq=False)
+class Routine:
+    """One step of a region. Its inputs, parameters, states and outputs are contiguous."""
+
+    inputs: tuple[Tensor, ...]
+    parameters: tuple[Tensor, ...]
+    states: tuple[State, ...]
+    outputs: tuple[Tensor, ...]
+    instructions: tuple[Instruction, ...]
