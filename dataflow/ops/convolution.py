@@ -1,0 +1,120 @@
+"""Convolution, with channels first and any number of spatial axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dataflow.errors import GraphError
+from dataflow.graph.operator import Operator
+from dataflow.graph.registry import register
+from dataflow.graph.types import TokenType
+from dataflow.graph.value import Value, plain
+from dataflow.kernels.numpy import convolution
+from dataflow.ops.rules import Operand, integers, is_integer, sizes_agree
+
+
+@attrs.frozen
+class _Sweep:
+    """How the window moves along one spatial axis."""
+
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    def positions(self, size: int, taps: int) -> int:
+        span, padded = (taps - 1) * self.dilation + 1, self.before + size + self.after
+        if taps == 0 or span > padded:
+            raise GraphError(
+                f"expected a window that spans 1 to {padded} elements, the padded input, got "
+                f"{max(span, 0)}; give a longer input or more padding"
+            )
+        return (padded - span) // self.stride + 1
+
+
+def _sweeps(rank: int, strides: Any, pads: Any, dilations: Any) -> list[_Sweep]:
+    steps, gaps = _per_axis("strides", strides, rank, 1), _per_axis("dilations", dilations, rank, 1)
+    edges = _per_axis("pads", pads, rank, (0, 0))
+    if not all(len(integers("pads", edge, least=0)) == 2 for edge in edges):
+        raise GraphError(
+            f"expected (before, after) for each axis in pads, got {pads}; "
+            f"write it like {((1, 1),) * rank}"
+        )
+    steps, gaps = integers("strides", steps, least=1), integers("dilations", gaps, least=1)
+    return [_Sweep(step, gap, *edge) for step, gap, edge in zip(steps, gaps, edges, strict=True)]
+
+
+def _per_axis(what: str, given: Any, rank: int, default: Any) -> tuple[Any, ...]:
+    if given is None:
+        return (default,) * rank
+    if not isinstance(given, tuple) or len(given) != rank:
+        raise GraphError(
+            f"expected {what} for {rank} spatial axes, got {given!r}; "
+            f"write it like {(default,) * rank}"
+        )
+    return given
+
+
+def _check_channels(x: TokenType, weight: TokenType, groups: Any) -> None:
+    filters, depth = weight.dims[:2]
+    if not is_integer(groups) or groups < 1 or (filters or 0) % groups:
+        raise GraphError(
+            f"expected a number of groups that divides the {filters} filters, got {groups!r}; "
+            "correct groups= or the weight"
+        )
+    if depth is not None and not sizes_agree(x.dims[1], depth * groups):
+        raise GraphError(
+            f"expected {depth * groups} channels on axis 1, for a weight of shape {weight.shape} "
+            f"in {groups} group(s), got {x}; put the channels before the spatial axes"
+        )
+
+
+def _infer(x: TokenType, weight: TokenType, *bias: TokenType, groups: Any, **how: Any) -> TokenType:
+    if len(x.dims) < 3 or len(x.dims) != len(weight.dims):
+        raise GraphError(
+            "expected x[batch, channels, *space] and weight[filters, channels, *window] of one "
+            f"rank, got shapes {x.shape} and {weight.shape}; add missing axes with x[None]"
+        )
+    _check_channels(x, weight, groups)
+    filters = weight.dims[0]
+    if bias and not bias[0].overlaps(TokenType((filters,), bias[0].dtype)):
+        raise GraphError(
+            f"expected a bias of shape ({filters},), got {bias[0]}; give one number for each filter"
+        )
+    axes = zip(_sweeps(len(x.dims) - 2, **how), x.dims[2:], weight.dims[2:], strict=True)
+    space = [None if n is None or k is None else sweep.positions(n, k) for sweep, n, k in axes]
+    dtype = np.result_type(np.result_type(x.dtype, weight.dtype), *(each.dtype for each in bias))
+    return TokenType((x.dims[0], filters, *space), dtype)
+
+
+CONV = register(Operator("conv", ("x", "weight", "*bias"), _infer, kernel=convolution.conv))
+
+
+def conv(
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    *,
+    strides: Sequence[int] | None = None,
+    pads: Sequence[Sequence[int]] | None = None,
+    dilations: Sequence[int] | None = None,
+    groups: int = 1,
+    name: str | None = None,
+) -> Value:
+    """Slide `weight[filters, channels / groups, *window]` over `x[batch, channels, *space]`.
+
+    As in neural networks, the window is not flipped. `strides`, `dilations` and `pads` have an
+    entry for each spatial axis; one of `pads` is the zeros `(before, after)` it.
+    """
+    return CONV(
+        *((x, weight) if bias is None else (x, weight, bias)),
+        name=name,
+        strides=plain(strides),
+        pads=plain(pads),
+        dilations=plain(dilations),
+        groups=plain(groups),
+    )

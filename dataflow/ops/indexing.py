@@ -1,0 +1,122 @@
+"""Operators that pick elements: `x[...]`, `take` and `flip`.
+
+`Value.__getitem__` spells an index as plain data. Each entry is an int, None, `ELLIPSIS`, a slice's
+`(start, stop, step)`, or `INDICES` where the node's second input goes. A shape rule sees only
+types, so the least and greatest of constant indices come to it as the attribute `extremes`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import GraphError
+from dataflow.graph.operator import Operator, as_value
+from dataflow.graph.registry import register
+from dataflow.graph.types import Shape, TokenType
+from dataflow.graph.value import ELLIPSIS, INDICES, Value, as_indices, extremes_of, plain
+from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, is_integer, resized
+from dataflow.ops.shape import reshape
+
+_WHOLE = (None, None, None)
+
+
+def _check_range(positions: tuple[int, ...], axis: int, size: int | None) -> None:
+    for position in positions:
+        if size is not None and not -size <= position < size:
+            expected = f"an index from {-size} to {size - 1}" if size else "no index"
+            raise GraphError(
+                f"expected {expected} on axis {axis}, which has size {size}, got {position}; "
+                "check the index and the axis"
+            )
+
+
+def _check_indices(indices: TokenType) -> None:
+    if indices.dtype.kind not in "iu":
+        remedy = "ops.where applies a mask" if indices.dtype.kind == "b" else "use ops.astype"
+        raise GraphError(f"expected integer indices, got {indices}; {remedy}")
+
+
+def _one_entry_per_axis(index: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+    """Write out the axes that an ellipsis, or the end of the index, leaves whole."""
+    used = sum(entry not in (None, ELLIPSIS) for entry in index)
+    if used > rank:
+        raise GraphError(f"expected at most {rank} indices, got {used}; give one for each axis")
+    at = index.index(ELLIPSIS) if ELLIPSIS in index else len(index)
+    return (*index[:at], *[_WHOLE] * (rank - used), *index[at + 1 :])
+
+
+def _indices_lead(index: tuple[Any, ...]) -> bool:
+    """NumPy puts an index array's axes first when anything parts it from an integer."""
+    places = [i for i, entry in enumerate(index) if entry == INDICES or is_integer(entry)]
+    return places[-1] - places[0] >= len(places)
+
+
+def _infer_getitem(
+    x: TokenType, *indices: TokenType, index: tuple[Any, ...], extremes: tuple[int, ...]
+) -> TokenType:
+    shape: Shape = ()
+    axes = enumerate(x.dims)
+    for entry in _one_entry_per_axis(index, len(x.dims)):
+        if entry is None:
+            shape += (1,)
+            continue
+        axis, size = next(axes)
+        if isinstance(entry, tuple):
+            shape += (None if size is None else len(range(size)[slice(*entry)]),)
+        elif entry == INDICES:
+            _check_indices(indices[0])
+            _check_range(extremes, axis, size)
+            shape = indices[0].dims + shape if _indices_lead(index) else shape + indices[0].dims
+        else:
+            _check_range((entry,), axis, size)
+    return TokenType(shape, x.dtype)
+
+
+def _getitem(x: Any, indices: Any = None, *, index: tuple[Any, ...], **_: Any) -> Any:
+    meanings = {ELLIPSIS: ..., INDICES: indices}
+    key = tuple(slice(*e) if isinstance(e, tuple) else meanings.get(e, e) for e in index)
+    return np.asarray(x)[key]
+
+
+GETITEM = register(Operator("getitem", ("x", "*indices"), _infer_getitem, kernel=_getitem))
+
+
+def _infer_take(
+    x: TokenType, indices: TokenType, *, axis: Any, extremes: tuple[int, ...]
+) -> TokenType:
+    axis = axis_in(len(x.dims), axis)
+    _check_indices(indices)
+    _check_range(extremes, axis, x.dims[axis])
+    return TokenType(resized(x.dims, axis, *indices.dims), x.dtype)
+
+
+def _take(x: Any, indices: Any, *, axis: int, **_: Any) -> Any:
+    return np.take(x, indices, axis)
+
+
+TAKE = register(Operator("take", ("x", "indices"), _infer_take, kernel=_take))
+
+
+def take(
+    x: Operand, indices: Operand, axis: int | None = None, *, name: str | None = None
+) -> Value:
+    """The elements at `indices` along an axis, or of the flattened token."""
+    if axis is None:
+        x, axis = reshape(x, -1), 0
+    indices = as_indices(indices)
+    return TAKE(as_value(x), indices, name=name, axis=plain(axis), extremes=extremes_of(indices))
+
+
+def _infer_flip(x: TokenType, *, axis: Any) -> TokenType:
+    axes_in(len(x.dims), axis)
+    return x
+
+
+FLIP = register(Operator("flip", ("x",), _infer_flip, kernel=np.flip))
+
+
+def flip(x: Operand, axis: Axes | None = None, *, name: str | None = None) -> Value:
+    """Reverse the elements along the given axes, or along all."""
+    return FLIP(x, name=name, axis=plain(axis))

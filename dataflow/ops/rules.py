@@ -1,0 +1,107 @@
+"""What the families' shape rules share.
+
+A public function only makes its arguments `plain`. Its shape rule checks them, because an error
+raised there is given the node's path and the user's line.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dataflow.errors import GraphError
+from dataflow.graph.types import NUMERIC_KINDS, Shape, TokenType
+
+Operand: TypeAlias = Any
+"""A value, an array, or Python numbers."""
+
+Axes: TypeAlias = int | Sequence[int]
+
+
+def is_integer(argument: Any) -> bool:
+    return type(argument) is int
+
+
+def integers(what: str, argument: Any, least: int | None = None) -> tuple[int, ...]:
+    """Check an attribute that is one integer or several."""
+    numbers = argument if isinstance(argument, tuple) else (argument,)
+    if not all(is_integer(n) and (least is None or n >= least) for n in numbers):
+        bound = "" if least is None else f" from {least} up"
+        raise GraphError(
+            f"expected whole numbers{bound} for {what}, got {argument!r}; "
+            "give numbers that are known when the graph is built"
+        )
+    return numbers
+
+
+def axis_in(rank: int, axis: Any) -> int:
+    """Check one axis, and count it from the front."""
+    if not is_integer(axis) or not -rank <= axis < rank:
+        if rank == 0:
+            raise GraphError(f"a scalar has no axes, got axis {axis!r}; add one with x[None]")
+        raise GraphError(
+            f"expected an axis from {-rank} to {rank - 1}, got {axis!r}; "
+            f"choose one of the {rank} that there are"
+        )
+    return int(axis % rank)
+
+
+def axes_in(rank: int, axes: Any) -> tuple[int, ...]:
+    """Check one axis or several, and count them from the front. None is all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    chosen = tuple(axis_in(rank, axis) for axis in (axes if isinstance(axes, tuple) else (axes,)))
+    if len(set(chosen)) < len(chosen):
+        raise GraphError(f"expected distinct axes, got {axes}; name each one once")
+    return chosen
+
+
+def sizes_agree(*sizes: int | None) -> bool:
+    return len(set(sizes) - {None}) <= 1
+
+
+def common_size(*sizes: int | None) -> int | None:
+    """The size of dimensions that must be equal."""
+    return next((size for size in sizes if size is not None), None)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    aligned = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    stretched = [[size for size in sizes if size != 1] for sizes in zip(*aligned, strict=True)]
+    if not all(sizes_agree(*sizes) for sizes in stretched):
+        raise GraphError(
+            f"expected shapes that broadcast together, got {listed(shapes)}; "
+            "from the last axis back, make their sizes equal or 1"
+        )
+    return tuple(common_size(*sizes) if sizes else 1 for sizes in stretched)
+
+
+def resized(shape: Shape, axis: int, *sizes: int | None) -> Shape:
+    """`shape` with one axis replaced by any number of others."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def result_dtype(kernel: Callable[..., Any], *types: TokenType) -> np.dtype[Any]:
+    """What NumPy makes of these dtypes, found by trying one element of each."""
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(kernel(*(np.ones(1, type_.dtype) for type_ in types))).dtype
+    except TypeError:
+        raise GraphError(
+            f"expected dtypes for which NumPy defines it, got {listed([t.dtype for t in types])}; "
+            "convert with ops.astype"
+        ) from None
+
+
+def checked_dtype(dtype: Any) -> np.dtype[Any]:
+    if not isinstance(dtype, np.dtype) or dtype.kind not in NUMERIC_KINDS:
+        raise GraphError(f"expected a numeric dtype, got {dtype!r}; write it like 'float32'")
+    return dtype
+
+
+def listed(items: Sequence[object]) -> str:
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last

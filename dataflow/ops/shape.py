@@ -1,0 +1,181 @@
+"""Operators that read a token's shape, or rearrange its axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import GraphError
+from dataflow.graph.operator import Operator, as_value
+from dataflow.graph.registry import register
+from dataflow.graph.types import TokenType
+from dataflow.graph.value import Value, plain
+from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, integers
+
+_INT64 = np.dtype(np.int64)
+
+SHAPE = register(
+    Operator(
+        "shape",
+        ("x",),
+        lambda x: TokenType((len(x.dims),), _INT64),
+        kernel=lambda x: np.array(np.shape(x), _INT64),
+        know=lambda x: np.array(x.shape, _INT64) if x.is_fixed else None,
+    )
+)
+SIZE = register(
+    Operator(
+        "size",
+        ("x",),
+        lambda x: TokenType((), _INT64),
+        kernel=lambda x: np.array(np.size(x), _INT64),
+        know=lambda x: np.array(x.size, _INT64) if x.is_fixed else None,
+    )
+)
+ALONG = register(Operator("along", ("value", "*others"), lambda x, *_: x, kernel=lambda x, *_: x))
+
+
+def shape(x: Operand, *, name: str | None = None) -> Value:
+    """The shape of each token, as int64."""
+    return SHAPE(x, name=name)
+
+
+def size(x: Operand, *, name: str | None = None) -> Value:
+    """The number of elements in each token, as int64."""
+    return SIZE(x, name=name)
+
+
+def along(value: Operand, *others: Value, name: str | None = None) -> Value:
+    """The token of `value`, once for each token of the others."""
+    return ALONG(as_value(value), *others, name=name)
+
+
+def _infer_reshape(x: TokenType, *, shape: Any) -> TokenType:
+    wanted = integers("the shape", shape, least=-1)
+    if wanted.count(-1) > 1:
+        raise GraphError(f"expected at most one -1, got shape {wanted}; state the other sizes")
+    have = math.prod(n for n in x.dims if n is not None)
+    stated = math.prod(n for n in wanted if n != -1)
+    varies = None in x.dims and have > 0
+    if -1 in wanted:
+        fits = stated > 0 and (varies or have % stated == 0)
+    else:
+        fits = stated % have == 0 if varies else stated == have
+    if not fits:
+        count = f"a multiple of {have}" if varies else have
+        raise GraphError(
+            f"expected a shape with {count} elements for {x}, got {wanted}; "
+            "correct the sizes, or write -1 for one of them"
+        )
+    dims = (n if n != -1 else None if varies else have // stated for n in wanted)
+    return TokenType(tuple(dims), x.dtype)
+
+
+RESHAPE = register(
+    Operator("reshape", ("x",), _infer_reshape, kernel=lambda x, shape: np.reshape(x, shape))
+)
+
+
+def reshape(x: Operand, shape: int | Sequence[int], *, name: str | None = None) -> Value:
+    """The same elements in another shape. One size may be -1, for whatever is left."""
+    return RESHAPE(x, name=name, shape=plain(shape))
+
+
+def _infer_squeeze(x: TokenType, *, axis: Any) -> TokenType:
+    if axis is None and None in x.dims:
+        raise GraphError(
+            f"expected fixed sizes to tell which axes have size 1, got {x}; name them with axis="
+        )
+    ones = [i for i, n in enumerate(x.dims) if n in (1, None)]
+    dropped = ones if axis is None else axes_in(len(x.dims), axis)
+    if not set(dropped) <= set(ones):
+        raise GraphError(f"expected size 1 on axis {axis}, got {x}; pick an element with an index")
+    return TokenType(tuple(n for i, n in enumerate(x.dims) if i not in dropped), x.dtype)
+
+
+def _infer_expand_dims(x: TokenType, *, axis: Any) -> TokenType:
+    rank = len(x.dims) + len(integers("axis", axis))
+    added, kept = axes_in(rank, axis), iter(x.dims)
+    return TokenType(tuple(1 if i in added else next(kept) for i in range(rank)), x.dtype)
+
+
+SQUEEZE = register(Operator("squeeze", ("x",), _infer_squeeze, kernel=np.squeeze))
+EXPAND_DIMS = register(Operator("expand_dims", ("x",), _infer_expand_dims, kernel=np.expand_dims))
+
+
+def squeeze(x: Operand, axis: Axes | None = None, *, name: str | None = None) -> Value:
+    """Remove the given axes of size 1, or all of them."""
+    return SQUEEZE(x, name=name, axis=plain(axis))
+
+
+def expand_dims(x: Operand, axis: Axes, *, name: str | None = None) -> Value:
+    """Insert axes of size 1, at these places in the result."""
+    return EXPAND_DIMS(x, name=name, axis=plain(axis))
+
+
+def _order(rank: int, axes: Any) -> tuple[int, ...]:
+    order = axes_in(rank, axes)
+    if len(order) != rank:
+        raise GraphError(f"expected an order for all {rank} axes, got {axes}; name each one once")
+    return order[::-1] if axes is None else order
+
+
+def _swapped(rank: int, axis1: Any, axis2: Any) -> tuple[int, ...]:
+    first, second = axis_in(rank, axis1), axis_in(rank, axis2)
+    return tuple({first: second, second: first}.get(axis, axis) for axis in range(rank))
+
+
+def _permuted(x: TokenType, order: tuple[int, ...]) -> TokenType:
+    return TokenType(tuple(x.dims[axis] for axis in order), x.dtype)
+
+
+TRANSPOSE = register(
+    Operator(
+        "transpose",
+        ("x",),
+        lambda x, axes: _permuted(x, _order(len(x.dims), axes)),
+        kernel=np.transpose,
+    )
+)
+SWAPAXES = register(
+    Operator(
+        "swapaxes",
+        ("x",),
+        lambda x, axis1, axis2: _permuted(x, _swapped(len(x.dims), axis1, axis2)),
+        kernel=np.swapaxes,
+    )
+)
+
+
+def transpose(x: Operand, axes: Sequence[int] | None = None, *, name: str | None = None) -> Value:
+    """Put the axes in the given order, or reverse them."""
+    return TRANSPOSE(x, name=name, axes=plain(axes))
+
+
+def swapaxes(x: Operand, axis1: int, axis2: int, *, name: str | None = None) -> Value:
+    """Exchange two axes."""
+    return SWAPAXES(x, name=name, axis1=plain(axis1), axis2=plain(axis2))
+
+
+def _infer_broadcast_to(x: TokenType, *, shape: Any) -> TokenType:
+    wanted = integers("the shape", shape, least=0)
+    pairs = zip(reversed(x.dims), reversed(wanted), strict=False)
+    if len(x.dims) > len(wanted) or any(have not in (1, None, want) for have, want in pairs):
+        raise GraphError(
+            f"expected an array that broadcasts to {wanted}, got {x}; "
+            "from the last axis back, make its sizes the same or 1"
+        )
+    return TokenType(wanted, x.dtype)
+
+
+BROADCAST_TO = register(
+    Operator("broadcast_to", ("x",), _infer_broadcast_to, kernel=np.broadcast_to)
+)
+
+
+def broadcast_to(x: Operand, shape: int | Sequence[int], *, name: str | None = None) -> Value:
+    """Repeat each token along new leading axes, and along its axes of size 1."""
+    return BROADCAST_TO(x, name=name, shape=plain(shape))
