@@ -1,0 +1,1 @@
+"""The ONNX importer. Nothing outside this folder knows an opset or a protobuf."""

@@ -1,0 +1,16 @@
+"""ONNX operators in terms of `dataflow.ops`. Importing a family registers its translators."""
+
+from dataflow.onnx.translate import (  # noqa: F401
+    activations,
+    control,
+    elementwise,
+    indexing,
+    linear,
+    recurrent,
+    reductions,
+    shape,
+)
+from dataflow.onnx.translate.registry import TRANSLATORS
+from dataflow.onnx.translate.walk import node_name, translate_body
+
+__all__ = ["TRANSLATORS", "node_name", "translate_body"]

@@ -1,0 +1,168 @@
+"""`load_onnx`: a model file as a meta-operator."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dataflow import flow, ops
+from dataflow.errors import GraphError, choices
+from dataflow.graph.graph import PARAMETER
+from dataflow.graph.meta import open_scope
+from dataflow.graph.names import user_line
+from dataflow.graph.operator import CONSTANT, as_value
+from dataflow.graph.types import TokenType, type_of
+from dataflow.graph.value import Value
+from dataflow.onnx.model import Model
+from dataflow.onnx.ports import Wiring, likely_state, wire
+from dataflow.onnx.read import read_model
+from dataflow.onnx.translate import TRANSLATORS, node_name, translate_body
+from dataflow.ops.shape import along
+
+
+def load_onnx(
+    path: str | os.PathLike[str],
+    *,
+    state: Mapping[str, str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Iterable[int | None]] | None = None,
+) -> OnnxOperator:
+    """Read an ONNX model as a meta-operator with the model's ports, less those bound here.
+
+    `state` maps an output to the input that takes it on the next step, starting from zeros.
+    `constants` fixes inputs to numbers or arrays. `shapes` settles dimensions that the file leaves
+    open; in a state they are otherwise 1, or the size that the caller's values give their symbol.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise GraphError(f"load_onnx ({user_line()}): expected a path, got {type(path).__name__}")
+    for keyword, given in (("state", state), ("constants", constants), ("shapes", shapes)):
+        if not isinstance(given, Mapping | None):
+            raise GraphError(
+                f"load_onnx ({user_line()}): {keyword}= takes a dict by port name, got {given!r}"
+            )
+    model = read_model(os.fspath(path), TRANSLATORS)
+    try:
+        return OnnxOperator(model, wire(model, state or {}, constants or {}, shapes or {}))
+    except GraphError as error:
+        raise GraphError(f"model {model.path!r}: {error}") from None
+
+
+class OnnxOperator:
+    """A loaded model. Each call translates it for the types given, with a state of its own."""
+
+    def __init__(self, model: Model, wiring: Wiring) -> None:
+        self._model = model
+        self._wiring = wiring
+
+    @property
+    def inputs(self) -> Mapping[str, TokenType]:
+        """The ports that a call must give, in order, as the file declares them."""
+        return dict(self._wiring.inputs)
+
+    @property
+    def outputs(self) -> Mapping[str, TokenType]:
+        """The ports that a call returns, in order, as the file declares them."""
+        return dict(self._wiring.outputs)
+
+    def __call__(self, /, *operands: Any, name: str | None = None, **by_port: Any) -> Any:
+        """Add the model's nodes. It returns one value, or a tuple in port order."""
+        try:
+            given = _bind(self._wiring, operands, by_port)
+            with open_scope(node_name(Path(self._model.path).stem), name, given.values()):
+                results = self._build(given)
+        except GraphError as error:
+            raise GraphError(f"model {self._model.path!r}: {error}") from error.__cause__
+        return results[0] if len(results) == 1 else results
+
+    def _build(self, given: Mapping[str, Any]) -> tuple[Value, ...]:
+        wiring, body = self._wiring, self._model.body
+        values = {name: _accept(name, given[name], port) for name, port in wiring.inputs.items()}
+        types = {name: value.type for name, value in values.items()}
+        types |= {name: type_of(array) for name, array in wiring.constants.items()}
+        memories = {
+            name: flow.memorize(zeros, name=node_name(name))
+            for name, zeros in wiring.initial_state(types).items()
+        }
+        previous = {name: memory.previous for name, memory in memories.items()}
+        made = translate_body(body, {**body.weights, **wiring.constants, **values, **previous})
+        results = {
+            output: _once_per_step(value, list(values.values()))
+            for output, value in zip(body.outputs, made, strict=True)
+        }
+        for output, name in wiring.state.items():
+            _check_feedback(output, results[output].type, name, previous[name].type)
+            memories[name].feed(results[output])
+        return tuple(results[output] for output in wiring.outputs)
+
+    def __repr__(self) -> str:
+        return f"<ONNX model {self._model.path!r}: {list(self.inputs)} -> {list(self.outputs)}>"
+
+
+def _bind(wiring: Wiring, operands: Sequence[Any], by_port: Mapping[str, Any]) -> dict[str, Any]:
+    if len(operands) > len(wiring.inputs):
+        raise GraphError(
+            f"its inputs are {list(wiring.inputs)}, but it got {len(operands)} ({user_line()}); "
+            "leave out those bound by state= and constants="
+        )
+    given = dict(zip(wiring.inputs, operands, strict=False))
+    for port, operand in by_port.items():
+        if port in given or (port in wiring.ports and port not in wiring.inputs):
+            raise GraphError(f"input {port!r} is bound twice ({user_line()}); give it one source")
+        if port not in wiring.inputs:
+            raise GraphError(
+                f"it has no input {port!r} ({user_line()}); {choices(port, wiring.inputs)}"
+            )
+        given[port] = operand
+    if missing := {port: type_ for port, type_ in wiring.inputs.items() if port not in given}:
+        listed = ", ".join(f"{port!r} ({type_})" for port, type_ in missing.items())
+        likely = likely_state(wiring.outputs, missing)
+        guess = f"state={ {**wiring.state, **likely} }" if likely else "state={output: input}"
+        raise GraphError(
+            f"nothing feeds {listed} ({user_line()}); pass a value for each, or bind it in "
+            f"load_onnx, with {guess} or constants={{input: value}}"
+        )
+    return given
+
+
+def _accept(name: str, operand: Any, port: TokenType) -> Value:
+    value = as_value(operand)
+    if value.type.is_array and value.dtype == np.float64 and port.dtype == np.float32:
+        value = ops.astype(value, np.float32)
+    if value.type.shape is None:
+        remedy = "declare shape= and dtype= on the input or the operator that makes it"
+    elif value.dtype != port.dtype:
+        remedy = "convert it with ops.astype, and scale it as the model expects"
+    elif not port.admits_shape(value.shape):
+        remedy = "give it that shape with signal.frame, ops.reshape or an index such as [None]"
+    else:
+        return value
+    raise GraphError(f"input {name!r} takes {port}, got {value.type} ({user_line()}); {remedy}")
+
+
+def _once_per_step(result: Value, inputs: Sequence[Value]) -> Value:
+    """Tie a result to the inputs that it does not read, so that all ports keep in step."""
+    reached, pending, boundary = {result}, [result], set(inputs)
+    while pending:
+        value = pending.pop()
+        if value not in boundary and not value.is_delayed:
+            fresh = set(value.node.inputs) - reached
+            reached |= fresh
+            pending += fresh
+    unread = [
+        value
+        for value in inputs
+        if value not in reached and value.node.operator not in (CONSTANT, PARAMETER)
+    ]
+    return along(result, *unread) if unread else result
+
+
+def _check_feedback(output: str, fed: TokenType, name: str, held: TokenType) -> None:
+    if fed != held:
+        raise GraphError(
+            f"state {output!r} -> {name!r}: the input starts as {held}, but the output is {fed}; "
+            f"check the pair, or give the shape of {name!r} with shapes= or --shape"
+        )

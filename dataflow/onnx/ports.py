@@ -1,0 +1,143 @@
+"""A model's ports: which are bound to state or constants, and what the others accept."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dataflow.errors import GraphError, choices
+from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type
+from dataflow.onnx.model import Model, Port
+
+
+@attrs.frozen(eq=False)
+class Wiring:
+    """The checked arguments of `load_onnx`, and the ports that they leave to the caller."""
+
+    ports: Mapping[str, Port]
+    """Every input of the file, narrowed by `shapes`."""
+    state: Mapping[str, str]
+    constants: Mapping[str, Array]
+    inputs: Mapping[str, TokenType]
+    outputs: Mapping[str, TokenType]
+
+    def initial_state(self, given: Mapping[str, TokenType]) -> dict[str, Array]:
+        """Zeros for each state input. An unknown size is 1 unless a `given` type settles it."""
+        sizes = {
+            symbol: size
+            for name, type_ in given.items()
+            for axis, symbol in self.ports[name].symbols.items()
+            if (size := type_.dims[axis]) is not None
+        }
+        return {name: _zeros(self.ports[name], sizes) for name in self.state.values()}
+
+
+def _zeros(port: Port, sizes: Mapping[str, int]) -> Array:
+    shape = [
+        sizes.get(port.symbols.get(axis, ""), 1) if size is None else size
+        for axis, size in enumerate(port.type.dims)
+    ]
+    return np.zeros(shape, port.type.dtype)
+
+
+def likely_state(
+    outputs: Mapping[str, TokenType], unwired: Mapping[str, TokenType]
+) -> dict[str, str]:
+    """Pair outputs with inputs of their type, the most alike in shape and name first."""
+
+    def likeness(pair: tuple[str, str]) -> float:
+        same_shape = outputs[pair[0]].shape == unwired[pair[1]].shape
+        return difflib.SequenceMatcher(None, *pair).ratio() + same_shape / 2
+
+    pairs = [
+        (out, name) for name in unwired for out in outputs if outputs[out].overlaps(unwired[name])
+    ]
+    state: dict[str, str] = {}
+    for output, name in sorted(pairs, key=likeness, reverse=True):
+        if output not in state and name not in state.values():
+            state[output] = name
+    return {output: state[output] for output in outputs if output in state}
+
+
+def wire(
+    model: Model, state: Mapping[str, str], constants: Mapping[str, Any], shapes: Mapping[str, Any]
+) -> Wiring:
+    for what, names in (("constant", constants), ("shape", shapes)):
+        for name in names:
+            if name not in model.inputs:
+                raise GraphError(
+                    f"{what} {name!r}: there is no such input; {choices(name, model.inputs)}"
+                )
+    ports = {**model.inputs}
+    ports.update({name: _narrowed(name, ports[name], shape) for name, shape in shapes.items()})
+    _check_state(state, ports, model.outputs, constants)
+    arrays = {name: _constant(name, data, ports[name].type) for name, data in constants.items()}
+    bound = {*state.values(), *constants, *model.body.weights}
+    inputs = {name: port.type for name, port in ports.items() if name not in bound}
+    outputs = {name: port.type for name, port in model.outputs.items() if name not in state}
+    if not outputs:
+        raise GraphError(
+            f"state binds every output, {list(state)}, so it would give nothing; leave one out, "
+            "or close its loop with flow.memorize"
+        )
+    return Wiring(ports, dict(state), arrays, inputs, outputs)
+
+
+def _narrowed(name: str, port: Port, shape: Any) -> Port:
+    wanted = declare_type(f"shape of {name!r}", shape, port.type.dtype)
+    if wanted.shape is None or not port.type.overlaps(wanted):
+        raise GraphError(
+            f"input {name!r} is {port.type}, but is given the shape {shape}; "
+            "only the dimensions shown as None can be chosen"
+        )
+    declared = port.type.shape or wanted.shape
+    dims = tuple(a if b is None else b for a, b in zip(declared, wanted.shape, strict=True))
+    return attrs.evolve(port, type=TokenType(dims, port.type.dtype))
+
+
+def _check_state(
+    state: Mapping[str, str],
+    inputs: Mapping[str, Port],
+    outputs: Mapping[str, Port],
+    constants: Iterable[str],
+) -> None:
+    bound = set(constants)
+    for output, name in state.items():
+        where = f"state {output!r} -> {name!r}"
+        if not isinstance(name, str):
+            raise GraphError(f"{where}: expected an input's name; {choices(name, inputs)}")
+        if output not in outputs and output in inputs and name in outputs:
+            raise GraphError(f"{where}: the output comes first, then the input; swap them")
+        if output not in outputs:
+            raise GraphError(f"{where}: there is no output {output!r}; {choices(output, outputs)}")
+        if name not in inputs:
+            raise GraphError(f"{where}: there is no input {name!r}; {choices(name, inputs)}")
+        if name in bound:
+            raise GraphError(f"{where}: input {name!r} is bound twice; give it one source")
+        if inputs[name].type.shape is None:
+            raise GraphError(f"{where}: the model gives {name!r} no shape; give it one in shapes=")
+        bound.add(name)
+
+
+def _constant(name: str, data: Any, port: TokenType) -> Array:
+    refusal = f"constant {name!r}: the input takes {port}, got"
+    try:
+        given = np.asarray(data)
+    except ValueError:
+        given = np.asarray(None)
+    if given.dtype.kind not in NUMERIC_KINDS:
+        raise GraphError(f"{refusal} {data!r:.60}; give a number or an array of numbers")
+    if given.ndim == 0 and port.admits_shape(ones := (1,) * len(port.shape or ())):
+        given = given.reshape(ones)
+    if not port.admits_shape(given.shape):
+        raise GraphError(f"{refusal} shape {given.shape}; give an array of the input's shape")
+    with np.errstate(all="ignore"):
+        array = (given if port.dtype.kind == "c" else given.real).astype(port.dtype)
+    rounded = port.dtype.kind in "fc" and np.can_cast(given.dtype, port.dtype, "same_kind")
+    if not (np.isfinite(array) == np.isfinite(given) if rounded else array == given).all():
+        raise GraphError(f"{refusal} {data!r:.60}; give numbers that {port.dtype} can hold")
+    return array

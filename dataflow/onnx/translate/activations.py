@@ -1,0 +1,75 @@
+"""Activation functions that are a few nodes each."""
+
+from __future__ import annotations
+
+from dataflow import ops
+from dataflow.graph.value import Value
+from dataflow.onnx.model import OnnxNode
+from dataflow.onnx.translate.registry import axis_of, translates
+
+
+@translates("LeakyRelu", "PRelu")
+def _leaky_relu(node: OnnxNode, x: Value, alpha: Value | float) -> Value:
+    return ops.where(x < 0, x * alpha, x)
+
+
+@translates("ThresholdedRelu")
+def _thresholded_relu(node: OnnxNode, x: Value, *, alpha: float) -> Value:
+    return ops.where(x > alpha, x, 0)
+
+
+@translates("Elu")
+def _elu(node: OnnxNode, x: Value, *, alpha: float) -> Value:
+    return ops.where(x < 0, alpha * (ops.exp(x) - 1), x)
+
+
+@translates("Selu")
+def _selu(node: OnnxNode, x: Value, *, alpha: float, gamma: float) -> Value:
+    return gamma * _elu(node, x, alpha=alpha)
+
+
+@translates("Celu")
+def _celu(node: OnnxNode, x: Value, *, alpha: float) -> Value:
+    return ops.relu(x) + ops.minimum(alpha * (ops.exp(x / alpha) - 1), 0)
+
+
+@translates("HardSigmoid")
+def _hard_sigmoid(node: OnnxNode, x: Value, *, alpha: float, beta: float) -> Value:
+    return ops.clip(alpha * x + beta, 0, 1)
+
+
+@translates("HardSwish")
+def _hard_swish(node: OnnxNode, x: Value) -> Value:
+    return x * _hard_sigmoid(node, x, alpha=1 / 6, beta=0.5)
+
+
+@translates("Softplus")
+def _softplus(node: OnnxNode, x: Value) -> Value:
+    return ops.relu(x) + ops.log1p(ops.exp(-abs(x)))  # log(1 + exp(x)), without overflow
+
+
+@translates("Softsign")
+def _softsign(node: OnnxNode, x: Value) -> Value:
+    return x / (1 + abs(x))
+
+
+@translates("Softmax")
+def _softmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
+    return ops.softmax(x, _softmax_axes(node, x, axis))
+
+
+@translates("LogSoftmax")
+def _log_softmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
+    axes = _softmax_axes(node, x, axis)
+    shifted = x - ops.max(x, axes, keepdims=True)
+    # The sum of exponentials, less 1. Adding that 1 first would round small terms away.
+    peaks = shifted == 0
+    rest = ops.sum(ops.where(peaks, 0, ops.exp(shifted)), axes, keepdims=True)
+    ties = ops.sum(ops.astype(peaks, x.dtype), axes, keepdims=True) - 1
+    return shifted - ops.log1p(rest + ties)
+
+
+def _softmax_axes(node: OnnxNode, x: Value, axis: int) -> tuple[int, ...]:
+    """Before opset 13, every axis from `axis` on counts as one."""
+    first = axis_of(x, axis)
+    return (first,) if node.schema.since_version >= 13 else tuple(range(first, x.ndim))
