@@ -1,0 +1,5 @@
+"""The `dataflow` command."""
+
+from dataflow.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,7 @@
+"""`python -m dataflow`."""
+
+import sys
+
+from dataflow.cli import main
+
+sys.exit(main())

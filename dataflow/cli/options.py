@@ -1,0 +1,92 @@
+"""The options that say how to load and compile a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import click
+
+from dataflow.graph.types import Shape
+
+
+@attrs.frozen
+class ModelOptions:
+    state: Mapping[str, str]
+    settings: Mapping[str, str]
+    """The text given to --set, which is read once the type that it must have is known."""
+    shapes: Mapping[str, Shape]
+
+
+def _pairs(split: Callable[[str], tuple[str, Any]]) -> Callable[..., dict[str, Any]]:
+    def collect(_: click.Context, option: click.Option, texts: tuple[str, ...]) -> dict[str, Any]:
+        pairs: dict[str, Any] = {}
+        for text in texts:
+            try:
+                name, value = split(text)
+            except ValueError:
+                raise click.BadParameter(f"expected {option.metavar}, got {text!r}") from None
+            if name in pairs:
+                raise click.BadParameter(f"{name!r} is given twice; give it once")
+            pairs[name] = value
+        return pairs
+
+    return collect
+
+
+def _state_pair(text: str) -> tuple[str, str]:
+    """TensorFlow's names end like `h:0`, so a number after a colon stays with its name."""
+    names: list[str] = []
+    for part in text.split(":"):
+        if text.count(":") > 1 and part.isdigit() and names and ":" not in names[-1]:
+            names[-1] += f":{part}"
+        else:
+            names.append(part)
+    output, name = names
+    return output, name
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, value = text.split("=", 1)
+    return name, value
+
+
+def _shape(text: str) -> tuple[str, Shape]:
+    name, sizes = text.rsplit("=", 1)
+    shape = tuple(int(size) for size in sizes.split(",")) if sizes else ()
+    if min(shape, default=0) < 0:
+        raise ValueError(text)
+    return name, shape
+
+
+state = click.option(
+    "--state",
+    multiple=True,
+    metavar="OUT:IN",
+    callback=_pairs(_state_pair),
+    help="Feed an ONNX output back to an input, starting from zeros.",
+)
+settings = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_pairs(_setting),
+    help="Fix an ONNX input or a graph's parameter, as in sr=16000 or gains=[1,0.5].",
+)
+shapes = click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="PORT=N,N...",
+    callback=_pairs(_shape),
+    help="Settle the dimensions that the model leaves open. They are 1 otherwise.",
+)
+backend = click.option(
+    "--backend",
+    type=click.Choice(["native", "numpy"]),
+    default="native",
+    show_default=True,
+    help="Run fused machine code, or one NumPy kernel for each node.",
+)

@@ -1,0 +1,345 @@
+"""`dataflow run` on small models: inputs, outputs, and everything that can be wrong."""
+
+import csv
+import io
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+from dataflow.cli import progress
+from dataflow.files import write
+from tests.onnx.models import node, port, save_accumulator, save_model
+from tests.shared import SHARED, needs_shared
+
+SUM = "run sum.onnx --state total_out:total --set gain=10"
+ROWS = np.float32([[1, 2], [3, 4], [5, 6]])
+SUMS = [[10, 20], [40, 60], [90, 120]]
+GRAPHS = """
+import signal as os_signal
+import dataflow as df
+from dataflow import flow
+
+def one(build, shape=(2,), dtype="float32"):
+    graph = df.Graph()
+    graph.output("y", build(graph.input("x", shape, dtype)))
+    return graph
+
+scaled = df.Graph()
+scaled.output("y", scaled.input("x", (2,)) * scaled.parameter("gain", 1.0))
+scaled.output("pairs", flow.stack(scaled.inputs["x"], 2))
+
+def added():
+    graph = df.Graph()
+    graph.output("y", graph.input("a", (2,)) + graph.input("b", ()))
+    return graph
+
+def texts():
+    graph = df.Graph()
+    label = df.operator(lambda x, prefix: f"{prefix}{x[0]:.0f}")
+    graph.output("=text", label(graph.input("x", (2,)), graph.parameter("prefix", "")))
+    return graph
+
+chunks = lambda: one(flow.pop, (None,))
+small = lambda: one(lambda x: x + 1, dtype="int8")
+ragged = lambda: one(df.operator(lambda x: list(range(int(x[0])))))
+failing = lambda: one(df.operator(lambda x: 1 // int(x[0] - 5)))
+interrupted = lambda: one(df.operator(lambda x: os_signal.raise_signal(os_signal.SIGINT)))
+number = 3
+
+def broken():
+    return 1 / 0
+"""
+
+
+@pytest.fixture(autouse=True)
+def _files(dataflow):
+    save_accumulator("sum.onnx")
+    Path("graphs.py").write_text(GRAPHS)
+    np.save("rows.npy", ROWS)
+    np.save("even.npy", ROWS[:2])
+    soundfile.write("mono.wav", np.arange(5) / 8, 8000, "PCM_16")
+
+
+def save_identity(shape):
+    save_model("same.onnx", [node("Identity", ["x"], ["y"])], [port("x", shape)], [port("y")])
+
+
+def read_csv(path):
+    with open(path, newline="") as file:
+        return list(csv.reader(file))
+
+
+def test_each_kind_of_output(succeeds):
+    assert succeeds(f"{SUM} rows.npy") == "y[0] 10.0 20.0\ny[1] 40.0 60.0\ny[2] 90.0 120.0\n"
+    for name in ("out.npy", "out.NPZ", "out.csv", "new/folder"):
+        assert succeeds(f"{SUM} rows.npy -o {name}") == ""
+    np.testing.assert_array_equal(np.load("out.npy"), np.float32(SUMS), strict=True)
+    for name in ("out.NPZ", "new/folder/rows.npz"):
+        with np.load(name) as archive:
+            assert {key: each.tolist() for key, each in archive.items()} == {"y": SUMS}
+    assert read_csv("out.csv") == [["y[0]", "y[1]"], *np.float32(SUMS).astype(str).tolist()]
+
+
+def test_bare_files_are_separate_streams(succeeds):
+    assert succeeds(f"{SUM} rows.npy even.npy").splitlines()[2:4] == [
+        "rows.npy: y[2] 90.0 120.0",
+        "even.npy: y[0] 10.0 20.0",
+    ]
+
+
+@pytest.mark.parametrize("scheduler", ["actors", "static"])
+def test_a_graph_with_a_parameter_and_two_outputs(succeeds, scheduler):
+    succeeds(f"run graphs.py:scaled even.npy --set gain=0.5 --scheduler {scheduler} -o out.csv")
+    assert read_csv("out.csv")[1:] == [
+        ["0.5", "1.0", "1.0", "2.0", "3.0", "4.0"],
+        ["1.5", "2.0", "", "", "", ""],
+    ]
+
+
+def test_named_files_and_frames_beside_rows(succeeds):
+    np.save("offsets.npy", [10.0, 20.0, 30.0])
+    out = succeeds("run graphs.py:added b=offsets.npy mono.wav --frame 2")
+    assert out == "y[0] 10.0 10.125\ny[1] 20.25 20.375\ny[2] 30.5 30.0\n"
+
+
+def test_a_graph_that_takes_chunks_needs_no_frames(succeeds):
+    succeeds("run graphs.py:chunks mono.wav -o out.npy")
+    assert np.load("out.npy").tolist() == [0, 0.125, 0.25, 0.375, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("declared", "row", "option", "expected"),
+    [
+        ([1, 3, 2], (6,), "", (1, 3, 2)),
+        ([6], (2, 3), "", (6,)),
+        ([None, None], (6,), "", (1, 6)),
+        ([None, None, None], (2, 3), "", (1, 2, 3)),
+        ([None, 3, 2], (6,), "", (1, 3, 2)),
+        ([None, None], (6,), "--shape x=2,3", (2, 3)),
+        ([1, 1], (), "", (1, 1)),
+        (None, (2, 3), "", (2, 3)),
+    ],
+)
+def test_a_row_is_shaped_for_its_port(succeeds, declared, row, option, expected):
+    save_identity(declared)
+    rows = np.random.default_rng(0).random((4, *row), np.float32)
+    np.save("x.npy", rows)
+    succeeds(f"run same.onnx x.npy {option} -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), rows.reshape(4, *expected), strict=True)
+
+
+@pytest.mark.parametrize(
+    "rows", [np.asfortranarray(ROWS), ROWS.astype(">f4"), ROWS.astype("f8"), ROWS.astype("f2")]
+)
+def test_any_layout_of_floats(succeeds, rows):
+    np.save("a=b.npy", rows)
+    succeeds(f"{SUM} a=b.npy -o out.npy")
+    assert np.load("out.npy").tolist() == SUMS
+
+
+@pytest.mark.parametrize("scheduler", ["actors", "static"])
+def test_a_file_of_several_blocks(succeeds, scheduler):
+    save_identity([700])
+    rows = np.random.default_rng(0).random((300, 700), np.float32)
+    np.save("x.npy", rows)
+    succeeds(f"run same.onnx x.npy --scheduler {scheduler} -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), rows)
+
+
+def test_no_samples_give_no_tokens(succeeds):
+    soundfile.write("none.wav", [], 8000)
+    np.save("none.npy", ROWS[:0])
+    for file in ("none.wav --frame 2", "none.npy"):
+        succeeds(f"{SUM} {file} -o out.npy")
+        assert np.load("out.npy").shape == (0, 2)
+
+
+def test_state_names_with_colons(succeeds):
+    save_accumulator("tf.onnx", state="h:0", next_state="Identity_1:0")
+    succeeds("run tf.onnx rows.npy --state Identity_1:0:h:0 --set gain=10 -o out.npy")
+    assert np.load("out.npy").tolist() == SUMS
+
+
+def test_text_stays_text(succeeds):
+    succeeds("run graphs.py:texts even.npy --set prefix=-1+ -o out.csv")
+    assert read_csv("out.csv") == [["'=text"], ["'-1+1"], ["'-1+3"]]
+    out = succeeds("run graphs.py:texts even.npy --set", "prefix=\x1b\n")
+    assert out.splitlines() == [r"=text[0] '\x1b\n1'", r"=text[1] '\x1b\n3'"]
+
+
+def test_a_leftover_is_one_plain_line(dataflow):
+    result = dataflow("run graphs.py:scaled rows.npy -o out.npz")
+    assert result.status == 0
+    assert re.fullmatch(r"warning: .*stack.*\n", result.err)
+
+
+@pytest.mark.parametrize(("kind", "endian"), [("WAV", "LITTLE"), ("WAV", "BIG"), ("AIFF", "FILE")])
+def test_truncated_audio_is_read_with_a_warning(dataflow, kind, endian):
+    soundfile.write(whole := io.BytesIO(), np.arange(5) / 8, 8000, "PCM_16", endian, kind)
+    Path("cut.wav").write_bytes(whole.getvalue()[:-4])
+    result = dataflow("run graphs.py:chunks cut.wav")
+    assert (result.status, result.out) == (0, "y[0] 0.0\ny[1] 0.125\ny[2] 0.25\n")
+    assert re.fullmatch(r"warning: file 'cut.wav' is truncated: .*\n", result.err)
+
+
+@needs_shared
+def test_public_wav_files_are_read_exactly_or_refused(succeeds, fails):
+    paths = sorted((SHARED / "audio" / "formats").glob("*.wav"))
+    assert paths
+    for path in paths:
+        if "1ch" in path.name:
+            succeeds("run graphs.py:chunks -o out.npy", path)
+            expected = soundfile.read(path, dtype="float32")[0]
+            np.testing.assert_array_equal(np.load("out.npy"), expected)
+        else:
+            assert re.search("expected mono|another format", fails("run graphs.py:chunks", path))
+
+
+@pytest.fixture
+def _bad_files():
+    wav = Path("mono.wav").read_bytes()
+    contents = {
+        "empty.wav": b"",
+        "notes.txt": b"not audio\n",
+        "notes.raw": b"not audio\n",
+        "text.npy": b"1,2\n3,4\n",
+        "header.wav": wav[:30],
+        "unsized.wav": wav[:40] + bytes(4) + wav[44:],
+        "cut.npy": Path("rows.npy").read_bytes()[:-4],
+        "cut.onnx": Path("sum.onnx").read_bytes()[:50],
+        "syntax.py": b"graph = (\n",
+    }
+    for name, content in contents.items():
+        Path(name).write_bytes(content)
+    soundfile.write("stereo.wav", np.zeros((4, 2)), 8000)
+    np.save("pickled.npy", np.array([{}, {}]))
+    np.save("scalar.npy", 1.0)
+    np.save("ints.npy", np.array([[1, 300]], np.int16))
+    np.save("wide.npy", np.zeros((2, 3)))
+    np.save("samples.npy", np.zeros(8))
+    Path("other").mkdir()
+    np.save("other/ROWS.npy", ROWS)
+    os.link("rows.npy", "alias.npy")
+    Path("link.npz").symlink_to("sum.onnx")
+
+
+@pytest.mark.usefixtures("_bad_files")
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run missing.onnx rows.npy", "'missing.onnx'.*No such file"),
+        ("run cut.onnx rows.npy", "'cut.onnx'.*truncated"),
+        ("run sum.onnx rows.npy --set gain=1", "nothing feeds 'total'.*--state total_out:total"),
+        ("run sum.onnx rows.npy --state total_out", "expected OUT:IN"),
+        ("run sum.onnx rows.npy --state total:total_out", "the output comes first"),
+        ("run sum.onnx rows.npy --set gain=loud", "'loud'; give a number"),
+        (f"{SUM} rows.npy --set gain=2", "'gain' is given twice"),
+        (f"{SUM} rows.npy --shape x=two", "expected PORT=N,N"),
+        (f"{SUM} rows.npy --backend gpu", "'native', 'numpy'"),
+        (SUM, "nothing feeds 'x'"),
+        (f"{SUM} z=rows.npy", "no free input is named 'z'; choose from 'x'"),
+        (f"{SUM} x=rows.npy x=even.npy", "has a file already"),
+        (f"{SUM} x=rows.npy even.npy", "no input left"),
+        (f"{SUM} rows.npy missing.npy -o out", "'missing.npy'.*No such file"),
+        (f"{SUM} other", "got a folder"),
+        (f"{SUM} empty.wav", "an empty file"),
+        (f"{SUM} notes.txt", "another format"),
+        (f"{SUM} notes.raw", "another format"),
+        (f"{SUM} header.wav", "truncated"),
+        (f"{SUM} unsized.wav", "declares no audio, but 10 bytes follow"),
+        (f"{SUM} stereo.wav --frame 2", "expected mono audio, got 2 channels"),
+        (f"{SUM} text.npy", "expected a .npy array"),
+        (f"{SUM} cut.npy", "truncated"),
+        (f"{SUM} pickled.npy", "pickled"),
+        (f"{SUM} scalar.npy", "expected rows"),
+        (f"{SUM} ints.npy", "takes float32 .*gives int16"),
+        (f"{SUM} wide.npy", r"takes float32 of shape \(2,\), but a row has shape \(3,\)"),
+        (f"{SUM} samples.npy", "cut the samples with --frame"),
+        (f"{SUM} mono.wav", "add --frame 2"),
+        (f"{SUM} mono.wav --frame 3", r"a frame has shape \(3,\)"),
+        (f"{SUM} mono.wav --frame 0", "--frame"),
+        (f"{SUM} mono.wav --hop 2", "--hop needs --frame"),
+        (f"{SUM} mono.wav --frame 2 --hop 3", "--hop must be at most"),
+        (f"{SUM} rows.npy --frame 2", "--frame cuts audio or a 1-d array"),
+        (f"{SUM} rows.npy -o rows.npy", "is also an input"),
+        (f"{SUM} rows.npy -o alias.npy", "is also an input"),
+        (f"{SUM} rows.npy -o link.npz", "is also an input"),
+        (f"{SUM} rows.npy -o out.txt", "expected .npy, .npz, .csv or a folder"),
+        (f"{SUM} rows.npy -o nowhere/out.npy", "no folder 'nowhere'"),
+        (f"{SUM} rows.npy -o even.npy/", "expected a folder"),
+        (f"{SUM} rows.npy even.npy -o out.npy", "holds one stream"),
+        (f"{SUM} rows.npy other/ROWS.npy -o out", "would both be written"),
+        ("run graphs.py:scaled even.npy -o out.npy", r"one output.*\['y', 'pairs'\]"),
+        ("run graphs.py:scaled even.npy --set gian=2", "did you mean 'gain'"),
+        ("run graphs.py:scaled even.npy --set gain=loud", "'gain'"),
+        ("run graphs.py:scaled even.npy --state a:b", "--state is for ONNX"),
+        ("run graphs.py:scaled even.npy --shape x=3", r"takes float32 of shape \(2,\), got \(3,\)"),
+        ("run graphs.py:added rows.npy", "nothing feeds 'b'.*b=FILE"),
+        ("run graphs.py:small ints.npy", "that int8 can hold"),
+        ("run graphs.py:ragged rows.npy -o even.npy", r"token 1 is of shape \(3,\)"),
+        ("run graphs.py:failing rows.npy -o out.npy", "'rows.npy'.*by zero"),
+        ("run graphs.py:failing rows.npy --scheduler static", "'rows.npy'.*by zero"),
+        ("run graphs.py rows.npy", "graphs.py:graph"),
+        ("run graphs.py:scales rows.npy", "did you mean 'scaled'"),
+        ("run graphs.py:number rows.npy", "expected a df.Graph.*got int"),
+        ("run graphs.py:broken rows.npy", r"ZeroDivisionError at line \d+"),
+        ("run syntax.py:graph rows.npy", "SyntaxError.*line 1"),
+        ("run missing.py:graph rows.npy", "no file 'missing.py'"),
+        ("walk", "No such command"),
+    ],
+)
+def test_bad_input_gives_one_message_and_changes_nothing(fails, line, message):
+    assert re.match(f"error: .*{message}", fails(line))
+
+
+@pytest.mark.parametrize("scheduler", ["actors", "static"])
+def test_ctrl_c_while_running(fails, scheduler):
+    line = f"run graphs.py:interrupted rows.npy --scheduler {scheduler} -o out.csv"
+    assert fails(line) == "interrupted"
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(28, "No space left on device")])
+def test_a_write_that_stops_leaves_the_old_file(fails, monkeypatch, error):
+    def half(file, outputs):
+        file.write(b"half")
+        raise error
+
+    monkeypatch.setitem(write.WRITERS, ".npy", half)
+    assert re.search("interrupted|'even.npy': No space", fails(f"{SUM} rows.npy -o even.npy"))
+
+
+def test_the_bar_is_drawn_on_a_terminal_for_long_work(dataflow, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    for patience, drawn in ((3600, False), (0, True)):
+        with monkeypatch.context() as patch:
+            patch.setattr(progress, "_PATIENCE_SECONDS", patience)
+            patch.setattr(sys, "stderr", terminal := Terminal())
+            assert dataflow(f"{SUM} rows.npy").out.startswith("y[0] 10.0 20.0\n")
+        assert ("100%" in terminal.getvalue()) == drawn
+
+
+def test_a_closed_pipe_ends_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "dataflow", *SUM.split(), "rows.npy"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_help_imports_neither_llvm_nor_onnx():
+    command = [sys.executable, "-X", "importtime", "-m", "dataflow", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "run  Run a model" in result.stdout
+    assert "click" in result.stderr
+    assert not re.search(r"\| +(llvmlite|onnx|numpy)\b", result.stderr)
