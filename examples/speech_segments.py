@@ -1,0 +1,81 @@
+"""Print where Silero VAD hears speech in a clip: python examples/speech_segments.py [AUDIO]"""
+
+import importlib.metadata
+import itertools
+import sys
+from pathlib import Path
+
+import soundfile
+import trio
+
+import dataflow as df
+from dataflow import flow, ops, signal
+
+RATE = 16_000
+WINDOW, HOP = 576, 512
+SHORTEST_PAUSE = 0.25  # seconds
+CHUNK = RATE // 10  # as audio might arrive from a microphone; any size gives the same result
+
+
+def build_graph() -> df.Graph:
+    # Importing silero_vad needs torch, so only look up its model file.
+    wheel = importlib.metadata.distribution("silero-vad")
+    silero = df.load_onnx(
+        str(wheel.locate_file("silero_vad/data/silero_vad.onnx")),
+        state={"stateN": "state"},
+        constants={"sr": RATE},
+    )
+    graph = df.Graph("speech segments")
+    audio = graph.input("audio", shape=(None,), dtype="float32")
+    speech = silero(signal.frame(audio, size=WINDOW, hop=HOP)[None])[0, 0]
+
+    # Speech starts above one threshold and lasts until a lower one, so that it does not flicker.
+    talking = flow.memorize(False)
+    graph.output("talking", talking.feed(speech > ops.where(talking.previous, 0.35, 0.5)))
+    return graph
+
+
+async def detect(program: df.Program, clip: soundfile.SoundFile) -> list[bool]:
+    """Whether someone is talking, for each hop of the clip."""
+    talking = []
+    async with df.open_supervisor(program) as supervisor, supervisor.open_stream() as stream:
+        while len(chunk := clip.read(CHUNK, dtype="float32")):
+            talking += (await stream.step({"audio": chunk}))["talking"]
+        talking += (await stream.finish())["talking"]
+    return talking
+
+
+def segments(talking: list[bool]) -> list[tuple[float, float]]:
+    """The start and the end of each stretch of speech, in seconds."""
+    found: list[tuple[float, float]] = []
+    for index in itertools.compress(itertools.count(), talking):
+        start, end = index * HOP / RATE, (index + 1) * HOP / RATE
+        if found and start - found[-1][1] < SHORTEST_PAUSE:
+            start, _ = found.pop()
+        found.append((start, end))
+    return found
+
+
+def main(path: Path) -> None:
+    with path.open("rb") as file, soundfile.SoundFile(file) as clip:
+        if (clip.samplerate, clip.channels) != (RATE, 1):
+            sys.exit(
+                f"{path}: expected 1 channel at {RATE} Hz, got {clip.channels} at "
+                f"{clip.samplerate} Hz; convert it with `sox IN -r {RATE} -c 1 OUT`"
+            )
+        talking = trio.run(detect, df.compile(build_graph()), clip)
+        seconds = clip.frames / RATE
+    found = segments(talking)
+    print(f"Speech in {path.name} ({seconds:.2f} s):" + ("" if found else " none"))
+    for start, end in found:
+        print(f"{start:7.2f} s to {min(end, seconds):6.2f} s")
+
+
+if __name__ == "__main__":
+    audio = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).with_name("speech.wav")
+    try:
+        main(audio)
+    except OSError as error:
+        sys.exit(f"{audio}: {error.strerror}; give the path of an audio file")
+    except soundfile.LibsndfileError as error:
+        sys.exit(f"{audio}: {error.error_string} Give a whole WAV, FLAC or Ogg file.")
