@@ -1,4 +1,4 @@
-"""Every error and warning. A message gives the place, what was expected, what came, and a remedy."""
+"""Every error and warning. A message gives the place, the expected, the actual and a remedy."""
 
 from __future__ import annotations
 

@@ -104,6 +104,7 @@ class Graph:
         attributes = MappingProxyType({"port": name, "type": type_, **more})
         node = Node(operator, (), attributes, label, self._members)
         node.outputs = (Value(node, 0, type_),)
+        node.is_producer = operator is PARAMETER
         self._members.add(node)
         return node.outputs[0]
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from contextvars import ContextVar
 from pathlib import Path
-from types import FrameType
 
 import attrs
 
 from dataflow.errors import GraphError
 
-_PACKAGE = str(Path(__file__).parent.parent) + os.sep
+_OUR_FILES = (str(Path(__file__).parent.parent) + os.sep, contextlib.__file__)
 
 
 @attrs.define(eq=False)
@@ -85,7 +85,13 @@ def new_label(default: str, name: str | None) -> Label:
 
 
 def user_line() -> str:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return "unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    frame = sys._getframe(frames_to_user() - 1)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def frames_to_user() -> int:
+    """The `stacklevel` of the nearest caller outside this package, seen from the caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OUR_FILES):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -29,6 +29,8 @@ class Node:
     label: Label
     owner: NodeSet
     outputs: tuple[Value, ...] = ()
+    is_producer: bool = False
+    """A constant, a parameter, or array maths on these alone: always available, never counted."""
 
     @property
     def path(self) -> str:

@@ -27,6 +27,12 @@ class Rates:
 
     consume: tuple[int | None, ...]
     produce: tuple[int | Fraction | None, ...]
+    initial: Mapping[int, int] = {}
+    """The tokens that some output ports start with."""
+    sampled: tuple[int, ...] = ()
+    """Input ports that set neither the pace nor the end, and whose spare tokens are ignored."""
+    finite: bool = False
+    """Whether it can end by itself, though its inputs go on."""
 
 
 @attrs.frozen(eq=False)
@@ -54,12 +60,17 @@ class Operator:
     lowerable: Callable[[Node], bool] = lambda node: True
     """Whether `lower` handles this node, given that all its types are fixed."""
     behavior: Callable[..., Any] | None = None
-    """From a node to a maker of its per-stream behavior."""
-    rates: Callable[..., Rates] | None = None
-    """From input types to rates, unless all are 1."""
+    """From a node and a stream's environment to the node's behavior in that stream."""
+    rates: Callable[[Node], Rates] = lambda node: Rates(
+        (1,) * len(node.inputs), (1,) * len(node.outputs)
+    )
+    runs_user_code: bool = False
+    """If so, a node is kept even when nothing reads its outputs."""
     pure: bool = True
     """Whether its outputs are a function of its inputs, and it has no other effect."""
     delayed_output: int | None = None
+    widens_integers: bool = False
+    """Whether a Python integer may exceed the dtype beside it, as in `int16_samples / 32768`."""
 
     def __call__(self, *operands: Any, name: str | None = None, **attributes: Any) -> Value:
         """Add a node of an operator that has one output."""
@@ -73,13 +84,16 @@ class Operator:
         label = new_label(self.name, name)
         node = Node(self, (), MappingProxyType(dict(attributes)), label, NodeSet())
         try:
-            node.inputs = _as_arrays(operands) if self.kernel else tuple(map(as_value, operands))
+            node.inputs = self._as_inputs(operands)
             node.outputs = tuple(Value(node, i, t) for i, t in enumerate(self._infer(node)))
             self._infer_known(node)
         except GraphError as error:
             if label.scope is not None:
                 label.scope.names.taken.remove(label.name)
             raise GraphError(f"{node}: {error}") from None
+        node.is_producer = self is CONSTANT or (
+            self.kernel is not None and all(value.node.is_producer for value in node.inputs)
+        )
         unite((value.node.owner for value in node.inputs), node).add(node)
         return node
 
@@ -91,6 +105,16 @@ class Operator:
         if len(self.outputs) == 1:
             return (_sealed(results),)
         return tuple(map(_sealed, results))
+
+    def _as_inputs(self, operands: Sequence[Any]) -> tuple[Value, ...]:
+        if self.kernel is None:
+            return tuple(map(as_value, operands))
+        try:
+            return _as_arrays(operands)
+        except GraphError:
+            if not self.widens_integers:
+                raise
+            return _as_arrays([np.array(x) if type(x) is int else x for x in operands])
 
     def _infer(self, node: Node) -> tuple[TokenType, ...]:
         types = [value.type for value in node.inputs]
@@ -178,7 +202,8 @@ def _as_arrays(operands: Sequence[Any]) -> tuple[Value, ...]:
 
 
 def _adapted(numbers: Any, beside: list[Any]) -> Value:
-    array = as_token(numbers)
+    with np.errstate(over="ignore"):  # beside float64, a number need not fit float32
+        array = as_token(numbers)
     if not isinstance(array, np.ndarray):
         raise GraphError(f"expected a value, an array or numbers, got {type(numbers).__name__}")
     if any(dtype is object for dtype in beside) and array.ndim == 0:

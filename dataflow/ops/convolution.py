@@ -9,12 +9,14 @@ import attrs
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain
+from dataflow.kernels.builder import Builder, Tensor, supports
 from dataflow.kernels.numpy import convolution
-from dataflow.ops.rules import Operand, integers, is_integer, sizes_agree
+from dataflow.ops.rules import Operand, integers, is_integer, promoted, sizes_agree
 
 
 @attrs.frozen
@@ -91,7 +93,51 @@ def _infer(x: TokenType, weight: TokenType, *bias: TokenType, groups: Any, **how
     return TokenType((x.dims[0], filters, *space), dtype)
 
 
-CONV = register(Operator("conv", ("x", "weight", "*bias"), _infer, kernel=convolution.conv))
+def _lower(
+    builder: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    groups: int,
+    **how: Any,
+) -> Tensor:
+    """One product whose rows are the windows, read in place, and whose batch is the groups.
+
+    The builder leaves out any tap that meets only padding.
+    """
+    x, weight = promoted(builder, x, weight)
+    filters, depth, *window = weight.shape
+    rank = len(window)
+    sweeps = _sweeps(rank, **how)
+    x = builder.pad(x, [(0, 0), (0, 0), *((sweep.before, sweep.after) for sweep in sweeps)])
+    x = builder.reshape(x, (x.shape[0], groups, depth, *x.shape[2:]))
+    for axis, (taps, sweep) in enumerate(zip(window, sweeps, strict=True), start=3):
+        x = x.windows(axis, taps, sweep.stride, sweep.dilation)
+    rows = x.moveaxis(2, 2 + rank).moveaxis(1, 0)  # [group, batch, *space, channel, *window]
+    columns = builder.reshape(weight, (groups, filters // groups, depth, *window)).moveaxis(1, -1)
+    product = builder.contract(rows, columns, batch=1, depth=1 + rank)
+    grouped = product.moveaxis(0, 1).moveaxis(-1, 2)  # [batch, group, filter, *space]
+    result = builder.reshape(grouped, (x.shape[0], filters, *grouped.shape[3:]))
+    if bias is None:
+        return result
+    return builder.map("add", *promoted(builder, result, bias[(..., *[None] * rank)]))
+
+
+def _lowerable(node: Node) -> bool:
+    return supports("matmul", np.result_type(*(value.dtype for value in node.inputs[:2])))
+
+
+CONV = register(
+    Operator(
+        "conv",
+        ("x", "weight", "*bias"),
+        _infer,
+        kernel=convolution.conv,
+        lower=_lower,
+        lowerable=_lowerable,
+    )
+)
 
 
 def conv(

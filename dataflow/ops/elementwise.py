@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain_dtype
+from dataflow.kernels.builder import Builder, Tensor, supports
 from dataflow.kernels.numpy import activations
-from dataflow.ops.rules import Operand, broadcast, checked_dtype, result_dtype
+from dataflow.ops import formulas
+from dataflow.ops.formulas import Formula
+from dataflow.ops.rules import Operand, broadcast, checked_dtype, promoted, result_dtype
 
 
 class Unary(Protocol):
@@ -26,9 +30,48 @@ class Binary(Protocol):
 
 def _define(kernel: Callable[..., Any], ports: tuple[str, ...], **rules: Any) -> Operator:
     def infer(*types: TokenType) -> TokenType:
-        return TokenType(broadcast(*(t.dims for t in types)), result_dtype(kernel, *types))
+        shape = broadcast(*(type_.dims for type_ in types))
+        return TokenType(shape, result_dtype(kernel, *(type_.dtype for type_ in types)))
 
     return register(Operator(kernel.__name__, ports, infer, kernel=kernel, **rules))
+
+
+def _working_dtype(kernel: Callable[..., Any], operands: Sequence[Value | Tensor]) -> np.dtype[Any]:
+    """What NumPy converts the operands to. For a comparison, it is not the result's dtype."""
+    dtypes = [operand.dtype for operand in operands]
+    if isinstance(kernel, np.ufunc):
+        return np.result_type(*kernel.resolve_dtypes((*dtypes, None))[:-1])
+    return result_dtype(kernel, *dtypes)
+
+
+def _lowering(kernel: Callable[..., Any], formula: Formula | None = None) -> dict[str, Any]:
+    """An operator's rules for a formula, or for native code's own function of the same name."""
+    chosen = formula or formulas.direct(kernel.__name__)
+
+    def lower(builder: Builder, *operands: Tensor) -> Tensor:
+        dtype = _working_dtype(kernel, operands)
+        return chosen.write(builder, *(builder.cast(operand, dtype) for operand in operands))
+
+    def lowerable(node: Node) -> bool:
+        return supports(chosen.needs, _working_dtype(kernel, node.inputs))
+
+    return {"lower": lower, "lowerable": lowerable}
+
+
+def _lower_power(builder: Builder, x: Tensor, exponent: Tensor) -> Tensor:
+    formula = formulas.power(exponent.known)
+    assert formula is not None
+    result = formula.write(builder, builder.cast(x, _working_dtype(np.power, [x, exponent])))
+    return result.broadcast_to(np.broadcast_shapes(x.shape, exponent.shape))
+
+
+def _power_is_lowerable(node: Node) -> bool:
+    formula = formulas.power(node.inputs[1].known)
+    return formula is not None and supports(formula.needs, node.outputs[0].dtype)
+
+
+def _lower_where(builder: Builder, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return builder.map("select", condition, *promoted(builder, x, y))
 
 
 def _publish(function: Callable[..., Value], operator: Operator, doc: str | None = None) -> None:
@@ -36,8 +79,10 @@ def _publish(function: Callable[..., Value], operator: Operator, doc: str | None
     function.__doc__ = doc or f"`numpy.{operator.name}` of each token."
 
 
-def _unary(kernel: Callable[..., Any], doc: str | None = None, **rules: Any) -> Unary:
-    operator = _define(kernel, ("x",), **rules)
+def _unary(
+    kernel: Callable[..., Any], formula: Formula | None = None, doc: str | None = None
+) -> Unary:
+    operator = _define(kernel, ("x",), **_lowering(kernel, formula))
 
     def function(x: Operand, *, name: str | None = None) -> Value:
         return operator(x, name=name)
@@ -47,7 +92,7 @@ def _unary(kernel: Callable[..., Any], doc: str | None = None, **rules: Any) -> 
 
 
 def _binary(kernel: Callable[..., Any], **rules: Any) -> Binary:
-    operator = _define(kernel, ("x1", "x2"), **rules)
+    operator = _define(kernel, ("x1", "x2"), **(_lowering(kernel) | rules))
 
     def function(x1: Operand, x2: Operand, *, name: str | None = None) -> Value:
         return operator(x1, x2, name=name)
@@ -62,30 +107,30 @@ multiply = _binary(np.multiply)
 divide = _binary(np.divide, widens_integers=True)
 floor_divide = _binary(np.floor_divide)
 remainder = _binary(np.remainder)
-power = _binary(np.power)
+power = _binary(np.power, lower=_lower_power, lowerable=_power_is_lowerable)
 maximum = _binary(np.maximum)
 minimum = _binary(np.minimum)
 
 negative = _unary(np.negative)
-positive = _unary(np.positive)
+positive = _unary(np.positive, formulas.POSITIVE)
 absolute = _unary(np.absolute)
-square = _unary(np.square)
+square = _unary(np.square, formulas.SQUARE)
 sqrt = _unary(np.sqrt)
-reciprocal = _unary(np.reciprocal)
+reciprocal = _unary(np.reciprocal, formulas.RECIPROCAL)
 exp = _unary(np.exp)
 log = _unary(np.log)
-log10 = _unary(np.log10)
-log1p = _unary(np.log1p)
+log10 = _unary(np.log10, formulas.LOG10)
+log1p = _unary(np.log1p, formulas.LOG1P)
 tanh = _unary(np.tanh)
 sin = _unary(np.sin)
 cos = _unary(np.cos)
-floor = _unary(np.floor)
-ceil = _unary(np.ceil)
-sign = _unary(np.sign)
+floor = _unary(np.floor, formulas.rounding("floor"))
+ceil = _unary(np.ceil, formulas.rounding("ceil"))
+sign = _unary(np.sign, formulas.SIGN)
 isnan = _unary(np.isnan)
-isfinite = _unary(np.isfinite)
-relu = _unary(activations.relu, "`maximum(x, 0)`.")
-sigmoid = _unary(activations.sigmoid, "`1 / (1 + exp(-x))`.")
+isfinite = _unary(np.isfinite, formulas.ISFINITE)
+relu = _unary(activations.relu, formulas.RELU, doc="`maximum(x, 0)`.")
+sigmoid = _unary(activations.sigmoid, doc="`1 / (1 + exp(-x))`.")
 
 equal = _binary(np.equal, widens_integers=True)
 not_equal = _binary(np.not_equal, widens_integers=True)
@@ -103,8 +148,8 @@ bitwise_or = _binary(np.bitwise_or)
 bitwise_xor = _binary(np.bitwise_xor)
 invert = _unary(np.invert)
 
-WHERE = _define(np.where, ("condition", "x", "y"))
-CLIP = _define(np.clip, ("x", "min", "max"))
+WHERE = _define(np.where, ("condition", "x", "y"), lower=_lower_where)
+CLIP = _define(np.clip, ("x", "min", "max"), **_lowering(np.clip, formulas.CLIP))
 
 
 def where(condition: Operand, x: Operand, y: Operand, *, name: str | None = None) -> Value:
@@ -125,18 +170,30 @@ def _retyped(x: TokenType, *, dtype: Any) -> TokenType:
     return TokenType(x.shape, checked_dtype(dtype))
 
 
-def _like(x: TokenType, *, dtype: Any) -> TokenType:
-    return x if dtype is None else _retyped(x, dtype=dtype)
+def _filler(kernel: Callable[..., Any], fill: int) -> Operator:
+    def infer(x: TokenType, *, dtype: Any) -> TokenType:
+        return x if dtype is None else _retyped(x, dtype=dtype)
+
+    def lower(builder: Builder, x: Tensor, *, dtype: Any) -> Tensor:
+        return builder.constant(fill, x.dtype if dtype is None else dtype).broadcast_to(x.shape)
+
+    return register(Operator(kernel.__name__, ("x",), infer, kernel=kernel, lower=lower))
 
 
-IDENTITY = register(Operator("identity", ("x",), lambda x: x, kernel=np.asarray))
+IDENTITY = register(
+    Operator("identity", ("x",), lambda x: x, kernel=np.asarray, lower=lambda builder, x: x)
+)
 ASTYPE = register(
     Operator(
-        "astype", ("x",), _retyped, kernel=lambda x, dtype: np.asarray(x).astype(dtype, copy=False)
+        "astype",
+        ("x",),
+        _retyped,
+        kernel=lambda x, dtype: np.asarray(x).astype(dtype, copy=False),
+        lower=Builder.cast,
     )
 )
-ZEROS_LIKE = register(Operator("zeros_like", ("x",), _like, kernel=np.zeros_like))
-ONES_LIKE = register(Operator("ones_like", ("x",), _like, kernel=np.ones_like))
+ZEROS_LIKE = _filler(np.zeros_like, 0)
+ONES_LIKE = _filler(np.ones_like, 1)
 
 
 def identity(x: Operand, *, name: str | None = None) -> Value:

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
 from dataflow.graph.value import ELLIPSIS, INDICES, Value, as_indices, extremes_of, plain
+from dataflow.kernels.builder import Builder, Tensor
 from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, is_integer, resized
 from dataflow.ops.shape import reshape
 
@@ -74,13 +76,51 @@ def _infer_getitem(
     return TokenType(shape, x.dtype)
 
 
-def _getitem(x: Any, indices: Any = None, *, index: tuple[Any, ...], **_: Any) -> Any:
+def _key(index: tuple[Any, ...], indices: Any) -> tuple[Any, ...]:
     meanings = {ELLIPSIS: ..., INDICES: indices}
-    key = tuple(slice(*e) if isinstance(e, tuple) else meanings.get(e, e) for e in index)
-    return np.asarray(x)[key]
+    return tuple(slice(*e) if isinstance(e, tuple) else meanings.get(e, e) for e in index)
 
 
-GETITEM = register(Operator("getitem", ("x", "*indices"), _infer_getitem, kernel=_getitem))
+def _getitem(x: Any, indices: Any = None, *, index: tuple[Any, ...], **_: Any) -> Any:
+    return np.asarray(x)[_key(index, indices)]
+
+
+def _lower_getitem(
+    builder: Builder, x: Tensor, indices: Tensor | None = None, *, index: tuple[Any, ...], **_: Any
+) -> Tensor:
+    view = x[_key(index, slice(None))]
+    if indices is None:
+        return view
+    entries = _one_entry_per_axis(index, x.ndim)
+    axis = [entry for entry in entries if not is_integer(entry)].index(INDICES)
+    if _indices_lead(index):
+        view, axis = view.moveaxis(axis, 0), 0
+    return _lower_take(builder, view, indices, axis=axis)
+
+
+def _lower_take(builder: Builder, x: Tensor, indices: Tensor, *, axis: int, **_: Any) -> Tensor:
+    assert indices.known is not None
+    return builder.take(x, indices.known, axis)
+
+
+def _indices_are_checked(node: Node) -> bool:
+    """Native code cannot raise, so it takes only indices that the shape rule found in range."""
+    return all(
+        indices.known is not None and extremes_of(indices) == node.attributes["extremes"]
+        for indices in node.inputs[1:]
+    )
+
+
+GETITEM = register(
+    Operator(
+        "getitem",
+        ("x", "*indices"),
+        _infer_getitem,
+        kernel=_getitem,
+        lower=_lower_getitem,
+        lowerable=_indices_are_checked,
+    )
+)
 
 
 def _infer_take(
@@ -96,7 +136,16 @@ def _take(x: Any, indices: Any, *, axis: int, **_: Any) -> Any:
     return np.take(x, indices, axis)
 
 
-TAKE = register(Operator("take", ("x", "indices"), _infer_take, kernel=_take))
+TAKE = register(
+    Operator(
+        "take",
+        ("x", "indices"),
+        _infer_take,
+        kernel=_take,
+        lower=_lower_take,
+        lowerable=_indices_are_checked,
+    )
+)
 
 
 def take(
@@ -114,7 +163,12 @@ def _infer_flip(x: TokenType, *, axis: Any) -> TokenType:
     return x
 
 
-FLIP = register(Operator("flip", ("x",), _infer_flip, kernel=np.flip))
+def _lower_flip(builder: Builder, x: Tensor, *, axis: Any) -> Tensor:
+    flipped = axes_in(x.ndim, axis)
+    return x[tuple(slice(None, None, -1 if each in flipped else 1) for each in range(x.ndim))]
+
+
+FLIP = register(Operator("flip", ("x",), _infer_flip, kernel=np.flip, lower=_lower_flip))
 
 
 def flip(x: Operand, axis: Axes | None = None, *, name: str | None = None) -> Value:

@@ -13,6 +13,7 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
 from dataflow.graph.value import Value, plain
+from dataflow.kernels.builder import Builder, Tensor
 from dataflow.ops.rules import (
     Operand,
     axis_in,
@@ -20,6 +21,7 @@ from dataflow.ops.rules import (
     integers,
     is_integer,
     listed,
+    promoted,
     resized,
     sizes_agree,
 )
@@ -57,16 +59,31 @@ def _infer_stack(*parts: TokenType, axis: Any) -> TokenType:
     return TokenType(tuple(shape), np.result_type(*(part.dtype for part in parts)))
 
 
+def _lower_concatenate(builder: Builder, *parts: Tensor, axis: int) -> Tensor:
+    return builder.concatenate(promoted(builder, *parts), axis)
+
+
+def _lower_stack(builder: Builder, *parts: Tensor, axis: int) -> Tensor:
+    return _lower_concatenate(builder, *(part[None].moveaxis(0, axis) for part in parts), axis=axis)
+
+
 CONCATENATE = register(
     Operator(
         "concatenate",
         ("*values",),
         _infer_concatenate,
         kernel=lambda *parts, axis: np.concatenate(parts, axis),
+        lower=_lower_concatenate,
     )
 )
 STACK = register(
-    Operator("stack", ("*values",), _infer_stack, kernel=lambda *parts, axis: np.stack(parts, axis))
+    Operator(
+        "stack",
+        ("*values",),
+        _infer_stack,
+        kernel=lambda *parts, axis: np.stack(parts, axis),
+        lower=_lower_stack,
+    )
 )
 
 
@@ -119,6 +136,7 @@ SPLIT = register(
         ("x",),
         _infer_split,
         kernel=lambda x, cuts, axis, part: np.split(np.asarray(x), cuts, axis)[part],
+        lower=lambda builder, x, cuts, axis, part: x.along(axis, _piece(x.shape[axis], cuts, part)),
     )
 )
 """One part of a split. With a node for each, the operator's ports do not depend on its use."""
@@ -187,7 +205,17 @@ def _pad(x: Any, *, pad_width: Any, mode: Any, fill: Any) -> Any:
     return np.pad(x, pad_width, mode, **options)
 
 
-PAD = register(Operator("pad", ("x",), _infer_pad, kernel=_pad))
+def _lower_pad(builder: Builder, x: Tensor, *, pad_width: Any, mode: Any, fill: Any) -> Tensor:
+    widths = [(before, after) for before, after in _widths(x.ndim, pad_width)]
+    if mode == "constant":
+        return builder.pad(x, widths, fill)
+    for axis, width in enumerate(widths):
+        if any(width):
+            x = builder.take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
+    return x
+
+
+PAD = register(Operator("pad", ("x",), _infer_pad, kernel=_pad, lower=_lower_pad))
 
 
 def pad(

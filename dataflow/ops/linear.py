@@ -9,7 +9,14 @@ from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
-from dataflow.ops.rules import Operand, broadcast, result_dtype, sizes_agree
+from dataflow.ops.rules import (
+    Operand,
+    broadcast,
+    computes_with,
+    promoted,
+    result_dtype,
+    sizes_agree,
+)
 
 
 def _infer(x1: TokenType, x2: TokenType) -> TokenType:
@@ -23,10 +30,19 @@ def _infer(x1: TokenType, x2: TokenType) -> TokenType:
             "transpose or reshape one of them"
         )
     shape = broadcast(left[:-2], right[:-2]) + left[-2:-1] + columns
-    return TokenType(shape, result_dtype(np.matmul, x1, x2))
+    return TokenType(shape, result_dtype(np.matmul, x1.dtype, x2.dtype))
 
 
-MATMUL = register(Operator("matmul", ("x1", "x2"), _infer, kernel=np.matmul))
+MATMUL = register(
+    Operator(
+        "matmul",
+        ("x1", "x2"),
+        _infer,
+        kernel=np.matmul,
+        lower=lambda builder, x1, x2: builder.matmul(*promoted(builder, x1, x2)),
+        lowerable=computes_with("matmul"),
+    )
+)
 
 
 def matmul(x1: Operand, x2: Operand, *, name: str | None = None) -> Value:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataflow.errors import GraphError
+from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
+from dataflow.kernels.builder import Builder, Tensor, supports
 from dataflow.kernels.numpy import recurrent
 from dataflow.ops.rules import Operand, common_size
+
+_MOST_UNROLLED_STEPS = 32
+"""Code, and the time to compile it, grow with the steps. Longer sequences stay in NumPy."""
 
 _PORTS = ("x", "w", "r", "bias", "h", "c")
 _RANKS = (3, 2, 2, 1, 2, 2)
@@ -32,9 +37,39 @@ def _infer(*types: TokenType) -> tuple[TokenType, ...]:
     return TokenType((x[0], *state), dtype), TokenType(state, dtype), TokenType(state, dtype)
 
 
+def _lower(
+    builder: Builder, x: Tensor, w: Tensor, r: Tensor, bias: Tensor, h: Tensor, c: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    from_inputs = builder.map("add", builder.matmul(x, w.transpose()), bias)
+    every_h = [h[None][:0]]  # gives the shape when there are no steps
+    for step in range(x.shape[0]):
+        gates = builder.map("add", from_inputs[step], builder.matmul(h, r.transpose()))
+        h, c = _advance(builder, builder.reshape(gates, (h.shape[0], 4, h.shape[1])), c)
+        every_h.append(h[None])
+    return builder.concatenate(every_h), h, c
+
+
+def _advance(builder: Builder, gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    enter, output, forget = (builder.map("sigmoid", gates[:, gate]) for gate in range(3))
+    entering = builder.map("multiply", enter, builder.map("tanh", gates[:, 3]))
+    c = builder.map("multiply_add", forget, c, entering)
+    return builder.map("multiply", output, builder.map("tanh", c)), c
+
+
+def _lowerable(node: Node) -> bool:
+    x = node.inputs[0]
+    return supports("tanh", x.dtype) and (x.shape[0] or 0) <= _MOST_UNROLLED_STEPS
+
+
 LSTM_SEQUENCE = register(
     Operator(
-        "lstm_sequence", _PORTS, _infer, outputs=("y", "h", "c"), kernel=recurrent.lstm_sequence
+        "lstm_sequence",
+        _PORTS,
+        _infer,
+        outputs=("y", "h", "c"),
+        kernel=recurrent.lstm_sequence,
+        lower=_lower,
+        lowerable=_lowerable,
     )
 )
 

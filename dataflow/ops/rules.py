@@ -1,4 +1,4 @@
-"""What the families' shape rules share.
+"""What the families' shape rules and lowerings share.
 
 A public function only makes its arguments `plain`. Its shape rule checks them, because an error
 raised there is given the node's path and the user's line.
@@ -12,7 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dataflow.errors import GraphError
-from dataflow.graph.types import NUMERIC_KINDS, Shape, TokenType
+from dataflow.graph.node import Node
+from dataflow.graph.types import NUMERIC_KINDS, Shape
+from dataflow.kernels.builder import Builder, Tensor, supports
 
 Operand: TypeAlias = Any
 """A value, an array, or Python numbers."""
@@ -84,16 +86,27 @@ def resized(shape: Shape, axis: int, *sizes: int | None) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def result_dtype(kernel: Callable[..., Any], *types: TokenType) -> np.dtype[Any]:
+def result_dtype(kernel: Callable[..., Any], *dtypes: np.dtype[Any]) -> np.dtype[Any]:
     """What NumPy makes of these dtypes, found by trying one element of each."""
     try:
         with np.errstate(all="ignore"):
-            return np.asarray(kernel(*(np.ones(1, type_.dtype) for type_ in types))).dtype
+            return np.asarray(kernel(*(np.ones(1, dtype) for dtype in dtypes))).dtype
     except TypeError:
         raise GraphError(
-            f"expected dtypes for which NumPy defines it, got {listed([t.dtype for t in types])}; "
+            f"expected dtypes for which NumPy defines it, got {listed(dtypes)}; "
             "convert with ops.astype"
         ) from None
+
+
+def computes_with(function: str) -> Callable[[Node], bool]:
+    """A `lowerable` rule: native code has `function` for the dtype of the node's result."""
+    return lambda node: supports(function, node.outputs[0].dtype)
+
+
+def promoted(builder: Builder, *tensors: Tensor) -> list[Tensor]:
+    """The tensors in the one dtype that NumPy would give them."""
+    dtype = np.result_type(*(tensor.dtype for tensor in tensors))
+    return [builder.cast(tensor, dtype) for tensor in tensors]
 
 
 def checked_dtype(dtype: Any) -> np.dtype[Any]:

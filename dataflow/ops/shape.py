@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain
+from dataflow.kernels.builder import Builder, Tensor
 from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, integers
 
 _INT64 = np.dtype(np.int64)
@@ -24,6 +25,7 @@ SHAPE = register(
         lambda x: TokenType((len(x.dims),), _INT64),
         kernel=lambda x: np.array(np.shape(x), _INT64),
         know=lambda x: np.array(x.shape, _INT64) if x.is_fixed else None,
+        lower=lambda builder, x: builder.constant(x.shape, _INT64),
     )
 )
 SIZE = register(
@@ -33,9 +35,18 @@ SIZE = register(
         lambda x: TokenType((), _INT64),
         kernel=lambda x: np.array(np.size(x), _INT64),
         know=lambda x: np.array(x.size, _INT64) if x.is_fixed else None,
+        lower=lambda builder, x: builder.constant(x.size, _INT64),
     )
 )
-ALONG = register(Operator("along", ("value", "*others"), lambda x, *_: x, kernel=lambda x, *_: x))
+ALONG = register(
+    Operator(
+        "along",
+        ("value", "*others"),
+        lambda x, *_: x,
+        kernel=lambda x, *_: x,
+        lower=lambda builder, x, *_: x,
+    )
+)
 
 
 def shape(x: Operand, *, name: str | None = None) -> Value:
@@ -51,6 +62,16 @@ def size(x: Operand, *, name: str | None = None) -> Value:
 def along(value: Operand, *others: Value, name: str | None = None) -> Value:
     """The token of `value`, once for each token of the others."""
     return ALONG(as_value(value), *others, name=name)
+
+
+def _reshaping(name: str, infer: Callable[..., TokenType], kernel: Callable[..., Any]) -> Operator:
+    """An operator that leaves the elements in their order."""
+
+    def lower(builder: Builder, x: Tensor, **attributes: Any) -> Tensor:
+        result = infer(TokenType(x.shape, x.dtype), **attributes)
+        return builder.reshape(x, [size or 0 for size in result.dims])
+
+    return register(Operator(name, ("x",), infer, kernel=kernel, lower=lower))
 
 
 def _infer_reshape(x: TokenType, *, shape: Any) -> TokenType:
@@ -74,9 +95,7 @@ def _infer_reshape(x: TokenType, *, shape: Any) -> TokenType:
     return TokenType(tuple(dims), x.dtype)
 
 
-RESHAPE = register(
-    Operator("reshape", ("x",), _infer_reshape, kernel=lambda x, shape: np.reshape(x, shape))
-)
+RESHAPE = _reshaping("reshape", _infer_reshape, lambda x, shape: np.reshape(x, shape))
 
 
 def reshape(x: Operand, shape: int | Sequence[int], *, name: str | None = None) -> Value:
@@ -102,8 +121,8 @@ def _infer_expand_dims(x: TokenType, *, axis: Any) -> TokenType:
     return TokenType(tuple(1 if i in added else next(kept) for i in range(rank)), x.dtype)
 
 
-SQUEEZE = register(Operator("squeeze", ("x",), _infer_squeeze, kernel=np.squeeze))
-EXPAND_DIMS = register(Operator("expand_dims", ("x",), _infer_expand_dims, kernel=np.expand_dims))
+SQUEEZE = _reshaping("squeeze", _infer_squeeze, np.squeeze)
+EXPAND_DIMS = _reshaping("expand_dims", _infer_expand_dims, np.expand_dims)
 
 
 def squeeze(x: Operand, axis: Axes | None = None, *, name: str | None = None) -> Value:
@@ -138,6 +157,7 @@ TRANSPOSE = register(
         ("x",),
         lambda x, axes: _permuted(x, _order(len(x.dims), axes)),
         kernel=np.transpose,
+        lower=lambda builder, x, axes: x.transpose(_order(x.ndim, axes)),
     )
 )
 SWAPAXES = register(
@@ -146,6 +166,7 @@ SWAPAXES = register(
         ("x",),
         lambda x, axis1, axis2: _permuted(x, _swapped(len(x.dims), axis1, axis2)),
         kernel=np.swapaxes,
+        lower=lambda builder, x, axis1, axis2: x.transpose(_swapped(x.ndim, axis1, axis2)),
     )
 )
 
@@ -172,7 +193,13 @@ def _infer_broadcast_to(x: TokenType, *, shape: Any) -> TokenType:
 
 
 BROADCAST_TO = register(
-    Operator("broadcast_to", ("x",), _infer_broadcast_to, kernel=np.broadcast_to)
+    Operator(
+        "broadcast_to",
+        ("x",),
+        _infer_broadcast_to,
+        kernel=np.broadcast_to,
+        lower=lambda builder, x, shape: x.broadcast_to(integers("the shape", shape)),
+    )
 )
 
 

@@ -1,0 +1,166 @@
+"""Find, from the counters alone, what a network at rest would wait for forever.
+
+Each party waits on some channels: for the producers of those it lacks tokens on, or for the
+consumers of those that are full. Following these waits leads to one of three places.
+
+    a party that will act (the reader of a full output)     backpressure: do nothing
+    an open input, which the owner may or may not feed      there is hope
+    only back to other waiting parties                      stuck
+
+A full channel on the way is an artefact of bounded memory, and doubling it lets the network go on
+(Parks' rule). Without one, stuck parties are in a true deadlock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from dataflow.actors.actor import Actor
+from dataflow.actors.channel import Channel, Party
+from dataflow.actors.ports import Inlet, Outlet
+from dataflow.errors import DeadlockError
+
+if TYPE_CHECKING:
+    from dataflow.actors.network import Network
+
+_MOST_LISTED = 40
+
+
+class Waits:
+    """Who waits for whom, starting from some suspects."""
+
+    def __init__(self, network: Network, suspects: Iterable[Party]) -> None:
+        self.channels: dict[Party, list[Channel]] = {}
+        self.targets: dict[Party, list[Party]] = {}
+        sources: dict[Party, list[Party]] = {}
+        frontier = list(suspects)[::-1]
+        while frontier:
+            party = frontier.pop()
+            if party not in self.channels:
+                inward, outward = _awaited(network, party)
+                self.channels[party] = inward + outward
+                self.targets[party] = [c.producer for c in inward] + [c.consumer for c in outward]
+                for target in self.targets[party]:
+                    sources.setdefault(target, []).append(party)
+                frontier += self.targets[party]
+        self.moving = _reach(filter(_will_act, self.channels), sources)
+        self.hopeful = _reach(filter(_may_be_fed, self.channels), sources)
+
+    def is_stuck(self, party: Party) -> bool:
+        return party not in self.moving and party not in self.hopeful
+
+
+def relieve(network: Network) -> None:
+    """Grow a channel, end an actor that waits only to learn how it ends, or halt the network."""
+    hungry = _hungry_for_sources(network)
+    suspects: list[Party] = [*network.blocked, *network.ending, *hungry]
+    suspects += (actor for actor in network.starvable if not actor.finished)
+    if not (suspects or network.open_inlets):
+        suspects += (actor for actor in network.actors if not actor.finished)
+    waits = Waits(network, suspects)
+    full = _worth_growing(network, waits, hungry)
+    limit = network.wiring.max_capacity
+    if growable := [channel for channel in full if channel.capacity < limit]:
+        smallest = min(growable, key=lambda channel: channel.capacity)
+        smallest.resize(min(2 * smallest.capacity, limit))
+        if isinstance(smallest.producer, Inlet) and smallest.producer.room <= 0:
+            relieve(network)  # a sender is no actor, so no turn of its would lead back here
+    elif enders := [actor for actor in network.ending if waits.is_stuck(actor)]:
+        for actor in enders:
+            actor.end()
+    else:
+        # While the owner collects, it cannot feed the input that would have released the channel.
+        full = [c for c in full if network.collecting or waits.is_stuck(c.producer)]
+        if stuck := [c.producer for c in full] or list(filter(waits.is_stuck, suspects)):
+            network.halt(_describe(waits, stuck, limit if full else None))
+
+
+def _awaited(network: Network, party: Party) -> tuple[list[Channel], list[Channel]]:
+    """The input channels and the output channels that a party waits on."""
+    if isinstance(party, Inlet):
+        return [], [c for c in party.channels if c.is_full and party.awaits_room]
+    if not isinstance(party, Actor):
+        return [], []
+    if party in network.blocked:
+        return [], [channel for channel in party.outgoing if channel.is_full]
+    lacking = [c for c in party.behavior.lacking(party.inputs) if not c.closed]
+    if party.spec.lazy and not party.is_wanted():
+        return lacking, [channel for channel in party.outgoing if not channel.abandoned]
+    return lacking, []
+
+
+def _will_act(party: Party) -> bool:
+    if isinstance(party, Inlet):
+        return (party.has_feeder or party.awaits_room) and party.room > 0
+    return isinstance(party, Outlet)
+
+
+def _may_be_fed(party: Party) -> bool:
+    return isinstance(party, Inlet) and not party.awaits_room
+
+
+def _hungry_for_sources(network: Network) -> list[Actor]:
+    """Actors that hold input, and lack only tokens that no input drives."""
+    return [
+        actor
+        for actor in (network.actors if any(map(_runs_ahead, network.blocked)) else ())
+        if actor.plain
+        and not actor.finished
+        and (lacking := actor.behavior.lacking(actor.inputs))
+        and not any(channel.spec.driven or channel.spec.from_input for channel in lacking)
+    ]
+
+
+def _runs_ahead(party: Party) -> bool:
+    """A source fills any channel it is given, so its being blocked is no reason to grow one."""
+    return isinstance(party, Actor) and not (party.spec.driven or party.spec.lazy)
+
+
+def _worth_growing(network: Network, waits: Waits, hungry: list[Actor]) -> list[Channel]:
+    urgent = _reach([*hungry, *(p for p in network.blocked if not _runs_ahead(p))], waits.targets)
+    full = [
+        channel
+        for party in network.blocked
+        if party not in waits.moving and (party in urgent or party not in waits.hopeful)
+        for channel in waits.channels[party]
+    ]
+    # Along a chain of full channels, only the last is the cause.
+    return [channel for channel in full if channel.consumer not in network.blocked] or full
+
+
+def _reach(starts: Iterable[Party], edges: Mapping[Party, list[Party]]) -> dict[Party, None]:
+    reached = dict.fromkeys(starts)
+    frontier = list(reached)
+    while frontier:
+        for party in edges.get(frontier.pop(), ()):
+            if party not in reached:
+                reached[party] = None
+                frontier.append(party)
+    return reached
+
+
+def _describe(waits: Waits, stuck: list[Party], limit: int | None) -> DeadlockError:
+    parties = list(_reach(stuck, waits.targets))
+    lines = [_describe_wait(p, channel) for p in parties for channel in waits.channels[p]]
+    if len(lines) > _MOST_LISTED:
+        lines[_MOST_LISTED:] = [f"and {len(lines) - _MOST_LISTED} more"]
+    remedy = (
+        "Give the cycle more initial tokens with delay=, or feed its Memorize on every round."
+        if limit is None
+        else f"A full channel has reached the limit of {limit} tokens. Keep the inputs and "
+        "branches that are joined in step, or raise max_capacity= in compile."
+    )
+    message = "\n  ".join(["deadlock: nothing can fire.", *lines]) + f"\n{remedy}"
+    return DeadlockError(message, tuple(p.name for p in parties if isinstance(p, Actor)))
+
+
+def _describe_wait(party: Party, channel: Channel) -> str:
+    consumer, required = channel.consumer, 1
+    if isinstance(consumer, Actor):
+        required = consumer.behavior.needs[consumer.inputs.index(channel)]
+    wait = "tokens" if consumer is party else "room" if channel.is_full else "demand"
+    return (
+        f"{party.name!r} waits for {wait} on {channel.spec.name}: produced {channel.produced}, "
+        f"consumed {channel.consumed}, required {required}, capacity {channel.capacity}"
+    )

@@ -1,0 +1,65 @@
+"""The frozen description of a network, which every stream of a program shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+if TYPE_CHECKING:
+    from dataflow.actors.behavior import Behavior
+
+
+@attrs.frozen
+class Environment:
+    """What one stream gives its actors."""
+
+    constants: Mapping[Any, Any]
+    variables: dict[Any, Any]
+    """The producers that depend on the stream's parameters."""
+
+    def token(self, producer: Hashable) -> Any:
+        return (self.variables if producer in self.variables else self.constants)[producer]
+
+
+@attrs.frozen
+class ChannelSpec:
+    name: str
+    capacity: int
+    from_input: bool = False
+    """Its tokens derive from a graph input by a path that crosses no `previous`."""
+    driven: bool = False
+    """It is sure to close once the graph's inputs have."""
+    may_discard: bool = False
+    """Its consumer ignores some tokens by design, so they are not leftovers."""
+    reserve: int = 0
+    """The number of initial tokens, which a lazy producer keeps topped up."""
+    producer: Hashable | None = None
+    """Set if this is no queue but a constant or parameter: its key in the environment."""
+
+
+@attrs.frozen
+class ActorSpec:
+    name: str
+    origin: str
+    make: Callable[[Environment], Behavior]
+    inputs: tuple[int, ...]
+    """A channel number for each input port."""
+    outputs: tuple[tuple[int, ...], ...]
+    """The channel numbers for each output port: one for each consumer."""
+    driven: bool = True
+    """It is sure to end once the graph's inputs have. Any other stops when nothing needs it."""
+    lazy: bool = False
+    """It fires only when a consumer lacks nothing else."""
+    may_starve: bool = False
+    """It is on a cycle whose tokens can run out, since a rate there depends on the data."""
+
+
+@attrs.frozen
+class Wiring:
+    actors: tuple[ActorSpec, ...]
+    channels: tuple[ChannelSpec, ...]
+    inputs: Mapping[str, tuple[int, ...]]
+    outputs: Mapping[str, int]
+    max_capacity: int

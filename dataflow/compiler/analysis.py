@@ -1,0 +1,80 @@
+"""What follows from where each unit's tokens come from: who ends, who waits, what is a leftover."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from dataflow.compiler.units import Unit
+from dataflow.errors import GraphError
+from dataflow.graph.graph import Graph
+from dataflow.graph.value import Value
+
+
+class Analysis:
+    def __init__(self, graph: Graph, units: Sequence[Unit]) -> None:
+        self._graph, self._units = graph, units
+        self._readers: dict[Value, list[Unit]] = {}
+        for unit in units:
+            for value in unit.pacing:
+                self._readers.setdefault(value, []).append(unit)
+        self._read = {*graph.outputs.values(), *(v for unit in units for v in unit.inputs)}
+        inputs = list(graph.inputs.values())
+        self.driven = self._downstream(inputs)
+        """Values that end when the graph's inputs do."""
+        self.from_input = self._downstream(inputs, cross_previous=False)
+        """Values whose unconsumed tokens are leftovers."""
+        self.lazy = self._find_lazy()
+        """Units that depend only on `previous` and producers, and only serve to be joined."""
+
+    def is_driven(self, unit: Unit) -> bool:
+        return any(value in self.driven for value in unit.pacing)
+
+    def check_ends(self) -> None:
+        finite = [value for unit in self._units if unit.rates.finite for value in unit.outputs]
+        ending = self.driven | self._downstream(finite)
+        for name, value in self._graph.outputs.items():
+            if value not in ending:
+                raise _endless(f"output {name!r}, from {value.node},")
+        for unit in filter(self._is_sink, self._units):
+            if not (unit.rates.finite or any(value in ending for value in unit.pacing)):
+                raise _endless(str(unit.nodes[0]))
+
+    def _is_sink(self, unit: Unit) -> bool:
+        return not any(value in self._read for value in unit.outputs)
+
+    def _downstream(self, starts: Iterable[Value], *, cross_previous: bool = True) -> set[Value]:
+        frontier = list(starts)
+        reached = set(frontier)
+        while frontier:
+            for unit in self._readers.get(frontier.pop(), ()):
+                for value in unit.outputs:
+                    if value not in reached and (cross_previous or not value.is_delayed):
+                        reached.add(value)
+                        frontier.append(value)
+        return reached
+
+    def _find_lazy(self) -> set[Unit]:
+        sources = [unit for unit in self._units if not unit.pacing and unit.rates.finite]
+        starts = [value for unit in sources for value in unit.outputs if not value.is_delayed]
+        anchored = self.from_input | self._downstream(starts, cross_previous=False)
+        lazy = {
+            unit
+            for unit in self._units
+            if not any(value in anchored for value in (*unit.pacing, *unit.outputs))
+        }
+        # Nothing joins an output or a sink to a later token, so what leads to one must not wait.
+        makers = {value: unit for unit in self._units for value in unit.outputs}
+        eager = [makers.get(value) for value in self._graph.outputs.values()]
+        eager += filter(self._is_sink, self._units)
+        while eager:
+            if (unit := eager.pop()) in lazy:
+                lazy.remove(unit)
+                eager += (makers.get(value) for value in unit.inputs)
+        return lazy
+
+
+def _endless(what: str) -> GraphError:
+    return GraphError(
+        f"{what} would never end: expected an input, a source node, a Pop of a constant or a "
+        "Memorize with steps= upstream of it, and found none; add one of them"
+    )

@@ -1,0 +1,131 @@
+"""The native back end: each region as one actor, whose claims are the lanes of one call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dataflow.actors.behavior import Behavior, Claim
+from dataflow.actors.channel import Channel
+from dataflow.actors.wiring import Environment
+from dataflow.compiler.lower import can_hold, can_lower, lower_region
+from dataflow.compiler.regions import find_regions
+from dataflow.compiler.units import Unit, node_unit
+from dataflow.flow.memory import FED, INITIAL, MEMORIZE
+from dataflow.graph.node import Node
+from dataflow.graph.operator import Rates
+from dataflow.graph.value import Value
+from dataflow.kernels.native.kernel import Kernel
+
+WORK_PER_CALL = 48_000_000
+"""Multiply-adds, or about a millisecond: one call must not hold the event loop for long."""
+
+
+def fuse(
+    nodes: Sequence[Node], outputs: Sequence[Value], constants: Mapping[Value, Any]
+) -> list[Unit]:
+    regions = find_regions(nodes, outputs, _is_fusable)
+    home = {node: region for region in regions for node in region}
+    leaving = set(outputs)
+    for node in nodes:
+        leaving.update(v for v in node.inputs if home.get(v.node) is not home.get(node))
+    return [
+        _Region(home[node], leaving, constants).unit() if node in home else node_unit(node)
+        for node in nodes
+        if node not in home or node is home[node][-1]
+    ]
+
+
+def _is_fusable(node: Node) -> bool:
+    if node.operator is not MEMORIZE:
+        return node.operator.kernel is not None and can_lower(node)
+    held = node.attributes["type"]
+    return (
+        node.attributes["steps"] is None
+        and node.inputs[INITIAL].node.is_producer
+        and all(value.type == held for value in node.inputs)
+        and can_hold(held)
+    )
+
+
+class _Region:
+    """The machine code that all streams share, and the batcher of their claims."""
+
+    def __init__(
+        self, nodes: list[Node], leaving: set[Value], constants: Mapping[Value, Any]
+    ) -> None:
+        inside = set(nodes)
+        operands = dict.fromkeys(
+            value
+            for node in nodes
+            for value in (node.inputs[FED:] if node.operator is MEMORIZE else node.inputs)
+            if value.node not in inside and value not in constants
+        )
+        self.nodes = nodes
+        self.inputs = [value for value in operands if not value.node.is_producer]
+        self.parameters = [value for value in operands if value.node.is_producer]
+        self.outputs = [value for node in nodes for value in node.outputs if value in leaving]
+        self.memories = [node for node in nodes if node.operator is MEMORIZE]
+        routine = lower_region(nodes, self.inputs, self.parameters, self.outputs, constants)
+        self.kernel = Kernel(routine)
+        self.limit = max(1, WORK_PER_CALL // max(1, self.kernel.cost))
+
+    def unit(self) -> Unit:
+        inputs = [*self.inputs, *self.parameters]
+        rates = Rates((1,) * len(inputs), (1,) * len(self.outputs))
+        name = (self.outputs[0].node if self.outputs else self.nodes[-1]).path
+        return Unit(name, self.nodes, inputs, self.outputs, rates, lambda env: _Lane(self, env))
+
+    def execute(self, claims: Sequence[Claim]) -> None:
+        behaviors: list[Any] = [claim.behavior for claim in claims]
+        try:
+            tokens = [
+                behavior.take_parameters(claim.tokens) if self.parameters else claim.tokens
+                for behavior, claim in zip(behaviors, claims, strict=True)
+            ]
+            results = self.kernel.run([behavior.lane for behavior in behaviors], tokens)
+        except Exception as error:
+            if len(claims) == 1:
+                claims[0].error = error
+                return
+            # The kernel checks before it changes any state, so the culprit can be singled out.
+            for claim in claims:
+                self.execute([claim])
+            return
+        for claim, outputs in zip(claims, results, strict=True):
+            claim.outputs = outputs
+            claim.taken = claim.fired = claim.count
+
+
+class _Lane(Behavior):
+    """One stream's part in a region."""
+
+    def __init__(self, region: _Region, environment: Environment) -> None:
+        self.batcher = self._region = region
+        self.needs = (1,) * (len(region.inputs) + len(region.parameters))
+        self.lane = region.kernel.new_lane()
+        self._parameters: list[Any] = [None] * len(region.parameters)
+        slot = len(region.parameters)
+        for memory in region.memories:
+            for _ in range(memory.attributes["delay"]):
+                self.lane.write(slot, environment.token(memory.inputs[INITIAL]))
+                slot += 1
+
+    def ready(self, inputs: Sequence[Channel]) -> int:
+        count = self._region.limit
+        for channel in inputs:
+            if len(channel.tokens) < count:
+                count = len(channel.tokens)
+        return count
+
+    def execute(self, claim: Claim) -> None:
+        self._region.execute([claim])
+
+    def take_parameters(self, tokens: list[list[Any]]) -> list[list[Any]]:
+        """Write the parameters that have changed, and return the other inputs' tokens."""
+        counted = len(self._region.inputs)
+        for slot, supplied in enumerate(tokens[counted:]):
+            if supplied[0] is not self._parameters[slot]:
+                self.lane.write(slot, supplied[0])
+                self._parameters[slot] = supplied[0]
+        return tokens[:counted]

@@ -1,0 +1,68 @@
+"""The compiler: a list of passes from a graph to a frozen plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from dataflow.actors.wiring import Wiring
+from dataflow.compiler import passes
+from dataflow.compiler.fusion import fuse
+from dataflow.compiler.units import Unit, node_unit
+from dataflow.compiler.wire import Layout
+from dataflow.errors import GraphError, choices
+from dataflow.graph.graph import INPUT, Graph
+from dataflow.graph.types import TokenType, declare_count
+
+BACKENDS = ("native", "numpy")
+
+
+@attrs.frozen(eq=False)
+class Plan:
+    graph: Graph
+    """A private copy, which later edits cannot reach."""
+    backend: str
+    units: tuple[Unit, ...]
+    wiring: Wiring
+    static_wiring: Wiring
+    producers: passes.Producers
+    inputs: Mapping[str, TokenType]
+    defaults: Mapping[str, Any]
+
+
+def make_plan(graph: Graph, backend: str, capacity: int, max_capacity: int) -> Plan:
+    _check_arguments(graph, backend, capacity, max_capacity)
+    graph = graph.copy()
+    passes.check_complete(graph)
+    nodes = passes.drop_unused(passes.sort_nodes(graph.nodes), graph)
+    producers = passes.fold_producers(nodes)
+    defaults = {name: value.node.attributes["default"] for name, value in graph.parameters.items()}
+    producers.evaluate(defaults)
+    counted = [node for node in nodes if not (node.is_producer or node.operator is INPUT)]
+    # The unfused layout is always checked, so that errors name the same nodes on both back ends.
+    units = [node_unit(node) for node in counted]
+    layout = Layout(graph, units)
+    if backend == "native":
+        units = fuse(counted, list(graph.outputs.values()), producers.constants)
+        layout = Layout(graph, units)
+    return Plan(
+        graph=graph,
+        backend=backend,
+        units=tuple(units),
+        wiring=layout.wiring(capacity, max_capacity, use_bounds=False),
+        static_wiring=layout.wiring(capacity, max_capacity, use_bounds=True),
+        producers=producers,
+        inputs={name: value.type for name, value in graph.inputs.items()},
+        defaults=defaults,
+    )
+
+
+def _check_arguments(graph: Graph, backend: str, capacity: int, max_capacity: int) -> None:
+    if not isinstance(graph, Graph):
+        raise GraphError(f"compile takes a df.Graph, got {type(graph).__name__}")
+    if backend not in BACKENDS:
+        raise GraphError(f"compile: there is no back end {backend!r}; {choices(backend, BACKENDS)}")
+    declare_count("compile: capacity=", capacity)
+    declare_count("compile: max_capacity=", max_capacity)

@@ -1,0 +1,114 @@
+"""From units to actors and channels, in the order of the static schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from dataflow.actors.rates import Edge, Schedule, solve
+from dataflow.actors.wiring import ActorSpec, ChannelSpec, Wiring
+from dataflow.compiler.analysis import Analysis
+from dataflow.compiler.units import Unit
+from dataflow.graph.graph import Graph
+from dataflow.graph.value import Value
+
+
+class Layout:
+    """The channels that some units need. Making one checks that they can run."""
+
+    def __init__(self, graph: Graph, units: Sequence[Unit]) -> None:
+        self._graph, self._units = graph, units
+        self._analysis = Analysis(graph, units)
+        self._analysis.check_ends()
+        self._makers = {
+            value: (number, port)
+            for number, unit in enumerate(units)
+            for port, value in enumerate(unit.outputs)
+        }
+        self._edges = self._find_edges()
+        names = [unit.name for unit in units] + [value.path for value in graph.inputs.values()]
+        self.schedule: Schedule = solve(names, list(self._edges.values()))
+
+    def wiring(self, capacity: int, max_capacity: int, *, use_bounds: bool) -> Wiring:
+        """With `use_bounds`, channels have room for a whole period of the schedule."""
+        bounds = dict(zip(self._edges, self.schedule.bounds, strict=True)) if use_bounds else {}
+        channels: list[ChannelSpec] = []
+        carrying: dict[Value, list[int]] = {}
+
+        def connect(value: Value, spec: ChannelSpec) -> int:
+            carrying.setdefault(value, []).append(len(channels))
+            channels.append(spec)
+            return len(channels) - 1
+
+        inputs = [
+            tuple(
+                connect(value, self._into(unit, port, max(capacity, min(bound, max_capacity))))
+                for port, value in enumerate(unit.inputs)
+                for bound in [bounds.get((number, port)) or 0]
+            )
+            for number, unit in enumerate(self._units)
+        ]
+        outputs = {
+            name: connect(value, self._channel(value, f"output:{name}", capacity))
+            for name, value in self._graph.outputs.items()
+        }
+        actors = [self._actor(number, inputs[number], carrying) for number in self._order()]
+        inlets = {name: tuple(carrying.get(v, ())) for name, v in self._graph.inputs.items()}
+        return Wiring(tuple(actors), tuple(channels), inlets, outputs, max_capacity)
+
+    def _order(self) -> list[int]:
+        return [number for number in self.schedule.order if number < len(self._units)]
+
+    def _find_edges(self) -> dict[tuple[int, int], Edge]:
+        first = len(self._units)
+        inlets = {value: first + n for n, value in enumerate(self._graph.inputs.values())}
+        edges = {}
+        for target, unit in enumerate(self._units):
+            for port, (value, need) in enumerate(zip(unit.inputs, unit.rates.consume, strict=True)):
+                if value in inlets:
+                    edges[target, port] = Edge(inlets[value], 0, target, 1, need)
+                elif value in self._makers:
+                    source, output = self._makers[value]
+                    produce = self._units[source].rates.produce[output]
+                    initial = self._initial_tokens(value)
+                    edges[target, port] = Edge(source, output, target, produce, need, initial)
+        return edges
+
+    def _initial_tokens(self, value: Value) -> int:
+        if value not in self._makers:
+            return 0
+        number, port = self._makers[value]
+        return self._units[number].rates.initial.get(port, 0)
+
+    def _into(self, unit: Unit, port: int, capacity: int) -> ChannelSpec:
+        capacity = max(capacity, unit.rates.consume[port] or 0)
+        target = unit.name if len(unit.inputs) == 1 else f"{unit.name}[{port}]"
+        spec = self._channel(unit.inputs[port], target, capacity)
+        return attrs.evolve(spec, may_discard=True) if port in unit.rates.sampled else spec
+
+    def _channel(self, value: Value, target: str, capacity: int) -> ChannelSpec:
+        initial = self._initial_tokens(value)
+        return ChannelSpec(
+            name=f"{value.path} -> {target}",
+            capacity=capacity + initial,
+            from_input=value in self._analysis.from_input,
+            driven=value in self._analysis.driven,
+            reserve=initial,
+            producer=value if value.node.is_producer else None,
+        )
+
+    def _actor(
+        self, number: int, inputs: tuple[int, ...], carrying: dict[Value, list[int]]
+    ) -> ActorSpec:
+        unit = self._units[number]
+        return ActorSpec(
+            name=unit.name,
+            origin=unit.nodes[-1].label.origin,
+            make=unit.make,
+            inputs=inputs,
+            outputs=tuple(tuple(carrying.get(value, ())) for value in unit.outputs),
+            driven=self._analysis.is_driven(unit),
+            lazy=unit in self._analysis.lazy,
+            may_starve=number in self.schedule.may_starve,
+        )

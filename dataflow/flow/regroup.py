@@ -1,0 +1,100 @@
+"""Pop and Stack, which trade an array's first axis for a run of tokens and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataflow.actors.behavior import Behavior, Claim, Expanding
+from dataflow.actors.channel import Channel
+from dataflow.actors.wiring import Environment
+from dataflow.errors import GraphError
+from dataflow.graph.node import Node
+from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.registry import register
+from dataflow.graph.tokens import seal
+from dataflow.graph.types import ANY, TokenType, declare_count
+from dataflow.graph.value import Value
+
+
+def _popped_type(x: TokenType) -> TokenType:
+    if x.dtype is bytes or x.shape == ():
+        raise GraphError(f"expected an array with an axis to pop, got {x}; add one with x[None]")
+    return x if x.shape is None else TokenType(x.shape[1:], x.dtype)
+
+
+def _pop_rates(node: Node) -> Rates:
+    (x,) = node.inputs
+    return Rates((1,), (x.type.shape[0] if x.type.shape else None,), finite=x.node.is_producer)
+
+
+class _Pop(Expanding):
+    def __init__(self, node: Node, environment: Environment) -> None:
+        self._once = node.inputs[0].node.is_producer
+
+    def ready(self, inputs: Sequence[Channel]) -> int:
+        return 1 if self._once else len(inputs[0].tokens)
+
+    def expand(self, token: Any) -> Iterator[Any]:
+        if isinstance(token, np.ndarray) and token.dtype != object:
+            rows = (token[row, ...] for row in range(len(token)))
+        elif isinstance(token, list | tuple | np.ndarray):
+            rows = (seal(item) for item in tuple(token))
+        else:
+            raise TypeError(f"pop takes an array, list or tuple, got {type(token).__name__}")
+        self.done = self._once
+        return rows
+
+
+POP = register(Operator("pop", ("x",), _popped_type, behavior=_Pop, rates=_pop_rates))
+
+
+def pop(x: Any, *, name: str | None = None) -> Value:
+    """Give each slice along axis 0 of each token. A constant or parameter is popped once."""
+    return POP(x, name=name)
+
+
+def stacked_type(x: TokenType, n: int | None) -> TokenType:
+    if not x.is_array:
+        return ANY
+    return x if x.shape is None else TokenType((n, *x.shape), x.dtype)
+
+
+def stacked(tokens: Sequence[Any]) -> Any:
+    """Arrays along a new axis 0; any other tokens as a tuple."""
+    if not all(isinstance(token, np.ndarray | np.generic) for token in tokens):
+        return tuple(tokens)
+    array = np.stack(tokens)
+    array.setflags(write=False)
+    return array
+
+
+class _Stack(Behavior):
+    def __init__(self, node: Node, environment: Environment) -> None:
+        self.needs = (node.attributes["n"],)
+
+    def execute(self, claim: Claim) -> None:
+        (n,), (tokens,) = self.needs, claim.tokens
+        stacks: list[Any] = []
+        claim.outputs = (stacks,)
+        for start in range(0, len(tokens), n):
+            stacks.append(stacked(tokens[start : start + n]))
+            claim.taken = claim.fired = len(stacks)
+
+
+STACK = register(
+    Operator(
+        "stack_tokens",
+        ("x",),
+        stacked_type,
+        behavior=_Stack,
+        rates=lambda node: Rates((node.attributes["n"],), (1,)),
+    )
+)
+
+
+def stack(x: Any, n: int, *, name: str | None = None) -> Value:
+    """Join each `n` tokens along a new axis 0. Tokens that are not arrays join as a tuple."""
+    return STACK(x, name=name, n=declare_count("stack: n", n))

@@ -1,0 +1,91 @@
+"""Turn what a user's code hands over into a token: checked against its type, and immutable."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import InputError
+from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, type_of
+
+
+def seal(token: Any) -> Any:
+    """A read-only copy of an array that someone could still change; anything else as it is."""
+    if isinstance(token, np.ndarray) and (token.flags.writeable or token.base is not None):
+        token = token.copy()
+        token.setflags(write=False)
+    return token
+
+
+def conform(where: str, expected: TokenType, token: Any) -> Any:
+    """The token as `expected` says, sharing no memory with what its sender can change."""
+    if type(token) is np.ndarray and token.dtype is expected.dtype:
+        array = token.copy()
+    elif expected.dtype is object:
+        return seal(token)
+    elif expected.dtype is bytes:
+        if not isinstance(token, bytes | bytearray | memoryview):
+            raise _refusal(
+                where, expected, token, "use .encode() for text, .tobytes() for an array"
+            )
+        return bytes(token)
+    else:
+        array = _converted(where, expected, token)
+    if array.shape != expected.shape and not expected.admits_shape(array.shape):
+        raise _refusal(where, expected, array, _shape_remedy(expected, array))
+    array.setflags(write=False)
+    return array
+
+
+def _converted(where: str, expected: TokenType, token: Any) -> Array:
+    if isinstance(token, bytes | bytearray | memoryview):
+        raise _refusal(where, expected, token, "decode it first, as with np.frombuffer")
+    try:
+        array = np.asarray(token)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.dtype.kind not in NUMERIC_KINDS:
+        raise _refusal(where, expected, token, "give an array or regular lists of numbers")
+    has_dtype = not isinstance(token, int | float | list | tuple)
+    if not _may_cast(array, expected.dtype, has_dtype):
+        remedies = [_dtype_remedy(expected, array)]
+        if not expected.admits_shape(array.shape):
+            remedies.insert(0, _shape_remedy(expected, array))
+        raise _refusal(where, expected, array, " and ".join(remedies))
+    with np.errstate(over="ignore"):
+        return array.astype(expected.dtype, order="C")
+
+
+def _may_cast(array: Array, dtype: np.dtype[Any], has_dtype: bool) -> bool:
+    """Precision may change, but not the kind: integer samples in a float port are off in scale."""
+    kind = array.dtype.kind
+    if not (has_dtype or array.size):
+        return True
+    if kind in "iu" and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return not array.size or (limits.min <= int(array.min()) and int(array.max()) <= limits.max)
+    if dtype.kind in "fc":
+        return kind in ("f", dtype.kind) or (kind in "iu" and not has_dtype)
+    return kind == dtype.kind
+
+
+def _dtype_remedy(expected: TokenType, array: Array) -> str:
+    if expected.dtype.kind == "f" and array.dtype in (np.int16, np.int32):
+        return f"divide by {-np.iinfo(array.dtype).min} if it is PCM, or else use .astype"
+    if expected.dtype.kind in "iu" and array.dtype.kind in "iu":
+        return f"keep its values within the range of {expected.dtype}"
+    return f"convert it with .astype('{expected.dtype}')"
+
+
+def _shape_remedy(expected: TokenType, array: Array) -> str:
+    if expected.size == array.size:
+        return f"reshape it to {expected.shape}"
+    if expected.shape == (None,) and array.ndim == 2:
+        return "flatten it" if 1 in array.shape else "mix to mono"
+    return "give one token of that shape at a time"
+
+
+def _refusal(where: str, expected: TokenType, token: Any, remedy: str) -> InputError:
+    actual = type_of(token) if type_of(token).is_array else type(token).__name__
+    return InputError(f"{where} takes {expected}, got {actual}; {remedy}")

@@ -1,0 +1,99 @@
+"""Elementwise operators in terms of the few functions that native code has.
+
+Each formula is given tensors of one dtype: the one in which NumPy would compute the operator.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from dataflow.graph.types import Array
+from dataflow.kernels.builder import Builder, Tensor
+
+_LARGEST_EXPONENT = 8
+"""Each product rounds once, so higher powers would drift from NumPy's."""
+
+
+@attrs.frozen
+class Formula:
+    """A lowering, which serves the dtypes that the function it `needs` most does."""
+
+    needs: str
+    write: Callable[..., Tensor]
+
+
+def direct(function: str) -> Formula:
+    return Formula(function, lambda builder, *operands: builder.map(function, *operands))
+
+
+def rounding(function: str) -> Formula:
+    return Formula(
+        "cast", lambda builder, x: builder.map(function, x) if x.dtype.kind == "f" else x
+    )
+
+
+def _log1p(builder: Builder, x: Tensor) -> Tensor:
+    """log(1 + x) * x / ((1 + x) - 1), in which the quotient undoes the rounding of 1 + x."""
+    rounded = builder.map("add", x, 1)
+    kept = builder.map("subtract", rounded, 1)
+    correction = builder.map(
+        "select", builder.map("equal", kept, x), 1, builder.map("divide", x, kept)
+    )
+    corrected = builder.map("multiply", builder.map("log", rounded), correction)
+    return builder.map("select", builder.map("equal", kept, 0), x, corrected)
+
+
+def _log10(builder: Builder, x: Tensor) -> Tensor:
+    return builder.map("divide", builder.map("log", x), math.log(10))
+
+
+def _sign(builder: Builder, x: Tensor) -> Tensor:
+    zero_or_nan = builder.map("absolute", x)
+    unless_positive = builder.map("select", builder.map("less", x, 0), -1, zero_or_nan)
+    return builder.map("select", builder.map("greater", x, 0), 1, unless_positive)
+
+
+def _isfinite(builder: Builder, x: Tensor) -> Tensor:
+    return builder.map("equal", builder.map("subtract", x, x), 0)
+
+
+def _clip(builder: Builder, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return builder.map("minimum", builder.map("maximum", x, low), high)
+
+
+POSITIVE = Formula("cast", lambda builder, x: x)
+SQUARE = Formula("multiply", lambda builder, x: builder.map("multiply", x, x))
+RECIPROCAL = Formula("divide", lambda builder, x: builder.map("divide", 1, x))
+RELU = Formula("maximum", lambda builder, x: builder.map("maximum", x, 0))
+LOG1P = Formula("log", _log1p)
+LOG10 = Formula("log", _log10)
+SIGN = Formula("absolute", _sign)
+ISFINITE = Formula("subtract", _isfinite)
+CLIP = Formula("maximum", _clip)
+
+
+def power(exponents: Array | None) -> Formula | None:
+    """The formula of x alone for one constant exponent, if it is small and whole, or a root."""
+    if exponents is None or np.unique(exponents).size != 1:
+        return None
+    exponent = float(exponents.flat[0])
+    if exponent == 0.5:
+        return direct("sqrt")
+    if not exponent.is_integer() or abs(exponent) > _LARGEST_EXPONENT:
+        return None
+    count = abs(int(exponent))
+    if exponent < 0:
+        return Formula("divide", lambda b, x: _whole_power(b, b.map("divide", 1, x), count))
+    return Formula("multiply", lambda builder, x: _whole_power(builder, x, count))
+
+
+def _whole_power(builder: Builder, x: Tensor, count: int) -> Tensor:
+    if count <= 1:
+        return x if count else builder.constant(1, x.dtype).broadcast_to(x.shape)
+    root = _whole_power(builder, x, count // 2)
+    even = builder.map("multiply", root, root)
+    return builder.map("multiply", even, x) if count % 2 else even

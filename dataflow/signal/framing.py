@@ -1,0 +1,93 @@
+"""Frame: from chunks of any length to windows of one length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from dataflow.actors.behavior import Expanding
+from dataflow.actors.wiring import Environment
+from dataflow.errors import GraphError
+from dataflow.graph.node import Node
+from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.registry import register
+from dataflow.graph.tokens import conform
+from dataflow.graph.types import Array, TokenType, declare_count
+from dataflow.graph.value import Value
+
+
+def _chunk_type(x: TokenType) -> TokenType:
+    """A chunk of no declared shape is taken to be mono samples, and checked as it arrives."""
+    if x.shape is None and x.dtype is not bytes:
+        return TokenType((None,), x.dtype if x.is_array else np.dtype(np.float32))
+    if not x.shape or None in x.shape[1:]:
+        raise GraphError(
+            f"expected chunks with samples along axis 0 and no other varying axis, got {x}; "
+            "decode or reshape them first"
+        )
+    return x
+
+
+def _infer(x: TokenType, *, size: int, hop: int) -> TokenType:
+    if hop > size:
+        raise GraphError(f"expected hop <= size, got hop={hop} and size={size}; lower the hop")
+    chunk = _chunk_type(x)
+    return TokenType((size, *chunk.dims[1:]), chunk.dtype)
+
+
+def _rates(node: Node) -> Rates:
+    length = _chunk_type(node.inputs[0].type).dims[0]
+    return Rates((1,), (None if length is None else Fraction(length, node.attributes["hop"]),))
+
+
+class _Frame(Expanding):
+    def __init__(self, node: Node, environment: Environment) -> None:
+        self._size: int = node.attributes["size"]
+        self._hop: int = node.attributes["hop"]
+        self._window = node.outputs[0]
+        given = node.inputs[0].type
+        self._unchecked = _chunk_type(given) if given.shape is None else None
+        self._held = self._zeros(self._size - self._hop)
+
+    def expand(self, token: Any) -> Iterator[Array]:
+        chunk = token if self._unchecked is None else conform("frame", self._unchecked, token)
+        size, hop, held = self._size, self._hop, len(self._held)
+        # Only windows that start in the held samples need a copy; the rest are views of the chunk.
+        head = np.concatenate((self._held, chunk[:size]))
+        head.setflags(write=False)
+        starts = range(0, held + len(chunk) - size + 1, hop)
+        rest = len(starts) * hop
+        self._held = head[rest:] if len(chunk) <= size else chunk[rest - held :].copy()
+        return (
+            head[start : start + size]
+            if start < held
+            else chunk[start - held : start - held + size]
+            for start in starts
+        )
+
+    def flush(self) -> None:
+        if len(self._held) > self._size - self._hop:
+            window = np.concatenate((self._held, self._zeros(self._size - len(self._held))))
+            window.setflags(write=False)
+            self.give_at_end([window])
+
+    def _zeros(self, length: int) -> Array:
+        return np.zeros((length, *self._window.shape[1:]), self._window.dtype)  # type: ignore[arg-type]
+
+
+FRAME = register(Operator("frame", ("x",), _infer, behavior=_Frame, rates=_rates))
+
+
+def frame(x: Any, size: int, hop: int | None = None, *, name: str | None = None) -> Value:
+    """Cut chunks along axis 0 into windows of `size` samples that start every `hop` samples.
+
+    The stream starts with `size - hop` zeros and the last window is padded with zeros, so n samples
+    give ceil(n / hop) windows. `hop` defaults to `size`.
+    """
+    size = declare_count("frame: size", size)
+    return FRAME(
+        x, name=name, size=size, hop=size if hop is None else declare_count("frame: hop", hop)
+    )
