@@ -62,7 +62,7 @@ class Builder:
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """A tensor of `data`, which must not change until the routine is compiled."""
         array = np.asarray(data, dtype, order="C")
-        return _whole(Buffer(_held(array.dtype), array.size, array.reshape(-1)), array.shape)
+        return Tensor.whole(Buffer(_held(array.dtype), array.size, array.reshape(-1)), array.shape)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         """As `numpy.reshape`. It copies only if no view has that shape."""
@@ -213,7 +213,7 @@ class Builder:
 
     def placeholder(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
         """A tensor to name in `finish` as an input, a parameter or a state's previous value."""
-        return _whole(Buffer(_held(dtype), math.prod(shape)), shape)
+        return Tensor.whole(Buffer(_held(dtype), math.prod(shape)), shape)
 
     def finish(
         self,
@@ -304,11 +304,6 @@ def _shared_dtype(function: str, operands: Sequence[Tensor | float]) -> DType:
     return dtypes[0]
 
 
-def _whole(buffer: Buffer, shape: Sequence[int]) -> Tensor:
-    sizes = tuple(map(int, shape))
-    return Tensor(buffer, 0, sizes, dense_strides(sizes))
-
-
 def _memory_order(x: Tensor) -> list[int]:
     """Axes from outermost to innermost. Those along which nothing varies come first."""
     steps = [abs(stride) * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True)]
@@ -323,7 +318,7 @@ def _laid_out_like(operands: Sequence[Tensor], shape: Sequence[int], dtype: DTyp
         return not x.is_constant, distinct
 
     order = _memory_order(max(operands, key=weight))
-    dense = _whole(Buffer(dtype, math.prod(shape)), [shape[axis] for axis in order])
+    dense = Tensor.whole(Buffer(dtype, math.prod(shape)), [shape[axis] for axis in order])
     return dense.transpose([order.index(axis) for axis in range(len(order))])
 
 

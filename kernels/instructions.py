@@ -68,6 +68,11 @@ class Tensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @classmethod
+    def whole(cls, buffer: Buffer, shape: Sequence[int]) -> Tensor:
+        sizes = tuple(map(int, shape))
+        return cls(buffer, 0, sizes, dense_strides(sizes))
+
     @property
     def dtype(self) -> DType:
         return self.buffer.dtype

@@ -15,7 +15,7 @@ from dataflow.flow.memory import FED, INITIAL, MEMORIZE
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Rates
 from dataflow.graph.value import Value
-from dataflow.kernels.native.kernel import Kernel
+from dataflow.kernels.native.kernel import Kernel, Lane
 
 WORK_PER_CALL = 48_000_000
 """Multiply-adds, or about a millisecond: one call must not hold the event loop for long."""
@@ -68,7 +68,8 @@ class _Region:
         self.memories = [node for node in nodes if node.operator is MEMORIZE]
         routine = lower_region(nodes, self.inputs, self.parameters, self.outputs, constants)
         self.kernel = Kernel(routine)
-        self.limit = max(1, WORK_PER_CALL // max(1, self.kernel.cost))
+        affordable = WORK_PER_CALL // max(1, self.kernel.layout.cost)
+        self.limit = max(1, min(affordable, self.kernel.most_steps))
 
     def unit(self) -> Unit:
         inputs = [*self.inputs, *self.parameters]
@@ -83,7 +84,10 @@ class _Region:
                 behavior.take_parameters(claim.tokens) if self.parameters else claim.tokens
                 for behavior, claim in zip(behaviors, claims, strict=True)
             ]
-            results = self.kernel.run([behavior.lane for behavior in behaviors], tokens)
+            if len(claims) == 1 and claims[0].count == 1:
+                results = [self.kernel.run_one(behaviors[0].lane, tokens[0])]
+            else:
+                results = self.kernel.run([behavior.lane for behavior in behaviors], tokens)
         except Exception as error:
             if len(claims) == 1:
                 claims[0].error = error
@@ -103,13 +107,11 @@ class _Lane(Behavior):
     def __init__(self, region: _Region, environment: Environment) -> None:
         self.batcher = self._region = region
         self.needs = (1,) * (len(region.inputs) + len(region.parameters))
-        self.lane = region.kernel.new_lane()
+        self.lane = Lane(region.kernel)
         self._parameters: list[Any] = [None] * len(region.parameters)
-        slot = len(region.parameters)
-        for memory in region.memories:
-            for _ in range(memory.attributes["delay"]):
-                self.lane.write(slot, environment.token(memory.inputs[INITIAL]))
-                slot += 1
+        for number, memory in enumerate(region.memories):
+            initial = environment.token(memory.inputs[INITIAL])
+            self.lane.set_state(number, [initial] * memory.attributes["delay"])
 
     def ready(self, inputs: Sequence[Channel]) -> int:
         count = self._region.limit
@@ -126,6 +128,6 @@ class _Lane(Behavior):
         counted = len(self._region.inputs)
         for slot, supplied in enumerate(tokens[counted:]):
             if supplied[0] is not self._parameters[slot]:
-                self.lane.write(slot, supplied[0])
+                self.lane.set_parameter(slot, supplied[0])
                 self._parameters[slot] = supplied[0]
         return tokens[:counted]

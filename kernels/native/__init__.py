@@ -1,1 +1,1 @@
-"""Turns a routine into machine code: `plan` decides, `emit` writes LLVM IR, and `kernel` runs it."""
+"""From a routine of instructions to vectorised machine code, through LLVM."""

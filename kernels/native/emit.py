@@ -1,0 +1,203 @@
+"""A routine as one LLVM module, whose entry is run(arena, constants, lanes, steps).
+
+    for each block of lanes, and each block of their steps:
+        copy tokens and parameters into rows; run the steps `before`
+        for each step: copy the lanes' states in; run the `recurrent` steps; copy the states out
+        run the steps `after`; copy the outputs out
+
+It returns non-zero if some lane's state has turned NaN.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from dataflow.kernels.instructions import BOOL, Array, Product, Routine, State, Tensor
+from dataflow.kernels.native.functions import Maths
+from dataflow.kernels.native.fusing import Step
+from dataflow.kernels.native.ir import Axis, Function, splat
+from dataflow.kernels.native.jit import ENTRY
+from dataflow.kernels.native.layout import WORD, Layout
+from dataflow.kernels.native.loops import write_loop
+from dataflow.kernels.native.matmul import write_product
+from dataflow.kernels.native.memory import Pool, size_of
+from dataflow.kernels.native.target import Target
+
+_CALLS_PER_FUNCTION = 64
+"""LLVM's time grows faster than the length of a function."""
+
+
+def emit(routine: Routine, layout: Layout, target: Target) -> tuple[str, Array]:
+    """The module's text, and the constants that it is to be given."""
+    module = _Module(routine, layout, target)
+    module.write_entry()
+    return module.text(), module.pool.fill()
+
+
+@attrs.frozen
+class _Block:
+    """The registers that say which lanes and steps the rows now hold, step by step."""
+
+    first_lane: str
+    lanes: str
+    first_step: str
+    steps: str
+
+
+class _Module:
+    def __init__(self, routine: Routine, layout: Layout, target: Target) -> None:
+        self._routine, self._layout, self._target = routine, layout, target
+        self.pool = Pool()
+        self._names: dict[tuple[str, str], str] = {}
+        self._entry = Function()
+        self._rows = self._entry.advance("%arena", layout.call.rows)
+
+    def text(self) -> str:
+        bits = 8 * self._target.vector_bytes
+        widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        parts = [
+            f"define internal void {name}({parameters}) #0 {{\n{body}\nret void\n}}"
+            for (parameters, body), name in self._names.items()
+        ]
+        parameters = "ptr %arena, ptr %constants, i64 %lanes, i64 %steps"
+        parts.append(f"define i64 @{ENTRY}({parameters}) #0 {{\n{self._entry.body}\n}}")
+        return "\n".join([*parts, f"attributes #0 = {{ nounwind {widths} }}"])
+
+    def write_entry(self) -> None:
+        code, most = self._entry, self._layout.block_rows
+        alarm = code.let("alloca i64")
+        code.do(f"store i64 0, ptr {alarm}")
+        for first_lane in code.loop(0, "%lanes", most):
+            lanes = code.integer("smin", code.integer("sub", "%lanes", first_lane), most)
+            span = code.integer("udiv", most, lanes)
+            for first_step in code.loop(0, "%steps", span):
+                steps = code.integer("smin", code.integer("sub", "%steps", first_step), span)
+                self._write_block(_Block(first_lane, lanes, first_step, steps), alarm)
+        code.do(f"ret i64 {code.let(f'load i64, ptr {alarm}')}")
+
+    def _write_block(self, block: _Block, alarm: str) -> None:
+        code, routine, layout = self._entry, self._routine, self._layout
+        count = code.integer("mul", block.lanes, block.steps)
+        for row, lane, token in self._each_token(block):
+            for view, start in zip(routine.inputs, layout.call.inputs, strict=True):
+                staged = self._staged(start, token, view)
+                code.copy(self._address(code, view, row), staged, size_of(view))
+            for view, start in zip(routine.parameters, layout.lane.parameters, strict=True):
+                code.copy(self._address(code, view, row), code.advance(lane, start), size_of(view))
+        self._run(layout.before, self._rows, count)
+        for _, rows in self._each_step(block) if routine.states else ():
+            for row, lane, _ in self._each_lane(block, rows):
+                self._load_states(row, lane)
+            self._run(layout.recurrent, rows, block.lanes)
+            for row, lane, _ in self._each_lane(block, rows):
+                self._store_states(row, lane, alarm)
+        self._run(layout.after, self._rows, count)
+        for row, _, token in self._each_token(block):
+            for view, start in zip(routine.outputs, layout.call.outputs, strict=True):
+                staged = self._staged(start, token, view)
+                code.copy(staged, self._address(code, view, row), size_of(view))
+
+    def _each_step(self, block: _Block) -> Iterator[tuple[str, str]]:
+        """A step's number in the call, and its first row."""
+        code = self._entry
+        for step in code.loop(0, block.steps):
+            first = code.integer("mul", step, block.lanes)
+            rows = code.advance(self._rows, first, self._layout.row_bytes)
+            yield code.integer("add", block.first_step, step), rows
+
+    def _each_lane(self, block: _Block, rows: str) -> Iterator[tuple[str, str, str]]:
+        """A lane's row, its own memory, and its number in the call."""
+        code = self._entry
+        for lane in code.loop(0, block.lanes):
+            number = code.integer("add", block.first_lane, lane)
+            memory = code.let(f"load ptr, ptr {code.advance('%arena', number, WORD)}")
+            yield code.advance(rows, lane, self._layout.row_bytes), memory, number
+
+    def _each_token(self, block: _Block) -> Iterator[tuple[str, str, str]]:
+        """A token's row, its lane's memory, and its number in the call, which goes lane by lane."""
+        code = self._entry
+        for step, rows in self._each_step(block):
+            for row, memory, lane in self._each_lane(block, rows):
+                yield row, memory, code.integer("add", code.integer("mul", lane, "%steps"), step)
+
+    def _staged(self, start: int, token: str, view: Tensor) -> str:
+        return self._entry.advance(self._entry.advance("%arena", start), token, size_of(view))
+
+    def _load_states(self, row: str, lane: str) -> None:
+        code = self._entry
+        for number, state in enumerate(self._routine.states):
+            oldest = self._oldest(lane, number, state, turn=False)
+            code.copy(self._address(code, state.previous, row), oldest, size_of(state.fed))
+
+    def _store_states(self, row: str, lane: str, alarm: str) -> None:
+        code = self._entry
+        for number, state in enumerate(self._routine.states):
+            fed = self._address(code, state.fed, row)
+            oldest = self._oldest(lane, number, state, turn=True)
+            if state.fed.dtype.kind == "f" and state.fed.size:
+                pointers = ", ".join(f"ptr {name}" for name in (oldest, fed, lane, alarm))
+                code.do(f"call void {self._checked_copy(state.fed)}({pointers}, i64 {number + 1})")
+            else:
+                code.copy(oldest, fed, size_of(state.fed))
+
+    def _oldest(self, lane: str, number: int, state: State, *, turn: bool) -> str:
+        """The oldest value in a state's ring. After a `turn`, that place holds the newest."""
+        code = self._entry
+        ring = code.advance(lane, self._layout.lane.states[number])
+        if state.delay == 1:
+            return ring
+        word = code.advance(lane, WORD * (1 + number))
+        position = code.let(f"load i64, ptr {word}")
+        if turn:
+            following = code.integer("urem", code.integer("add", position, 1), state.delay)
+            code.do(f"store i64 {following}, ptr {word}")
+        return code.advance(ring, position, size_of(state.fed))
+
+    def _checked_copy(self, view: Tensor) -> str:
+        """A copy that writes its mark in the lane, and raises the alarm, at a lane's first NaN."""
+        code, size = Function(), view.dtype.itemsize
+        maths = Maths(code)
+        width = min(self._target.vector_bytes // size, 1 << (view.size.bit_length() - 1))
+        found = [splat(0, BOOL, width)]
+        for to, source in code.walk(["%to", "%from"], [Axis(view.size, [size] * 2, width)], found):
+            vector = code.load(source, view.dtype, width)
+            code.store(to, vector)
+            found[0] = maths("logical_or", found[0], maths("isnan", vector))
+        mask = code.let(f"bitcast {found[0]} to i{width}")
+        is_clean = code.let(f"icmp eq i64 {code.let('load i64, ptr %lane')}, 0")
+        is_new = code.let(f"and i1 {is_clean}, {code.let(f'icmp ne i{width} {mask}, 0')}")
+        for _ in code.loop(0, code.let(f"zext i1 {is_new} to i64")):
+            code.do("store i64 %mark, ptr %lane")
+            code.do("store i64 1, ptr %alarm")
+        return self._define("ptr %to, ptr %from, ptr %lane, ptr %alarm, i64 %mark", code)
+
+    def _run(self, steps: Sequence[Step], rows: str, count: str) -> None:
+        for start in range(0, len(steps), _CALLS_PER_FUNCTION):
+            code = Function()
+            for step in steps[start : start + _CALLS_PER_FUNCTION]:
+                self._call(code, step)
+            name = self._define("i64 %rows, ptr %row, ptr %constants", code)
+            self._entry.do(f"call void {name}(i64 {count}, ptr {rows}, ptr %constants)")
+
+    def _call(self, caller: Function, step: Step) -> None:
+        code, layout = Function(), self._layout
+        if isinstance(step, Product):
+            views = write_product(code, step, layout.row_bytes, layout.block_rows, self._target)
+        else:
+            views = write_loop(code, step, layout.row_bytes, self._target)
+        parameters = [f"ptr {'noalias ' * (n == 0)}%p{n}" for n in range(len(views))]
+        name = self._define(", ".join(["i64 %rows", *parameters]), code)
+        pointers = ", ".join(f"ptr {self._address(caller, view, '%row')}" for view in views)
+        caller.do(f"call void {name}(i64 %rows, {pointers})")
+
+    def _define(self, parameters: str, code: Function) -> str:
+        """A function's name. Steps that differ only in their addresses share one."""
+        return self._names.setdefault((parameters, code.body), f"@f{len(self._names)}")
+
+    def _address(self, code: Function, view: Tensor, row: str) -> str:
+        within = view.offset * view.dtype.itemsize
+        if view.is_constant:
+            return code.advance("%constants", self.pool.offset(view.buffer) + within)
+        return code.advance(row, self._layout.offsets[view.buffer] + within)

@@ -1,0 +1,195 @@
+"""The elementwise functions, on vectors.
+
+They use only operations that IEEE 754 defines to the bit, and no fast-math flag, so every processor
+gives the same result. exp, log, tanh and sigmoid are series in such operations, good to 4 ulp.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import attrs
+import numpy as np
+
+from dataflow.kernels.instructions import BOOL, FLOAT32, INT32, DType
+from dataflow.kernels.native.ir import Function, Vector, splat, vector_type
+
+_ARITHMETIC = {
+    "add": ("fadd", "add"),
+    "subtract": ("fsub", "sub"),
+    "multiply": ("fmul", "mul"),
+    "divide": ("fdiv", ""),
+    "bitwise_and": ("", "and"),
+    "bitwise_or": ("", "or"),
+    "bitwise_xor": ("", "xor"),
+    "left_shift": ("", "shl"),
+    "right_shift": ("", "ashr"),
+}
+_RELATIONS = {
+    "equal": ("oeq", "eq", "eq"),
+    "not_equal": ("une", "ne", "ne"),
+    "less": ("olt", "slt", "ult"),
+    "less_equal": ("ole", "sle", "ule"),
+    "greater": ("ogt", "sgt", "ugt"),
+    "greater_equal": ("oge", "sge", "uge"),
+}
+_INTRINSICS = ("sqrt", "floor", "ceil", "rint", "trunc", "copysign")
+
+_LN2_HIGH = float(np.float32(math.log(2)))
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23
+"""Adding this to a small float32 rounds it to a whole number, which the low bits then hold."""
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+
+
+class Maths:
+    """Called with a map's function and its operands. Python's numbers take the vectors' type."""
+
+    def __init__(self, code: Function) -> None:
+        self._code = code
+
+    def __call__(self, function: str, *operands: Vector | float) -> Vector:
+        like = next(x for x in reversed(operands) if isinstance(x, Vector))
+        xs = [x if isinstance(x, Vector) else splat(x, like.dtype, like.width) for x in operands]
+        kind = like.dtype.kind
+        if function in _ARITHMETIC:
+            return self._like(like, f"{_ARITHMETIC[function][kind != 'f']} {xs[0]}, {xs[1].name}")
+        if function in _RELATIONS:
+            test = f"{'f' if kind == 'f' else 'i'}cmp {_RELATIONS[function]['fib'.index(kind)]}"
+            return Vector(self._code.let(f"{test} {xs[0]}, {xs[1].name}"), BOOL, like.width)
+        if function in _INTRINSICS:
+            return self._intrinsic(function, *xs)
+        if function in ("logical_and", "logical_or", "logical_xor"):
+            return self(function.replace("logical", "bitwise"), *(self.cast(x, BOOL) for x in xs))
+        method: Callable[..., Vector] = getattr(self, f"_{function}")
+        return method(*xs)
+
+    def cast(self, x: Vector, dtype: DType) -> Vector:
+        if x.dtype == dtype:
+            return x
+        if dtype == BOOL:
+            return self("not_equal", x, 0)
+        wider = dtype.itemsize > x.dtype.itemsize
+        conversion = {
+            "bi": "zext",
+            "bf": "uitofp",
+            "ii": "sext" if wider else "trunc",
+            "if": "sitofp",
+            "ff": "fpext" if wider else "fptrunc",
+            "fi": "fptosi",
+        }[x.dtype.kind + dtype.kind]
+        result = self._convert(conversion, x, dtype)
+        if conversion != "fptosi":
+            return result
+        least = np.iinfo(dtype).min
+        return self("select", self("less", self("absolute", x), -least), result, least)
+
+    def _select(self, condition: Vector, x: Vector, y: Vector) -> Vector:
+        return self._like(x, f"select {condition}, {x}, {y}")
+
+    def _multiply_add(self, x: Vector, y: Vector, z: Vector) -> Vector:
+        if x.dtype.kind == "f":
+            return self._intrinsic("fma", x, y, z)
+        return self("add", self("multiply", x, y), z)
+
+    def _negative(self, x: Vector) -> Vector:
+        return self._like(x, f"fneg {x}") if x.dtype.kind == "f" else self("subtract", 0, x)
+
+    def _absolute(self, x: Vector) -> Vector:
+        if x.dtype.kind == "f":
+            return self._intrinsic("fabs", x)
+        return self("maximum", x, self("negative", x))
+
+    def _invert(self, x: Vector) -> Vector:
+        return self("bitwise_xor", x, 1 if x.dtype == BOOL else -1)
+
+    def _logical_not(self, x: Vector) -> Vector:
+        return self("equal", x, 0)
+
+    def _isnan(self, x: Vector) -> Vector:
+        return self("not_equal", x, x)
+
+    def _maximum(self, x: Vector, y: Vector) -> Vector:
+        return self._extreme("greater", x, y)
+
+    def _minimum(self, x: Vector, y: Vector) -> Vector:
+        return self._extreme("less", x, y)
+
+    def _extreme(self, relation: str, x: Vector, y: Vector) -> Vector:
+        """As in NumPy, a NaN on either side wins."""
+        best = self("select", self(relation, y, x), y, x)
+        return self("select", self("isnan", y), y, best) if x.dtype.kind == "f" else best
+
+    def _exp(self, x: Vector) -> Vector:
+        n, rest = self._split_exponential(self("minimum", self("maximum", x, -105), 89))
+        # Two factors, since 2^n alone may be out of range where the result is not.
+        half = self("right_shift", n, 1)
+        scaled = self("multiply", self("add", rest, 1), self._two_to(half))
+        return self("multiply", scaled, self._two_to(self("subtract", n, half)))
+
+    def _sigmoid(self, x: Vector) -> Vector:
+        return self("divide", 1, self("add", self("exp", self("negative", x)), 1))
+
+    def _tanh(self, x: Vector) -> Vector:
+        """t / (t + 2) for t = e^2|x| - 1, which is formed without cancellation near 0."""
+        size = self("minimum", self("absolute", x), 10)
+        n, rest = self._split_exponential(self("add", size, size))
+        scale = self._two_to(n)
+        t = self("multiply_add", scale, rest, self("subtract", scale, 1))
+        return self("copysign", self("divide", t, self("add", t, 2)), x)
+
+    def _split_exponential(self, x: Vector) -> tuple[Vector, Vector]:
+        """The integer n and the small q for which e^x = 2^n (1 + q)."""
+        shifted = self("multiply_add", x, 1 / math.log(2), _ROUNDER)
+        whole = self("subtract", shifted, _ROUNDER)
+        r = self("multiply_add", whole, -_LN2_LOW, self("multiply_add", whole, -_LN2_HIGH, x))
+        series = self._polynomial(r, [1 / math.factorial(k) for k in range(2, 8)])
+        n = self("subtract", self._convert("bitcast", shifted, INT32), _bits(_ROUNDER))
+        return n, self("multiply_add", self("multiply", r, r), series, r)
+
+    def _log(self, x: Vector) -> Vector:
+        """n ln 2 + 2 artanh((m - 1) / (m + 1)), for x = 2^n m with m within a factor √2 of 1."""
+        is_tiny = self("less", x, float(np.finfo(np.float32).tiny))
+        normal = self("select", is_tiny, self("multiply", x, 2.0**_MANTISSA_BITS), x)
+        bits = self._convert("bitcast", normal, INT32)
+        n = self("right_shift", self("subtract", bits, _bits(math.sqrt(0.5))), _MANTISSA_BITS)
+        reduced = self("subtract", bits, self("left_shift", n, _MANTISSA_BITS))
+        m = self._convert("bitcast", reduced, FLOAT32)
+        s = self("divide", self("subtract", m, 1), self("add", m, 1))
+        series = self._polynomial(self("multiply", s, s), [2 / k for k in range(1, 11, 2)])
+        whole = self.cast(self("select", is_tiny, self("subtract", n, _MANTISSA_BITS), n), FLOAT32)
+        small = self("multiply_add", s, series, self("multiply", whole, _LN2_LOW))
+        result = self("multiply_add", whole, _LN2_HIGH, small)
+        result = self("select", self("less", x, math.inf), result, x)
+        result = self("select", self("less", x, 0), math.nan, result)
+        return self("select", self("equal", x, 0), -math.inf, result)
+
+    def _polynomial(self, x: Vector, coefficients: Sequence[float]) -> Vector:
+        *lower, highest = coefficients
+        return functools.reduce(
+            lambda total, coefficient: self("multiply_add", total, x, coefficient),
+            reversed(lower),
+            splat(highest, x.dtype, x.width),
+        )
+
+    def _two_to(self, n: Vector) -> Vector:
+        bits = self("left_shift", self("add", n, _EXPONENT_BIAS), _MANTISSA_BITS)
+        return self._convert("bitcast", bits, FLOAT32)
+
+    def _convert(self, conversion: str, x: Vector, dtype: DType) -> Vector:
+        name = self._code.let(f"{conversion} {x} to {vector_type(dtype, x.width)}")
+        return Vector(name, dtype, x.width)
+
+    def _intrinsic(self, name: str, *operands: Vector) -> Vector:
+        x = operands[0]
+        function = f"@llvm.{name}.v{x.width}f{8 * x.dtype.itemsize}"
+        return self._like(x, f"call {x.type} {function}({', '.join(map(str, operands))})")
+
+    def _like(self, x: Vector, instruction: str) -> Vector:
+        return attrs.evolve(x, name=self._code.let(instruction))
+
+
+def _bits(number: float) -> int:
+    return int(np.float32(number).view(np.int32))

@@ -1,0 +1,213 @@
+"""A writer of LLVM's text: vectors, memory access and counted loops.
+
+Text is several times quicker to make than llvmlite's objects, and lets equal functions be shared.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from dataflow.kernels.instructions import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+
+Integer: TypeAlias = int | str
+"""An i64: a number, or the name of a register."""
+
+_ELEMENTS = {BOOL: "i1", INT32: "i32", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
+_MOST_UNROLLED = 4
+
+
+@attrs.frozen
+class Vector:
+    name: str
+    dtype: DType
+    width: int
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.dtype, self.width)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+@attrs.frozen
+class Axis:
+    """One loop. Each pointer moves by its stride, in bytes, and `width` elements go at a time."""
+
+    size: int
+    strides: Sequence[int]
+    width: int = 1
+
+
+def vector_type(dtype: DType, width: int) -> str:
+    return f"<{width} x {_ELEMENTS[dtype]}>"
+
+
+def splat(number: float, dtype: DType, width: int) -> Vector:
+    if dtype.kind == "f":
+        literal = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
+    else:
+        literal = str(int(number))
+    return Vector(f"splat ({_ELEMENTS[dtype]} {literal})", dtype, width)
+
+
+class Function:
+    """The body of one function, written from top to bottom."""
+
+    def __init__(self) -> None:
+        self._lines = ["entry:"]
+        self._block = "entry"
+        self._count = 0
+
+    @property
+    def body(self) -> str:
+        return "\n".join(self._lines)
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def let(self, instruction: str) -> str:
+        name = f"%{self._fresh()}"
+        self.do(f"{name} = {instruction}")
+        return name
+
+    def integer(self, operation: str, left: Integer, right: Integer) -> str:
+        """An instruction on two i64s, or their "smin" or "smax"."""
+        if operation in ("smin", "smax"):
+            return self.let(f"call i64 @llvm.{operation}.i64(i64 {left}, i64 {right})")
+        return self.let(f"{operation} i64 {left}, {right}")
+
+    def advance(self, pointer: str, count: Integer, stride: int = 1) -> str:
+        if count == 0 or stride == 0:
+            return pointer
+        offset = count * stride if isinstance(count, int) else self.integer("mul", count, stride)
+        return self.let(f"getelementptr i8, ptr {pointer}, i64 {offset}")
+
+    def copy(self, destination: str, source: str, size: int) -> None:
+        self.do(
+            f"call void @llvm.memcpy.p0.p0.i64(ptr {destination}, ptr {source}, i64 {size}, i1 0)"
+        )
+
+    def loop(
+        self, start: Integer, stop: Integer, step: Integer = 1, carried: list[Vector] | None = None
+    ) -> Iterator[str]:
+        """Yield the index once; what is written meanwhile is the loop's body.
+
+        The body replaces the entries of `carried`, which then pass from round to round. Such a
+        loop must have at least one round.
+        """
+        before, head, after = self._block, self._fresh(), self._fresh()
+        entered = "true" if carried else self.let(f"icmp slt i64 {start}, {stop}")
+        self.do(
+            f"br label %{head}" if carried else f"br i1 {entered}, label %{head}, label %{after}"
+        )
+        self._begin(head)
+        phis, index, initial = len(self._lines), f"%{self._fresh()}", list(carried or ())
+        inside = [attrs.evolve(vector, name=f"%{self._fresh()}") for vector in initial]
+        if carried:
+            carried[:] = inside
+        yield index
+        following = self.integer("add nsw", index, step)
+        again = self.let(f"icmp slt i64 {following}, {stop}")
+        self.do(f"br i1 {again}, label %{head}, label %{after}")
+        merges = [(index, "i64", start, following)]
+        for phi, first, last in zip(inside, initial, carried or (), strict=True):
+            merges.append((phi.name, phi.type, first.name, last.name))
+        self._lines[phis:phis] = [
+            f"{name} = phi {type_} [{first}, %{before}], [{last}, %{self._block}]"
+            for name, type_, first, last in merges
+        ]
+        self._begin(after)
+
+    def walk(
+        self,
+        pointers: Sequence[str],
+        axes: Sequence[Axis],
+        carried: list[Vector] | None = None,
+        *,
+        unroll: bool = False,
+    ) -> Iterator[Sequence[str]]:
+        """Nested loops, which yield the moved pointers. `unroll` writes out a short innermost one.
+
+        Where a width does not divide its axis, the last round overlaps the one before.
+        """
+        if not axes:
+            yield pointers
+            return
+        axis, *inner = axes
+        rounds = range(0, axis.size, axis.width)
+        last = axis.size - axis.width
+        indices: Iterator[Integer]
+        if len(rounds) <= (_MOST_UNROLLED if unroll and not inner else 1):
+            indices = (min(index, last) for index in rounds)
+        elif axis.size % axis.width:
+            indices = (
+                self.integer("smin", i, last) for i in self.loop(0, axis.size, axis.width, carried)
+            )
+        else:
+            indices = self.loop(0, axis.size, axis.width, carried)
+        for index in indices:
+            moved = [self.advance(p, index, s) for p, s in zip(pointers, axis.strides, strict=True)]
+            yield from self.walk(moved, inner, carried, unroll=unroll)
+
+    def load(self, pointer: str, dtype: DType, width: int, stride: int = 1) -> Vector:
+        """`width` elements that lie `stride` elements apart. It reads nothing past the last."""
+        if width == 1 or stride == 1:
+            return self._load_dense(pointer, dtype, width)
+        if abs(stride) > 2:
+            places = (self.advance(pointer, i * stride * dtype.itemsize) for i in range(width))
+            return self.join([self._load_dense(place, dtype, 1) for place in places])
+        lowest = min(0, (width - 1) * stride)
+        span = (width - 1) * abs(stride) + 1
+        dense = self._load_dense(self.advance(pointer, lowest * dtype.itemsize), dtype, span)
+        return self.pick(dense, [lane * stride - lowest for lane in range(width)])
+
+    def store(self, pointer: str, vector: Vector, stride: int = 1) -> None:
+        if vector.width > 1 and stride != 1:
+            for lane in range(vector.width):
+                place = self.advance(pointer, lane * stride * vector.dtype.itemsize)
+                self.store(place, self.pick(vector, [lane]))
+        elif vector.dtype == BOOL:
+            bytes_ = f"<{vector.width} x i8>"
+            self.do(
+                f"store {bytes_} {self.let(f'zext {vector} to {bytes_}')}, ptr {pointer}, align 1"
+            )
+        else:
+            self.do(f"store {vector}, ptr {pointer}, align 1")
+
+    def pick(self, vector: Vector, lanes: Sequence[int]) -> Vector:
+        if list(lanes) == list(range(vector.width)):
+            return vector
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        name = self.let(f"shufflevector {vector}, {vector.type} poison, {mask}")
+        return Vector(name, vector.dtype, len(lanes))
+
+    def element(self, vector: Vector, lane: int) -> str:
+        return self.let(f"extractelement {vector}, i32 {lane}")
+
+    def join(self, singles: Sequence[Vector]) -> Vector:
+        joined = Vector("poison", singles[0].dtype, len(singles))
+        for lane, single in enumerate(singles):
+            element = f"{_ELEMENTS[single.dtype]} {self.element(single, 0)}"
+            name = self.let(f"insertelement {joined}, {element}, i32 {lane}")
+            joined = attrs.evolve(joined, name=name)
+        return joined
+
+    def _load_dense(self, pointer: str, dtype: DType, width: int) -> Vector:
+        if dtype != BOOL:
+            name = self.let(f"load {vector_type(dtype, width)}, ptr {pointer}, align 1")
+            return Vector(name, dtype, width)
+        bytes_ = self.let(f"load <{width} x i8>, ptr {pointer}, align 1")
+        return Vector(self.let(f"icmp ne <{width} x i8> {bytes_}, zeroinitializer"), dtype, width)
+
+    def _begin(self, block: str) -> None:
+        self.do(f"{block}:")
+        self._block = block
+
+    def _fresh(self) -> str:
+        self._count += 1
+        return f"v{self._count}"

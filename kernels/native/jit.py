@@ -1,0 +1,52 @@
+"""From LLVM's text to machine code, and from machine code to a function that Python can call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+import llvmlite.binding as llvm
+
+from dataflow.kernels.native.target import Target
+
+ENTRY = "run"
+_SIGNATURE = ctypes.CFUNCTYPE(
+    ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+)
+
+
+def assemble(text: str, target: Target) -> bytes:
+    """An object file. The text is vectorised already, so only LLVM's code generator runs."""
+    with (
+        _machine(target) as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        return bytes(machine.emit_object(module))
+
+
+class Code:
+    """An object file, loaded for as long as this lives. Calling `entry` releases the GIL."""
+
+    def __init__(self, object_file: bytes, target: Target) -> None:
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+        self._engine.finalize_object()
+        address = self._engine.get_function_address(ENTRY)
+        self.entry: Callable[[int, int, int, int], int] = _SIGNATURE(address)
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    _initialize()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()

@@ -1,0 +1,173 @@
+"""A compiled routine, and the only door to its machine code.
+
+The code never sees a caller's array. Tokens are checked and copied into the arena, and results are
+copied out of it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dataflow.kernels.instructions import Array, Routine, Tensor
+from dataflow.kernels.native import jit
+from dataflow.kernels.native.emit import emit
+from dataflow.kernels.native.layout import CallLayout, lay_out
+from dataflow.kernels.native.memory import aligned_bytes, arena, typed_view
+from dataflow.kernels.native.target import Target, host
+
+Tokens: TypeAlias = Sequence[Sequence[Array]]
+"""One lane's tokens: for each port, one for each step."""
+
+
+class Lane:
+    """One stream's parameters and states."""
+
+    __slots__ = ("_kernel", "_memory", "address")
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._memory = aligned_bytes(kernel.layout.lane.size)
+        self.address: int = self._memory.ctypes.data
+
+    @property
+    def first_nan(self) -> int | None:
+        """The number of the first state that was fed a NaN, if one was."""
+        mark = int(self._header[0])
+        return mark - 1 if mark else None
+
+    def set_parameter(self, number: int, token: Array) -> None:
+        view, start = self._kernel.parameters[number], self._kernel.layout.lane.parameters[number]
+        _check([token], view)
+        typed_view(self._memory, start, view.shape, view)[...] = token
+
+    def get_state(self, number: int) -> list[Array]:
+        """The values that the state holds, oldest first."""
+        return _split(np.roll(self._ring(number), -int(self._header[1 + number]), axis=0))
+
+    def set_state(self, number: int, tokens: Sequence[Array]) -> None:
+        _check(tokens, self._kernel.states[number][0])
+        self._ring(number)[...] = tokens
+        self._header[1 + number] = 0
+        if self.first_nan == number:
+            self._header[0] = 0
+
+    @property
+    def _header(self) -> Array:
+        return self._memory.view(np.int64)
+
+    def _ring(self, number: int) -> Array:
+        view, delay = self._kernel.states[number]
+        start = self._kernel.layout.lane.states[number]
+        return typed_view(self._memory, start, (delay, *view.shape), view)
+
+
+class _Desk(threading.local):
+    """One thread's views of its arena, as one kernel lays it out."""
+
+    def __init__(
+        self, call: CallLayout, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        block = arena(call.size)
+
+        def staging(views: Sequence[Tensor], starts: Sequence[int]) -> list[Array]:
+            pairs = zip(views, starts, strict=True)
+            return [typed_view(block, at, (call.capacity, *view.shape), view) for view, at in pairs]
+
+        self.places = (
+            block.ctypes.data,
+            block[: 8 * call.capacity].view(np.int64).data,
+            staging(inputs, call.inputs),
+            staging(outputs, call.outputs),
+        )
+
+
+class Kernel:
+    """Any number of threads may run it at once, on different lanes."""
+
+    def __init__(self, routine: Routine, target: Target | None = None) -> None:
+        target = target or host()
+        layout = lay_out(routine)
+        text, self._constants = emit(routine, layout, target)
+        self._code = jit.Code(jit.assemble(text, target), target)
+        self._constants_address: int = self._constants.ctypes.data
+        self.layout = layout.without_steps()
+        self.inputs, self.parameters = routine.inputs, routine.parameters
+        self.states = [(state.previous, state.delay) for state in routine.states]
+        self.most_steps = layout.call.capacity
+        self.alarms = 0
+        """How many calls have turned some lane's state to NaN."""
+        self._desk = _Desk(layout.call, routine.inputs, routine.outputs)
+
+    def run_one(self, lane: Lane, tokens: Tokens) -> list[list[Array]]:
+        """`run` for one lane with one step, which is how a live stream mostly comes."""
+        address, lanes, inputs, outputs = self._desk.places
+        for (token,), view, staged in zip(tokens, self.inputs, inputs, strict=True):
+            if token.shape != view.shape or token.dtype != view.buffer.dtype:
+                _check([token], view)
+            staged[0] = token
+        lanes[0] = lane.address
+        self.alarms += self._code.entry(address, self._constants_address, 1, 1)
+        results = []
+        for staged in outputs:
+            result = staged[0, ...].copy()
+            result.setflags(write=False)
+            results.append([result])
+        return results
+
+    def run(self, lanes: Sequence[Lane], tokens: Sequence[Tokens]) -> list[list[list[Array]]]:
+        """Each lane's outputs. If any token is refused, no lane has changed."""
+        by_steps: dict[int, list[int]] = {}
+        for number, ports in enumerate(tokens):
+            by_steps.setdefault(len(ports[0]), []).append(number)
+        calls = []
+        for steps, numbers in by_steps.items():
+            if not 0 < steps <= self.most_steps:
+                raise ValueError(f"expected 1 to {self.most_steps} steps in a lane, got {steps}")
+            most = self.most_steps // steps
+            for start in range(0, len(numbers), most):
+                group = numbers[start : start + most]
+                calls.append((group, steps, self._gather([tokens[n] for n in group], steps)))
+        results: list[Any] = [None] * len(lanes)
+        for group, steps, columns in calls:
+            outputs = self._call([lanes[number] for number in group], steps, columns)
+            for place, number in enumerate(group):
+                results[number] = [each[place * steps : (place + 1) * steps] for each in outputs]
+        return results
+
+    def _gather(self, tokens: Sequence[Tokens], steps: int) -> list[list[Array]]:
+        columns = []
+        for port, view in enumerate(self.inputs):
+            column = [token for ports in tokens for token in ports[port]]
+            if len(column) != len(tokens) * steps:
+                raise ValueError(f"expected {steps} tokens for each lane on input {port}")
+            _check(column, view)
+            columns.append(column)
+        return columns
+
+    def _call(self, lanes: Sequence[Lane], steps: int, columns: Tokens) -> list[list[Array]]:
+        address, addresses, inputs, outputs = self._desk.places
+        count = len(lanes) * steps
+        for staged, column in zip(inputs, columns, strict=True):
+            staged[:count] = column
+        for number, lane in enumerate(lanes):
+            addresses[number] = lane.address
+        self.alarms += self._code.entry(address, self._constants_address, len(lanes), steps)
+        return [_split(staged[:count].copy()) for staged in outputs]
+
+
+def _check(tokens: Sequence[Array], view: Tensor) -> None:
+    shape, dtype = view.shape, view.dtype
+    for token in tokens:
+        if token.shape != shape or token.dtype != dtype:
+            raise TypeError(
+                f"expected {dtype} of shape {shape}, got {token.dtype} of shape {token.shape}"
+            )
+
+
+def _split(stacked: Array) -> list[Array]:
+    stacked.setflags(write=False)
+    return list(stacked) if stacked.ndim > 1 else [stacked[i, ...] for i in range(len(stacked))]

@@ -1,0 +1,149 @@
+"""When each step of a routine runs, and the memory of a lane and of a call.
+
+Only the steps between a state's previous value and its next one must take tokens one at a time.
+Those before and after take all the rows of a block at once, whichever lane and step they are of.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+import attrs
+
+from dataflow.kernels.instructions import Buffer, Product, Routine, Tensor
+from dataflow.kernels.native.fusing import Step, fuse
+from dataflow.kernels.native.loops import loop_cost
+from dataflow.kernels.native.memory import plan_row, size_of, whole_lines
+
+WORD = 8
+_BLOCK_BYTES = 384 << 10
+"""The rows that are worked on together should stay in the second-level cache."""
+_MOST_BLOCK_ROWS = 48
+_STAGING_BYTES = 4 << 20
+_MOST_CALL_ROWS = 512
+_ELEMENT_COST = 3
+"""An instruction on one element of a loop, in multiply-adds of a product."""
+
+
+@attrs.frozen
+class LaneLayout:
+    """A lane starts with a word that marks NaN, and each state's position in its ring of values."""
+
+    parameters: tuple[int, ...]
+    states: tuple[int, ...]
+    size: int
+
+
+@attrs.frozen
+class CallLayout:
+    """The arena holds the lanes' addresses, each input's and output's tokens, and the rows."""
+
+    capacity: int
+    """The most tokens in one call."""
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    rows: int
+    size: int
+
+
+@attrs.frozen
+class Layout:
+    before: Sequence[Step]
+    recurrent: Sequence[Step]
+    after: Sequence[Step]
+    offsets: Mapping[Buffer, int]
+    row_bytes: int
+    block_rows: int
+    lane: LaneLayout
+    call: CallLayout
+    cost: int
+    """The time that one token takes, in multiply-adds."""
+
+    def without_steps(self) -> Layout:
+        """What a compiled kernel keeps, so that the unpacked weights can be freed."""
+        return attrs.evolve(self, before=(), recurrent=(), after=(), offsets={})
+
+
+def lay_out(routine: Routine) -> Layout:
+    steps = fuse(routine)
+    before, recurrent, after = _phases(routine, steps)
+    offsets, row_bytes = plan_row(
+        [
+            (*routine.inputs, *routine.parameters),
+            *map(_touched, before),
+            [state.previous for state in routine.states],
+            *map(_touched, recurrent),
+            [state.fed for state in routine.states],
+            *map(_touched, after),
+            routine.outputs,
+        ]
+    )
+    block_rows = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_BYTES // row_bytes))
+    block_rows -= block_rows % 6 if block_rows > 6 else 0  # whole tiles of a product
+    moved = [*routine.inputs, *routine.parameters, *routine.outputs]
+    moved += (state.fed for state in routine.states)
+    return Layout(
+        before,
+        recurrent,
+        after,
+        offsets,
+        row_bytes,
+        block_rows,
+        _lane_layout(routine),
+        _call_layout(routine, block_rows * row_bytes),
+        cost=sum(map(_cost, steps)) + _ELEMENT_COST * sum(view.size for view in moved),
+    )
+
+
+def _phases(routine: Routine, steps: Sequence[Step]) -> tuple[list[Step], list[Step], list[Step]]:
+    stateful = {state.previous.buffer for state in routine.states}
+    before, rest = [], []
+    for step in steps:
+        if any(view.buffer in stateful for view in step.operands):
+            stateful.add(step.result.buffer)
+            rest.append(step)
+        else:
+            before.append(step)
+    needed = {state.fed.buffer for state in routine.states}
+    recurrent, after = [], []
+    for step in reversed(rest):
+        if step.result.buffer in needed:
+            needed.update(view.buffer for view in step.operands)
+            recurrent.append(step)
+        else:
+            after.append(step)
+    return before, recurrent[::-1], after[::-1]
+
+
+def _touched(step: Step) -> tuple[Tensor, ...]:
+    return (step.result, *step.operands)
+
+
+def _cost(step: Step) -> int:
+    if isinstance(step, Product):
+        return step.operands[0].size * max(step.result.shape[-1], 8)
+    return _ELEMENT_COST * step.source.size * (1 + loop_cost(step))
+
+
+def _lane_layout(routine: Routine) -> LaneLayout:
+    *starts, size = _starts(
+        WORD * (1 + len(routine.states)),
+        [*map(size_of, routine.parameters), *(size_of(s.fed) * s.delay for s in routine.states)],
+    )
+    count = len(routine.parameters)
+    return LaneLayout(tuple(starts[:count]), tuple(starts[count:]), size)
+
+
+def _call_layout(routine: Routine, block_bytes: int) -> CallLayout:
+    sizes = [size_of(view) for view in (*routine.inputs, *routine.outputs)]
+    capacity = max(1, min(_MOST_CALL_ROWS, _STAGING_BYTES // max(1, sum(sizes))))
+    *starts, rows = _starts(WORD * capacity, [size * capacity for size in sizes])
+    count = len(routine.inputs)
+    return CallLayout(
+        capacity, tuple(starts[:count]), tuple(starts[count:]), rows, rows + block_bytes
+    )
+
+
+def _starts(header: int, sizes: Iterable[int]) -> list[int]:
+    return list(itertools.accumulate(map(whole_lines, [header, *sizes])))

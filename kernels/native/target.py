@@ -1,0 +1,30 @@
+"""The processor that code is made for. It decides the speed of a result, and never its bits."""
+
+from __future__ import annotations
+
+import functools
+
+import attrs
+import llvmlite.binding as llvm
+
+
+@attrs.frozen
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    """The number of vector registers."""
+
+
+@functools.cache
+def host() -> Target:
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot tell on some systems
+        return Target(triple, "generic", "", 16, 16)
+    vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
+    registers = 32 if vector_bytes == 64 or triple.startswith(("aarch64", "arm64")) else 16
+    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)
