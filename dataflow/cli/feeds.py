@@ -17,7 +17,7 @@ from dataflow import flow, ops, signal
 from dataflow.errors import InputError
 from dataflow.files.source import Source
 from dataflow.graph.graph import Graph
-from dataflow.graph.types import Array, Shape, TokenType
+from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value
 
 _BLOCK_NUMBERS = 1 << 15
@@ -35,7 +35,7 @@ class Feed:
 
     row: TokenType
     framing: Framing | None
-    shape: Shape | None
+    shape: tuple[int, ...] | None
     """The shape of each token, or None if the blocks themselves are the tokens."""
 
     def attach(self, graph: Graph, port: str) -> Value:
@@ -93,7 +93,7 @@ def _plan(
         return Feed(TokenType((), dtype), framing, shape)
     row = TokenType(source.row.shape, dtype)
     if not source.is_audio:
-        return Feed(row, None, _fit(where, "a row", row.dims, port))
+        return Feed(row, None, _fit(where, "a row", row.sizes, port))
     if takes_chunks and port.admits_shape((None,)):
         return Feed(row, None, None)
     raise InputError(
@@ -114,15 +114,15 @@ def _dtype(where: str, source: Source, port: TokenType) -> Any:
     return port.dtype
 
 
-def _fit(where: str, what: str, given: Shape, port: TokenType) -> Shape:
+def _fit(where: str, what: str, given: tuple[int, ...], port: TokenType) -> tuple[int, ...]:
     """The shape in which a frame or a row enters the port."""
     if port.shape is None:
         return given
-    size = math.prod(n or 0 for n in given)
+    size = math.prod(given)
     least = tuple(1 if n is None else n for n in port.shape)
     with_leading_axes = (*least[: max(0, len(least) - len(given))], *given)
     for shape in (with_leading_axes, (*least[:-1], size), least):
-        if port.admits_shape(shape) and math.prod(n or 0 for n in shape) == size:
+        if port.admits_shape(shape) and math.prod(shape) == size:
             return shape
     remedy = (
         "set --frame to the input's size" if what == "a frame" else "save one token in each row"

@@ -65,7 +65,7 @@ class Analysis:
         # Nothing joins an output or a sink to a later token, so what leads to one must not wait.
         makers = {value: unit for unit in self._units for value in unit.outputs}
         eager = [makers.get(value) for value in self._graph.outputs.values()]
-        eager += filter(self._is_sink, self._units)
+        eager += (unit for unit in self._units if self._is_sink(unit))
         while eager:
             if (unit := eager.pop()) in lazy:
                 lazy.remove(unit)

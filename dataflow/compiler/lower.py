@@ -36,7 +36,7 @@ def lower_region(
     builder = Builder()
     memories = [node for node in nodes if node.operator is MEMORIZE]
     given = [*inputs, *parameters, *(memory.outputs[PREVIOUS] for memory in memories)]
-    tensors = {value: builder.placeholder(_sizes(value), value.dtype) for value in given}
+    tensors = {value: builder.placeholder(value.type.sizes, value.dtype) for value in given}
     placeholders = dict(tensors)
 
     def read(value: Value) -> Tensor:
@@ -73,7 +73,3 @@ def _lower_node(builder: Builder, node: Node, operands: list[Tensor]) -> dict[Va
         if TokenType(tensor.shape, tensor.dtype) != value.type:
             raise ValueError(f"the lowering of {node} gives {tensor}, not {value.type}")
     return results
-
-
-def _sizes(value: Value) -> list[int]:
-    return [size or 0 for size in value.shape]

@@ -47,8 +47,13 @@ class TokenType:
         return self.shape
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape, for code that has made sure that it is fixed."""
+        return tuple(n or 0 for n in self.dims)
+
+    @property
     def size(self) -> int | None:
-        return math.prod(n or 0 for n in self.dims) if self.is_fixed else None
+        return math.prod(self.sizes) if self.is_fixed else None
 
     def admits_shape(self, shape: Shape) -> bool:
         """Whether every array of `shape` has this type's shape."""

@@ -185,8 +185,9 @@ def _attributes(proto: onnx.NodeProto, schema: onnx.defs.OpSchema, opset: int) -
             raise GraphError(
                 f"it has no attribute {name!r} in opset {opset}; {choices(name, declared)}"
             )
-        if attribute.type != int(declared[name].type):
-            raise GraphError(f"attribute {name!r} must be {declared[name].type.name}; {_DAMAGED}")
+        expected: Any = declared[name].type  # an enum, which onnx's stubs leave opaque
+        if attribute.type != int(expected):
+            raise GraphError(f"attribute {name!r} must be {expected.name}; {_DAMAGED}")
         given[name] = attribute
     if missing := [name for name, each in declared.items() if each.required and name not in given]:
         raise GraphError(f"it lacks the attributes {missing}; {_DAMAGED}")

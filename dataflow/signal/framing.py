@@ -75,7 +75,7 @@ class _Frame(Expanding):
             self.give_at_end([window])
 
     def _zeros(self, length: int) -> Array:
-        return np.zeros((length, *self._window.shape[1:]), self._window.dtype)  # type: ignore[arg-type]
+        return np.zeros((length, *self._window.type.sizes[1:]), self._window.dtype)
 
 
 FRAME = register(Operator("frame", ("x",), _infer, behavior=_Frame, rates=_rates))

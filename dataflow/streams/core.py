@@ -94,12 +94,16 @@ class StreamCore:
             network.accept(inlet, (token,))
         return True
 
-    def has_room(self, offer: Offer) -> bool:
-        return all(inlet.room > 0 or inlet.closed for inlet, _ in offer)
+    def should_retry(self, offer: Offer) -> bool:
+        """Whether a refused offer fits now, or the inputs noted as waiting are out of date."""
+        if all(inlet.room > 0 for inlet, _ in offer):
+            return True
+        return any(inlet.closed or inlet.awaits_room != (inlet.room <= 0) for inlet, _ in offer)
 
     def withdraw(self, offer: Offer) -> None:
         for inlet, _ in offer:
             self.network.set_waiting(inlet, False)
+        self.network.notify()  # another sender may be waiting on the same input
 
     def end(self, names: Sequence[str] = ()) -> None:
         for inlet in [self.inlet(name) for name in names] or self.network.inlets.values():

@@ -154,7 +154,7 @@ class Stream:
             if core.try_accept(offer):
                 return
             try:
-                await self._until(lambda: core.has_room(offer))
+                await self._until(lambda: core.should_retry(offer))
             finally:
                 core.withdraw(offer)
         await self._until(self._is_over)
