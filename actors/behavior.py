@@ -78,6 +78,17 @@ class Behavior:
     def flush(self) -> None:
         """The input has ended. Become `busy` if anything is left to give."""
 
+    def export_state(self) -> dict[str, Any]:
+        """Between firings, the state of each of its nodes that has any, by node path.
+
+        A state is a dict of arrays, bytes and JSON values, in a layout that no back end decides.
+        A Memorize's is `{"held": tokens}`: the next `delay` tokens of `previous`, oldest first.
+        """
+        return {}
+
+    def load_state(self, states: dict[str, Any]) -> None:
+        """Take on states of the form that `export_state` gives. Nodes not named keep theirs."""
+
 
 class Mapping(Behavior):
     """One token from each input makes one token for each output."""

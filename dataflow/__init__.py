@@ -55,6 +55,7 @@ __all__ = [
 # Exports load on first use, so that the command starts without LLVM or ONNX.
 _SUBPACKAGES = ("flow", "ops", "signal")
 _HOMES = {
+    "GenericOperator": "graph.generic",
     "Graph": "graph.graph",
     "Program": "program",
     "StaticStream": "streams.static",
@@ -62,10 +63,14 @@ _HOMES = {
     "Supervisor": "program",
     "Value": "graph.value",
     "compile": "program",
+    "export_onnx": "onnx.export",
+    "load": "onnx.saved",
     "load_onnx": "onnx.load",
     "meta_operator": "graph.meta",
     "open_supervisor": "program",
     "operator": "flow.python",
+    "register_kernel": "graph.generic",
+    "save": "onnx.saved",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt export

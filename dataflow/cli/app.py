@@ -13,7 +13,12 @@ import click
 from dataflow.errors import DataflowError, DataflowWarning
 
 # Each is the `command` of the module with its name, which is imported only when it is used.
-_SUBCOMMANDS = {"run": "Run a model on audio or array files."}
+_SUBCOMMANDS = {
+    "run": "Run a model on audio, array or table files.",
+    "show": "Describe or draw a model.",
+    "replay": "Describe a recording, or replay it against a model.",
+    "bench": "Time a model on this machine.",
+}
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
 

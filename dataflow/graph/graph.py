@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from dataflow.errors import GraphError
+from dataflow.errors import GraphError, choices
 from dataflow.graph.names import Label, Scope, user_line
 from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.operator import Operator, as_token, as_value, constant
@@ -18,13 +18,20 @@ from dataflow.graph.value import Value
 
 INPUT = register(Operator("input", (), infer=lambda port, type: type))
 PARAMETER = register(Operator("parameter", (), infer=lambda port, type, default: type))
+LOOPS = ("trio", "asyncio")
 
 
 class Graph:
-    """An editable description of a computation over streams of tokens."""
+    """An editable description of a computation over streams of tokens.
 
-    def __init__(self, name: str = "graph") -> None:
+    `loop="asyncio"` declares that its async nodes await asyncio libraries, and `"trio"` trio's.
+    """
+
+    def __init__(self, name: str = "graph", *, loop: str | None = None) -> None:
+        if loop not in (None, *LOOPS):
+            raise GraphError(f"graph {name!r}: there is no loop {loop!r}; {choices(loop, LOOPS)}")
         self.name = name
+        self.loop = loop
         self._members = NodeSet(str(name))
         self._inputs: dict[str, Value] = {}
         self._parameters: dict[str, Value] = {}
@@ -84,7 +91,7 @@ class Graph:
 
     def copy(self) -> Graph:
         """A graph with the same ports and node paths, which shares no node with this one."""
-        twin = Graph(self.name)
+        twin = Graph(self.name, loop=self.loop)
         scopes: dict[Scope, Scope] = {}
         values: dict[Value, Value] = {}
         for node in self.nodes:

@@ -33,6 +33,8 @@ class Rates:
     """Input ports that set neither the pace nor the end, and whose spare tokens are ignored."""
     finite: bool = False
     """Whether it can end by itself, though its inputs go on."""
+    merging: bool = False
+    """Whether it goes on until all its inputs have ended, and not just one."""
 
 
 @attrs.frozen(eq=False)
