@@ -13,7 +13,7 @@ from dataflow.graph.names import Label, Scope, user_line
 from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.operator import Operator, as_token, as_value, constant
 from dataflow.graph.registry import register
-from dataflow.graph.types import TokenType, declare_type, type_of
+from dataflow.graph.types import TokenType, declare_count, declare_type, type_of
 from dataflow.graph.value import Value
 
 INPUT = register(Operator("input", (), infer=lambda port, type: type))
@@ -36,6 +36,8 @@ class Graph:
         self._inputs: dict[str, Value] = {}
         self._parameters: dict[str, Value] = {}
         self._outputs: dict[str, Value] = {}
+        self._input_rates: dict[str, int] = {}
+        self._output_rates: dict[str, int] = {}
 
     @property
     def inputs(self) -> Mapping[str, Value]:
@@ -50,15 +52,34 @@ class Graph:
         return MappingProxyType(self._outputs)
 
     @property
+    def input_rates(self) -> Mapping[str, int]:
+        """The `sample_rate` of each input that declares one."""
+        return MappingProxyType(self._input_rates)
+
+    @property
+    def output_rates(self) -> Mapping[str, int]:
+        """The `sample_rate` of each output that declares one."""
+        return MappingProxyType(self._output_rates)
+
+    @property
     def nodes(self) -> tuple[Node, ...]:
         return tuple(self._members.nodes)
 
     def input(
-        self, name: str, shape: Iterable[int | None] | int | None = None, dtype: Any = "float32"
+        self,
+        name: str,
+        shape: Iterable[int | None] | int | None = None,
+        dtype: Any = "float32",
+        *,
+        sample_rate: int | None = None,
     ) -> Value:
-        """Declare an input by the type of one token. A dimension of None varies."""
+        """Declare an input by the type of one token. A dimension of None varies.
+
+        `sample_rate` says that it takes audio at that many samples a second.
+        """
         self._check_unused("input", name, self._inputs, self._parameters)
         declared = declare_type(f"input {name!r}", shape, dtype)
+        self._input_rates.update(_declare_rate("input", name, sample_rate))
         self._inputs[name] = self._add_port(INPUT, name, declared)
         return self._inputs[name]
 
@@ -74,15 +95,17 @@ class Graph:
         """A producer of a private copy of `data`. Python's floats become float32."""
         return self.include(constant(data, dtype, name=name))
 
-    def output(self, name: str, value: Value) -> None:
-        """Deliver the tokens of `value` under `name`."""
+    def output(self, name: str, value: Value, *, sample_rate: int | None = None) -> None:
+        """Deliver the tokens of `value` under `name`. `sample_rate` says that they are audio."""
         self._check_unused("output", name, self._outputs)
         if value is None or isinstance(value, tuple):
             raise GraphError(
                 f"output {name!r} ({user_line()}): expected one value, got {value!r}; "
                 "give each of an operator's results its own output"
             )
+        rate = _declare_rate("output", name, sample_rate)
         self._outputs[name] = self.include(as_value(value))
+        self._output_rates.update(rate)
 
     def include(self, value: Value) -> Value:
         """Make `value` part of this graph, though it touches no input, parameter or output."""
@@ -104,6 +127,7 @@ class Graph:
         twin._inputs = {name: values[value] for name, value in self._inputs.items()}
         twin._parameters = {name: values[value] for name, value in self._parameters.items()}
         twin._outputs = {name: values[value] for name, value in self._outputs.items()}
+        twin._input_rates, twin._output_rates = dict(self._input_rates), dict(self._output_rates)
         return twin
 
     def _add_port(self, operator: Operator, name: str, type_: TokenType, **more: Any) -> Value:
@@ -124,6 +148,12 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {list(self._inputs)} -> {list(self._outputs)}>"
+
+
+def _declare_rate(kind: str, name: str, sample_rate: int | None) -> dict[str, int]:
+    if sample_rate is None:
+        return {}
+    return {name: declare_count(f"{kind} {name!r} ({user_line()}): sample_rate=", sample_rate)}
 
 
 def _copy_label(label: Label, scopes: dict[Scope, Scope]) -> Label:
