@@ -16,7 +16,8 @@ fault in the rule, and raises `ValueError`.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -28,6 +29,7 @@ from dataflow.kernels.instructions import (
     PREDICATES,
     Array,
     Buffer,
+    Check,
     DType,
     Gather,
     Instruction,
@@ -37,12 +39,17 @@ from dataflow.kernels.instructions import (
     Routine,
     State,
     Tensor,
+    Work,
     dense_strides,
     merge_axes,
     supports,
 )
+from dataflow.kernels.scanning import Scan
 
 __all__ = ["Builder", "Tensor", "supports"]
+
+Body: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+"""From the carried values and this round's slices, to the next carried values and the results."""
 
 _FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
 # These fix the order of sums, so they must never depend on the processor.
@@ -56,7 +63,10 @@ class Builder:
 
     def __init__(self) -> None:
         self.path = ""
-        self._instructions: list[Instruction] = []
+        self._instructions: list[Work] = []
+        self._checks: list[Check] = []
+        self._evidence: list[Tensor] = []
+        """For each check, whether each element passed, and each element's number."""
         self._known_zeros: dict[Buffer, Array] = {}
 
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
@@ -81,7 +91,7 @@ class Builder:
             return x
         if x.known is not None:
             return self.constant(x.known)
-        return self._copy(self.placeholder(x.shape, x.dtype), x)
+        return self._variable(x)
 
     def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
         """As `astype`. NaN, or a float out of an integer type's range, gives its least value."""
@@ -195,9 +205,13 @@ class Builder:
             inside.view_of(self._known_zeros[result.buffer])[...] = False
         return result
 
-    def take(self, x: Tensor, indices: ArrayLike, axis: int = 0) -> Tensor:
-        """As `numpy.take`, with indices that are known now. Negative ones count from the end."""
+    def take(self, x: Tensor, indices: Tensor | ArrayLike, axis: int = 0) -> Tensor:
+        """As `numpy.take`. Negative indices count from the end. Those in a tensor are checked."""
         axis = range(x.ndim)[axis]
+        if isinstance(indices, Tensor):
+            after = x.ndim - axis - 1
+            spread = x.moveaxis(axis, -1)[(*[slice(None)] * axis, *[None] * indices.ndim)]
+            return self._look_up(spread, indices[(..., *[None] * after)], axis)
         table = np.arange(x.shape[axis])[np.asarray(indices, INT64).reshape(-1)]
         runs = _runs(table)
         if runs:
@@ -210,6 +224,58 @@ class Builder:
             result = _laid_out_like([x], shape, x.dtype)
             taken = self._add(Gather(self.path, result, (source, spread)))
         return self.reshape(taken, (*x.shape[:axis], *np.shape(indices), *x.shape[axis + 1 :]))
+
+    def take_along_axis(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        """As `numpy.take_along_axis`. An index out of range fails the token."""
+        axis = range(x.ndim)[axis]
+        return self._look_up(x.moveaxis(axis, -1)[(*[slice(None)] * axis, None)], indices, axis)
+
+    def require(self, passed: Tensor, message: str, actual: Tensor) -> None:
+        """Fail the token unless all have `passed`. An integer of `actual` goes in for `{}`.
+
+        The routine runs on regardless, so what follows must be safe for any value.
+        """
+        if passed.size:
+            self._checks.append(Check(self.path, message))
+            self._evidence += passed, actual.broadcast_to(passed.shape)
+
+    def scan(
+        self,
+        body: Body,
+        carried: Sequence[Tensor],
+        sliced: Sequence[Tensor] = (),
+        count: int | None = None,
+        reverse: bool = False,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Loop over axis 0 of `sliced`. Give the last carried values, and each result's stack.
+
+        `body` is called once, writes with this builder, and may read any tensor from outside. With
+        `reverse` the last slice comes first, and each result stays at its slice's position.
+        """
+        counts = {x.shape[0] for x in sliced} | ({count} if count is not None else set())
+        if len(counts) != 1:
+            raise ValueError(f"expected one number of rounds, got {sorted(counts)}")
+        (rounds,), order = counts, slice(None, None, -1 if reverse else 1)
+        if rounds == 1:
+            fed, results = _checked(body, list(carried), [x[0] for x in sliced])
+            return fed, [x[None] for x in results]
+        loop, evidence = Scan(self.path, rounds), self._evidence
+        # A body cannot tell a constant's slices from any other data, so they are copied.
+        sources = [self._variable(x) if x.is_constant else x for x in sliced]
+        first, self._evidence = len(self._instructions), []
+        fed, results = _checked(
+            body, [loop.carry(x) for x in carried], [loop.slice(x[order]) for x in sources]
+        )
+        inside, kept = self._instructions[first:], [*results, *self._evidence]
+        del self._instructions[first:]
+        if rounds:
+            instructions, finals, stacks = loop.close(inside, fed, kept)
+            self._instructions += instructions
+            self._evidence = evidence + stacks[len(results) :]
+            return finals, [x[order] for x in stacks[: len(results)]]
+        self._evidence = evidence
+        del self._checks[len(evidence) // 2 :]
+        return list(carried), [self.constant(np.empty((0, *x.shape), x.dtype)) for x in results]
 
     def placeholder(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
         """A tensor to name in `finish` as an input, a parameter or a state's previous value."""
@@ -226,8 +292,44 @@ class Builder:
             if (state.fed.shape, state.fed.dtype) != (state.previous.shape, state.previous.dtype):
                 raise ValueError(f"a state that holds {state.previous} is fed {state.fed}")
         states = tuple(State(s.previous, self.contiguous(s.fed), s.delay) for s in states)
-        outputs = tuple(map(self.contiguous, outputs))
-        return Routine(tuple(inputs), tuple(parameters), states, outputs, tuple(self._instructions))
+        outputs = tuple(map(self.contiguous, [*outputs, *self._verdict()]))
+        instructions, checks = tuple(self._instructions), tuple(self._checks)
+        return Routine(tuple(inputs), tuple(parameters), states, outputs, instructions, checks)
+
+    def _verdict(self) -> list[Tensor]:
+        verdict = self.constant([0, 0], INT64)
+        for number in reversed(range(len(self._checks))):
+            passed, actual = self._evidence[2 * number : 2 * number + 2]
+            axes = range(passed.ndim)
+            offenders = self.map("select", passed, np.iinfo(INT64).min, self.cast(actual, INT64))
+            worst = self.reduce("max", offenders, axes)[None]
+            failure = self.concatenate([self.constant([number + 1], INT64), worst])
+            verdict = self.map("select", self.reduce("min", passed, axes), verdict, failure)
+        return [verdict] if self._checks else []
+
+    def _look_up(self, rows: Tensor, indices: Tensor, axis: int) -> Tensor:
+        """rows[..., index], broadcasting. A bad index reads element 0, and fails the token."""
+        size, indices = rows.shape[-1], self.cast(indices, INT64)
+        shape = np.broadcast_shapes(rows.shape[:-1], indices.shape)
+        valid = self.map(
+            "logical_and",
+            self.map("greater_equal", indices, -size),
+            self.map("less", indices, size),
+        )
+        self.require(
+            valid, f"index {{}} is out of bounds for axis {axis} with size {size}", indices
+        )
+        if rows.size == 0:
+            return self.constant(0, rows.dtype).broadcast_to(shape)
+        wrapped = self.map(
+            "select", self.map("less", indices, 0), self.map("add", indices, size), indices
+        )
+        offsets = self.map("multiply", self.map("select", valid, wrapped, 0), rows.strides[-1])
+        operands = rows[..., 0].broadcast_to(shape), offsets.broadcast_to(shape)
+        return self._add(Gather(self.path, self.placeholder(shape, rows.dtype), operands))
+
+    def _variable(self, x: Tensor) -> Tensor:
+        return self._copy(self.placeholder(x.shape, x.dtype), x)
 
     def _add(self, instruction: Instruction) -> Tensor:
         if instruction.result.size:
@@ -289,6 +391,16 @@ class Builder:
         for term in np.ndindex(left.shape[left.ndim - depth :]):
             total = self.map("multiply_add", left[(..., *term)], weights[(..., *term)], total)
         return total
+
+
+def _checked(
+    body: Body, carried: list[Tensor], slices: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    fed, results = body(list(carried), slices)
+    for old, new in zip(carried, fed, strict=True):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise ValueError(f"a loop that carries {old} is fed {new}")
+    return list(fed), list(results)
 
 
 def _held(dtype: DTypeLike) -> DType:

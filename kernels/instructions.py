@@ -2,15 +2,17 @@
 
 Data lives in flat buffers, and a tensor is a strided view of one. Each element of a buffer is
 written once, before any of the buffer is read, so instructions may run in any order that respects
-their operands. Nothing here knows of lanes, steps or processors.
+their operands. Only a `Repeat` writes an element again. Nothing here knows of lanes, steps or
+processors.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -190,6 +192,10 @@ class Instruction:
     result: Tensor
     operands: tuple[Tensor, ...]
 
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return (self.result,)
+
 
 @attrs.frozen(eq=False)
 class Map(Instruction):
@@ -222,6 +228,65 @@ class Product(Instruction):
     depth: int
 
 
+@attrs.frozen
+class Cursor:
+    """In round i, a buffer stands for `home` from element step * ((i + ahead) % period) on."""
+
+    home: Buffer
+    step: int
+    period: int
+    ahead: int = 0
+
+
+class _Access(Protocol):
+    @property
+    def operands(self) -> tuple[Tensor, ...]: ...
+
+    @property
+    def results(self) -> tuple[Tensor, ...]: ...
+
+
+_Inner = TypeVar("_Inner", bound=_Access, covariant=True)
+
+
+@attrs.frozen(eq=False)
+class Repeat(Generic[_Inner]):
+    """Runs `body` `count` times. What it writes, but not through a cursor, lasts for one round."""
+
+    path: str
+    count: int
+    body: tuple[_Inner, ...]
+    cursors: Mapping[Buffer, Cursor]
+
+    @functools.cached_property
+    def results(self) -> tuple[Tensor, ...]:
+        """The whole of each outer buffer that it writes."""
+        written = (view.buffer for each in self.body for view in each.results)
+        return self._outside(buffer for buffer in written if buffer in self.cursors)
+
+    @functools.cached_property
+    def operands(self) -> tuple[Tensor, ...]:
+        """The whole of each outer buffer that it reads."""
+        written = {view.buffer for each in self.body for view in each.results}
+        read = (view.buffer for each in self.body for view in each.operands)
+        return self._outside(buffer for buffer in read if buffer not in written)
+
+    def _outside(self, buffers: Iterable[Buffer]) -> tuple[Tensor, ...]:
+        homes = (self.cursors[each].home if each in self.cursors else each for each in buffers)
+        return tuple(Tensor.whole(home, [home.size]) for home in dict.fromkeys(homes))
+
+
+Work: TypeAlias = "Instruction | Repeat[Work]"
+
+
+@attrs.frozen
+class Check:
+    """What a failed run-time check says. The offending number takes the place of `{}`."""
+
+    path: str
+    message: str
+
+
 @attrs.frozen(eq=False)
 class State:
     """`previous` holds what `fed` held `delay` steps before."""
@@ -239,4 +304,7 @@ class Routine:
     parameters: tuple[Tensor, ...]
     states: tuple[State, ...]
     outputs: tuple[Tensor, ...]
-    instructions: tuple[Instruction, ...]
+    instructions: tuple[Work, ...]
+    checks: tuple[Check, ...] = ()
+    """If there are any, an extra last output holds the first that failed, counted from 1, or 0,
+    and then the offending number."""

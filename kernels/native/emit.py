@@ -14,7 +14,16 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from dataflow.kernels.instructions import BOOL, Array, Product, Routine, State, Tensor
+from dataflow.kernels.instructions import (
+    BOOL,
+    Array,
+    Buffer,
+    Product,
+    Repeat,
+    Routine,
+    State,
+    Tensor,
+)
 from dataflow.kernels.native.functions import Maths
 from dataflow.kernels.native.fusing import Step
 from dataflow.kernels.native.ir import Axis, Function, splat
@@ -51,6 +60,7 @@ class _Module:
         self._routine, self._layout, self._target = routine, layout, target
         self.pool = Pool()
         self._names: dict[tuple[str, str], str] = {}
+        self._cursors: dict[Buffer, str] = {}
         self._entry = Function()
         self._rows = self._entry.advance("%arena", layout.call.rows)
 
@@ -182,6 +192,9 @@ class _Module:
             self._entry.do(f"call void {name}(i64 {count}, ptr {rows}, ptr %constants)")
 
     def _call(self, caller: Function, step: Step) -> None:
+        if isinstance(step, Repeat):
+            self._repeat(caller, step)
+            return
         code, layout = Function(), self._layout
         if isinstance(step, Product):
             views = write_product(code, step, layout.row_bytes, layout.block_rows, self._target)
@@ -192,6 +205,20 @@ class _Module:
         pointers = ", ".join(f"ptr {self._address(caller, view, '%row')}" for view in views)
         caller.do(f"call void {name}(i64 %rows, {pointers})")
 
+    def _repeat(self, code: Function, repeat: Repeat[Step]) -> None:
+        used = {view.buffer for step in repeat.body for view in (*step.operands, *step.results)}
+        for round_ in code.loop(0, repeat.count):
+            for buffer, cursor in repeat.cursors.items():
+                if buffer in used:
+                    home = self._address(code, Tensor.whole(cursor.home, ()), "%row")
+                    place = code.integer("add", round_, cursor.ahead)
+                    if cursor.period < repeat.count + cursor.ahead:
+                        place = code.integer("urem", place, cursor.period)
+                    stride = cursor.step * buffer.dtype.itemsize
+                    self._cursors[buffer] = code.advance(home, place, stride)
+            for step in repeat.body:
+                self._call(code, step)
+
     def _define(self, parameters: str, code: Function) -> str:
         """A function's name. Steps that differ only in their addresses share one."""
         return self._names.setdefault((parameters, code.body), f"@f{len(self._names)}")
@@ -200,4 +227,6 @@ class _Module:
         within = view.offset * view.dtype.itemsize
         if view.is_constant:
             return code.advance("%constants", self.pool.offset(view.buffer) + within)
+        if view.buffer in self._cursors:
+            return code.advance(self._cursors[view.buffer], within)
         return code.advance(row, self._layout.offsets[view.buffer] + within)

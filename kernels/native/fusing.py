@@ -9,7 +9,7 @@ whenever the view's axes never carry from one of the result's axes into the next
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -21,8 +21,10 @@ from dataflow.kernels.instructions import (
     Map,
     Product,
     Reduce,
+    Repeat,
     Routine,
     Tensor,
+    Work,
     merge_axes,
 )
 
@@ -55,17 +57,31 @@ class Loop:
         read = [self.source, *(view for term in self.terms.values() for view in term.operands)]
         return tuple(view for view in dict.fromkeys(read) if view not in self.terms)
 
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return (self.result,)
 
-Step: TypeAlias = Loop | Product
+
+Step: TypeAlias = "Loop | Product | Repeat[Step]"
 
 
 def fuse(routine: Routine) -> list[Step]:
     """The steps that the routine's outputs and states need, in order."""
-    instructions = _forward_copies(routine.instructions)
-    stored = {view.buffer for view in (*routine.outputs, *(state.fed for state in routine.states))}
+    leaving = (*routine.outputs, *(state.fed for state in routine.states))
+    return _fuse(routine.instructions, (view.buffer for view in leaving))
+
+
+def _fuse(instructions: Sequence[Work], leaving: Iterable[Buffer]) -> list[Step]:
+    instructions, stored = _forward_copies(instructions), set(leaving)
     readers: dict[Buffer, dict[tuple[Loop, Tensor], None]] = {}
     steps: list[Step] = []
     for instruction in reversed(instructions):
+        if isinstance(instruction, Repeat):
+            if any(view.buffer in stored or view.buffer in readers for view in instruction.results):
+                body = tuple(_fuse(instruction.body, instruction.cursors))
+                steps.append(Repeat(instruction.path, instruction.count, body, instruction.cursors))
+                stored.update(view.buffer for view in (*steps[-1].operands, *steps[-1].results))
+            continue
         buffer = instruction.result.buffer
         if buffer not in stored and buffer not in readers:
             continue
@@ -114,7 +130,7 @@ def _inline(
     return uses
 
 
-def _forward_copies(instructions: Sequence[Instruction]) -> list[Instruction]:
+def _forward_copies(instructions: Sequence[Work]) -> list[Work]:
     copies: dict[Buffer, list[Map]] = {}
 
     def original(view: Tensor) -> Tensor:
@@ -123,17 +139,23 @@ def _forward_copies(instructions: Sequence[Instruction]) -> list[Instruction]:
                 return operands[0]
         return view
 
-    rewritten = []
+    rewritten: list[Work] = []
     for each in instructions:
-        if isinstance(each, Product):  # its right side was copied in order to be contiguous
+        if isinstance(each, Repeat):  # which may write over a copy
+            for view in each.results:
+                copies.pop(view.buffer, None)
+        elif isinstance(each, Product):  # its right side was copied in order to be contiguous
             each = attrs.evolve(each, operands=(original(each.operands[0]), each.operands[1]))
         elif not isinstance(each, Gather):  # which reads outside its view
             each = attrs.evolve(each, operands=tuple(map(original, each.operands)))
         rewritten.append(each)
-        is_cast = isinstance(each, Map) and each.function == "cast"
-        if isinstance(each, Map) and is_cast and each.result.dtype == each.operands[0].dtype:
+        if isinstance(each, Map) and _is_copy(each):
             copies.setdefault(each.result.buffer, []).append(each)
     return rewritten
+
+
+def _is_copy(map_: Map) -> bool:
+    return map_.function == "cast" and map_.result.dtype == map_.operands[0].dtype
 
 
 def _operands_seen_through(map_: Map, view: Tensor) -> tuple[Tensor, ...] | None:

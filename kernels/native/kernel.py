@@ -10,6 +10,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from dataflow.kernels.instructions import Array, Routine, Tensor
@@ -23,15 +24,25 @@ Tokens: TypeAlias = Sequence[Sequence[Array]]
 """One lane's tokens: for each port, one for each step."""
 
 
+@attrs.frozen
+class Fault:
+    """A run-time check that a token failed, at the node `path`."""
+
+    path: str
+    message: str
+
+
 class Lane:
     """One stream's parameters and states."""
 
-    __slots__ = ("_kernel", "_memory", "address")
+    __slots__ = ("_kernel", "_memory", "address", "fault")
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self._memory = aligned_bytes(kernel.layout.lane.size)
         self.address: int = self._memory.ctypes.data
+        self.fault: Fault | None = None
+        """Why the last call gave this lane fewer outputs than it had tokens, if it did."""
 
     @property
     def first_nan(self) -> int | None:
@@ -98,6 +109,8 @@ class Kernel:
         self.inputs, self.parameters = routine.inputs, routine.parameters
         self.states = [(state.previous, state.delay) for state in routine.states]
         self.most_steps = layout.call.capacity
+        self._checks = routine.checks
+        self.can_fault = bool(routine.checks)
         self.alarms = 0
         """How many calls have turned some lane's state to NaN."""
         self._desk = _Desk(layout.call, routine.inputs, routine.outputs)
@@ -116,7 +129,7 @@ class Kernel:
             result = staged[0, ...].copy()
             result.setflags(write=False)
             results.append([result])
-        return results
+        return self._until_fault(lane, results) if self.can_fault else results
 
     def run(self, lanes: Sequence[Lane], tokens: Sequence[Tokens]) -> list[list[list[Array]]]:
         """Each lane's outputs. If any token is refused, no lane has changed."""
@@ -136,7 +149,17 @@ class Kernel:
             outputs = self._call([lanes[number] for number in group], steps, columns)
             for place, number in enumerate(group):
                 results[number] = [each[place * steps : (place + 1) * steps] for each in outputs]
-        return results
+        return list(map(self._until_fault, lanes, results)) if self.can_fault else results
+
+    def _until_fault(self, lane: Lane, results: list[list[Array]]) -> list[list[Array]]:
+        *outputs, verdicts = results
+        lane.fault = None
+        for step, (number, actual) in enumerate(verdicts):
+            if number:
+                check = self._checks[number - 1]
+                lane.fault = Fault(check.path, check.message.replace("{}", str(actual)))
+                return [tokens[:step] for tokens in outputs]
+        return outputs
 
     def _gather(self, tokens: Sequence[Tokens], steps: int) -> list[list[Array]]:
         columns = []

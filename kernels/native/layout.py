@@ -7,11 +7,11 @@ Those before and after take all the rows of a block at once, whichever lane and 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
-from dataflow.kernels.instructions import Buffer, Product, Routine, Tensor
+from dataflow.kernels.instructions import Buffer, Product, Repeat, Routine, Tensor
 from dataflow.kernels.native.fusing import Step, fuse
 from dataflow.kernels.native.loops import loop_cost
 from dataflow.kernels.native.memory import plan_row, size_of, whole_lines
@@ -24,6 +24,7 @@ _STAGING_BYTES = 4 << 20
 _MOST_CALL_ROWS = 512
 _ELEMENT_COST = 3
 """An instruction on one element of a loop, in multiply-adds of a product."""
+_ROUND_COST = 100
 
 
 @attrs.frozen
@@ -71,11 +72,11 @@ def lay_out(routine: Routine) -> Layout:
     offsets, row_bytes = plan_row(
         [
             (*routine.inputs, *routine.parameters),
-            *map(_touched, before),
+            *_moments(before),
             [state.previous for state in routine.states],
-            *map(_touched, recurrent),
+            *_moments(recurrent),
             [state.fed for state in routine.states],
-            *map(_touched, after),
+            *_moments(after),
             routine.outputs,
         ]
     )
@@ -101,14 +102,14 @@ def _phases(routine: Routine, steps: Sequence[Step]) -> tuple[list[Step], list[S
     before, rest = [], []
     for step in steps:
         if any(view.buffer in stateful for view in step.operands):
-            stateful.add(step.result.buffer)
+            stateful.update(view.buffer for view in step.results)
             rest.append(step)
         else:
             before.append(step)
     needed = {state.fed.buffer for state in routine.states}
     recurrent, after = [], []
     for step in reversed(rest):
-        if step.result.buffer in needed:
+        if any(view.buffer in needed for view in step.results):
             needed.update(view.buffer for view in step.operands)
             recurrent.append(step)
         else:
@@ -116,11 +117,20 @@ def _phases(routine: Routine, steps: Sequence[Step]) -> tuple[list[Step], list[S
     return before, recurrent[::-1], after[::-1]
 
 
-def _touched(step: Step) -> tuple[Tensor, ...]:
-    return (step.result, *step.operands)
+def _moments(steps: Sequence[Step]) -> Iterator[Sequence[Tensor]]:
+    """What each step touches. All that a loop touches outside itself lives until its end."""
+    for step in steps:
+        touched = (*step.results, *step.operands)
+        yield touched
+        if isinstance(step, Repeat):
+            for views in _moments(step.body):
+                yield [view for view in views if view.buffer not in step.cursors]
+            yield touched
 
 
 def _cost(step: Step) -> int:
+    if isinstance(step, Repeat):
+        return step.count * sum(_ROUND_COST + _cost(each) for each in step.body)
     if isinstance(step, Product):
         return step.operands[0].size * max(step.result.shape[-1], 8)
     return _ELEMENT_COST * step.source.size * (1 + loop_cost(step))

@@ -93,6 +93,9 @@ class _Body:
         code, (source, table) = self.code, term.operands
         start, offsets = self._address(source, pointers), self._read(table, pointers)
         size, stride = source.dtype.itemsize, self.strides[self.places[source]]
+        if self.strides[self.places[table]] == 0:  # one offset serves the whole vector
+            first = code.advance(start, code.element(offsets, 0), size)
+            return code.load(first, source.dtype, self.width, stride)
         singles = []
         for lane in range(self.width):
             base = code.advance(start, lane * stride * size)

@@ -1,0 +1,28 @@
+"""Run what a function writes with a builder, as a kernel."""
+
+import numpy as np
+
+from dataflow.kernels.builder import Builder
+from dataflow.kernels.native.kernel import Kernel, Lane
+
+
+def routine_of(write, *arrays):
+    builder = Builder()
+    inputs = [builder.placeholder(array.shape, array.dtype) for array in arrays]
+    return builder.finish(inputs, write(builder, *inputs))
+
+
+def evaluate(write, *arrays, target=None):
+    """The outputs for one token, which must be the same alone as among other lanes and steps."""
+    kernel = Kernel(routine_of(write, *arrays), target)
+    alone = [token for (token,) in kernel.run_one(Lane(kernel), [[array] for array in arrays])]
+    steps = min(3, kernel.most_steps)
+    for lane in kernel.run([Lane(kernel) for _ in range(5)], [[[x] * steps for x in arrays]] * 5):
+        assert [[token.tobytes() for token in port] for port in lane] == [
+            [token.tobytes()] * steps for token in alone
+        ]
+    return alone
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(0, 0.5, shape).astype("float32")
