@@ -19,6 +19,7 @@ from dataflow.files.source import Source
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value
+from dataflow.program import compile
 
 _BLOCK_NUMBERS = 1 << 15
 
@@ -47,6 +48,14 @@ class Feed:
             return ops.reshape(flow.pop(blocks), self.shape)
         frames = signal.frame(blocks, size=self.framing.size, hop=self.framing.hop)
         return ops.reshape(frames, self.shape)
+
+    def tokens(self, blocks: Iterator[Array]) -> Iterator[Any]:
+        cutter = Graph("feed")
+        cutter.output("tokens", self.attach(cutter, "blocks"))
+        with compile(cutter, backend="numpy").open_static_stream() as stream:
+            for block in blocks:
+                yield from stream.step({"blocks": block})["tokens"]
+            yield from stream.finish()["tokens"]
 
     def read(self, source: Source) -> Iterator[Array]:
         for block in source.blocks(max(1, _BLOCK_NUMBERS // (self.row.size or 1))):

@@ -1,34 +1,38 @@
-"""The command's MODEL: an ONNX file, or a graph in a Python file."""
+"""The command's MODEL: an ONNX file, a saved graph, or a graph in a Python file."""
 
 from __future__ import annotations
 
 import ast
 import inspect
+import math
 import runpy
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
 
 import dataflow as df
-from dataflow.cli.feeds import Feed
 from dataflow.cli.options import ModelOptions
 from dataflow.errors import DataflowError, GraphError, InputError, choices
-from dataflow.graph.types import Array, TokenType
+from dataflow.graph.types import TokenType
 from dataflow.onnx.ports import likely_state
+
+Sizes: TypeAlias = tuple[int, ...]
 
 
 class OnnxModel:
-    """Its graph is built around the feeds, so the program takes their blocks."""
+    """Its graph is built for the shapes of the tokens that it will get."""
 
     takes_chunks = False
 
     def __init__(self, path: Path, options: ModelOptions) -> None:
         self.path = path
         self.parameters: dict[str, Any] = {}
+        self.input_rates: Mapping[str, int] = {}
+        self.output_rates: Mapping[str, int] = {}
         self._operator = df.load_onnx(
             path,
             state=options.state,
@@ -38,16 +42,21 @@ class OnnxModel:
         self.inputs = self._operator.inputs
         self.outputs = self._operator.outputs
 
-    def graph(self, feeds: Mapping[str, Feed]) -> df.Graph:
+    def graph(
+        self, shapes: Mapping[str, Sizes | None] | None = None, *, frame: int | None = None
+    ) -> df.Graph:
+        """One token for each step. An input not in `shapes` holds a frame, or is least in size."""
         graph = df.Graph(self.path.stem)
-        made = self._operator(*(feeds[port].attach(graph, port) for port in self.inputs))
+        given = shapes or {}
+        tokens = [
+            graph.input(name, given.get(name, _settled(port, frame)), port.dtype)
+            for name, port in self.inputs.items()
+        ]
+        made = self._operator(*tokens)
         results = made if isinstance(made, tuple) else (made,)
         for name, value in zip(self.outputs, results, strict=True):
             graph.output(name, value)
         return graph
-
-    def tokens(self, feed: Feed, blocks: Iterable[Array]) -> Iterable[Any]:
-        return blocks
 
     def remedy(self, unfed: Mapping[str, TokenType]) -> str:
         state = {name: output for output, name in likely_state(self.outputs, unfed).items()}
@@ -55,16 +64,17 @@ class OnnxModel:
         return f"try `{' '.join(guess)}`, or give an input a file with NAME=FILE"
 
 
-class PythonModel:
-    """Its graph has its own inputs, so each feed runs ahead of it as a small program."""
+class GraphModel:
+    """A graph that declares its own inputs and wires its own state."""
 
     takes_chunks = True
 
-    def __init__(self, path: Path, name: str, options: ModelOptions) -> None:
+    def __init__(self, path: Path, graph: df.Graph, options: ModelOptions) -> None:
         if options.state:
             raise InputError("--state is for ONNX models; a graph wires its own, so leave it out")
         self.path = path
-        self._graph = graph = _load_graph(path, name)
+        self._graph = graph
+        self.input_rates, self.output_rates = graph.input_rates, graph.output_rates
         self.outputs = {port: value.type for port, value in graph.outputs.items()}
         self.inputs = {port: value.type for port, value in graph.inputs.items()}
         for port, shape in options.shapes.items():
@@ -77,31 +87,45 @@ class PythonModel:
             for key, text in options.settings.items()
         }
 
-    def graph(self, feeds: Mapping[str, Feed]) -> df.Graph:
+    def graph(
+        self, shapes: Mapping[str, Sizes | None] | None = None, *, frame: int | None = None
+    ) -> df.Graph:
         return self._graph
-
-    def tokens(self, feed: Feed, blocks: Iterable[Array]) -> Iterator[Any]:
-        cutter = df.Graph("feed")
-        cutter.output("tokens", feed.attach(cutter, "blocks"))
-        with df.compile(cutter, backend="numpy").open_static_stream() as stream:
-            for block in blocks:
-                yield from stream.step({"blocks": block})["tokens"]
-            yield from stream.finish()["tokens"]
 
     def remedy(self, unfed: Mapping[str, TokenType]) -> str:
         return f"add `{' '.join(f'{port}=FILE' for port in unfed)}`"
 
 
-Model: TypeAlias = OnnxModel | PythonModel
+Model: TypeAlias = OnnxModel | GraphModel
 
 
 def open_model(argument: str, options: ModelOptions) -> Model:
     file, _, name = argument.rpartition(":")
     if file.endswith(".py"):
-        return PythonModel(Path(file), name, options)
+        return GraphModel(Path(file), _load_graph(Path(file), name), options)
     if argument.endswith(".py"):
         raise InputError(f"model {argument!r}: name a graph in it, as in {argument}:graph")
     return OnnxModel(Path(argument), options)
+
+
+def fit_shape(given: Sizes, port: TokenType) -> Sizes | None:
+    """The shape in which a frame or a row enters a port, if it can."""
+    if port.shape is None:
+        return given
+    size, least = math.prod(given), _least(port)
+    with_leading_axes = (*least[: max(0, len(least) - len(given))], *given)
+    for shape in (with_leading_axes, (*least[:-1], size), least):
+        if port.admits_shape(shape) and math.prod(shape) == size:
+            return shape
+    return None
+
+
+def _settled(port: TokenType, frame: int | None) -> Sizes:
+    return (None if frame is None else fit_shape((frame,), port)) or _least(port)
+
+
+def _least(port: TokenType) -> Sizes:
+    return tuple(1 if n is None else n for n in port.shape or ())
 
 
 def _look_up(option: str, kind: str, name: str, values: Mapping[str, df.Value]) -> df.Value:

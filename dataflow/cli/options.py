@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -90,3 +91,17 @@ backend = click.option(
     show_default=True,
     help="Run fused machine code, or one NumPy kernel for each node.",
 )
+frame = click.option(
+    "--frame", type=click.IntRange(min=1), metavar="N", help="Cut samples into frames of N."
+)
+
+
+def model(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options of `ModelOptions`, and pass them to the command as `model_options`."""
+
+    @functools.wraps(command)
+    def bundled(**given: Any) -> None:
+        fields = {name: given.pop(name) for name in attrs.fields_dict(ModelOptions)}
+        command(model_options=ModelOptions(**fields), **given)
+
+    return state(settings(shapes(bundled)))

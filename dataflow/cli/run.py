@@ -119,7 +119,7 @@ def _prepare(
 
     @functools.cache
     def compiled(*feeds: tuple[str, Feed]) -> df.Program:
-        return df.compile(model.graph(dict(feeds)), backend=backend)
+        return df.compile(model.graph({port: feed.shape for port, feed in feeds}), backend=backend)
 
     jobs = []
     for stream in streams:
@@ -132,7 +132,7 @@ def _prepare(
 
 def _execute(model: Model, job: _Job, scheduler: str, bar: Bar) -> list[Output]:
     inputs = {
-        port: model.tokens(feed, bar.counted(feed.read(job.sources[port])))
+        port: feed.tokens(bar.counted(feed.read(job.sources[port])))
         for port, feed in job.feeds.items()
     }
     try:
