@@ -71,10 +71,10 @@ class Scan:
     def _hoist(self, body: Sequence[Work]) -> tuple[list[Work], list[Work]]:
         stuck, moving = {view.buffer for view in self._initial}, set(self._cursors)
         for each in body:
-            read = {view.buffer for view in each.operands}
-            if not (read.isdisjoint(moving) and read.isdisjoint(stuck)):
+            touched = {view.buffer for view in (*each.operands, *each.results)}
+            if not (touched.isdisjoint(moving) and touched.isdisjoint(stuck)):
                 moving.update(_written([each]))
-                if not (read.isdisjoint(stuck) and self._can_widen(each)):
+                if not (touched.isdisjoint(stuck) and self._can_widen(each)):
                     stuck.update(_written([each]))
         self._inner = moving - stuck
         before: list[Work] = []

@@ -52,7 +52,7 @@ def random_body(b, scan, seed, outer, depth=0):
     return body
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 146])
 def test_a_loop_gives_the_values_of_its_body_written_out(seed):
     def write(scan, b, first, second, rows):
         body = random_body(b, scan, seed, first)
