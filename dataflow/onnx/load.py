@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from dataflow.graph.operator import CONSTANT, as_value
 from dataflow.graph.types import TokenType, type_of
 from dataflow.graph.value import Value
 from dataflow.onnx.model import Model
-from dataflow.onnx.ports import Wiring, likely_state, wire
+from dataflow.onnx.pairing import likely_state
+from dataflow.onnx.ports import Wiring, wire
 from dataflow.onnx.read import read_model
 from dataflow.onnx.translate import TRANSLATORS, node_name, translate_body
 from dataflow.ops.shape import along
@@ -27,26 +28,31 @@ from dataflow.ops.shape import along
 def load_onnx(
     path: str | os.PathLike[str],
     *,
-    state: Mapping[str, str] | None = None,
+    state: Mapping[str, str] | Literal["auto"] | None = None,
+    initial_state: Mapping[str, Any] | None = None,
     constants: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Iterable[int | None]] | None = None,
 ) -> OnnxOperator:
     """Read an ONNX model as a meta-operator with the model's ports, less those bound here.
 
-    `state` maps an output to the input that takes it on the next step, starting from zeros.
+    `state` maps an output to the input that takes it on the next step; `"auto"` finds the pairs.
+    A state starts as zeros, or as `initial_state` gives it by the input's name.
     `constants` fixes inputs to numbers or arrays. `shapes` settles dimensions that the file leaves
     open; in a state they are otherwise 1, or the size that the caller's values give their symbol.
     """
     if not isinstance(path, str | os.PathLike):
         raise GraphError(f"load_onnx ({user_line()}): expected a path, got {type(path).__name__}")
-    for keyword, given in (("state", state), ("constants", constants), ("shapes", shapes)):
+    by_port = {"constants": constants, "shapes": shapes, "initial_state": initial_state}
+    is_auto = isinstance(state, str) and state == "auto"
+    for keyword, given in {"state": None if is_auto else state, **by_port}.items():
         if not isinstance(given, Mapping | None):
-            raise GraphError(
-                f"load_onnx ({user_line()}): {keyword}= takes a dict by port name, got {given!r}"
-            )
+            forms = "a dict by port name" + (' or "auto"' if keyword == "state" else "")
+            raise GraphError(f"load_onnx ({user_line()}): {keyword}= takes {forms}, got {given!r}")
     model = read_model(os.fspath(path), TRANSLATORS)
     try:
-        return OnnxOperator(model, wire(model, state or {}, constants or {}, shapes or {}))
+        return OnnxOperator(
+            model, wire(model, state or {}, **{k: v or {} for k, v in by_port.items()})
+        )
     except GraphError as error:
         raise GraphError(f"model {model.path!r}: {error}") from None
 
@@ -67,6 +73,11 @@ class OnnxOperator:
     def outputs(self) -> Mapping[str, TokenType]:
         """The ports that a call returns, in order, as the file declares them."""
         return dict(self._wiring.outputs)
+
+    @property
+    def state(self) -> Mapping[str, str]:
+        """The outputs that feed inputs on the next step."""
+        return dict(self._wiring.state)
 
     def __call__(self, /, *operands: Any, name: str | None = None, **by_port: Any) -> Any:
         """Add the model's nodes. It returns one value, or a tuple in port order."""

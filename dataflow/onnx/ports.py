@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import numpy as np
@@ -12,6 +11,8 @@ import numpy as np
 from dataflow.errors import GraphError, choices
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type
 from dataflow.onnx.model import Model, Port
+from dataflow.onnx.pairing import find_state
+from dataflow.onnx.pairing import likely_state as likely_state
 
 
 @attrs.frozen(eq=False)
@@ -22,18 +23,23 @@ class Wiring:
     """Every input of the file, narrowed by `shapes`."""
     state: Mapping[str, str]
     constants: Mapping[str, Array]
+    starts: Mapping[str, Array]
+    """The states that do not start as zeros."""
     inputs: Mapping[str, TokenType]
     outputs: Mapping[str, TokenType]
 
     def initial_state(self, given: Mapping[str, TokenType]) -> dict[str, Array]:
-        """Zeros for each state input. An unknown size is 1 unless a `given` type settles it."""
+        """Each state's first array. An unknown size is 1 unless a `given` type settles it."""
         sizes = {
             symbol: size
             for name, type_ in given.items()
             for axis, symbol in self.ports[name].symbols.items()
             if (size := type_.dims[axis]) is not None
         }
-        return {name: _zeros(self.ports[name], sizes) for name in self.state.values()}
+        return {
+            name: self.starts[name] if name in self.starts else _zeros(self.ports[name], sizes)
+            for name in self.state.values()
+        }
 
 
 def _zeros(port: Port, sizes: Mapping[str, int]) -> Array:
@@ -44,29 +50,14 @@ def _zeros(port: Port, sizes: Mapping[str, int]) -> Array:
     return np.zeros(shape, port.type.dtype)
 
 
-def likely_state(
-    outputs: Mapping[str, TokenType], unwired: Mapping[str, TokenType]
-) -> dict[str, str]:
-    """Pair outputs with inputs of their type, the most alike in shape and name first."""
-
-    def likeness(pair: tuple[str, str]) -> float:
-        same_shape = outputs[pair[0]].shape == unwired[pair[1]].shape
-        return difflib.SequenceMatcher(None, *pair).ratio() + same_shape / 2
-
-    pairs = [
-        (out, name) for name in unwired for out in outputs if outputs[out].overlaps(unwired[name])
-    ]
-    state: dict[str, str] = {}
-    for output, name in sorted(pairs, key=likeness, reverse=True):
-        if output not in state and name not in state.values():
-            state[output] = name
-    return {output: state[output] for output in outputs if output in state}
-
-
 def wire(
-    model: Model, state: Mapping[str, str], constants: Mapping[str, Any], shapes: Mapping[str, Any]
+    model: Model,
+    state: Mapping[str, str] | Literal["auto"],
+    constants: Mapping[str, Any],
+    shapes: Mapping[str, Any],
+    initial_state: Mapping[str, Any],
 ) -> Wiring:
-    for what, names in (("constant", constants), ("shape", shapes)):
+    for what, names in (("constant", constants), ("shape", shapes), ("state", initial_state)):
         for name in names:
             if name not in model.inputs:
                 raise GraphError(
@@ -74,8 +65,21 @@ def wire(
                 )
     ports = {**model.inputs}
     ports.update({name: _narrowed(name, ports[name], shape) for name, shape in shapes.items()})
+    if isinstance(state, str):
+        free = {n: p.type for n, p in ports.items() if n not in {*constants, *model.body.weights}}
+        state = find_state({name: port.type for name, port in model.outputs.items()}, free)
+    for name in initial_state:
+        if name not in state.values():
+            raise GraphError(
+                f"initial_state {name!r}: that input is not a state; "
+                f"{choices(name, state.values())}, or bind it with constants="
+            )
+    defaults = {n: model.body.weights[n] for n in state.values() if n in model.body.weights}
+    starts = defaults | _arrays("initial_state", initial_state, ports)
+    for name, start in starts.items():
+        ports[name] = _narrowed(name, ports[name], start.shape)
     _check_state(state, ports, model.outputs, constants)
-    arrays = {name: _constant(name, data, ports[name].type) for name, data in constants.items()}
+    arrays = _arrays("constant", constants, ports)
     bound = {*state.values(), *constants, *model.body.weights}
     inputs = {name: port.type for name, port in ports.items() if name not in bound}
     outputs = {name: port.type for name, port in model.outputs.items() if name not in state}
@@ -84,7 +88,7 @@ def wire(
             f"state binds every output, {list(state)}, so it would give nothing; leave one out, "
             "or close its loop with flow.memorize"
         )
-    return Wiring(ports, dict(state), arrays, inputs, outputs)
+    return Wiring(ports, dict(state), arrays, starts, inputs, outputs)
 
 
 def _narrowed(name: str, port: Port, shape: Any) -> Port:
@@ -123,16 +127,21 @@ def _check_state(
         bound.add(name)
 
 
-def _constant(name: str, data: Any, port: TokenType) -> Array:
-    refusal = f"constant {name!r}: the input takes {port}, got"
+def _arrays(what: str, given: Mapping[str, Any], ports: Mapping[str, Port]) -> dict[str, Array]:
+    return {name: _array(f"{what} {name!r}", d, ports[name].type) for name, d in given.items()}
+
+
+def _array(where: str, data: Any, port: TokenType) -> Array:
+    """One number fills the port's shape, in which an open size is 1."""
+    refusal = f"{where}: the input takes {port}, got"
     try:
         given = np.asarray(data)
     except ValueError:
         given = np.asarray(None)
     if given.dtype.kind not in NUMERIC_KINDS:
         raise GraphError(f"{refusal} {data!r:.60}; give a number or an array of numbers")
-    if given.ndim == 0 and port.admits_shape(ones := (1,) * len(port.shape or ())):
-        given = given.reshape(ones)
+    if given.ndim == 0:
+        given = np.broadcast_to(given, [1 if size is None else size for size in port.shape or ()])
     if not port.admits_shape(given.shape):
         raise GraphError(f"{refusal} shape {given.shape}; give an array of the input's shape")
     with np.errstate(all="ignore"):

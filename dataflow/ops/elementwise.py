@@ -15,7 +15,7 @@ from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain_dtype
 from dataflow.kernels.builder import Builder, Tensor, supports
 from dataflow.kernels.numpy import activations
-from dataflow.ops import formulas
+from dataflow.ops import curves, formulas
 from dataflow.ops.formulas import Formula
 from dataflow.ops.rules import Operand, broadcast, checked_dtype, promoted, result_dtype
 
@@ -59,15 +59,12 @@ def _lowering(kernel: Callable[..., Any], formula: Formula | None = None) -> dic
 
 
 def _lower_power(builder: Builder, x: Tensor, exponent: Tensor) -> Tensor:
-    formula = formulas.power(exponent.known)
-    assert formula is not None
-    result = formula.write(builder, builder.cast(x, _working_dtype(np.power, [x, exponent])))
+    result = formulas.power(exponent.known).write(builder, *promoted(builder, x, exponent))
     return result.broadcast_to(np.broadcast_shapes(x.shape, exponent.shape))
 
 
 def _power_is_lowerable(node: Node) -> bool:
-    formula = formulas.power(node.inputs[1].known)
-    return formula is not None and supports(formula.needs, node.outputs[0].dtype)
+    return supports(formulas.power(node.inputs[1].known).needs, node.outputs[0].dtype)
 
 
 def _lower_where(builder: Builder, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -122,8 +119,13 @@ log = _unary(np.log)
 log10 = _unary(np.log10, formulas.LOG10)
 log1p = _unary(np.log1p, formulas.LOG1P)
 tanh = _unary(np.tanh)
-sin = _unary(np.sin)
-cos = _unary(np.cos)
+expm1 = _unary(np.expm1, formulas.curve(curves.expm1))
+sin = _unary(np.sin, formulas.curve(curves.sin))
+cos = _unary(np.cos, formulas.curve(curves.cos))
+arctan = _unary(np.arctan, formulas.curve(curves.arctan))
+erf = _unary(activations.erf, formulas.curve(curves.erf), doc="The error function.")
+rint = _unary(np.rint)
+trunc = _unary(np.trunc, formulas.rounding("trunc"))
 floor = _unary(np.floor, formulas.rounding("floor"))
 ceil = _unary(np.ceil, formulas.rounding("ceil"))
 sign = _unary(np.sign, formulas.SIGN)
@@ -146,6 +148,8 @@ logical_not = _unary(np.logical_not)
 bitwise_and = _binary(np.bitwise_and)
 bitwise_or = _binary(np.bitwise_or)
 bitwise_xor = _binary(np.bitwise_xor)
+left_shift = _binary(np.left_shift)
+right_shift = _binary(np.right_shift)
 invert = _unary(np.invert)
 
 WHERE = _define(np.where, ("condition", "x", "y"), lower=_lower_where)

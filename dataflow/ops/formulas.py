@@ -13,6 +13,8 @@ import numpy as np
 
 from dataflow.graph.types import Array
 from dataflow.kernels.builder import Builder, Tensor
+from dataflow.ops import curves
+from dataflow.ops.terms import Term
 
 _LARGEST_EXPONENT = 8
 """Each product rounds once, so higher powers would drift from NumPy's."""
@@ -34,6 +36,10 @@ def rounding(function: str) -> Formula:
     return Formula(
         "cast", lambda builder, x: builder.map(function, x) if x.dtype.kind == "f" else x
     )
+
+
+def curve(series: Callable[..., Term]) -> Formula:
+    return Formula("exp", lambda builder, *xs: series(*(Term(builder, x) for x in xs)).tensor)
 
 
 def _log1p(builder: Builder, x: Tensor) -> Tensor:
@@ -76,19 +82,21 @@ ISFINITE = Formula("subtract", _isfinite)
 CLIP = Formula("maximum", _clip)
 
 
-def power(exponents: Array | None) -> Formula | None:
-    """The formula of x alone for one constant exponent, if it is small and whole, or a root."""
-    if exponents is None or np.unique(exponents).size != 1:
-        return None
+def power(exponents: Array | None) -> Formula:
+    """The cheapest formula of x and its exponent, given the exponents if they are constant."""
+    if exponents is None or np.unique(exponents).size != 1 or not np.isfinite(exponents).all():
+        return curve(curves.power)
     exponent = float(exponents.flat[0])
-    if exponent == 0.5:
-        return direct("sqrt")
-    if not exponent.is_integer() or abs(exponent) > _LARGEST_EXPONENT:
-        return None
     count = abs(int(exponent))
+    if exponent == 0.5:
+        return Formula("sqrt", lambda builder, x, _: builder.map("sqrt", x))
+    if not exponent.is_integer():
+        return curve(curves.fractional_power)
+    if count > _LARGEST_EXPONENT:
+        return curve(curves.power)
     if exponent < 0:
-        return Formula("divide", lambda b, x: _whole_power(b, b.map("divide", 1, x), count))
-    return Formula("multiply", lambda builder, x: _whole_power(builder, x, count))
+        return Formula("divide", lambda b, x, _: _whole_power(b, b.map("divide", 1, x), count))
+    return Formula("multiply", lambda builder, x, _: _whole_power(builder, x, count))
 
 
 def _whole_power(builder: Builder, x: Tensor, count: int) -> Tensor:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
-from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
@@ -99,16 +98,9 @@ def _lower_getitem(
 
 
 def _lower_take(builder: Builder, x: Tensor, indices: Tensor, *, axis: int, **_: Any) -> Tensor:
-    assert indices.known is not None
-    return builder.take(x, indices.known, axis)
-
-
-def _indices_are_checked(node: Node) -> bool:
-    """Native code cannot raise, so it takes only indices that the shape rule found in range."""
-    return all(
-        indices.known is not None and extremes_of(indices) == node.attributes["extremes"]
-        for indices in node.inputs[1:]
-    )
+    table, size = indices.known, x.shape[axis]
+    is_safe = table is not None and ((-size <= table) & (table < size)).all()
+    return builder.take(x, table if table is not None and is_safe else indices, axis)
 
 
 GETITEM = register(
@@ -118,7 +110,6 @@ GETITEM = register(
         _infer_getitem,
         kernel=_getitem,
         lower=_lower_getitem,
-        lowerable=_indices_are_checked,
     )
 )
 
@@ -143,7 +134,6 @@ TAKE = register(
         _infer_take,
         kernel=_take,
         lower=_lower_take,
-        lowerable=_indices_are_checked,
     )
 )
 

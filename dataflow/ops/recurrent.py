@@ -1,59 +1,94 @@
-"""Recurrent layers that run over a sequence inside one token."""
+"""Recurrent layers that run over a sequence inside one token. `cells` has their formulas."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
 
 from dataflow.errors import GraphError
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
-from dataflow.graph.types import TokenType
+from dataflow.graph.types import Shape, TokenType
 from dataflow.graph.value import Value
 from dataflow.kernels.builder import Builder, Tensor, supports
-from dataflow.kernels.numpy import recurrent
-from dataflow.ops.rules import Operand, common_size
+from dataflow.kernels.numpy.activations import sigmoid
+from dataflow.ops import cells
+from dataflow.ops.rules import Operand, common_size, listed
+from dataflow.ops.terms import Term
 
-_MOST_UNROLLED_STEPS = 32
+_MOST_UNROLLED_STEPS = 128
 """Code, and the time to compile it, grow with the steps. Longer sequences stay in NumPy."""
 
-_PORTS = ("x", "w", "r", "bias", "h", "c")
-_RANKS = (3, 2, 2, 1, 2, 2)
-_LAYOUT = "give x[T, B, I], w[4H, I], r[4H, H], bias[4H], h[B, H] and c[B, H], of one float dtype"
+_ON_ARRAYS = cells.Activations(sigmoid, np.tanh, np.tanh)
+_ON_TERMS = cells.Activations(
+    lambda x: x.map("sigmoid"), lambda x: x.map("tanh"), lambda x: x.map("tanh")
+)
 
 
-def _infer(*types: TokenType) -> tuple[TokenType, ...]:
-    for port, type_, rank in zip(_PORTS, types, _RANKS, strict=True):
-        if len(type_.dims) != rank or type_.dtype.kind != "f":
-            raise GraphError(f"expected floats of rank {rank} for {port}, got {type_}; {_LAYOUT}")
-    x, w, r, _, h, c = (type_.dims for type_ in types)
-    batch, width = common_size(x[1], h[0], c[0]), common_size(w[1], x[2])
-    hidden = common_size(r[1], h[1], c[1])
-    gates = None if hidden is None else 4 * hidden
-    state = (batch, hidden)
-    shapes = [(x[0], batch, width), (gates, width), (gates, hidden), (gates,), state, state]
-    dtype = types[0].dtype
-    for port, type_, shape in zip(_PORTS, types, shapes, strict=True):
-        if not type_.overlaps(expected := TokenType(shape, dtype)):
-            raise GraphError(f"expected {expected} for {port}, got {type_}; {_LAYOUT}")
-    return TokenType((x[0], *state), dtype), TokenType(state, dtype), TokenType(state, dtype)
+@attrs.frozen
+class _Layer:
+    """Its ports are x, w, r and bias, then its `vectors`, then its `state`."""
 
+    step: Callable[..., tuple[Any, ...]]
+    gates: int
+    vectors: tuple[str, ...]
+    state: tuple[str, ...]
 
-def _lower(
-    builder: Builder, x: Tensor, w: Tensor, r: Tensor, bias: Tensor, h: Tensor, c: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    from_inputs = builder.map("add", builder.matmul(x, w.transpose()), bias)
-    every_h = [h[None][:0]]  # gives the shape when there are no steps
-    for step in range(x.shape[0]):
-        gates = builder.map("add", from_inputs[step], builder.matmul(h, r.transpose()))
-        h, c = _advance(builder, builder.reshape(gates, (h.shape[0], 4, h.shape[1])), c)
-        every_h.append(h[None])
-    return builder.concatenate(every_h), h, c
+    @property
+    def layout(self) -> dict[str, tuple[str, ...]]:
+        """The axes of each port, by the letters that messages use."""
+        rows = f"{self.gates}H"
+        common = {"x": ("T", "B", "I"), "w": (rows, "I"), "r": (rows, "H"), "bias": (rows,)}
+        return common | dict.fromkeys(self.vectors, ("H",)) | dict.fromkeys(self.state, ("B", "H"))
 
+    def infer(self, *types: TokenType, **_: Any) -> tuple[TokenType, ...]:
+        ports = list(zip(self.layout, self.layout.values(), types, strict=True))
+        remedy = "give " + listed([f"{port}[{', '.join(axes)}]" for port, axes, _ in ports])
+        remedy += ", of one float dtype"
+        sizes: dict[str, int | None] = {}
+        for port, axes, type_ in ports:
+            if len(type_.dims) != len(axes) or type_.dtype.kind != "f":
+                raise GraphError(
+                    f"expected floats of rank {len(axes)} for {port}, got {type_}; {remedy}"
+                )
+        for _, axes, type_ in (*ports[1:4], ports[0], *ports[4:]):
+            sizes |= {
+                a: common_size(sizes.get(a), n) for a, n in zip(axes, type_.dims, strict=True)
+            }
+        sizes[f"{self.gates}H"] = sizes["H"] and self.gates * sizes["H"]
 
-def _advance(builder: Builder, gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-    enter, output, forget = (builder.map("sigmoid", gates[:, gate]) for gate in range(3))
-    entering = builder.map("multiply", enter, builder.map("tanh", gates[:, 3]))
-    c = builder.map("multiply_add", forget, c, entering)
-    return builder.map("multiply", output, builder.map("tanh", c)), c
+        def typed(axes: Sequence[str]) -> TokenType:
+            shape: Shape = tuple(sizes[axis] for axis in axes)
+            return TokenType(shape, types[0].dtype)
+
+        for port, axes, type_ in ports:
+            if not type_.overlaps(typed(axes)):
+                raise GraphError(f"expected {typed(axes)} for {port}, got {type_}; {remedy}")
+        return typed("TBH"), *(typed("BH") for _ in self.state)
+
+    def sweep(
+        self, activations: cells.Activations, operands: Sequence[Any], options: dict[str, Any]
+    ) -> tuple[list[Any], Sequence[Any]]:
+        """Every h, after an empty slice that gives their shape, and the last state."""
+        x, w, r, bias, *rest = operands
+        vectors, state = rest[: len(self.vectors)], tuple(rest[len(self.vectors) :])
+        projected, every_h = x @ w.T + bias, [state[0][None][:0]]
+        for step in range(x.shape[0]):
+            state = self.step(activations, projected[step], r, *vectors, *state, **options)
+            every_h.append(state[0][None])
+        return every_h, state
+
+    def kernel(self, *operands: Any, **options: Any) -> tuple[Any, ...]:
+        every_h, state = self.sweep(_ON_ARRAYS, [*map(np.asarray, operands)], options)
+        return np.concatenate(every_h), *state
+
+    def lower(self, builder: Builder, *operands: Tensor, **options: Any) -> tuple[Tensor, ...]:
+        every_h, state = self.sweep(_ON_TERMS, [Term(builder, x) for x in operands], options)
+        return builder.concatenate([h.tensor for h in every_h]), *(each.tensor for each in state)
 
 
 def _lowerable(node: Node) -> bool:
@@ -61,32 +96,37 @@ def _lowerable(node: Node) -> bool:
     return supports("tanh", x.dtype) and (x.shape[0] or 0) <= _MOST_UNROLLED_STEPS
 
 
-LSTM_SEQUENCE = register(
-    Operator(
-        "lstm_sequence",
-        _PORTS,
-        _infer,
-        outputs=("y", "h", "c"),
-        kernel=recurrent.lstm_sequence,
-        lower=_lower,
-        lowerable=_lowerable,
+def _define(name: str, layer: _Layer) -> Operator:
+    return register(
+        Operator(
+            name,
+            tuple(layer.layout),
+            layer.infer,
+            outputs=("y", *layer.state),
+            kernel=layer.kernel,
+            lower=layer.lower,
+            lowerable=_lowerable,
+        )
     )
-)
 
 
-def lstm_sequence(
-    x: Operand,
-    w: Operand,
-    r: Operand,
-    bias: Operand,
-    h: Operand,
-    c: Operand,
-    *,
-    name: str | None = None,
-) -> tuple[Value, Value, Value]:
-    """Run an LSTM forwards over `x[T, B, I]`, giving every h, the last h and the last c.
+RNN_SEQUENCE = _define("rnn_sequence", _Layer(cells.rnn_step, 1, (), ("h",)))
+GRU_SEQUENCE = _define("gru_sequence", _Layer(cells.gru_step, 3, ("candidate_bias",), ("h",)))
+LSTM_SEQUENCE = _define("lstm_sequence", _Layer(cells.lstm_step, 4, (), ("h", "c")))
 
-    `w[4H, I]`, `r[4H, H]` and `bias[4H]` hold the input, output, forget and cell gates, in order.
-    """
-    y, last_h, last_c = LSTM_SEQUENCE.apply((x, w, r, bias, h, c), {}, name).outputs
-    return y, last_h, last_c
+
+def rnn_sequence(*operands: Operand, name: str | None = None) -> tuple[Value, ...]:
+    """From `x[T, B, I]`, w, r, bias and h to every h and the last h of a tanh RNN."""
+    return RNN_SEQUENCE.apply(operands, {}, name).outputs
+
+
+def gru_sequence(
+    *operands: Operand, linear_before_reset: bool, name: str | None = None
+) -> tuple[Value, ...]:
+    """From `x[T, B, I]`, w, r, bias, candidate_bias and h to every h and the last h of a GRU."""
+    return GRU_SEQUENCE.apply(operands, {"linear_before_reset": linear_before_reset}, name).outputs
+
+
+def lstm_sequence(*operands: Operand, name: str | None = None) -> tuple[Value, ...]:
+    """From `x[T, B, I]`, w, r, bias, h and c to every h, the last h and the last c of an LSTM."""
+    return LSTM_SEQUENCE.apply(operands, {}, name).outputs

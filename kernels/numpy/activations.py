@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ def relu(x: ArrayLike) -> Any:
 
 def sigmoid(x: ArrayLike) -> Any:
     return 1 / (1 + np.exp(-_floating(x)))
+
+
+def erf(x: ArrayLike) -> Any:
+    array = _floating(x)
+    return np.fromiter(map(math.erf, array.flat), array.dtype, array.size).reshape(array.shape)
 
 
 def softmax(x: ArrayLike, axis: int | tuple[int, ...] | None) -> Any:

@@ -25,7 +25,8 @@ ARITHMETIC = "add subtract multiply divide"
 ORDER = "maximum minimum equal not_equal less less_equal greater greater_equal"
 LOGIC, BITWISE = "logical_and logical_or logical_xor", "bitwise_and bitwise_or bitwise_xor"
 EXACT = "negative positive abs absolute square sqrt floor ceil sign relu isnan isfinite"
-CURVES = "exp log log10 log1p tanh sigmoid"
+CURVES = "exp expm1 log log10 log1p tanh sigmoid arctan erf"
+FOURIER = [("rfft", ""), ("irfft", ", 2"), ("fft", ", 2"), ("ifft", ", 2")]
 FOLDS = "sum prod mean max min any all argmax argmin"
 
 NATIVE = {
@@ -33,7 +34,7 @@ NATIVE = {
         *each(UNARY, EXACT, NUMBERS),
         *each(UNARY, "identity logical_not zeros_like ones_like shape size", ALL),
         *each(UNARY, "invert", BITS),
-        *each(UNARY, "reciprocal", FLOATS),
+        *each(UNARY, "reciprocal rint trunc", FLOATS),
     ],
     "unary edges": [*each(EDGES, f"{EXACT} logical_not", NUMBERS), *each(EDGES, "reciprocal")],
     "curves": [
@@ -42,7 +43,8 @@ NATIVE = {
         *each("ops.{f}({x}())", CURVES),
         *each("ops.{f}({x}(3, 67)[:, ::-2] * 10)", CURVES),
         # Relative accuracy near zero, which an absolute tolerance would hide.
-        *each("ops.{f}({x}(37) * 1e-6) * 1e6", "tanh log1p"),
+        *each("ops.{f}({x}(37) * 1e-6) * 1e6", "tanh log1p expm1 sin arctan erf"),
+        *(f"ops.{f}(f32(99) * {scale})" for f in ("sin", "cos") for scale in (1, 10, 1e5, 1e12)),
         *each("ops.{f}({x}(37) - 40) * 1e18", "exp sigmoid"),
     ],
     "binary": [
@@ -85,7 +87,8 @@ NATIVE = {
         *each("ops.{f}(b(3, 1), {x}(19), {x}(3, 19))", "where", ALL),
         *each("ops.{f}({x}(19), -1, 2)", "clip", NUMBERS),
         *(f"f32(19) ** {n}" for n in (0, 1, 2, 3, 8, -1, -2, 0.5)),
-        *(f"edges() ** {n}" for n in (0, 2, 3, -1, 0.5)),
+        *(f"edges() ** {n}" for n in (0, 2, 3, -1, 0.5, 0.3, -0.7, 9, 10)),
+        "edges()[:, None] ** edges(), 2 ** f32(19), f32(19) ** f32(19)",
         *lines("""
             ops.where(f32(19) > 0, f32(19), 0)
             ops.where(edges(), 1, i32())
@@ -167,6 +170,7 @@ NATIVE = {
         ),
         *each("ops.{f}({x}(3, 19), np.arange(37) ** 2 % 19, 1)", "take", ALL),
         "f32()[None], f32()[...]",
+        "f32(7, 3)[ops.clip(i64(4), -7, 6)], ops.take(f32(3, 7), ops.clip(i32(), -7, 6), 1)",
         "ops.take(f32(3, 5), [14, -1, 0]), ops.take(f32(3, 5), 1, 0)",
         "ops.take(f32(19, 3)[::-1], np.arange(19) ** 2 % 19, 0)",
     ],
@@ -245,6 +249,15 @@ NATIVE = {
         ops.conv(f32(1, 2, 5, 5), f32(3, 2, 5, 5))
         ops.conv(f32(1, 2, 3, 4, 5), w(3, 2, 2, 2, 2), strides=[1, 2, 1])
     """),
+    "fourier": [
+        *(
+            f"ops.{f}(f32(2, {n}{pair}) / 9)"
+            for n in (2, 7, 64, 67, 130, 320, 512)
+            for f, pair in FOURIER
+        ),
+        *(f"ops.{f}(f64(50{pair}), {n})" for n in (1, 9, 135, 256) for f, pair in FOURIER),
+        "ops.rfft(f32(8192) / 99)",
+    ],
     "lstm": lines("""
         lstm_sequence(f32(3, 2, 5), w(28, 5), w(28, 7), w(28), f32(2, 7), f32(2, 7))
         lstm_sequence(f32(1, 1, 3), f32(8, 3), f32(8, 2), f32(8), w(1, 2), w(1, 2))
@@ -258,6 +271,7 @@ FALLBACK = {
         *each(UNARY, f"{CURVES} softmax", "i32 f64"),
         *each(UNARY, "absolute square sqrt relu isnan isfinite", "b"),
         *each(BINARY, "floor_divide remainder", NUMBERS),
+        *each("ops.{f}({x}(19), abs({x}(19)))", "left_shift right_shift", INTS),
         *each(BINARY, "add multiply", "b"),
         *each(BINARY, "power", FLOATS),
     ],

@@ -3,6 +3,7 @@
 import types
 
 import numpy as np
+import scipy.special
 
 from dataflow import ops
 
@@ -46,7 +47,17 @@ def lstm_sequence(x, w, r, bias, h, c):
     return every_h, h, c
 
 
+def on_pairs(transform):
+    def function(x, n=None):
+        y = transform(x if transform is np.fft.rfft else x[..., 0] + 1j * x[..., 1], n)
+        return (y if transform is np.fft.irfft else np.stack([y.real, y.imag], -1)).astype(x.dtype)
+
+    return function
+
+
 _OWN = {
+    **{name: on_pairs(getattr(np.fft, name)) for name in ("fft", "ifft", "rfft", "irfft")},
+    "erf": lambda x: scipy.special.erf(x).astype(np.exp(x * 0).dtype),
     "astype": lambda x, dtype: x.astype(dtype),
     "clip": lambda x, min=None, max=None: x if min is max is None else np.clip(x, min, max),
     "conv": conv,

@@ -96,7 +96,7 @@ def test_the_message_names_the_node_and_the_line():
         (bool, "ops.where"),
         (list, "flow.pop"),
         (np.fft.rfft, "@df.operator"),
-        (np.arctan, "@df.operator"),
+        (np.arcsinh, "@df.operator"),
         (lambda x: x.__setitem__(0, 1), "tokens never change"),
     ],
 )

@@ -3,12 +3,16 @@
 from dataflow.onnx.translate import (  # noqa: F401
     activations,
     control,
+    convolution,
     elementwise,
     indexing,
     linear,
     recurrent,
     reductions,
+    scatter,
+    sequences,
     shape,
+    spectra,
 )
 from dataflow.onnx.translate.registry import TRANSLATORS
 from dataflow.onnx.translate.walk import node_name, translate_body

@@ -12,7 +12,7 @@ from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import integers, size_of, translates, unsupported
-from dataflow.ops.recurrent import lstm_sequence
+from dataflow.ops.recurrent import gru_sequence, lstm_sequence
 
 _RUNS_BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 _LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
@@ -81,3 +81,39 @@ def _initial(state: Value | None, x: Value, passes: int, hidden: int, layout: in
 
 def _swap_leading(x: Value) -> Value:
     return ops.transpose(x, (1, 0, 2))
+
+
+@translates("GRU")
+def _gru(
+    node: OnnxNode,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: None = None,
+    h: Value | None = None,
+    *,
+    direction: str,
+    linear_before_reset: int,
+    hidden_size: int | None = None,
+) -> Sequence[Value]:
+    passes, hidden = _passes(direction, r, hidden_size), size_of(r, -1)
+    if lengths is not None:
+        raise unsupported("sequence_lens")
+    h = _initial(h, x, len(passes), hidden, 0)
+    b = constant(np.zeros((len(passes), 6 * hidden), x.dtype)) if b is None else b
+    runs = []
+    for i, backwards in enumerate(passes):
+        bias = b[i, : 3 * hidden] + ops.pad(b[i, 3 * hidden : 5 * hidden], (0, hidden))
+        y, last = gru_sequence(
+            ops.flip(x, 0) if backwards else x,
+            w[i],
+            r[i],
+            bias,
+            b[i, 5 * hidden :],
+            h[i],
+            linear_before_reset=bool(linear_before_reset),
+        )
+        runs.append((ops.flip(y, 0) if backwards else y, last))
+    ys, hs = zip(*runs, strict=True)
+    return ops.stack(ys, 1), ops.stack(hs)

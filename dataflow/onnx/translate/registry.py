@@ -1,4 +1,4 @@
-"""Translators by operator name.
+"""Translators by operator name, and what they share.
 
 A translator takes the file's node, its inputs by position (None where one is left out) and its
 attributes by keyword, and returns a value or a sequence of them. Many attributes became inputs in
@@ -8,23 +8,44 @@ does not name is refused, unless it has its default.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.types import Array
 from dataflow.graph.value import Value
+from dataflow.onnx.translate.folding import fold
 
-Translator: TypeAlias = Callable[..., Value | Sequence[Value]]
+
+@attrs.frozen(eq=False)
+class Tensors:
+    """An ONNX sequence. It exists only during import, so its length is known."""
+
+    items: tuple[Value, ...]
+
+
+Operand: TypeAlias = Value | Tensors
+Translator: TypeAlias = Callable[..., Operand | Sequence[Operand]]
 Integers: TypeAlias = Value | Sequence[int]
 """An input in some opsets and an attribute in others."""
 
 TRANSLATORS: dict[str, Translator] = {}
 
 _T = TypeVar("_T", bound=Translator)
+
+
+class Undecided(GraphError):
+    """A translator needs data or a size that only the tokens have. `value` has the data."""
+
+    def __init__(self, message: str, value: Value | None = None) -> None:
+        super().__init__(message)
+        self.value = value
 
 
 def translates(*operators: str) -> Callable[[_T], _T]:
@@ -36,20 +57,24 @@ def translates(*operators: str) -> Callable[[_T], _T]:
 
 
 def known(what: str, operand: Any) -> Array:
-    """The array behind an attribute, or behind an input that must not depend on any token."""
-    if not isinstance(operand, Value):
-        return np.asarray(operand)
-    if operand.known is None:
-        raise GraphError(
+    """The array behind an attribute, or behind an input that does not depend on any token."""
+    array = fold(operand) if isinstance(operand, Value) else np.asarray(operand)
+    if array is None:
+        raise Undecided(
             f"its {what} must be known when the graph is built, but it depends on the tokens; "
             "bind the input that decides it with constants= or --set, or give the model "
-            "inputs of fixed shape"
+            "inputs of fixed shape",
+            operand,
         )
-    return operand.known
+    return array
 
 
 def integers(what: str, operand: Integers) -> list[int]:
     return [int(each) for each in known(what, operand).flat]
+
+
+def integer(what: str, operand: Value | int) -> int:
+    return int(known(what, operand).item())
 
 
 def axis_of(x: Value, axis: int) -> int:
@@ -61,15 +86,51 @@ def axis_of(x: Value, axis: int) -> int:
 def size_of(x: Value, axis: int) -> int:
     size = x.shape[axis]
     if size is None:
-        raise GraphError(
+        raise Undecided(
             f"it needs the size of axis {axis} of {x.type}; give the model inputs of fixed shape"
         )
     return size
+
+
+def sizes_of(x: Value, axes: Iterable[int] | None = None) -> list[int]:
+    return [size_of(x, axis) for axis in (range(x.ndim) if axes is None else axes)]
+
+
+def regrouped(x: Value, start: int, stop: int, *sizes: int) -> Value:
+    """`x` with the axes from `start` to `stop` reshaped. One axis among the others may vary."""
+    whole = math.prod(sizes_of(x, range(start, stop)))
+    stated = math.prod(size for size in sizes if size != -1)
+    middle = [whole // max(stated, 1) if size == -1 else size for size in sizes]
+    if x.shape.count(None) > 1:
+        sizes_of(x)
+    shape = [*x.shape[:start], *middle, *x.shape[stop:]]
+    return ops.reshape(x, [-1 if size is None else size for size in shape])
+
+
+def moved(x: Value, source: int, destination: int) -> Value:
+    """As `numpy.moveaxis`."""
+    order = list(range(x.ndim))
+    order.insert(axis_of(x, destination), order.pop(axis_of(x, source)))
+    return x if order == sorted(order) else ops.transpose(x, order)
+
+
+def sliced(x: Value, axis: int, index: int | slice) -> Value:
+    return x[(*[slice(None)] * axis_of(x, axis), index)]
+
+
+def along_axis(vector: Any, axis: int, rank: int) -> Any:
+    """A vector, as a value or an array, shaped to broadcast along one axis of `rank`."""
+    return vector.reshape((-1, *[1] * (rank - 1 - axis % rank)))
 
 
 def unsupported(what: str) -> GraphError:
     return GraphError(f"{what} is not supported; export the model without it")
 
 
-def cast(x: Value, dtype: np.dtype[Any]) -> Value:
+def cast(x: Value, dtype: DTypeLike) -> Value:
     return x if x.dtype == dtype else ops.astype(x, dtype)
+
+
+def widened(x: Value) -> Value:
+    """float16 as float32, in which sums neither overflow nor lose their small terms."""
+    return cast(x, np.float32) if x.dtype == np.float16 else x

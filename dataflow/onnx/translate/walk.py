@@ -16,7 +16,7 @@ from dataflow.graph.operator import as_value
 from dataflow.graph.types import Array
 from dataflow.graph.value import Value
 from dataflow.onnx.model import Body, OnnxNode
-from dataflow.onnx.translate.registry import TRANSLATORS, Translator, unsupported
+from dataflow.onnx.translate.registry import TRANSLATORS, Tensors, Translator, unsupported
 
 Names: TypeAlias = dict[str, Value | Array]
 """What a body can read. A weight stays an array until a node first uses it."""
@@ -51,8 +51,9 @@ def translate_body(body: Body, names: Names) -> list[Value]:
 
 
 def _value(names: Names, name: str) -> Value:
-    value = names[name] = as_value(names[name])
-    return value
+    if isinstance(names[name], np.ndarray):
+        names[name] = as_value(names[name])
+    return names[name]
 
 
 def _translate(node: OnnxNode, names: Names) -> dict[str, Value]:
@@ -64,7 +65,7 @@ def _translate(node: OnnxNode, names: Names) -> dict[str, Value]:
         for name, attribute in _covered_attributes(node, translator).items()
     }
     made = translator(node, *inputs, **attributes)
-    results = [made] if isinstance(made, Value) else made
+    results = [made] if isinstance(made, Value | Tensors) else made
     if extra := list(filter(None, node.outputs[len(results) :])):
         raise unsupported(f"its output {extra[0]!r}")
     return {name: value for name, value in zip(node.outputs, results, strict=False) if name}
@@ -99,7 +100,7 @@ def _check_dtypes(schema: onnx.defs.OpSchema, inputs: Sequence[Value | None]) ->
     ports = schema.inputs
     settled: dict[str, np.dtype[Any]] = {}
     for index, value in enumerate(inputs):
-        if value is None:
+        if not isinstance(value, Value):
             continue
         port = ports[min(index, len(ports) - 1)]
         expected = settled.setdefault(port.type_str, value.dtype)

@@ -1,0 +1,163 @@
+"""Operators that read or write elements at positions that a tensor lists."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from dataflow import ops
+from dataflow.errors import GraphError
+from dataflow.graph.operator import constant
+from dataflow.graph.types import Array
+from dataflow.graph.value import Value
+from dataflow.onnx.model import OnnxNode
+from dataflow.onnx.translate.folding import fold
+from dataflow.onnx.translate.registry import (
+    along_axis,
+    axis_of,
+    integers,
+    moved,
+    regrouped,
+    size_of,
+    sizes_of,
+    sliced,
+    translates,
+    unsupported,
+)
+from dataflow.ops.scatter import scatter
+
+_COMBINATIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+
+
+def _flat_positions(sizes: Sequence[int], coordinates: Sequence[Value | Array]) -> Value:
+    """Looking each coordinate up wraps a negative one, and refuses one that is out of range."""
+    total = constant(0, np.int64)
+    for axis, (size, coordinate) in enumerate(zip(sizes, coordinates, strict=True)):
+        total = total + ops.take(np.arange(size) * math.prod(sizes[axis + 1 :]), coordinate, 0)
+    positions = fold(total)
+    return total if positions is None else constant(positions)
+
+
+def _counters(indices: Value, axes: range, rank: int) -> list[Value | Array]:
+    return [along_axis(np.arange(size_of(indices, axis)), axis, rank) for axis in axes]
+
+
+def _element_positions(x: Value, indices: Value, axis: int) -> Value:
+    if indices.ndim != x.ndim:
+        raise GraphError(f"expected indices of rank {x.ndim}, got {indices.type}; export it again")
+    coordinates = _counters(indices, range(x.ndim), x.ndim)
+    coordinates[axis_of(x, axis)] = indices
+    return _flat_positions(sizes_of(x), coordinates)
+
+
+@translates("GatherElements")
+def _gather_elements(node: OnnxNode, x: Value, indices: Value, *, axis: int) -> Value:
+    return ops.take(x, _element_positions(x, indices, axis))
+
+
+@translates("GatherND")
+def _gather_nd(node: OnnxNode, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    coordinates = _counters(indices, range(batch_dims), indices.ndim - 1)
+    coordinates += [indices[..., each] for each in range(size_of(indices, -1))]
+    depth = len(coordinates)
+    positions = _flat_positions(sizes_of(x, range(depth)), coordinates)
+    return ops.take(regrouped(x, 0, depth, -1), positions, 0)
+
+
+def _scattered(x: Value, depth: int, positions: Value, updates: Value, reduction: str) -> Value:
+    """`positions` count through the first `depth` axes of `x` as if those were one."""
+    if reduction not in _COMBINATIONS:
+        raise unsupported(f"reduction={reduction!r}")
+    sizes = sizes_of(x)
+    if reduction == "none" and (box := _box(positions.known, sizes[:depth])):
+        extent = [each.stop - each.start for each in box]
+        return _assigned(x, box, ops.reshape(updates, [*extent, *sizes[depth:]]))
+    rows = regrouped(updates, 0, positions.ndim, -1)
+    flat = regrouped(x, 0, depth, -1)
+    return ops.reshape(scatter(flat, positions.reshape(-1), rows, _COMBINATIONS[reduction]), sizes)
+
+
+def _box(positions: Array | None, sizes: Sequence[int]) -> list[slice]:
+    """The slices that visit just these positions in order, if any do.
+
+    That is how PyTorch exports `x[a:b] = y`, and copying blocks beats a table of positions.
+    """
+    if positions is None or not positions.size or not sizes:
+        return []
+    corners = np.unravel_index(positions.ravel()[[0, -1]], sizes)
+    box = [slice(int(first), int(last) + 1) for first, last in corners]
+    visited = np.arange(math.prod(sizes)).reshape(sizes)[tuple(box)]
+    return box if np.array_equal(visited.ravel(), positions.ravel()) else []
+
+
+def _assigned(x: Value, box: Sequence[slice], block: Value, axis: int = 0) -> Value:
+    if axis == len(box):
+        return block
+    span = box[axis]
+    if span.stop - span.start == x.shape[axis]:
+        return _assigned(x, box, block, axis + 1)
+    parts = [
+        sliced(x, axis, slice(span.start)),
+        _assigned(sliced(x, axis, span), box, block, axis + 1),
+        sliced(x, axis, slice(span.stop, None)),
+    ]
+    return ops.concatenate([part for part in parts if part.size], axis)
+
+
+@translates("ScatterND")
+def _scatter_nd(
+    node: OnnxNode, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
+) -> Value:
+    depth, table = size_of(indices, -1), fold(indices)
+    coordinates = [(indices if table is None else table)[..., each] for each in range(depth)]
+    positions = _flat_positions(sizes_of(x, range(depth)), coordinates)
+    return _scattered(x, depth, positions, updates, reduction)
+
+
+@translates("Scatter", "ScatterElements")
+def _scatter_elements(
+    node: OnnxNode, x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+) -> Value:
+    return _scattered(x, x.ndim, _element_positions(x, indices, axis), updates, reduction)
+
+
+@translates("TensorScatter")
+def _tensor_scatter(
+    node: OnnxNode,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int,
+    mode: str,
+) -> Value:
+    if mode not in ("linear", "circular"):
+        raise unsupported(f"mode={mode!r}")
+    batch, length = size_of(cache, 0), size_of(cache, axis_of(cache, axis))
+    first = constant(np.zeros(batch, np.int64)) if starts is None else starts
+    places = first[:, None] + np.arange(size_of(update, axis))
+    coordinates = [np.arange(batch)[:, None], places % length if mode == "circular" else places]
+    positions = _flat_positions((batch, length), coordinates)
+    written = _scattered(moved(cache, axis, 1), 2, positions, moved(update, axis, 1), "none")
+    return moved(written, 1, axis)
+
+
+@translates("MaxUnpool")
+def _max_unpool(
+    node: OnnxNode,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    rank, shape = len(kernel_shape), sizes_of(x)
+    for axis, (taps, stride) in enumerate(zip(kernel_shape, strides or [1] * rank, strict=True)):
+        shape[axis + 2] = (shape[axis + 2] - 1) * stride + taps - sum(pads[axis::rank])
+    wanted = shape if output_shape is None else integers("output_shape", output_shape)
+    zeros = ops.broadcast_to(constant(0, x.dtype), math.prod(wanted))
+    return ops.reshape(scatter(zeros, indices.reshape(-1), x.reshape(-1)), wanted)

@@ -1,0 +1,80 @@
+"""Curved functions of float32 as series in native code's own operations.
+
+Like those, they give the same bits on every processor.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from dataflow.ops.terms import Term
+
+_HALF_PI_ERROR = 6.123233995736766e-17
+"""What the float64 nearest to pi / 2 lacks."""
+_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
+_ARCTAN = [(-1) ** k / (2 * k + 1) for k in range(9)]
+_ERF = [(-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(11)]
+# Abramowitz and Stegun, formula 7.1.26.
+_ERFC = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+_ERFC_SCALE = 0.3275911
+
+
+def sin(x: Term) -> Term:
+    return _sine(x, quarter_turns=0)
+
+
+def cos(x: Term) -> Term:
+    return _sine(x, quarter_turns=1)
+
+
+def _sine(x: Term, quarter_turns: int) -> Term:
+    """Whole half turns are taken off in float64, which is accurate while |x| < 1e15."""
+    wide = x.astype(np.float64)
+    half_turns = (wide * (1 / math.pi) + quarter_turns / 2).map("rint")
+    quarters = half_turns * 2 - quarter_turns
+    rest = quarters.map("multiply_add", -math.pi / 2, wide) - quarters * _HALF_PI_ERROR
+    angle = rest.astype(np.float32).map("minimum", 2).map("maximum", -2)
+    sine = (angle * (angle * angle).polynomial(_SINE)).map("minimum", 1).map("maximum", -1)
+    return _is_odd(half_turns).choose(-sine, sine)
+
+
+def _is_odd(whole: Term) -> Term:
+    return ((whole * 0.5).map("floor") * 2 + 1).equals(whole) & (whole - 1 < whole)
+
+
+def arctan(x: Term) -> Term:
+    """The angle from the nearest multiple of pi / 4, whose tangent is at most 0.42."""
+    size = abs(x)
+    steep, flat = size > math.sqrt(2) + 1, size < math.sqrt(2) - 1
+    tangent = flat.choose(size, steep.choose(-1 / size, (size - 1) / (size + 1)))
+    nearest = flat.choose(0, steep.choose(x.filled(math.pi / 2), math.pi / 4))
+    angle = nearest + tangent * (tangent * tangent).polynomial(_ARCTAN)
+    return (x < 0).choose(-angle, angle)
+
+
+def erf(x: Term) -> Term:
+    size, square = abs(x), x * x
+    far = 1 - (1 / (1 + size * _ERFC_SCALE)).polynomial(_ERFC) * (-square).map("exp")
+    return (size < 1).choose(x * square.polynomial(_ERF), (x < 0).choose(-far, far))
+
+
+def expm1(x: Term) -> Term:
+    """Near 0 it is 2t / (1 - t) for t = tanh(x / 2), in which nothing cancels."""
+    t = (x * 0.5).map("tanh")
+    return (abs(x) < 1).choose((t + t) / (1 - t), x.map("exp") - 1)
+
+
+def fractional_power(x: Term, exponent: Term) -> Term:
+    """For a finite exponent that is not whole, so that only -inf among negatives has a power."""
+    return (exponent * x.equals(-math.inf).choose(math.inf, x).map("log")).map("exp")
+
+
+def power(x: Term, exponent: Term) -> Term:
+    whole = exponent.map("floor").equals(exponent)
+    size = fractional_power(whole.choose(abs(x), x), exponent)
+    negated = ((x < 0) | (1 / x < 0)) & _is_odd(exponent)
+    unit = exponent.equals(0) | x.equals(1) | (x.equals(-1) & whole)
+    magnitude = unit.choose(1, size)
+    return negated.choose(-magnitude, magnitude)

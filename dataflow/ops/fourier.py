@@ -1,0 +1,172 @@
+"""Discrete Fourier transforms. A complex number is a last axis of two floats: real, imaginary.
+
+Native code follows Cooley and Tukey. For n = n1 * n2, sample j1 * n2 + j2 and bin k1 + n1 * k2,
+
+    X[k1 + n1 * k2] = sum over j2 of w(j2 k2 / n2) w(j2 k1 / n) (sum over j1 of w(j1 k1 / n1) x)
+
+where w(t) = exp(-2 pi i t). Both sums are small matrix products, which vectorise well.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import GraphError
+from dataflow.graph.node import Node
+from dataflow.graph.operator import Operator
+from dataflow.graph.registry import register
+from dataflow.graph.types import Array, TokenType
+from dataflow.graph.value import Value, plain
+from dataflow.kernels.builder import Builder, Tensor, supports
+from dataflow.ops.rules import Operand, integers
+
+_DIRECT_POINTS = 64
+"""Up to here, one product beats two and the rotations between them."""
+_LARGEST_PRIME = 1024
+"""A prime factor is one product, whose weights grow with its square."""
+
+
+def _rotations(n: int, rows: int, columns: int, sign: int) -> tuple[Array, Array]:
+    """The cosine and the sine of sign * 2 pi * row * column / n, with exact zeros."""
+    angles = [sign * 2 * math.pi * step / n for step in range(n)]
+    # NumPy's own cosine depends on the processor's features.
+    circle = np.array([[math.cos(angle), math.sin(angle)] for angle in angles]).T
+    circle[abs(circle) < 1e-14] = 0
+    cosine, sine = circle[:, np.outer(range(rows), range(columns)) % n]
+    return cosine, sine
+
+
+def _factors(n: int) -> tuple[int, int]:
+    """The most even pair whose product is n. The first is 1 if n is done in one product."""
+    first = max(each for each in range(1, math.isqrt(n) + 1) if n % each == 0)
+    return (1, n) if n <= _DIRECT_POINTS else (first, n // first)
+
+
+def _is_smooth(n: int) -> bool:
+    first, second = _factors(n)
+    return n <= _LARGEST_PRIME if first == 1 else _is_smooth(first) and _is_smooth(second)
+
+
+def _transform(builder: Builder, x: Tensor, sign: int, bins: int, parts: int = 2) -> Tensor:
+    """From [..., 1 or 2, n] to [..., parts, bins]. One part is the real one alone."""
+    *lead, given, n = x.shape
+    first, second = _factors(n)
+    if first == 1:
+        cosine, sine = _rotations(n, n, bins, sign)
+        matrix = np.array([[cosine, sine], [-sine, cosine]])[:given, :parts].swapaxes(1, 2)
+        return builder.contract(x, builder.constant(matrix, x.dtype), depth=2)
+    columns = builder.reshape(x, (*lead, given, first, second)).moveaxis(-1, -3)
+    inner = _transform(builder, columns, sign, first)  # [..., j2, part, k1]
+    cosine, sine = _rotations(n, second, first, sign)
+    crossed = builder.map(
+        "multiply", inner[..., ::-1, :], builder.constant(np.stack([-sine, sine], 1), x.dtype)
+    )
+    turned = builder.map("multiply_add", inner, builder.constant(cosine[:, None], x.dtype), crossed)
+    rows = -(-bins // first)
+    outer = _transform(builder, turned.moveaxis(-1, -3).moveaxis(-1, -2), sign, rows, parts)
+    return builder.reshape(outer.moveaxis(-3, -1), (*lead, parts, rows * first))[..., :bins]
+
+
+def _fitted(builder: Builder, x: Tensor, n: int) -> Tensor:
+    """Cut or padded with zeros to n along the last axis."""
+    return builder.pad(x[..., :n], [(0, 0)] * (x.ndim - 1) + [(0, max(n - x.shape[-1], 0))])
+
+
+def _lower_rfft(builder: Builder, x: Tensor, n: int) -> Tensor:
+    return _transform(builder, _fitted(builder, x, n)[..., None, :], -1, n // 2 + 1).moveaxis(
+        -2, -1
+    )
+
+
+def _lower_irfft(builder: Builder, x: Tensor, n: int) -> Tensor:
+    """The real part of an inverse, in which a bin also counts for its mirror image."""
+    half = x.moveaxis(-1, -2)[..., : n // 2 + 1]
+    counts = np.where(2 * np.arange(half.shape[-1]) % n, 2, 1)
+    scaled = builder.map("multiply", half, builder.constant(counts / n, x.dtype))
+    return _transform(builder, _fitted(builder, scaled, n), 1, n, parts=1)[..., 0, :]
+
+
+def _lower_fft(builder: Builder, x: Tensor, n: int, sign: int = -1) -> Tensor:
+    return _transform(builder, _fitted(builder, x.moveaxis(-1, -2), n), sign, n).moveaxis(-2, -1)
+
+
+def _lower_ifft(builder: Builder, x: Tensor, n: int) -> Tensor:
+    return builder.map("multiply", _lower_fft(builder, x, n, sign=1), 1 / n)
+
+
+def _define(
+    function: Callable[..., Any],
+    lower: Callable[[Builder, Tensor, int], Tensor],
+    *,
+    real_input: bool = False,
+    real_output: bool = False,
+) -> Operator:
+    axis = -1 if real_input else -2
+
+    def points(size: int | None, n: int | None) -> int | None:
+        return n if n is not None or size is None else 2 * (size - 1) if real_output else size
+
+    def infer(x: TokenType, *, n: Any) -> TokenType:
+        if (
+            x.dtype.kind != "f"
+            or len(x.dims) < -axis
+            or not (real_input or x.dims[-1] in (2, None))
+        ):
+            layout = "[..., samples]" if real_input else "[..., bins, 2], real then imaginary"
+            raise GraphError(f"expected floats of shape {layout}, got {x}; reshape or convert it")
+        count = points(x.dims[axis], n)
+        if count is not None:
+            integers("the number of points", (count,), least=1)
+        bins = count // 2 + 1 if real_input and count else count
+        return TokenType((*x.dims[:axis], *((count,) if real_output else (bins, 2))), x.dtype)
+
+    def kernel(x: Any, *, n: int | None) -> Any:
+        dtype, wide = np.asarray(x).dtype, np.ascontiguousarray(x, np.float64)
+        result = function(wide if real_input else wide.view(np.complex128).squeeze(-1), n)
+        return (result if real_output else np.stack([result.real, result.imag], -1)).astype(dtype)
+
+    def lowerable(node: Node) -> bool:
+        (x,) = node.inputs
+        count = points(x.shape[axis], node.attributes["n"]) or 1
+        return bool(x.size) and supports("matmul", x.dtype) and _is_smooth(count)
+
+    return register(
+        Operator(
+            function.__name__,
+            ("x",),
+            infer,
+            kernel=kernel,
+            lower=lambda builder, x, n: lower(builder, x, points(x.shape[axis], n) or 1),
+            lowerable=lowerable,
+        )
+    )
+
+
+RFFT = _define(np.fft.rfft, _lower_rfft, real_input=True)
+IRFFT = _define(np.fft.irfft, _lower_irfft, real_output=True)
+FFT = _define(np.fft.fft, _lower_fft)
+IFFT = _define(np.fft.ifft, _lower_ifft)
+
+
+def rfft(x: Operand, n: int | None = None, *, name: str | None = None) -> Value:
+    """`numpy.fft.rfft` of `x[..., samples]`, as `[..., n // 2 + 1, 2]`: real, then imaginary."""
+    return RFFT(x, name=name, n=plain(n))
+
+
+def irfft(x: Operand, n: int | None = None, *, name: str | None = None) -> Value:
+    """`numpy.fft.irfft` of `x[..., bins, 2]`, as `[..., n]`. By default n is 2 * (bins - 1)."""
+    return IRFFT(x, name=name, n=plain(n))
+
+
+def fft(x: Operand, n: int | None = None, *, name: str | None = None) -> Value:
+    """`numpy.fft.fft` of `x[..., samples, 2]`, whose last axis is real, then imaginary."""
+    return FFT(x, name=name, n=plain(n))
+
+
+def ifft(x: Operand, n: int | None = None, *, name: str | None = None) -> Value:
+    """`numpy.fft.ifft` of `x[..., bins, 2]`, whose last axis is real, then imaginary."""
+    return IFFT(x, name=name, n=plain(n))

@@ -1,0 +1,76 @@
+"""Native tensors that take Python's operators, so that a lowering reads like its formula."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+from numpy.typing import DTypeLike
+
+from dataflow.kernels.builder import Builder, Tensor
+
+
+def _binary(function: str) -> Callable[[Term, Term | float], Term]:
+    return lambda term, other: term.map(function, other)
+
+
+def _reflected(function: str) -> Callable[[Term, float], Term]:
+    return lambda term, number: term.filled(number).map(function, term)
+
+
+@attrs.frozen(eq=False)
+class Term:
+    """A tensor, and the builder to which each operation on it adds an instruction."""
+
+    builder: Builder
+    tensor: Tensor
+
+    __add__, __radd__ = _binary("add"), _reflected("add")
+    __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _binary("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _binary("divide"), _reflected("divide")
+    __lt__, __gt__ = _binary("less"), _binary("greater")
+    __and__, __or__ = _binary("logical_and"), _binary("logical_or")
+    equals = _binary("equal")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def T(self) -> Term:
+        return Term(self.builder, self.tensor.transpose())
+
+    def map(self, function: str, *others: Term | float) -> Term:
+        operands = (other.tensor if isinstance(other, Term) else other for other in others)
+        return Term(self.builder, self.builder.map(function, self.tensor, *operands))
+
+    def choose(self, if_true: Term | float, if_false: Term | float) -> Term:
+        return self.map("select", if_true, if_false)
+
+    def filled(self, number: float) -> Term:
+        """A scalar of this term's dtype."""
+        return Term(self.builder, self.builder.constant(number, self.tensor.dtype))
+
+    def astype(self, dtype: DTypeLike) -> Term:
+        return Term(self.builder, self.builder.cast(self.tensor, dtype))
+
+    def polynomial(self, coefficients: Sequence[float]) -> Term:
+        """The sum of `coefficients[k] * self ** k`."""
+        total = self.filled(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            total = total.map("multiply_add", self, coefficient)
+        return total
+
+    def __neg__(self) -> Term:
+        return self.map("negative")
+
+    def __abs__(self) -> Term:
+        return self.map("absolute")
+
+    def __matmul__(self, other: Term) -> Term:
+        return Term(self.builder, self.builder.matmul(self.tensor, other.tensor))
+
+    def __getitem__(self, key: Any) -> Term:
+        return Term(self.builder, self.tensor[key])
