@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
@@ -103,6 +104,10 @@ def _lower_take(builder: Builder, x: Tensor, indices: Tensor, *, axis: int, **_:
     return builder.take(x, table if table is not None and is_safe else indices, axis)
 
 
+def _has_known_indices(node: Node) -> bool:
+    return all(indices.known is not None for indices in node.inputs[1:])
+
+
 GETITEM = register(
     Operator(
         "getitem",
@@ -110,6 +115,7 @@ GETITEM = register(
         _infer_getitem,
         kernel=_getitem,
         lower=_lower_getitem,
+        lowerable=_has_known_indices,
     )
 )
 
@@ -134,6 +140,7 @@ TAKE = register(
         _infer_take,
         kernel=_take,
         lower=_lower_take,
+        lowerable=_has_known_indices,
     )
 )
 

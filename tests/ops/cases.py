@@ -170,7 +170,6 @@ NATIVE = {
         ),
         *each("ops.{f}({x}(3, 19), np.arange(37) ** 2 % 19, 1)", "take", ALL),
         "f32()[None], f32()[...]",
-        "f32(7, 3)[ops.clip(i64(4), -7, 6)], ops.take(f32(3, 7), ops.clip(i32(), -7, 6), 1)",
         "ops.take(f32(3, 5), [14, -1, 0]), ops.take(f32(3, 5), 1, 0)",
         "ops.take(f32(19, 3)[::-1], np.arange(19) ** 2 % 19, 0)",
     ],
