@@ -10,17 +10,19 @@ It returns non-zero if some lane's state has turned NaN.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import attrs
+import numpy as np
 
 from dataflow.kernels.instructions import (
     BOOL,
+    INT64,
     Array,
     Buffer,
     Product,
     Repeat,
-    Routine,
     State,
     Tensor,
 )
@@ -28,7 +30,7 @@ from dataflow.kernels.native.functions import Maths
 from dataflow.kernels.native.fusing import Step
 from dataflow.kernels.native.ir import Axis, Function, splat
 from dataflow.kernels.native.jit import ENTRY
-from dataflow.kernels.native.layout import WORD, Layout
+from dataflow.kernels.native.layout import WORD, Schedule
 from dataflow.kernels.native.loops import write_loop
 from dataflow.kernels.native.matmul import write_product
 from dataflow.kernels.native.memory import Pool, size_of
@@ -36,11 +38,20 @@ from dataflow.kernels.native.target import Target
 
 _CALLS_PER_FUNCTION = 64
 """LLVM's time grows faster than the length of a function."""
+_CLOCK = "call i64 @llvm.readcyclecounter()"
 
 
-def emit(routine: Routine, layout: Layout, target: Target) -> tuple[str, Array]:
+@attrs.frozen
+class Stopwatch:
+    laps: list[tuple[str, int]] = attrs.Factory(list)
+    """A node's path, and where among the constants the clock ticks of one of its steps add up."""
+
+
+def emit(
+    schedule: Schedule, target: Target, stopwatch: Stopwatch | None = None
+) -> tuple[str, Array]:
     """The module's text, and the constants that it is to be given."""
-    module = _Module(routine, layout, target)
+    module = _Module(schedule, target, stopwatch)
     module.write_entry()
     return module.text(), module.pool.fill()
 
@@ -56,13 +67,14 @@ class _Block:
 
 
 class _Module:
-    def __init__(self, routine: Routine, layout: Layout, target: Target) -> None:
-        self._routine, self._layout, self._target = routine, layout, target
+    def __init__(self, schedule: Schedule, target: Target, stopwatch: Stopwatch | None) -> None:
+        self._schedule, self._target, self._stopwatch = schedule, target, stopwatch
+        self._routine, self._layout = schedule.routine, schedule.layout
         self.pool = Pool()
         self._names: dict[tuple[str, str], str] = {}
         self._cursors: dict[Buffer, str] = {}
         self._entry = Function()
-        self._rows = self._entry.advance("%arena", layout.call.rows)
+        self._rows = self._entry.advance("%arena", self._layout.call.rows)
 
     def text(self) -> str:
         bits = 8 * self._target.vector_bytes
@@ -76,7 +88,7 @@ class _Module:
         return "\n".join([*parts, f"attributes #0 = {{ nounwind {widths} }}"])
 
     def write_entry(self) -> None:
-        code, most = self._entry, self._layout.block_rows
+        code, most = self._entry, self._schedule.block_rows
         alarm = code.let("alloca i64")
         code.do(f"store i64 0, ptr {alarm}")
         for first_lane in code.loop(0, "%lanes", most):
@@ -96,14 +108,16 @@ class _Module:
                 code.copy(self._address(code, view, row), staged, size_of(view))
             for view, start in zip(routine.parameters, layout.lane.parameters, strict=True):
                 code.copy(self._address(code, view, row), code.advance(lane, start), size_of(view))
-        self._run(layout.before, self._rows, count)
+        self._run(self._schedule.before, self._rows, count)
         for _, rows in self._each_step(block) if routine.states else ():
             for row, lane, _ in self._each_lane(block, rows):
-                self._load_states(row, lane)
-            self._run(layout.recurrent, rows, block.lanes)
+                with self._timed(code, ""):
+                    self._load_states(row, lane)
+            self._run(self._schedule.recurrent, rows, block.lanes)
             for row, lane, _ in self._each_lane(block, rows):
-                self._store_states(row, lane, alarm)
-        self._run(layout.after, self._rows, count)
+                with self._timed(code, ""):
+                    self._store_states(row, lane, alarm)
+        self._run(self._schedule.after, self._rows, count)
         for row, _, token in self._each_token(block):
             for view, start in zip(routine.outputs, layout.call.outputs, strict=True):
                 staged = self._staged(start, token, view)
@@ -114,7 +128,7 @@ class _Module:
         code = self._entry
         for step in code.loop(0, block.steps):
             first = code.integer("mul", step, block.lanes)
-            rows = code.advance(self._rows, first, self._layout.row_bytes)
+            rows = code.advance(self._rows, first, self._schedule.row_bytes)
             yield code.integer("add", block.first_step, step), rows
 
     def _each_lane(self, block: _Block, rows: str) -> Iterator[tuple[str, str, str]]:
@@ -123,7 +137,7 @@ class _Module:
         for lane in code.loop(0, block.lanes):
             number = code.integer("add", block.first_lane, lane)
             memory = code.let(f"load ptr, ptr {code.advance('%arena', number, WORD)}")
-            yield code.advance(rows, lane, self._layout.row_bytes), memory, number
+            yield code.advance(rows, lane, self._schedule.row_bytes), memory, number
 
     def _each_token(self, block: _Block) -> Iterator[tuple[str, str, str]]:
         """A token's row, its lane's memory, and its number in the call, which goes lane by lane."""
@@ -187,7 +201,8 @@ class _Module:
         for start in range(0, len(steps), _CALLS_PER_FUNCTION):
             code = Function()
             for step in steps[start : start + _CALLS_PER_FUNCTION]:
-                self._call(code, step)
+                with self._timed(code, step.path):
+                    self._call(code, step)
             name = self._define("i64 %rows, ptr %row, ptr %constants", code)
             self._entry.do(f"call void {name}(i64 {count}, ptr {rows}, ptr %constants)")
 
@@ -195,11 +210,13 @@ class _Module:
         if isinstance(step, Repeat):
             self._repeat(caller, step)
             return
-        code, layout = Function(), self._layout
+        code = Function()
         if isinstance(step, Product):
-            views = write_product(code, step, layout.row_bytes, layout.block_rows, self._target)
+            views = write_product(
+                code, step, self._schedule.row_bytes, self._schedule.block_rows, self._target
+            )
         else:
-            views = write_loop(code, step, layout.row_bytes, self._target)
+            views = write_loop(code, step, self._schedule.row_bytes, self._target)
         parameters = [f"ptr {'noalias ' * (n == 0)}%p{n}" for n in range(len(views))]
         name = self._define(", ".join(["i64 %rows", *parameters]), code)
         pointers = ", ".join(f"ptr {self._address(caller, view, '%row')}" for view in views)
@@ -219,6 +236,22 @@ class _Module:
             for step in repeat.body:
                 self._call(code, step)
 
+    @contextlib.contextmanager
+    def _timed(self, code: Function, path: str) -> Iterator[None]:
+        if self._stopwatch is None:
+            yield
+            return
+        offset = self.pool.offset(Buffer(INT64, 1, np.zeros(1, INT64)))
+        self._stopwatch.laps.append((path, offset))
+        start = code.let(_CLOCK)
+        yield
+        ticks, total = (
+            code.integer("sub", code.let(_CLOCK), start),
+            code.advance("%constants", offset),
+        )
+        more = code.integer("add", code.let(f"load i64, ptr {total}"), ticks)
+        code.do(f"store i64 {more}, ptr {total}")
+
     def _define(self, parameters: str, code: Function) -> str:
         """A function's name. Steps that differ only in their addresses share one."""
         return self._names.setdefault((parameters, code.body), f"@f{len(self._names)}")
@@ -229,4 +262,4 @@ class _Module:
             return code.advance("%constants", self.pool.offset(view.buffer) + within)
         if view.buffer in self._cursors:
             return code.advance(self._cursors[view.buffer], within)
-        return code.advance(row, self._layout.offsets[view.buffer] + within)
+        return code.advance(row, self._schedule.offsets[view.buffer] + within)

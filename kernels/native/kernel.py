@@ -14,9 +14,9 @@ import attrs
 import numpy as np
 
 from dataflow.kernels.instructions import Array, Routine, Tensor
-from dataflow.kernels.native import jit
-from dataflow.kernels.native.emit import emit
-from dataflow.kernels.native.layout import CallLayout, lay_out
+from dataflow.kernels.native import jit, profile
+from dataflow.kernels.native.image import image_of
+from dataflow.kernels.native.layout import CallLayout
 from dataflow.kernels.native.memory import aligned_bytes, arena, typed_view
 from dataflow.kernels.native.target import Target, host
 
@@ -101,11 +101,11 @@ class Kernel:
 
     def __init__(self, routine: Routine, target: Target | None = None) -> None:
         target = target or host()
-        layout = lay_out(routine)
-        text, self._constants = emit(routine, layout, target)
-        self._code = jit.Code(jit.assemble(text, target), target)
+        timing = profile.ACTIVE.get()
+        image = image_of(routine, target) if timing is None else timing.image_of(routine, target)
+        self._code, self._constants = jit.Code(image.code, target), image.constants
         self._constants_address: int = self._constants.ctypes.data
-        self.layout = layout.without_steps()
+        self.layout = layout = image.layout
         self.inputs, self.parameters = routine.inputs, routine.parameters
         self.states = [(state.previous, state.delay) for state in routine.states]
         self.most_steps = layout.call.capacity

@@ -31,8 +31,8 @@ _ROUND_COST = 100
 class LaneLayout:
     """A lane starts with a word that marks NaN, and each state's position in its ring of values."""
 
-    parameters: tuple[int, ...]
-    states: tuple[int, ...]
+    parameters: Sequence[int]
+    states: Sequence[int]
     size: int
 
 
@@ -42,31 +42,35 @@ class CallLayout:
 
     capacity: int
     """The most tokens in one call."""
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
     rows: int
     size: int
 
 
 @attrs.frozen
 class Layout:
+    """What a caller must know of a kernel."""
+
+    lane: LaneLayout
+    call: CallLayout
+    cost: int
+    """The time that one token takes, in multiply-adds."""
+
+
+@attrs.frozen
+class Schedule:
+    routine: Routine
     before: Sequence[Step]
     recurrent: Sequence[Step]
     after: Sequence[Step]
     offsets: Mapping[Buffer, int]
     row_bytes: int
     block_rows: int
-    lane: LaneLayout
-    call: CallLayout
-    cost: int
-    """The time that one token takes, in multiply-adds."""
-
-    def without_steps(self) -> Layout:
-        """What a compiled kernel keeps, so that the unpacked weights can be freed."""
-        return attrs.evolve(self, before=(), recurrent=(), after=(), offsets={})
+    layout: Layout
 
 
-def lay_out(routine: Routine) -> Layout:
+def schedule(routine: Routine) -> Schedule:
     steps = fuse(routine)
     before, recurrent, after = _phases(routine, steps)
     offsets, row_bytes = plan_row(
@@ -84,17 +88,12 @@ def lay_out(routine: Routine) -> Layout:
     block_rows -= block_rows % 6 if block_rows > 6 else 0  # whole tiles of a product
     moved = [*routine.inputs, *routine.parameters, *routine.outputs]
     moved += (state.fed for state in routine.states)
-    return Layout(
-        before,
-        recurrent,
-        after,
-        offsets,
-        row_bytes,
-        block_rows,
+    layout = Layout(
         _lane_layout(routine),
         _call_layout(routine, block_rows * row_bytes),
         cost=sum(map(_cost, steps)) + _ELEMENT_COST * sum(view.size for view in moved),
     )
+    return Schedule(routine, before, recurrent, after, offsets, row_bytes, block_rows, layout)
 
 
 def _phases(routine: Routine, steps: Sequence[Step]) -> tuple[list[Step], list[Step], list[Step]]:

@@ -9,7 +9,7 @@ from dataflow.kernels.instructions import State
 from dataflow.kernels.native import jit
 from dataflow.kernels.native.emit import emit
 from dataflow.kernels.native.kernel import Kernel, Lane
-from dataflow.kernels.native.layout import lay_out
+from dataflow.kernels.native.layout import schedule
 from dataflow.kernels.native.target import Target, host
 
 WIDTH, DELAY = 37, 3
@@ -85,7 +85,7 @@ def test_a_processor_with_no_optional_feature_gives_the_same_bits(routine, kerne
     ],
 )
 def test_it_compiles_for_other_processors(routine, target, machine):
-    text, _ = emit(routine, lay_out(routine), target)
+    text, _ = emit(schedule(routine), target)
     elf = jit.assemble(text, target)
     assert (elf[:4], elf[18]) == (b"\x7fELF", machine)
 

@@ -1,0 +1,113 @@
+"""Compiled routines on disk, so that a second start need not run the code generator.
+
+An entry is machine code that will be run, so it is read only from a folder and a file that belong
+to this user, and that no one else can write. It ends in a checksum, and appears by a rename, so a
+reader never takes part of one. Whatever goes wrong, the routine is simply compiled again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+VARIABLE = "DATAFLOW_CACHE_DIR"
+_MOST_BYTES = 1 << 30
+_SUFFIXES = _ENTRY, _UNFINISHED = ".kernel", ".part"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_log = logging.getLogger("dataflow")
+
+
+def read(key: str) -> bytes | None:
+    if (folder := _folder()) is None:
+        return None
+    path = folder / (key + _ENTRY)
+    try:
+        with path.open("rb") as file:
+            stored = file.read() if _is_private(os.fstat(file.fileno())) else b""
+    except OSError:
+        return None
+    content = stored[:-_CHECKSUM_BYTES]
+    if _checksum(key, content) != stored[-_CHECKSUM_BYTES:]:
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # so that it is among the last to be dropped
+    return content
+
+
+def write(key: str, content: bytes) -> None:
+    if (folder := _folder()) is None:
+        return
+    try:
+        _make_room(folder)
+        descriptor, name = tempfile.mkstemp(_UNFINISHED, dir=folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines([content, _checksum(key, content)])
+            os.replace(name, folder / (key + _ENTRY))
+        finally:
+            Path(name).unlink(missing_ok=True)
+    except OSError as error:
+        _give_notice(folder, error.strerror)
+
+
+def _folder() -> Path | None:
+    root = os.environ.get(VARIABLE, platformdirs.user_cache_dir("trio-dataflow", appauthor=False))
+    if not root:
+        return None
+    folder = Path(root, "kernels")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_private(folder.stat()):
+            return folder
+        _give_notice(folder, "another user owns it or can write to it")
+    except OSError as error:
+        _give_notice(folder, error.strerror)
+    return None
+
+
+def _is_private(status: os.stat_result) -> bool:
+    if not hasattr(os, "geteuid"):  # Windows, where a user's own folders are private
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(content)
+    return digest.digest()
+
+
+@functools.cache
+def _make_room(folder: Path) -> None:
+    """Drop the entries that were used longest ago. Once in a process is often enough."""
+    entries = []
+    for path in folder.iterdir():
+        if path.suffix in _SUFFIXES:
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                entries.append((status.st_mtime, status.st_size, path))
+    kept = 0
+    for _, size, path in sorted(entries, reverse=True):
+        kept += size
+        if kept > _MOST_BYTES:
+            path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _give_notice(folder: Path, reason: str | None) -> None:
+    _log.warning(
+        "compiled code is not kept in %s: %s; set %s to a folder of your own, "
+        "or to nothing to turn the cache off",
+        folder,
+        reason,
+        VARIABLE,
+    )
