@@ -1,0 +1,158 @@
+"""The actors on either side of a region: from chunks to tokens of a fixed shape, and back.
+
+    chunks -> windows ---> arithmetic, fused ---> cut_blocks -> chunks
+                   `------ count of samples -------^
+
+They only copy samples. The count goes around the arithmetic, so that the padding of the last
+window can be cut from its result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dataflow.actors.behavior import Behavior, Claim, Expanding, Mapping
+from dataflow.actors.wiring import Environment
+from dataflow.graph.node import Node
+from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.registry import register
+from dataflow.graph.types import Array, TokenType
+from dataflow.graph.value import Value
+from dataflow.signal.chunks import Stateful, chunk_of, frozen, silence
+
+
+def _window_types(x: TokenType, *, size: int, **_: Any) -> tuple[TokenType, TokenType]:
+    return TokenType((size, *chunk_of(x).dims[1:]), x.dtype), TokenType((), np.dtype(np.int64))
+
+
+class _Windows(Stateful, Expanding):
+    """`held` ends with the newest sample, and the next window starts at `start` within it."""
+
+    def __init__(self, node: Node, environment: Environment) -> None:
+        super().__init__(node, environment)
+        self._type = node.outputs[0].type
+        self._size, self._hop, self._lead, self._extra, self._reflect = (
+            node.attributes[key] for key in ("size", "hop", "lead", "extra", "reflect")
+        )
+        self._whole = frozen(np.array(self._hop, np.int64))
+        held = silence(self._type, 0 if self._reflect else self._lead)
+        self.state = {"held": held, "start": 0, "seen": 0, "given": 0}
+
+    def execute(self, claim: Claim) -> None:
+        try:
+            super().execute(claim)
+        finally:
+            claim.outputs = list(zip(*claim.outputs[0], strict=True))
+
+    def expand(self, token: Array) -> Iterator[tuple[Array, Array]]:
+        state, size, hop = self.state, self._size, self._hop
+        joined = np.concatenate((state["held"], token))
+        state["seen"] += len(token)
+        if self._reflect and state["seen"] - len(token) <= self._lead:
+            if state["seen"] <= self._lead:
+                state["held"] = joined
+                return iter(())
+            joined = self._reflected(joined, self._lead, 0)
+        joined.setflags(write=False)
+        starts = range(state["start"], len(joined) - size + 1, hop)
+        following = starts.start + len(starts) * hop
+        kept = min(following, len(joined) - self._lead - 1) if self._reflect else following
+        state["held"], state["start"] = joined[kept:].copy(), following - kept
+        state["given"] += len(starts) * hop
+        return ((joined[start : start + size], self._whole) for start in starts)
+
+    def flush(self) -> None:
+        held, seen, first = self.state["held"], self.state["seen"], self.state["start"]
+        if not seen:
+            return
+        if self._reflect:
+            held = self._reflected(held, self._lead if seen <= self._lead else 0, self._lead)
+        owed = seen + self._extra - self.state["given"]
+        padded = frozen(np.concatenate((held, silence(self._type, owed + self._size))))[first:]
+        self.give_at_end(
+            [
+                (
+                    padded[at : at + self._size],
+                    frozen(np.array(min(self._hop, owed - at), np.int64)),
+                )
+                for at in range(0, owed, self._hop)
+            ]
+        )
+
+    def _reflected(self, samples: Array, before: int, after: int) -> Array:
+        return np.pad(samples, [(before, after), *[(0, 0)] * (samples.ndim - 1)], "reflect")
+
+
+WINDOWS = register(
+    Operator(
+        "windows",
+        ("x",),
+        _window_types,
+        outputs=("window", "count"),
+        behavior=_Windows,
+        rates=lambda node: Rates((1,), (None, None)),
+    )
+)
+
+
+def windows(
+    x: Value, size: int, hop: int, *, lead: int = 0, extra: int = 0, reflect: bool = False
+) -> tuple[Value, Value]:
+    """Windows of `lead` zeros and then the stream, until their hops cover `extra` more samples.
+
+    The second value counts the samples that each hop covers. `reflect` mirrors `lead` samples at
+    both ends of the stream in place of zeros.
+    """
+    attributes = {"size": size, "hop": hop, "lead": lead, "extra": extra, "reflect": reflect}
+    window, count = WINDOWS.apply([x], attributes).outputs
+    return window, count
+
+
+def _cutter(node: Node, environment: Environment) -> Behavior:
+    hop = node.attributes["hop"]
+
+    def cut(block: Array, count: Array) -> Array:
+        return block if int(count) == hop else block[: -(-len(block) * int(count) // hop)]
+
+    return Mapping(cut, 2, 1)
+
+
+CUT_BLOCKS = register(
+    Operator("cut_blocks", ("block", "count"), lambda x, count, hop: chunk_of(x), behavior=_cutter)
+)
+
+
+class _Hops(Stateful, Expanding):
+    """Gives the first `hop` samples of each frame, and at the end the rest of the last frame."""
+
+    def __init__(self, node: Node, environment: Environment) -> None:
+        super().__init__(node, environment)
+        self._hop: int = node.attributes["hop"]
+        self._tail: int = node.attributes["tail"]
+        self.state = {"rest": silence(node.outputs[0].type, 0), "skip": node.attributes["skip"]}
+
+    def expand(self, token: Array) -> Iterator[Array]:
+        self.state["rest"] = token[self._hop : self._hop + self._tail]
+        return iter(self._after_skip(token[: self._hop]))
+
+    def flush(self) -> None:
+        self.give_at_end(self._after_skip(self.state["rest"]))
+
+    def _after_skip(self, samples: Array) -> tuple[Array, ...]:
+        if skip := self.state["skip"]:
+            self.state["skip"], samples = max(0, skip - len(samples)), samples[skip:]
+        return (samples,) if len(samples) else ()
+
+
+HOPS = register(
+    Operator(
+        "hops",
+        ("x",),
+        lambda x, **_: chunk_of(x),
+        behavior=_Hops,
+        rates=lambda node: Rates((1,), (None,)),
+    )
+)

@@ -1,0 +1,72 @@
+"""What this package's operators share: the type of a chunk, and actors that hold plain state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dataflow.actors.behavior import Behavior
+from dataflow.actors.wiring import Environment
+from dataflow.errors import GraphError
+from dataflow.graph.meta import open_scope
+from dataflow.graph.names import user_line
+from dataflow.graph.node import Node
+from dataflow.graph.operator import as_value
+from dataflow.graph.types import Array, TokenType
+from dataflow.graph.value import Value
+
+
+@contextlib.contextmanager
+def scope(operator: str, name: str | None, x: Any) -> Iterator[Value]:
+    """Build a meta-operator on `x`. An error names it, and the line that called it."""
+    try:
+        with open_scope(operator, name, [x]):
+            yield as_value(x)
+    except GraphError as error:
+        raise GraphError(f"signal.{operator} ({user_line()}): {error}") from None
+
+
+def chunk_of(x: TokenType) -> TokenType:
+    """The type of chunks of any length that hold the same samples as `x`."""
+    if not x.is_array or not x.shape or None in x.shape[1:]:
+        remedy = (
+            "decode them with signal.decode_pcm"
+            if x.dtype is bytes
+            else "declare shape=(None,) or (None, channels) where they are made, or add an axis"
+        )
+        raise GraphError(f"expected chunks with samples along axis 0, got {x}; {remedy}")
+    return TokenType((None, *x.shape[1:]), x.dtype)
+
+
+def float_chunk_of(x: TokenType) -> TokenType:
+    chunk = chunk_of(x)
+    if chunk.dtype.kind != "f":
+        raise GraphError(f"expected float samples, got {x}; scale them so that full scale is 1")
+    return chunk
+
+
+def silence(like: TokenType, length: int) -> Array:
+    return frozen(np.zeros((length, *like.sizes[1:]), like.dtype))
+
+
+def frozen(array: Array) -> Array:
+    array.setflags(write=False)
+    return array
+
+
+class Stateful(Behavior):
+    """A behavior whose whole state is its `state`, a dict of arrays, bytes and integers."""
+
+    state: dict[str, Any]
+
+    def __init__(self, node: Node, environment: Environment) -> None:
+        self._path = node.path
+
+    def export_state(self) -> dict[str, Any]:
+        return {self._path: dict(self.state)}
+
+    def load_state(self, states: dict[str, Any]) -> None:
+        self.state = dict(states.get(self._path, self.state))
