@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from dataflow.errors import GraphError
+from dataflow.flow.control_operators import varying_inputs
 from dataflow.flow.memory import FED, MEMORIZE
+from dataflow.graph.bodies import is_known, live_nodes
+from dataflow.graph.generic import expansion_of
 from dataflow.graph.graph import PARAMETER, Graph
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, nested_nodes
 from dataflow.graph.operator import CONSTANT
 from dataflow.graph.value import Value
 
 
 def check_complete(graph: Graph) -> None:
-    for node in graph.nodes:
+    for node in nested_nodes(graph.nodes):
         if node.operator is MEMORIZE and len(node.inputs) <= FED:
             raise GraphError(
                 f"{node} is a Memorize that is never fed; call .feed(next_state) on it"
@@ -26,45 +30,6 @@ def check_complete(graph: Graph) -> None:
             f"graph {graph.name!r} has no output, so it would do nothing; "
             "add one with graph.output(name, value)"
         )
-
-
-def sort_nodes(nodes: Sequence[Node]) -> list[Node]:
-    """Each node after those that it reads, `previous` aside, and otherwise in the order given."""
-    ordered: dict[Node, None] = {}
-    for root in nodes:
-        trail = {} if root in ordered else {root: iter(root.inputs)}
-        while trail:
-            node, operands = next(reversed(trail.items()))
-            source = next(
-                (v.node for v in operands if not (v.is_delayed or v.node in ordered)), None
-            )
-            if source is None:
-                ordered[node] = None
-                trail.popitem()
-            elif source in trail:
-                raise _illegal_cycle(list(trail)[list(trail).index(source) :])
-            else:
-                trail[source] = iter(source.inputs)
-    return list(ordered)
-
-
-def _illegal_cycle(cycle: list[Node]) -> GraphError:
-    route = " -> ".join(repr(node.path) for node in [cycle[0], *reversed(cycle)])
-    return GraphError(
-        f"{cycle[0]} is on a cycle with no Memorize, so it could never fire: {route}; "
-        "close the cycle with flow.memorize, and read its .previous"
-    )
-
-
-def drop_unused(nodes: Sequence[Node], graph: Graph) -> list[Node]:
-    frontier = [value.node for value in graph.outputs.values()]
-    frontier += (node for node in nodes if node.operator.runs_user_code)
-    used: set[Node] = set()
-    while frontier:
-        if (node := frontier.pop()) not in used:
-            used.add(node)
-            frontier += (value.node for value in node.inputs)
-    return [node for node in nodes if node in used]
 
 
 @attrs.frozen
@@ -101,6 +66,40 @@ def fold_producers(nodes: Sequence[Node]) -> Producers:
         else:
             derived.append(node)
     return Producers(constants, tuple(derived))
+
+
+def fold_bodies(nodes: Sequence[Node], constants: Mapping[Value, Any]) -> None:
+    """Inside the bodies of `nodes`, make all that follows from constants alone `known`."""
+    for node in nodes:
+        for body, fixed in _fixed_inputs(node):
+            for inner, outer in fixed:
+                token = constants.get(outer, outer.known)
+                inner.known = token if inner.type.is_array else None
+            members = live_nodes(body)
+            for member in members:
+                _fold(member)
+            fold_bodies(members, {})
+
+
+def _fixed_inputs(node: Node) -> Iterator[tuple[Graph, list[tuple[Value, Value]]]]:
+    """Each body, with those of its inputs that always equal an input of the node."""
+    expansion = expansion_of(node)
+    varying = varying_inputs(node) if node.bodies else 0
+    for body in node.bodies if expansion is None else (expansion,):
+        inner = list(body.inputs.values())[varying:]
+        yield body, list(zip(inner[::-1], node.inputs[::-1], strict=False))
+
+
+def _fold(node: Node) -> None:
+    operands = [value.known for value in node.inputs]
+    if node.operator.kernel is None or is_known(node) or node.operator.runs_user_code:
+        return
+    if all(operand is not None for operand in operands):
+        # The branch may never be taken. If it is, the node fails then.
+        with contextlib.suppress(Exception):
+            results = node.operator.evaluate(operands, node.attributes)
+            for value, result in zip(node.outputs, results, strict=True):
+                value.known = result if value.type.is_array else None
 
 
 def _evaluate(node: Node, operands: Sequence[Any]) -> Sequence[Any]:

@@ -9,14 +9,16 @@ import attrs
 
 from dataflow.actors.wiring import Wiring
 from dataflow.compiler import passes
+from dataflow.compiler.binding import bind_kernels
+from dataflow.compiler.control import compile_bodies
 from dataflow.compiler.fusion import fuse
 from dataflow.compiler.units import Unit, node_unit
 from dataflow.compiler.wire import Layout
 from dataflow.errors import GraphError, choices
+from dataflow.graph.bodies import live_nodes
+from dataflow.graph.generic import BACKENDS
 from dataflow.graph.graph import INPUT, Graph
 from dataflow.graph.types import TokenType, declare_count
-
-BACKENDS = ("native", "numpy")
 
 
 @attrs.frozen(eq=False)
@@ -36,17 +38,20 @@ def make_plan(graph: Graph, backend: str, capacity: int, max_capacity: int) -> P
     _check_arguments(graph, backend, capacity, max_capacity)
     graph = graph.copy()
     passes.check_complete(graph)
-    nodes = passes.drop_unused(passes.sort_nodes(graph.nodes), graph)
+    nodes = live_nodes(graph)
+    bind_kernels(nodes, backend)
     producers = passes.fold_producers(nodes)
+    passes.fold_bodies(nodes, producers.constants)
     defaults = {name: value.node.attributes["default"] for name, value in graph.parameters.items()}
     producers.evaluate(defaults)
     counted = [node for node in nodes if not (node.is_producer or node.operator is INPUT)]
     # The unfused layout is always checked, so that errors name the same nodes on both back ends.
     units = [node_unit(node) for node in counted]
-    layout = Layout(graph, units)
     if backend == "native":
+        Layout(graph, units)
         units = fuse(counted, list(graph.outputs.values()), producers.constants)
-        layout = Layout(graph, units)
+    units = [compile_bodies(unit, backend) for unit in units]
+    layout = Layout(graph, units)
     return Plan(
         graph=graph,
         backend=backend,

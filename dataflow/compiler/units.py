@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -13,6 +13,10 @@ from dataflow.actors.wiring import Environment
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Rates
 from dataflow.graph.value import Value
+
+if TYPE_CHECKING:
+    from dataflow.compiler.line import Line
+    from dataflow.kernels.native.kernel import Kernel
 
 
 @attrs.frozen(eq=False)
@@ -23,6 +27,12 @@ class Unit:
     outputs: Sequence[Value]
     rates: Rates
     make: Callable[[Environment], Behavior]
+    node: Node | None = attrs.field(default=None, kw_only=True)
+    """Its one node, unless it is a region."""
+    kernel: Kernel | None = attrs.field(default=None, kw_only=True)
+    """A region's machine code."""
+    bodies: Sequence[Line] = attrs.field(default=(), kw_only=True)
+    """The compiled bodies of a branch or a loop."""
 
     @property
     def pacing(self) -> list[Value]:
@@ -36,7 +46,8 @@ class Unit:
 
 def node_unit(node: Node) -> Unit:
     make = functools.partial(node.operator.behavior or _kernel_behavior, node)
-    return Unit(node.path, (node,), node.inputs, node.outputs, node.operator.rates(node), make)
+    rates = node.operator.rates(node)
+    return Unit(node.path, (node,), node.inputs, node.outputs, rates, make, node=node)
 
 
 def _kernel_behavior(node: Node, environment: Environment) -> Behavior:

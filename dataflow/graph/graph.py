@@ -13,6 +13,7 @@ from dataflow.graph.names import Label, Scope, user_line
 from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.operator import Operator, as_token, as_value, constant
 from dataflow.graph.registry import register
+from dataflow.graph.tracing import traced_by
 from dataflow.graph.types import TokenType, declare_count, declare_type, type_of
 from dataflow.graph.value import Value
 
@@ -93,7 +94,8 @@ class Graph:
 
     def constant(self, data: Any, dtype: Any = None, *, name: str | None = None) -> Value:
         """A producer of a private copy of `data`. Python's floats become float32."""
-        return self.include(constant(data, dtype, name=name))
+        with traced_by(None):
+            return self.include(constant(data, dtype, name=name))
 
     def output(self, name: str, value: Value, *, sample_rate: int | None = None) -> None:
         """Deliver the tokens of `value` under `name`. `sample_rate` says that they are audio."""
@@ -104,7 +106,8 @@ class Graph:
                 "give each of an operator's results its own output"
             )
         rate = _declare_rate("output", name, sample_rate)
-        self._outputs[name] = self.include(as_value(value))
+        with traced_by(None):
+            self._outputs[name] = self.include(as_value(value))
         self._output_rates.update(rate)
 
     def include(self, value: Value) -> Value:
@@ -119,6 +122,8 @@ class Graph:
         values: dict[Value, Value] = {}
         for node in self.nodes:
             copied = attrs.evolve(node, label=_copy_label(node.label, scopes))
+            copied.attributes = node.operator.copy_attributes(node.attributes)
+            copied.hold_bodies()
             copied.outputs = tuple(attrs.evolve(value, node=copied) for value in node.outputs)
             values.update(zip(node.outputs, copied.outputs, strict=True))
             twin._members.add(copied)
@@ -129,6 +134,9 @@ class Graph:
         twin._outputs = {name: values[value] for name, value in self._outputs.items()}
         twin._input_rates, twin._output_rates = dict(self._input_rates), dict(self._output_rates)
         return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
+        return self.copy()
 
     def _add_port(self, operator: Operator, name: str, type_: TokenType, **more: Any) -> Value:
         label = Label(f"{operator.name}:{name}", True, user_line(), None)

@@ -11,9 +11,10 @@ import attrs
 import numpy as np
 
 from dataflow.errors import GraphError
-from dataflow.graph.names import new_label
+from dataflow.graph.names import new_label, user_line
 from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.registry import register
+from dataflow.graph.tracing import TRACER, localize
 from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType, type_of
 from dataflow.graph.value import Value
 
@@ -73,6 +74,10 @@ class Operator:
     delayed_output: int | None = None
     widens_integers: bool = False
     """Whether a Python integer may exceed the dtype beside it, as in `int16_samples / 32768`."""
+    has_bodies: bool = False
+    """Whether its nodes own subgraphs, as a tuple under the attribute "bodies"."""
+    binds_late: bool = False
+    """Whether `compile` has to find a kernel before it can be evaluated."""
 
     def __call__(self, *operands: Any, name: str | None = None, **attributes: Any) -> Value:
         """Add a node of an operator that has one output."""
@@ -87,17 +92,30 @@ class Operator:
         node = Node(self, (), MappingProxyType(dict(attributes)), label, NodeSet())
         try:
             node.inputs = self._as_inputs(operands)
-            node.outputs = tuple(Value(node, i, t) for i, t in enumerate(self._infer(node)))
-            self._infer_known(node)
+            self.derive(node)
         except GraphError as error:
             if label.scope is not None:
                 label.scope.names.taken.remove(label.name)
             raise GraphError(f"{node}: {error}") from None
-        node.is_producer = self is CONSTANT or (
-            self.kernel is not None and all(value.node.is_producer for value in node.inputs)
-        )
-        unite((value.node.owner for value in node.inputs), node).add(node)
+        tracer = TRACER.get()
+        owner = tracer.members if tracer else unite((v.node.owner for v in node.inputs), node)
+        owner.add(node)
         return node
+
+    def derive(self, node: Node) -> None:
+        """Give the node new outputs, with all that follows from its inputs and attributes."""
+        node.outputs = tuple(Value(node, i, t) for i, t in enumerate(self._infer(node)))
+        if not self.binds_late:
+            self._infer_known(node)
+        node.is_producer = self is CONSTANT or (
+            self.kernel is not None
+            and not self.runs_user_code
+            and all(value.node.is_producer for value in node.inputs)
+        )
+
+    def copy_attributes(self, attributes: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The attributes for a node's copy. Those that cannot change are shared."""
+        return attributes
 
     def evaluate(self, tokens: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Array, ...]:
         """Run the kernel. Results are contiguous, so later rounding never depends on strides."""
@@ -140,7 +158,7 @@ class Operator:
         ):
             try:
                 results = self.evaluate([value.known for value in node.inputs], node.attributes)
-            except (ArithmeticError, IndexError, ValueError) as error:
+            except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
                 raise GraphError(f"its constant inputs are not valid: {error}") from None
             for value, result in zip(node.outputs, results, strict=True):
                 value.known = result
@@ -186,7 +204,18 @@ def as_token(data: Any, dtype: Any = None) -> Any:
 
 
 def as_value(operand: Any) -> Value:
-    return operand if isinstance(operand, Value) else constant(operand)
+    """A value that a new node can read: inside a body, an outer value is captured."""
+    if not isinstance(operand, Value):
+        return constant(operand)
+    local = localize(operand)
+    if local is not None:
+        return local
+    if operand.node.operator is CONSTANT:  # it depends on nothing, so it can be made again
+        return _producer_of(operand.node.attributes["token"])
+    raise GraphError(
+        f"the value of {operand.node} escapes the body that made it, at {user_line()}; "
+        "return it from the body, and use the result of the branch or loop"
+    )
 
 
 def _has_dtype(operand: Any) -> bool:

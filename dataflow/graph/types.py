@@ -63,6 +63,23 @@ class TokenType:
             mine is None or mine == theirs for mine, theirs in zip(self.shape, shape, strict=True)
         )
 
+    def admits(self, other: TokenType) -> bool:
+        """Whether every token of type `other` has this type."""
+        if self.dtype is object:
+            return True
+        if self.is_array != other.is_array or self.dtype != other.dtype:
+            return False
+        return self.shape is None or (other.shape is not None and self.admits_shape(other.shape))
+
+    def widened(self, other: TokenType) -> TokenType:
+        """The narrowest type that admits both."""
+        if self.is_array != other.is_array or self.dtype != other.dtype:
+            return ANY
+        if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
+            return TokenType(None, self.dtype)
+        pairs = zip(self.shape, other.shape, strict=True)
+        return TokenType(tuple(a if a == b else None for a, b in pairs), self.dtype)
+
     def overlaps(self, other: TokenType) -> bool:
         """Whether some token has both types."""
         if self.dtype is object or other.dtype is object:

@@ -1,0 +1,121 @@
+"""Give each generic node the kernel that is registered for it now."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from dataflow.errors import GraphError
+from dataflow.graph.bodies import BodySet, Interpreter, live_nodes, working_nodes
+from dataflow.graph.generic import KERNELS, GenericRecord
+from dataflow.graph.graph import Graph
+from dataflow.graph.lowering import can_lower_body, lower_body
+from dataflow.graph.node import Node
+from dataflow.graph.tokens import conform
+from dataflow.graph.tracing import traced_by
+from dataflow.graph.value import Value
+
+
+def bind_kernels(nodes: Sequence[Node], backend: str) -> None:
+    """Bind `nodes`, which belong to a private copy, and the nodes in their bodies."""
+    missing: dict[str, list[Node]] = {}
+    with traced_by(None):
+        _bind_all(nodes, backend, (), missing)
+    if missing:
+        lines = [_describe_missing(name, users) for name, users in missing.items()]
+        raise GraphError(
+            "\n  ".join([f"no kernel is registered for the {backend} back end for:", *lines])
+            + '\nAdd each with df.register_kernel("numpy", type_name, function), '
+            "which serves both back ends."
+        )
+
+
+def _describe_missing(type_name: str, users: list[Node]) -> str:
+    more = f" and {len(users) - 1} more" if users[1:] else ""
+    only = "; it has only a native kernel" if ("native", type_name) in KERNELS else ""
+    return f"{type_name!r}, used by {users[0]}{more}{only}"
+
+
+def _bind_all(
+    nodes: Sequence[Node], backend: str, expanding: tuple[str, ...], missing: dict[str, list[Node]]
+) -> None:
+    """A native kernel may use its own type, which then means the NumPy kernel."""
+    for node in nodes:
+        for body in node.bodies:
+            _bind_all(live_nodes(body), backend, expanding, missing)
+        if not isinstance(record := node.operator, GenericRecord):
+            continue
+        name = record.declared.type_name
+        if backend == "native" and ("native", name) in KERNELS and name not in expanding:
+            body = _expand(node, record, KERNELS["native", name])
+            _bind_all(live_nodes(body), backend, (*expanding, name), missing)
+            _bind_expansion(node, record, body)
+        elif ("numpy", name) in KERNELS:
+            _bind_function(node, record, KERNELS["numpy", name])
+        else:
+            missing.setdefault(name, []).append(node)
+
+
+def _bind_function(node: Node, record: GenericRecord, function: Callable[..., Any]) -> None:
+    def kernel(*tokens: Any, **attributes: Any) -> list[Any]:
+        return _conformed(node, _one_each(node, function(*record.spread(tokens), **attributes)))
+
+    node.operator = attrs.evolve(record, kernel=kernel)
+
+
+def _expand(node: Node, record: GenericRecord, function: Callable[..., Any]) -> Graph:
+    def build(operands: list[Value]) -> Sequence[Any]:
+        return _one_each(node, function(*record.spread(operands), **node.attributes))
+
+    bodies = BodySet(node.inputs)
+    try:
+        bodies.trace("native", build)
+    except Exception as error:
+        raise GraphError(f"{node}: its native kernel failed: {error}") from error
+    (body,), captures = bodies.close()
+    others = [each for each in working_nodes(body) if each.operator.kernel is None]
+    if culprits := [*(value.node for value in captures), *others]:
+        raise GraphError(
+            f"{node}: its native kernel uses {culprits[0]}; "
+            "it may use only `ops`, on its own inputs and on arrays"
+        )
+    body._members.holder = node
+    return body
+
+
+def _bind_expansion(node: Node, record: GenericRecord, body: Graph) -> None:
+    for value, result in zip(node.outputs, body.outputs.values(), strict=True):
+        if not value.type.overlaps(result.type):
+            raise GraphError(
+                f"{node}: its shape rule gives {value.type} for {value.path!r}, "
+                f"but its native kernel gives {result.type}; make them agree"
+            )
+        if value.type.admits(result.type):
+            value.type = result.type
+    interpret = Interpreter(body)
+    node.operator = attrs.evolve(
+        record,
+        expansion=body,
+        kernel=lambda *tokens, **_: _conformed(node, interpret(tokens)),
+        lower=lambda builder, /, *tensors, **_: lower_body(builder, body, tensors),
+        lowerable=lambda _: (
+            bool(node.outputs) and can_lower_body(body, [value.type for value in node.outputs])
+        ),
+    )
+
+
+def _one_each(node: Node, returned: Any) -> Sequence[Any]:
+    ports = node.operator.outputs
+    if len(ports) < 2:
+        return [returned] * len(ports)
+    if not isinstance(returned, tuple | list) or len(returned) != len(ports):
+        got = len(returned) if isinstance(returned, tuple | list) else type(returned).__name__
+        raise ValueError(f"expected a tuple with a result for each of {list(ports)}, got {got}")
+    return returned
+
+
+def _conformed(node: Node, results: Sequence[Any]) -> list[Any]:
+    ports = zip(node.operator.outputs, node.outputs, results, strict=True)
+    return [conform(f"its output {port!r}", value.type, token) for port, value, token in ports]

@@ -1,0 +1,71 @@
+"""A branch or a loop as one actor, which runs its compiled bodies itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import attrs
+
+from dataflow.actors.behavior import Behavior, Claim
+from dataflow.actors.wiring import Environment
+from dataflow.compiler.line import Line, compile_lines, start_control
+from dataflow.compiler.units import Unit
+from dataflow.flow.control_runs import Firing
+from dataflow.graph.node import Node
+
+
+def compile_bodies(unit: Unit, backend: str) -> Unit:
+    """The unit itself, unless it is a branch or a loop that no region took in."""
+    node = unit.node
+    if node is None or not node.bodies:
+        return unit
+    lines = compile_lines(node, backend)
+    return attrs.evolve(unit, bodies=lines, make=lambda env: _ControlBehavior(node, lines, env))
+
+
+class _ControlBehavior(Behavior):
+    """A loop that outlasts its claim's deadline stays `busy`, and goes on in the next claim."""
+
+    _firing: Firing
+
+    def __init__(self, node: Node, lines: Sequence[Line], environment: Environment) -> None:
+        self.needs = (1,) * len(node.inputs)
+        self._width = len(node.outputs)
+        self._control = start_control(node, lines, environment)
+
+    def execute(self, claim: Claim) -> None:
+        outputs: list[list[Any]] = [[] for _ in range(self._width)]
+        claim.outputs = outputs
+        while self.busy or claim.taken < claim.count:
+            if not self.busy:
+                self._firing = self._control.fire([given[claim.taken] for given in claim.tokens])
+                claim.taken += 1
+            results = self._advance(claim.deadline)
+            if results is None:
+                return
+            for tokens, token in zip(outputs, results, strict=True):
+                tokens.append(token)
+            claim.fired += 1
+            if perf_counter() > claim.deadline:
+                return
+
+    def _advance(self, deadline: float) -> list[Any] | None:
+        """The firing's results, or None if the deadline comes first."""
+        self.busy = False
+        try:
+            next(self._firing)
+            while perf_counter() <= deadline:
+                next(self._firing)
+        except StopIteration as stop:
+            results: list[Any] = stop.value
+            return results
+        self.busy = True
+        return None
+
+    def export_state(self) -> dict[str, Any]:
+        return self._control.export_state()
+
+    def load_state(self, states: dict[str, Any]) -> None:
+        self._control.load_state(states)

@@ -1,0 +1,255 @@
+"""A body, compiled to a straight line of steps over numbered slots.
+
+All of a body's inputs arrive together, so its regions need no rule about token counts. Nodes are
+put in levels, with fusable ones on the odd levels and the rest on the even ones, each as early as
+it can be. Every odd level is one region.
+
+Tokens pass between steps by reference, and are copied only into and out of a region. The memory
+plan spares even that for a loop: a value that no iteration changes is bound to its region once,
+and a carried value whose aliases all live within one region stays there until the loop ends.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from dataflow.actors.wiring import Environment
+from dataflow.compiler import workers
+from dataflow.flow.control_operators import varying_inputs
+from dataflow.flow.control_runs import Firing
+from dataflow.flow.memory import CURRENT, FED, INITIAL, MEMORIZE, PREVIOUS
+from dataflow.graph.alias import carried_aliases
+from dataflow.graph.bodies import fixed_tokens, working_nodes
+from dataflow.graph.graph import Graph
+from dataflow.graph.lowering import Lowering, can_lower
+from dataflow.graph.node import Node
+from dataflow.graph.order import topological
+from dataflow.graph.value import Value
+from dataflow.kernels.builder import Builder
+from dataflow.kernels.instructions import State
+from dataflow.kernels.native.kernel import Kernel
+
+Make = Callable[[Environment, dict[Node, workers.Memory]], workers.Worker]
+
+
+@attrs.frozen(eq=False)
+class Step:
+    nodes: Sequence[Node]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    make: Make
+    kernel: Kernel | None = None
+    resident: Sequence[int] = ()
+    """The carried values, by position, that stay in this region's memory between iterations."""
+    bodies: Sequence[Line] = ()
+
+
+@attrs.frozen(eq=False)
+class Line:
+    body: Graph
+    steps: Sequence[Step]
+    fixed: Mapping[Value, Any]
+    steady: frozenset[Value]
+    """Inputs that tend to get the same token again: regions copy one only when it changes."""
+
+    @functools.cached_property
+    def slots(self) -> dict[Value, int]:
+        made = (value for step in self.steps for value in step.outputs)
+        values = dict.fromkeys([*self.body.inputs.values(), *self.fixed, *made])
+        slots = {value: number for number, value in enumerate(values)}
+        # A resident value has no token between iterations, so its stale one is passed along.
+        results = list(self.body.outputs.values())
+        return slots | {results[place]: place for step in self.steps for place in step.resident}
+
+
+def compile_lines(node: Node, backend: str) -> list[Line]:
+    """One line for each body of a branch or a loop."""
+    return [_Compiler(node, body, backend).line() for body in node.bodies]
+
+
+def start_control(node: Node, lines: Sequence[Line], environment: Environment) -> workers.Control:
+    return workers.Control(node, [Runner(line, environment) for line in lines])
+
+
+class _Compiler:
+    def __init__(self, holder: Node, body: Graph, backend: str) -> None:
+        self._holder, self._body, self._backend = holder, body, backend
+        self._fixed = fixed_tokens(body)
+        self._inputs, self._results = list(body.inputs.values()), list(body.outputs.values())
+        self._steps = [step for node in working_nodes(body) for step in self._node_steps(node)]
+        self._readers: dict[Value, set[Step]] = {}
+        for step in self._steps:
+            for value in step.inputs:
+                self._readers.setdefault(value, set()).add(step)
+        self._steady = self._find_steady()
+        self._private = self._find_private()
+
+    def line(self) -> Line:
+        levels = self._levels()
+        steps: list[Step] = []
+        for level, group in itertools.groupby(sorted(levels, key=levels.__getitem__), levels.get):
+            steps += [self._region(list(group))] if level and level % 2 else map(self._alone, group)
+        return Line(self._body, steps, self._fixed, self._steady)
+
+    def _node_steps(self, node: Node) -> Iterator[Step]:
+        if node.operator is not MEMORIZE:
+            yield Step([node], node.inputs, node.outputs, functools.partial(workers.start, node))
+            return
+        previous, current = node.outputs[PREVIOUS], node.outputs[CURRENT]
+        recall, store = (functools.partial(make, node) for make in (workers.recall, workers.store))
+        yield Step([node], [node.inputs[INITIAL]], [previous], recall)
+        yield Step([], [previous, node.inputs[FED]], [current], store)
+
+    def _levels(self) -> dict[Step, int]:
+        makers = {value: step for step in self._steps for value in step.outputs}
+
+        def sources(step: Step) -> list[Step]:
+            return [makers[value] for value in step.inputs if value in makers]
+
+        levels: dict[Step, int] = {}
+        for step in topological(self._steps, sources):
+            level = max((levels[source] for source in sources(step)), default=0)
+            fusable = self._backend == "native" and any(map(can_lower, step.nodes))
+            levels[step] = level + (level % 2 != fusable)
+        return levels
+
+    def _alone(self, step: Step) -> Step:
+        if not any(node.bodies for node in step.nodes):
+            return step
+        (node,) = step.nodes
+        lines = compile_lines(node, self._backend)
+        return attrs.evolve(step, bodies=lines, make=lambda env, _: start_control(node, lines, env))
+
+    def _find_steady(self) -> frozenset[Value]:
+        if "carried" not in self._holder.attributes:
+            pairs = zip(self._inputs[::-1], self._holder.inputs[::-1], strict=False)
+            return frozenset(inner for inner, outer in pairs if outer.node.is_producer)
+        body = self._holder.bodies[-1]
+        rounds = zip(self._inputs, body.inputs.values(), body.outputs.values(), strict=False)
+        carried = itertools.islice(rounds, self._holder.attributes["carried"])
+        kept = [mine for mine, entering, leaving in carried if entering is leaving]
+        return frozenset([*kept, *self._inputs[varying_inputs(self._holder) :]])
+
+    def _find_private(self) -> list[int]:
+        """The carried values that can have one buffer for the whole loop.
+
+        In a swap, aliases hold different values at once, and the condition reads its inputs
+        between iterations. Such values keep their tokens.
+        """
+        *others, body = self._holder.bodies
+        if "carried" not in self._holder.attributes or self._body is not body:
+            return []
+        tested = set()
+        for other in others:
+            read = {value for node in working_nodes(other) for value in node.inputs}
+            read.update(other.outputs.values())
+            tested |= {place for place, value in enumerate(other.inputs.values()) if value in read}
+        returned = Counter(self._results)
+        return [
+            place
+            for place, aliases in enumerate(carried_aliases(self._holder))
+            for entering, leaving in [(self._inputs[place], self._results[place])]
+            if len(aliases) == 2 and place not in tested and entering.type == leaving.type
+            if returned[leaving] == 1 and not returned[entering]
+        ]
+
+    def _region(self, members: list[Step]) -> Step:
+        inside, nodes = set(members), [node for step in members for node in step.nodes]
+        made = dict.fromkeys(v for step in members for v in step.outputs if v not in self._fixed)
+
+        def stays_inside(value: Value) -> bool:
+            return self._readers.get(value, set()) <= inside
+
+        resident = [
+            place
+            for place in self._private
+            if self._results[place] in made
+            and stays_inside(self._inputs[place])
+            and stays_inside(self._results[place])
+        ]
+        states = {self._inputs[place]: self._results[place] for place in resident}
+        read = dict.fromkeys(value for step in members for value in step.inputs)
+        given = [v for v in read if not (v in made or v in self._fixed or v in states)]
+        inputs = [value for value in given if value not in self._steady]
+        bound = [value for value in given if value in self._steady]
+        returned = set(self._results) - set(states.values())
+        outputs = [value for value in made if value in returned or not stays_inside(value)]
+        kernel = _assemble(nodes, inputs, bound, states, outputs)
+        return Step(
+            nodes,
+            inputs + bound,
+            outputs,
+            lambda *_: workers.Region(kernel, resident),
+            kernel,
+            resident,
+        )
+
+
+def _assemble(
+    nodes: Sequence[Node],
+    inputs: Sequence[Value],
+    bound: Sequence[Value],
+    states: Mapping[Value, Value],
+    outputs: Sequence[Value],
+) -> Kernel:
+    builder = Builder()
+    given = {v: builder.placeholder(v.type.sizes, v.dtype) for v in (*inputs, *bound, *states)}
+    lowering = Lowering(builder, dict(given))
+    for node in nodes:
+        lowering.add(node)
+    routine = builder.finish(
+        inputs=[given[value] for value in inputs],
+        outputs=[lowering.read(value) for value in outputs],
+        parameters=[given[value] for value in bound],
+        states=[State(given[old], lowering.read(new), 1) for old, new in states.items()],
+    )
+    return Kernel(routine)
+
+
+class Runner:
+    """One stream's state of a line."""
+
+    def __init__(self, line: Line, environment: Environment) -> None:
+        slots = line.slots
+        memories: dict[Node, workers.Memory] = {}
+        inner = attrs.evolve(environment, constants=line.fixed)
+        self.workers = [step.make(inner, memories) for step in line.steps]
+        self._program = [
+            (worker, [slots[v] for v in step.inputs], [slots[v] for v in step.outputs], step)
+            for worker, step in zip(self.workers, line.steps, strict=True)
+        ]
+        self._regions = [each for each in self.workers if isinstance(each, workers.Region)]
+        self._results = [slots[value] for value in line.body.outputs.values()]
+        self._rest = [line.fixed.get(value) for value in slots][len(line.body.inputs) :]
+
+    def enter(self, carried: Sequence[Any]) -> None:
+        for region in self._regions:
+            region.enter(carried)
+
+    def run(self, tokens: Sequence[Any]) -> Firing:
+        slots = [*tokens, *self._rest]
+        for worker, inputs, outputs, step in self._program:
+            operands = [slots[number] for number in inputs]
+            try:
+                if isinstance(worker, workers.Control):
+                    results: Sequence[Any] = yield from worker.fire(operands)
+                else:
+                    results = worker(operands)
+            except Exception as error:
+                if len(step.nodes) == 1 and not (step.bodies and hasattr(error, "__notes__")):
+                    error.add_note(f"in {step.nodes[0]}")
+                raise
+            for number, token in zip(outputs, results, strict=True):
+                slots[number] = token
+        return [slots[number] for number in self._results]
+
+    def leave(self, carried: list[Any]) -> list[Any]:
+        for region in self._regions:
+            region.leave(carried)
+        return carried

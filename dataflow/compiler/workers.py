@@ -1,0 +1,161 @@
+"""What runs each step of a body, in one stream: from its input tokens to its output tokens."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dataflow.actors.behavior import Behavior, Claim
+from dataflow.actors.wiring import Environment
+from dataflow.flow.control_operators import ControlOperator
+from dataflow.graph.node import Node
+from dataflow.graph.tokens import conform
+from dataflow.graph.types import TokenType
+from dataflow.kernels.native.kernel import Kernel, Lane
+
+if TYPE_CHECKING:
+    from dataflow.compiler.line import Runner
+
+States = dict[str, Any]
+
+
+class Worker:
+    def __call__(self, tokens: list[Any]) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def export_state(self) -> States:
+        return {}
+
+    def load_state(self, states: States) -> None:
+        pass
+
+
+def start(node: Node, environment: Environment, memories: dict[Node, Memory]) -> Worker:
+    if node.operator.behavior is None:
+        return _Array(node)
+    return _Behaving(node, node.operator.behavior(node, environment))
+
+
+class _Array(Worker):
+    def __init__(self, node: Node) -> None:
+        self._evaluate, self._attributes = node.operator.evaluate, node.attributes
+
+    def __call__(self, tokens: list[Any]) -> Sequence[Any]:
+        return self._evaluate(tokens, self._attributes)
+
+
+class _Behaving(Worker):
+    """A node with a behavior of its own, which gets claims of one firing."""
+
+    def __init__(self, node: Node, behavior: Behavior) -> None:
+        self._width, self._behavior = len(node.outputs), behavior
+
+    def __call__(self, tokens: list[Any]) -> Sequence[Any]:
+        # With room for two, a behavior that gives its tokens lazily sees its own end.
+        claim = Claim(self._behavior, 1, self._behavior.needs, [[each] for each in tokens], room=2)
+        self._behavior.execute(claim)
+        if claim.error is not None:
+            raise claim.error
+        counts = [len(given) for given in claim.outputs] or [0] * self._width
+        if any(count != 1 for count in counts):
+            raise ValueError(f"expected one token for each output inside a body, got {counts}")
+        return [given[0] for given in claim.outputs]
+
+    def export_state(self) -> States:
+        return self._behavior.export_state()
+
+    def load_state(self, states: States) -> None:
+        self._behavior.load_state(states)
+
+
+class Memory(Worker):
+    """Gives a Memorize's `previous`. It holds nothing until its body first runs."""
+
+    def __init__(self, node: Node) -> None:
+        self._path, self._delay = node.path, node.attributes["delay"]
+        self._type: TokenType = node.attributes["type"]
+        self._vouched = all(self._type.admits(value.type) for value in node.inputs)
+        self.held: deque[Any] = deque(maxlen=self._delay)
+
+    def __call__(self, tokens: list[Any]) -> Sequence[Any]:
+        if not self.held:
+            self.held.extend([self.checked(tokens[0])] * self._delay)
+        return (self.held[0],)
+
+    def checked(self, token: Any) -> Any:
+        return token if self._vouched else conform(f"Memorize {self._path!r}", self._type, token)
+
+    def export_state(self) -> States:
+        return {self._path: {"held": list(self.held)}}
+
+    def load_state(self, states: States) -> None:
+        if self._path in states:
+            where = f"Memorize {self._path!r}"
+            tokens = [conform(where, self._type, each) for each in states[self._path]["held"]]
+            self.held = deque(tokens, maxlen=self._delay)
+
+
+class _Store(Worker):
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def __call__(self, tokens: list[Any]) -> Sequence[Any]:
+        self._memory.held.append(self._memory.checked(tokens[1]))
+        return (self._memory.held[-1],)
+
+
+def recall(node: Node, environment: Environment, memories: dict[Node, Memory]) -> Worker:
+    return memories.setdefault(node, Memory(node))
+
+
+def store(node: Node, environment: Environment, memories: dict[Node, Memory]) -> Worker:
+    return _Store(memories[node])
+
+
+class Region(Worker):
+    """Machine code. Its first tokens are the kernel's inputs, and the rest its parameters."""
+
+    def __init__(self, kernel: Kernel, resident: Sequence[int]) -> None:
+        self._kernel, self._lane, self._resident = kernel, Lane(kernel), resident
+        self._counted = len(kernel.inputs)
+        self._bound: list[Any] = [None] * len(kernel.parameters)
+
+    def __call__(self, tokens: list[Any]) -> Sequence[Any]:
+        for number, token in enumerate(tokens[self._counted :]):
+            if token is not self._bound[number]:
+                self._lane.set_parameter(number, token)
+                self._bound[number] = token
+        results = self._kernel.run_one(self._lane, [(each,) for each in tokens[: self._counted]])
+        if (fault := self._lane.fault) is not None:
+            error = IndexError(fault.message)
+            error.add_note(f"in node {fault.path!r}")
+            raise error
+        return [given[0] for given in results]
+
+    def enter(self, carried: Sequence[Any]) -> None:
+        for number, place in enumerate(self._resident):
+            self._lane.set_state(number, [carried[place]])
+
+    def leave(self, carried: list[Any]) -> None:
+        for number, place in enumerate(self._resident):
+            (carried[place],) = self._lane.get_state(number)
+
+
+class Control(Worker):
+    """A branch or a loop. It can pause, so it is fired and not called."""
+
+    def __init__(self, node: Node, runners: Sequence[Runner]) -> None:
+        assert isinstance(node.operator, ControlOperator)
+        self._runners = runners
+        self.fire = node.operator.run(node.attributes, runners).fire
+
+    def _workers(self) -> Iterator[Worker]:
+        return (worker for runner in self._runners for worker in runner.workers)
+
+    def export_state(self) -> States:
+        return {path: s for each in self._workers() for path, s in each.export_state().items()}
+
+    def load_state(self, states: States) -> None:
+        for worker in self._workers():
+            worker.load_state(states)

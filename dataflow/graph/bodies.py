@@ -1,0 +1,122 @@
+"""Bodies: subgraphs that take one token on each input, and give one on each output.
+
+All bodies of a node have the same inputs: their operands, and then every outer value that any of
+them captures. The captures are the node's last inputs, so no edge crosses a body's boundary.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+
+from dataflow.graph.graph import INPUT, Graph
+from dataflow.graph.node import Node
+from dataflow.graph.operator import CONSTANT, as_value
+from dataflow.graph.order import sort_nodes
+from dataflow.graph.tracing import TRACER, Tracer, traced_by
+from dataflow.graph.types import TokenType
+from dataflow.graph.value import Value
+
+
+@attrs.define(eq=False)
+class BodySet:
+    """The bodies of one node, as they are traced."""
+
+    operands: Sequence[Value | TokenType]
+    """For a value, the body is told what is known of it. A type says that it varies."""
+    _traced: list[tuple[Graph, Tracer]] = attrs.Factory(list)
+
+    def trace(self, name: str, build: Callable[[list[Value]], Iterable[Any]]) -> Graph:
+        """Add the body that `build` makes, from its operands to its results."""
+        body = Graph(name)
+        body._members.is_body = True
+        tracer = Tracer(body._members, TRACER.get(), lambda outer: _add_input(body, outer))
+        with traced_by(tracer):
+            results = build([_add_input(body, operand) for operand in self.operands])
+            body._outputs = {f"result{n}": as_value(each) for n, each in enumerate(results)}
+        self._traced.append((body, tracer))
+        return body
+
+    def close(self) -> tuple[tuple[Graph, ...], list[Value]]:
+        """The finished bodies, and the outer values that they capture."""
+        captures = list(dict.fromkeys(v for _, tracer in self._traced for v in tracer.captures))
+        for body, tracer in self._traced:
+            operands = list(body.inputs.values())[: len(self.operands)]
+            _order_inputs(body, [*operands, *map(tracer.capture, captures)])
+            _forget_outer_knowledge(body)
+        return tuple(body for body, _ in self._traced), captures
+
+
+def _add_input(body: Graph, outer: Value | TokenType) -> Value:
+    name = f"operand{len(body.inputs)}"
+    inner = body._add_port(INPUT, name, outer.type if isinstance(outer, Value) else outer)
+    if isinstance(outer, Value):
+        inner.known, inner.node.is_producer = outer.known, outer.node.is_producer
+    body._inputs[name] = inner
+    return inner
+
+
+def _order_inputs(body: Graph, ordered: Sequence[Value]) -> None:
+    body._inputs = dict(zip(body.inputs, ordered, strict=True))
+    for name, value in body.inputs.items():
+        value.node.label.name = f"{INPUT.name}:{name}"
+        value.node.attributes = {"port": name, "type": value.type}
+
+
+def _forget_outer_knowledge(body: Graph) -> None:
+    """It served the tracing only. An edit outside may change it, so `compile` finds it afresh."""
+    stale = {value for value in body.inputs.values() if value.known is not None}
+    for node in sort_nodes(body.nodes) if stale else ():
+        if node.operator.know is None and not stale.isdisjoint(node.inputs):
+            stale.update(node.outputs)
+    for value in stale:
+        value.known = None
+
+
+def live_nodes(graph: Graph) -> list[Node]:
+    """The nodes that an output or a user's code depends on, sorted."""
+    nodes = sort_nodes(graph.nodes)
+    frontier = [value.node for value in graph.outputs.values()]
+    frontier += (node for node in nodes if node.operator.runs_user_code)
+    used: set[Node] = set()
+    while frontier:
+        if (node := frontier.pop()) not in used:
+            used.add(node)
+            frontier += (value.node for value in node.inputs)
+    return [node for node in nodes if node in used]
+
+
+def working_nodes(body: Graph) -> list[Node]:
+    """The live nodes of a body that have something to compute each time that it runs."""
+    return [
+        node
+        for node in live_nodes(body)
+        if not (node.operator is INPUT or node.operator is CONSTANT or is_known(node))
+    ]
+
+
+def fixed_tokens(body: Graph) -> dict[Value, Any]:
+    """The tokens that are the same each time that a body runs."""
+    tokens = {v: v.known for node in body.nodes for v in node.outputs if v.known is not None}
+    constants = (node for node in body.nodes if node.operator is CONSTANT)
+    return tokens | {node.outputs[0]: node.attributes["token"] for node in constants}
+
+
+def is_known(node: Node) -> bool:
+    return bool(node.outputs) and all(value.known is not None for value in node.outputs)
+
+
+class Interpreter:
+    """Evaluates a body of array nodes, one by one."""
+
+    def __init__(self, body: Graph) -> None:
+        self._body, self._nodes, self._fixed = body, working_nodes(body), fixed_tokens(body)
+
+    def __call__(self, operands: Sequence[Any]) -> list[Any]:
+        tokens = self._fixed | dict(zip(self._body.inputs.values(), operands, strict=True))
+        for node in self._nodes:
+            results = node.operator.evaluate([tokens[v] for v in node.inputs], node.attributes)
+            tokens.update(zip(node.outputs, results, strict=True))
+        return [tokens[value] for value in self._body.outputs.values()]

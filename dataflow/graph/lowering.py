@@ -1,0 +1,71 @@
+"""From array nodes to native instructions, through each operator's own rule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from dataflow.graph.bodies import is_known, working_nodes
+from dataflow.graph.graph import Graph
+from dataflow.graph.node import Node
+from dataflow.graph.types import TokenType, type_of
+from dataflow.graph.value import Value
+from dataflow.kernels.builder import Builder, Tensor
+from dataflow.kernels.instructions import DTYPES
+
+
+def can_hold(type_: TokenType) -> bool:
+    return type_.is_array and type_.is_fixed and type_.dtype in DTYPES
+
+
+def can_lower(node: Node) -> bool:
+    return (
+        node.operator.lower is not None
+        and all(can_hold(value.type) for value in (*node.inputs, *node.outputs))
+        and node.operator.lowerable(node)
+    )
+
+
+def can_lower_body(body: Graph, results: Sequence[TokenType]) -> bool:
+    """Whether the whole body lowers, to tensors of just these types."""
+    given = [value.type for value in body.outputs.values()]
+    return given == list(results) and all(map(can_lower, working_nodes(body)))
+
+
+@attrs.frozen(eq=False)
+class Lowering:
+    """The tensor of each value, as nodes are added to a builder."""
+
+    builder: Builder
+    tensors: dict[Value, Tensor]
+    constants: Mapping[Value, Any] = {}
+
+    def read(self, value: Value) -> Tensor:
+        known = self.constants.get(value, value.known)
+        if known is not None and not (value in self.tensors and self.tensors[value].is_constant):
+            assert type_of(known) == value.type
+            self.tensors[value] = self.builder.constant(known)
+        return self.tensors[value]
+
+    def add(self, node: Node) -> None:
+        if is_known(node):
+            return
+        assert node.operator.lower is not None
+        self.builder.path = node.path
+        lowered = node.operator.lower(self.builder, *map(self.read, node.inputs), **node.attributes)
+        tensors = (lowered,) if isinstance(lowered, Tensor) else lowered
+        for value, tensor in zip(node.outputs, tensors, strict=True):
+            if TokenType(tensor.shape, tensor.dtype) != value.type:
+                raise ValueError(f"the lowering of {node} gives {tensor}, not {value.type}")
+            self.tensors[value] = tensor
+
+
+def lower_body(builder: Builder, body: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
+    lowering = Lowering(builder, dict(zip(body.inputs.values(), operands, strict=True)))
+    outer_path = builder.path
+    for node in working_nodes(body):
+        lowering.add(node)
+    builder.path = outer_path
+    return [lowering.read(value) for value in body.outputs.values()]
