@@ -94,7 +94,8 @@ class _Compiler:
         levels = self._levels()
         steps: list[Step] = []
         for level, group in itertools.groupby(sorted(levels, key=levels.__getitem__), levels.get):
-            steps += [self._region(list(group))] if level and level % 2 else map(self._alone, group)
+            members = list(group)
+            steps += [self._region(members)] if level and level % 2 else map(self._alone, members)
         return Line(self._body, steps, self._fixed, self._steady)
 
     def _node_steps(self, node: Node) -> Iterator[Step]:

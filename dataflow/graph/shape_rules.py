@@ -31,7 +31,8 @@ class SameAsInput(TypeRule):
     port: int | str
 
     def infer(self, ports: Ports, attributes: Mapping[str, Any], outputs: int) -> Types:
-        type_ = {**dict(enumerate(ports.values())), **ports}.get(self.port)
+        name = dict(enumerate(ports)).get(self.port) if isinstance(self.port, int) else self.port
+        type_ = None if name is None else ports.get(name)
         if type_ is None:
             given = [port for port, each in ports.items() if each is not None]
             raise GraphError(
