@@ -1,6 +1,16 @@
+import os
+import shutil
+import tempfile
+
 import pytest
 
 from tests.running import WAYS
+
+
+def pytest_configure(config):
+    """Compiled code goes to a scratch folder, never to the user's own cache."""
+    folder = os.environ["DATAFLOW_CACHE_DIR"] = tempfile.mkdtemp(prefix="dataflow-cache-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 @pytest.fixture(params=["numpy", "native"])
