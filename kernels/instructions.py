@@ -203,6 +203,10 @@ class Map(Instruction):
 
     function: str
 
+    @property
+    def is_copy(self) -> bool:
+        return self.function == "cast" and self.result.dtype == self.operands[0].dtype
+
 
 @attrs.frozen(eq=False)
 class Gather(Instruction):

@@ -23,7 +23,6 @@ from dataflow.kernels.instructions import (
     Buffer,
     Product,
     Repeat,
-    State,
     Tensor,
 )
 from dataflow.kernels.native.functions import Maths
@@ -34,6 +33,7 @@ from dataflow.kernels.native.layout import WORD, Schedule
 from dataflow.kernels.native.loops import write_loop
 from dataflow.kernels.native.matmul import write_product
 from dataflow.kernels.native.memory import Pool, size_of
+from dataflow.kernels.native.rings import Ring
 from dataflow.kernels.native.target import Target
 
 _CALLS_PER_FUNCTION = 64
@@ -151,33 +151,35 @@ class _Module:
 
     def _load_states(self, row: str, lane: str) -> None:
         code = self._entry
-        for number, state in enumerate(self._routine.states):
-            oldest = self._oldest(lane, number, state, turn=False)
-            code.copy(self._address(code, state.previous, row), oldest, size_of(state.fed))
+        age = code.let(f"load i64, ptr {code.advance(lane, WORD)}")
+        for ring, place in zip(self._schedule.rings, self._layout.lane.rings, strict=True):
+            for ahead, tap in ring.taps.items():
+                frame = self._frame(ring, code.advance(lane, place.start), age, ahead)
+                code.copy(self._address(code, tap, row), frame, size_of(tap))
 
     def _store_states(self, row: str, lane: str, alarm: str) -> None:
         code = self._entry
-        for number, state in enumerate(self._routine.states):
-            fed = self._address(code, state.fed, row)
-            oldest = self._oldest(lane, number, state, turn=True)
-            if state.fed.dtype.kind == "f" and state.fed.size:
+        counter = code.advance(lane, WORD)
+        age = code.let(f"load i64, ptr {counter}")
+        code.do(f"store i64 {code.integer('add', age, 1)}, ptr {counter}")
+        for ring, place in zip(self._schedule.rings, self._layout.lane.rings, strict=True):
+            fed = self._address(code, ring.fed, row)
+            oldest = self._frame(ring, code.advance(lane, place.start), age, 0)
+            if ring.fed.dtype.kind == "f" and ring.fed.size:
                 pointers = ", ".join(f"ptr {name}" for name in (oldest, fed, lane, alarm))
-                code.do(f"call void {self._checked_copy(state.fed)}({pointers}, i64 {number + 1})")
+                code.do(
+                    f"call void {self._checked_copy(ring.fed)}({pointers}, i64 {ring.state + 1})"
+                )
             else:
-                code.copy(oldest, fed, size_of(state.fed))
+                code.copy(oldest, fed, size_of(ring.fed))
 
-    def _oldest(self, lane: str, number: int, state: State, *, turn: bool) -> str:
-        """The oldest value in a state's ring. After a `turn`, that place holds the newest."""
+    def _frame(self, ring: Ring, start: str, age: str, ahead: int) -> str:
+        """The frame that is so far ahead of the oldest, in a lane that has taken `age` steps."""
+        if ring.length == 1:
+            return start
         code = self._entry
-        ring = code.advance(lane, self._layout.lane.states[number])
-        if state.delay == 1:
-            return ring
-        word = code.advance(lane, WORD * (1 + number))
-        position = code.let(f"load i64, ptr {word}")
-        if turn:
-            following = code.integer("urem", code.integer("add", position, 1), state.delay)
-            code.do(f"store i64 {following}, ptr {word}")
-        return code.advance(ring, position, size_of(state.fed))
+        position = code.integer("urem", code.integer("add", age, ahead), ring.length)
+        return code.advance(start, position, size_of(ring.fed))
 
     def _checked_copy(self, view: Tensor) -> str:
         """A copy that writes its mark in the lane, and raises the alarm, at a lane's first NaN."""

@@ -39,9 +39,11 @@ _INTRINSICS = ("sqrt", "floor", "ceil", "rint", "trunc", "copysign")
 
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23
-"""Adding this to a small float32 rounds it to a whole number, which the low bits then hold."""
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+_ROUNDER = 1.5 * 2**_MANTISSA_BITS + _EXPONENT_BIAS
+"""Adding this to a small float32 rounds it, and the low bits then hold it as an exponent."""
+_EXP_SERIES = (0.499999981, 0.166665432, 0.0416672018, 0.00836658034, 0.00138825101)
+"""(e^r - 1 - r) / r^2 for |r| <= ln 2 / 2, fitted for the least worst error relative to e^r - 1."""
 
 
 class Maths:
@@ -123,31 +125,34 @@ class Maths:
         return self("select", self("isnan", y), y, best) if x.dtype.kind == "f" else best
 
     def _exp(self, x: Vector) -> Vector:
-        n, rest = self._split_exponential(self("minimum", self("maximum", x, -105), 89))
+        n, r = self._reduce(self("minimum", self("maximum", x, -105), 89))
         # Two factors, since 2^n alone may be out of range where the result is not.
-        half = self("right_shift", n, 1)
-        scaled = self("multiply", self("add", rest, 1), self._two_to(half))
-        return self("multiply", scaled, self._two_to(self("subtract", n, half)))
+        twice_biased = self("subtract", n, _bits(_ROUNDER) - 2 * _EXPONENT_BIAS)
+        half = self("right_shift", twice_biased, 1)
+        scaled = self("multiply", self._polynomial(r, [1, 1, *_EXP_SERIES]), self._two_to(half))
+        return self("multiply", scaled, self._two_to(self("subtract", twice_biased, half)))
 
     def _sigmoid(self, x: Vector) -> Vector:
-        return self("divide", 1, self("add", self("exp", self("negative", x)), 1))
+        """Below about -88.4, 2^n overflows and the result is 0."""
+        n, r = self._reduce(self("maximum", self("minimum", self("negative", x), 89), -80))
+        power = self._polynomial(r, [1, 1, *_EXP_SERIES])
+        return self("divide", 1, self("multiply_add", power, self._two_to(n), 1))
 
     def _tanh(self, x: Vector) -> Vector:
         """t / (t + 2) for t = e^2|x| - 1, which is formed without cancellation near 0."""
         size = self("minimum", self("absolute", x), 10)
-        n, rest = self._split_exponential(self("add", size, size))
+        n, r = self._reduce(self("add", size, size))
+        rest = self("multiply_add", self("multiply", r, r), self._polynomial(r, _EXP_SERIES), r)
         scale = self._two_to(n)
         t = self("multiply_add", scale, rest, self("subtract", scale, 1))
         return self("copysign", self("divide", t, self("add", t, 2)), x)
 
-    def _split_exponential(self, x: Vector) -> tuple[Vector, Vector]:
-        """The integer n and the small q for which e^x = 2^n (1 + q)."""
+    def _reduce(self, x: Vector) -> tuple[Vector, Vector]:
+        """For x = n ln 2 + r with r small: the bits of n + `_ROUNDER`, and r."""
         shifted = self("multiply_add", x, 1 / math.log(2), _ROUNDER)
         whole = self("subtract", shifted, _ROUNDER)
         r = self("multiply_add", whole, -_LN2_LOW, self("multiply_add", whole, -_LN2_HIGH, x))
-        series = self._polynomial(r, [1 / math.factorial(k) for k in range(2, 8)])
-        n = self("subtract", self._convert("bitcast", shifted, INT32), _bits(_ROUNDER))
-        return n, self("multiply_add", self("multiply", r, r), series, r)
+        return self._convert("bitcast", shifted, INT32), r
 
     def _log(self, x: Vector) -> Vector:
         """n ln 2 + 2 artanh((m - 1) / (m + 1)), for x = 2^n m with m within a factor √2 of 1."""
@@ -174,9 +179,9 @@ class Maths:
             splat(highest, x.dtype, x.width),
         )
 
-    def _two_to(self, n: Vector) -> Vector:
-        bits = self("left_shift", self("add", n, _EXPONENT_BIAS), _MANTISSA_BITS)
-        return self._convert("bitcast", bits, FLOAT32)
+    def _two_to(self, biased: Vector) -> Vector:
+        """2^n, from an integer whose low nine bits hold n plus the exponent's bias."""
+        return self._convert("bitcast", self("left_shift", biased, _MANTISSA_BITS), FLOAT32)
 
     def _convert(self, conversion: str, x: Vector, dtype: DType) -> Vector:
         name = self._code.let(f"{conversion} {x} to {vector_type(dtype, x.width)}")

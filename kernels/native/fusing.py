@@ -9,7 +9,7 @@ whenever the view's axes never carry from one of the result's axes into the next
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import attrs
@@ -22,11 +22,11 @@ from dataflow.kernels.instructions import (
     Product,
     Reduce,
     Repeat,
-    Routine,
     Tensor,
     Work,
     merge_axes,
 )
+from dataflow.kernels.native.routing import route
 
 _MOST_TERMS = 48
 """In one loop, so that its values fit the registers and compiling stays linear."""
@@ -65,20 +65,17 @@ class Loop:
 Step: TypeAlias = "Loop | Product | Repeat[Step]"
 
 
-def fuse(routine: Routine) -> list[Step]:
-    """The steps that the routine's outputs and states need, in order."""
-    leaving = (*routine.outputs, *(state.fed for state in routine.states))
-    return _fuse(routine.instructions, (view.buffer for view in leaving))
-
-
-def _fuse(instructions: Sequence[Work], leaving: Iterable[Buffer]) -> list[Step]:
-    instructions, stored = _forward_copies(instructions), set(leaving)
+def fuse(instructions: Sequence[Work], leaving: Sequence[Tensor]) -> list[Step]:
+    """The steps that are needed to make the `leaving` views, in order."""
+    instructions = _forward_copies(route(_forward_copies(instructions), leaving))
+    stored = {view.buffer for view in leaving}
     readers: dict[Buffer, dict[tuple[Loop, Tensor], None]] = {}
     steps: list[Step] = []
     for instruction in reversed(instructions):
         if isinstance(instruction, Repeat):
             if any(view.buffer in stored or view.buffer in readers for view in instruction.results):
-                body = tuple(_fuse(instruction.body, instruction.cursors))
+                shared = [Tensor.whole(buffer, [buffer.size]) for buffer in instruction.cursors]
+                body = tuple(fuse(instruction.body, shared))
                 steps.append(Repeat(instruction.path, instruction.count, body, instruction.cursors))
                 stored.update(view.buffer for view in (*steps[-1].operands, *steps[-1].results))
             continue
@@ -149,13 +146,9 @@ def _forward_copies(instructions: Sequence[Work]) -> list[Work]:
         elif not isinstance(each, Gather):  # which reads outside its view
             each = attrs.evolve(each, operands=tuple(map(original, each.operands)))
         rewritten.append(each)
-        if isinstance(each, Map) and _is_copy(each):
+        if isinstance(each, Map) and each.is_copy:
             copies.setdefault(each.result.buffer, []).append(each)
     return rewritten
-
-
-def _is_copy(map_: Map) -> bool:
-    return map_.function == "cast" and map_.result.dtype == map_.operands[0].dtype
 
 
 def _operands_seen_through(map_: Map, view: Tensor) -> tuple[Tensor, ...] | None:

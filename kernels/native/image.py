@@ -17,7 +17,7 @@ import numpy as np
 from dataflow.kernels.instructions import Array, Buffer, Repeat, Routine, Tensor, Work
 from dataflow.kernels.native import cache, jit
 from dataflow.kernels.native.emit import emit
-from dataflow.kernels.native.layout import CallLayout, LaneLayout, Layout, schedule
+from dataflow.kernels.native.layout import CallLayout, LaneLayout, Layout, RingLayout, schedule
 from dataflow.kernels.native.memory import aligned_bytes
 from dataflow.kernels.native.target import Target
 
@@ -107,5 +107,8 @@ def _from_bytes(stored: bytes) -> Image:
     code, fields = file.read(header["code"]), header["layout"]
     constants = aligned_bytes(len(stored) - file.tell())
     file.readinto(constants.data)
-    layout = Layout(LaneLayout(**fields["lane"]), CallLayout(**fields["call"]), fields["cost"])
+    rings = [RingLayout(**ring) for ring in fields["lane"].pop("rings")]
+    layout = Layout(
+        LaneLayout(**fields["lane"], rings=rings), CallLayout(**fields["call"]), fields["cost"]
+    )
     return Image(code, constants, layout)

@@ -17,7 +17,7 @@ Integer: TypeAlias = int | str
 """An i64: a number, or the name of a register."""
 
 _ELEMENTS = {BOOL: "i1", INT32: "i32", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
-_MOST_UNROLLED = 4
+_MOST_UNROLLED = 5
 
 
 @attrs.frozen
@@ -53,6 +53,10 @@ def splat(number: float, dtype: DType, width: int) -> Vector:
     else:
         literal = str(int(number))
     return Vector(f"splat ({_ELEMENTS[dtype]} {literal})", dtype, width)
+
+
+def _mask(lanes: Sequence[int]) -> str:
+    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
 
 class Function:
@@ -160,7 +164,7 @@ class Function:
             return self._load_dense(pointer, dtype, width)
         if abs(stride) > 2:
             places = (self.advance(pointer, i * stride * dtype.itemsize) for i in range(width))
-            return self.join([self._load_dense(place, dtype, 1) for place in places])
+            return self._from_singles([self._load_dense(place, dtype, 1) for place in places])
         lowest = min(0, (width - 1) * stride)
         span = (width - 1) * abs(stride) + 1
         dense = self._load_dense(self.advance(pointer, lowest * dtype.itemsize), dtype, span)
@@ -182,14 +186,23 @@ class Function:
     def pick(self, vector: Vector, lanes: Sequence[int]) -> Vector:
         if list(lanes) == list(range(vector.width)):
             return vector
-        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
-        name = self.let(f"shufflevector {vector}, {vector.type} poison, {mask}")
+        name = self.let(f"shufflevector {vector}, {vector.type} poison, {_mask(lanes)}")
         return Vector(name, vector.dtype, len(lanes))
 
     def element(self, vector: Vector, lane: int) -> str:
         return self.let(f"extractelement {vector}, i32 {lane}")
 
-    def join(self, singles: Sequence[Vector]) -> Vector:
+    def join(self, parts: Sequence[Vector]) -> Vector:
+        """End to end. The parts are of one width, and a power of two in number."""
+        if len(parts) == 1:
+            return parts[0]
+        if parts[0].width == 1:
+            return self._from_singles(parts)
+        low, high = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
+        name = self.let(f"shufflevector {low}, {high}, {_mask(range(2 * low.width))}")
+        return Vector(name, low.dtype, 2 * low.width)
+
+    def _from_singles(self, singles: Sequence[Vector]) -> Vector:
         joined = Vector("poison", singles[0].dtype, len(singles))
         for lane, single in enumerate(singles):
             element = f"{_ELEMENTS[single.dtype]} {self.element(single, 0)}"

@@ -7,7 +7,7 @@ copied out of it.
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -16,7 +16,7 @@ import numpy as np
 from dataflow.kernels.instructions import Array, Routine, Tensor
 from dataflow.kernels.native import jit, profile
 from dataflow.kernels.native.image import image_of
-from dataflow.kernels.native.layout import CallLayout
+from dataflow.kernels.native.layout import CallLayout, RingLayout
 from dataflow.kernels.native.memory import aligned_bytes, arena, typed_view
 from dataflow.kernels.native.target import Target, host
 
@@ -57,12 +57,19 @@ class Lane:
 
     def get_state(self, number: int) -> list[Array]:
         """The values that the state holds, oldest first."""
-        return _split(np.roll(self._ring(number), -int(self._header[1 + number]), axis=0))
+        view, delay = self._kernel.states[number]
+        values = np.empty((delay, *view.shape), view.dtype)
+        for ring, frames in self._rings(number, values):
+            frames[...] = ring[self._oldest_first(ring)]
+        return _split(values)
 
     def set_state(self, number: int, tokens: Sequence[Array]) -> None:
-        _check(tokens, self._kernel.states[number][0])
-        self._ring(number)[...] = tokens
-        self._header[1 + number] = 0
+        view, delay = self._kernel.states[number]
+        _check(tokens, view)
+        values = np.empty((delay, *view.shape), view.dtype)
+        values[...] = tokens
+        for ring, frames in self._rings(number, values):
+            ring[self._oldest_first(ring)] = frames
         if self.first_nan == number:
             self._header[0] = 0
 
@@ -70,10 +77,16 @@ class Lane:
     def _header(self) -> Array:
         return self._memory.view(np.int64)
 
-    def _ring(self, number: int) -> Array:
-        view, delay = self._kernel.states[number]
-        start = self._kernel.layout.lane.states[number]
-        return typed_view(self._memory, start, (delay, *view.shape), view)
+    def _rings(self, number: int, values: Array) -> Iterator[tuple[Array, Array]]:
+        """Each of a state's rings, and the part of its `values` that the ring holds."""
+        view, _ = self._kernel.states[number]
+        for ring in self._kernel.rings[number]:
+            frames = Tensor(view.buffer, ring.offset, tuple(ring.shape), tuple(ring.strides))
+            yield typed_view(self._memory, ring.start, ring.shape, view), frames.view_of(values)
+
+    def _oldest_first(self, ring: Array) -> Array | slice:
+        turns = int(self._header[1]) % len(ring)
+        return np.roll(np.arange(len(ring)), -turns) if turns else slice(None)
 
 
 class _Desk(threading.local):
@@ -108,6 +121,9 @@ class Kernel:
         self.layout = layout = image.layout
         self.inputs, self.parameters = routine.inputs, routine.parameters
         self.states = [(state.previous, state.delay) for state in routine.states]
+        self.rings: list[list[RingLayout]] = [[] for _ in self.states]
+        for ring in layout.lane.rings:
+            self.rings[ring.state].append(ring)
         self.most_steps = layout.call.capacity
         self._checks = routine.checks
         self.can_fault = bool(routine.checks)

@@ -15,6 +15,7 @@ from dataflow.kernels.instructions import Buffer, Product, Repeat, Routine, Tens
 from dataflow.kernels.native.fusing import Step, fuse
 from dataflow.kernels.native.loops import loop_cost
 from dataflow.kernels.native.memory import plan_row, size_of, whole_lines
+from dataflow.kernels.native.rings import Ring, as_rings
 
 WORD = 8
 _BLOCK_BYTES = 384 << 10
@@ -28,11 +29,23 @@ _ROUND_COST = 100
 
 
 @attrs.frozen
+class RingLayout:
+    """In a lane that has taken n steps, a ring's oldest frame is the one at n modulo its length."""
+
+    state: int
+    start: int
+    offset: int
+    shape: Sequence[int]
+    strides: Sequence[int]
+    """With `offset` and `shape`, the view of the state's values that the ring's frames are."""
+
+
+@attrs.frozen
 class LaneLayout:
-    """A lane starts with a word that marks NaN, and each state's position in its ring of values."""
+    """A lane starts with a word that marks NaN, and one that counts its steps."""
 
     parameters: Sequence[int]
-    states: Sequence[int]
+    rings: Sequence[RingLayout]
     size: int
 
 
@@ -61,6 +74,7 @@ class Layout:
 @attrs.frozen
 class Schedule:
     routine: Routine
+    rings: Sequence[Ring]
     before: Sequence[Step]
     recurrent: Sequence[Step]
     after: Sequence[Step]
@@ -71,33 +85,44 @@ class Schedule:
 
 
 def schedule(routine: Routine) -> Schedule:
-    steps = fuse(routine)
-    before, recurrent, after = _phases(routine, steps)
+    rings, instructions = as_rings(routine.states, routine.instructions)
+    leaving = [*routine.outputs, *(ring.fed for ring in rings)]
+    steps = fuse(instructions, leaving)
+    read = {view.buffer for views in [leaving, *(s.operands for s in steps)] for view in views}
+    rings = [
+        attrs.evolve(ring, taps={n: tap for n, tap in ring.taps.items() if tap.buffer in read})
+        for ring in rings
+    ]
+    taps, fed = [tap for ring in rings for tap in ring.taps.values()], [ring.fed for ring in rings]
+    before, recurrent, after = _phases(steps, taps, fed)
     offsets, row_bytes = plan_row(
         [
             (*routine.inputs, *routine.parameters),
             *_moments(before),
-            [state.previous for state in routine.states],
+            taps,
             *_moments(recurrent),
-            [state.fed for state in routine.states],
+            fed,
             *_moments(after),
             routine.outputs,
         ]
     )
     block_rows = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_BYTES // row_bytes))
-    block_rows -= block_rows % 6 if block_rows > 6 else 0  # whole tiles of a product
-    moved = [*routine.inputs, *routine.parameters, *routine.outputs]
-    moved += (state.fed for state in routine.states)
+    block_rows -= block_rows % 12 if block_rows > 12 else 0  # whole tiles of a product
+    moved = [*routine.inputs, *routine.parameters, *routine.outputs, *fed]
     layout = Layout(
-        _lane_layout(routine),
+        _lane_layout(routine, rings),
         _call_layout(routine, block_rows * row_bytes),
         cost=sum(map(_cost, steps)) + _ELEMENT_COST * sum(view.size for view in moved),
     )
-    return Schedule(routine, before, recurrent, after, offsets, row_bytes, block_rows, layout)
+    return Schedule(
+        routine, rings, before, recurrent, after, offsets, row_bytes, block_rows, layout
+    )
 
 
-def _phases(routine: Routine, steps: Sequence[Step]) -> tuple[list[Step], list[Step], list[Step]]:
-    stateful = {state.previous.buffer for state in routine.states}
+def _phases(
+    steps: Sequence[Step], taps: Sequence[Tensor], fed: Sequence[Tensor]
+) -> tuple[list[Step], list[Step], list[Step]]:
+    stateful = {view.buffer for view in taps}
     before, rest = [], []
     for step in steps:
         if any(view.buffer in stateful for view in step.operands):
@@ -105,7 +130,7 @@ def _phases(routine: Routine, steps: Sequence[Step]) -> tuple[list[Step], list[S
             rest.append(step)
         else:
             before.append(step)
-    needed = {state.fed.buffer for state in routine.states}
+    needed = {view.buffer for view in fed}
     recurrent, after = [], []
     for step in reversed(rest):
         if any(view.buffer in needed for view in step.results):
@@ -135,13 +160,15 @@ def _cost(step: Step) -> int:
     return _ELEMENT_COST * step.source.size * (1 + loop_cost(step))
 
 
-def _lane_layout(routine: Routine) -> LaneLayout:
-    *starts, size = _starts(
-        WORD * (1 + len(routine.states)),
-        [*map(size_of, routine.parameters), *(size_of(s.fed) * s.delay for s in routine.states)],
-    )
+def _lane_layout(routine: Routine, rings: Sequence[Ring]) -> LaneLayout:
+    held = [*routine.parameters, *(ring.frames for ring in rings)]
+    *starts, size = _starts(2 * WORD, map(size_of, held))
     count = len(routine.parameters)
-    return LaneLayout(tuple(starts[:count]), tuple(starts[count:]), size)
+    places = [
+        RingLayout(ring.state, start, ring.frames.offset, ring.frames.shape, ring.frames.strides)
+        for ring, start in zip(rings, starts[count:], strict=True)
+    ]
+    return LaneLayout(starts[:count], places, size)
 
 
 def _call_layout(routine: Routine, block_bytes: int) -> CallLayout:

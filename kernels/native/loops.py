@@ -1,4 +1,8 @@
-"""The code of one fused loop: every row, then the result's axes, then any axes that are folded."""
+"""The code of one fused loop: every row, then the result's axes, then any axes that are folded.
+
+Each round works on a *bundle* of the result's elements, as one LLVM vector. That may be several of
+the processor's, which LLVM then interleaves, or several short runs that together fill one.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,10 @@ from dataflow.kernels.native.ir import Axis, Function, Vector, splat
 from dataflow.kernels.native.target import Target
 
 _TERM_COSTS = {"exp": 16, "log": 24, "tanh": 24, "sigmoid": 20, "divide": 4, "sqrt": 6}
+_LONG_CHAIN = 10
+_CHAINS = 4
+_MOST_PARTS = 4
+_MOST_UNROLLED_WORK = 8
 
 
 def loop_cost(loop: Loop) -> int:
@@ -33,36 +41,53 @@ def write_loop(code: Function, loop: Loop, row_bytes: int, target: Target) -> li
     views = [loop.result, *leaders.values()]
     places = {view: views.index(leaders[view.buffer, view.strides], 1) for view in loaded}
     kept, folded = _axes(loop, views)
-    kept, along = _vectorise(kept, views, loop_cost(loop), target.vector_bytes // 4)
-    strides = [s // view.dtype.itemsize for s, view in zip(along.strides, views, strict=True)]
-    body = _Body(code, loop, along.width, views, places, strides)
+    kept, bundle = _vectorise(kept, loop, views, [*places.values()], target)
+    body = _Body(code, loop, bundle, views, places)
+    is_short = not folded and loop_cost(loop) + len(loaded) <= _MOST_UNROLLED_WORK
     for row in code.loop(0, "%rows"):
         starts = [
             code.advance(f"%p{number}", row, 0 if view.is_constant else row_bytes)
             for number, view in enumerate(views)
         ]
-        for pointers in code.walk(starts, kept):
-            code.store(pointers[0], body.fold(pointers, folded), strides[0])
+        for pointers in code.walk(starts, kept, unroll=is_short):
+            body.store(pointers[0], body.fold(pointers, folded))
     return views
+
+
+@attrs.frozen
+class _Bundle:
+    """The elements of one round: `across.width` parts, each a vector `along` one axis."""
+
+    along: Axis
+    across: Axis
+
+    @property
+    def width(self) -> int:
+        return self.along.width * self.across.width
 
 
 @attrs.frozen
 class _Body:
     code: Function
     loop: Loop
-    width: int
+    bundle: _Bundle
     views: Sequence[Tensor]
     places: Mapping[Tensor, int]
-    strides: Sequence[int]
 
     def fold(self, pointers: Sequence[str], axes: Sequence[Axis]) -> Vector:
         function, dtype = self.loop.fold, self.loop.result.dtype
         if function is None:
             return self._compute(pointers)
-        total = [splat(_identity(function, dtype), dtype, self.width)]
+        total = [splat(_identity(function, dtype), dtype, self.bundle.width)]
         for moved in self.code.walk(pointers, axes, total):
             total[0] = Maths(self.code)(function, total[0], self._compute(moved))
         return total[0]
+
+    def store(self, pointer: str, vector: Vector) -> None:
+        width = self.bundle.along.width
+        for part, place in enumerate(self._parts(pointer, 0)):
+            lanes = range(part * width, (part + 1) * width)
+            self.code.store(place, self.code.pick(vector, lanes), self._stride(0))
 
     def _compute(self, pointers: Sequence[str]) -> Vector:
         values: dict[Tensor, Vector] = {}
@@ -85,24 +110,33 @@ class _Body:
     def _read(self, view: Tensor, pointers: Sequence[str]) -> Vector:
         if view not in self.places:
             assert view.buffer.data is not None
-            return splat(view.buffer.data[view.offset], view.dtype, self.width)
-        stride = self.strides[self.places[view]]
-        return self.code.load(self._address(view, pointers), view.dtype, self.width, stride)
+            return splat(view.buffer.data[view.offset], view.dtype, self.bundle.width)
+        number, width = self.places[view], self.bundle.along.width
+        parts = self._parts(self._address(view, pointers), number)
+        return self.code.join(
+            [self.code.load(part, view.dtype, width, self._stride(number)) for part in parts]
+        )
 
     def _gather(self, term: Term, pointers: Sequence[str]) -> Vector:
         code, (source, table) = self.code, term.operands
-        start, offsets = self._address(source, pointers), self._read(table, pointers)
-        size, stride = source.dtype.itemsize, self.strides[self.places[source]]
-        if self.strides[self.places[table]] == 0:  # one offset serves the whole vector
-            first = code.advance(start, code.element(offsets, 0), size)
-            return code.load(first, source.dtype, self.width, stride)
-        singles = []
-        for lane in range(self.width):
-            base = code.advance(start, lane * stride * size)
-            singles.append(
-                code.load(code.advance(base, code.element(offsets, lane), size), source.dtype, 1)
-            )
-        return code.join(singles)
+        offsets, width = self._read(table, pointers), self.bundle.along.width
+        size, stride = source.dtype.itemsize, self._stride(self.places[source])
+        run = width if self._stride(self.places[table]) == 0 else 1  # elements to an offset
+        pieces = []
+        starts = self._parts(self._address(source, pointers), self.places[source])
+        for part, start in enumerate(starts):
+            for lane in range(0, width, run):
+                offset = code.element(offsets, part * width + lane)
+                place = code.advance(code.advance(start, lane * stride * size), offset, size)
+                pieces.append(code.load(place, source.dtype, run, stride))
+        return code.join(pieces)
+
+    def _parts(self, pointer: str, number: int) -> list[str]:
+        across = self.bundle.across
+        return [self.code.advance(pointer, n, across.strides[number]) for n in range(across.width)]
+
+    def _stride(self, number: int) -> int:
+        return self.bundle.along.strides[number] // self.views[number].dtype.itemsize
 
     def _address(self, view: Tensor, pointers: Sequence[str]) -> str:
         number = self.places[view]
@@ -132,23 +166,43 @@ def _axes(loop: Loop, views: Sequence[Tensor]) -> tuple[list[Axis], list[Axis]]:
 
 
 def _vectorise(
-    axes: list[Axis], views: Sequence[Tensor], work: int, widest: int
-) -> tuple[list[Axis], Axis]:
-    """Give a width to the one axis along which that takes the fewest instructions."""
-    if not axes:
-        return axes, Axis(1, [0] * len(views))
-    options = [
-        attrs.evolve(axis, width=min(widest, 1 << (axis.size.bit_length() - 1))) for axis in axes
+    axes: list[Axis], loop: Loop, views: Sequence[Tensor], loads: Sequence[int], target: Target
+) -> tuple[list[Axis], _Bundle]:
+    """Give widths to the one or two axes with which the loop takes the least time."""
+    axes = [*axes, Axis(1, [0] * len(views))]
+    native, work = target.vector_bytes // 4, loop_cost(loop) + bool(loop.fold)
+    # A long chain of instructions leaves the processor idle, unless others go beside it.
+    chains = _CHAINS if loop.fold or work >= _LONG_CHAIN else 1
+    most = native * chains
+
+    def cost(choice: tuple[int, int, int, int]) -> float:
+        first, width, second, parts = choice
+        along, across = axes[first], axes[second]
+        apart = [along.strides[n] // views[n].dtype.itemsize for n in (0, *loads)]
+        each = math.ceil(width / native)
+        moves = sum(each * {0: 1, 1: 1, -1: 2, 2: 4}.get(n, min(width, native)) for n in apart)
+        vectors = math.ceil(width * parts / native)
+        time = work * (vectors + chains) / 2 + moves * parts * (1 + (width < native) / 2) + 1
+        rounds = math.ceil(along.size / width) * math.ceil(across.size / parts)
+        return time * rounds / (along.size * across.size)
+
+    inner_first = range(len(axes))[::-1]
+    choices = [
+        (first, width, second, parts)
+        for first in inner_first
+        for width in _powers_of_two(min(most, axes[first].size))
+        for second in inner_first
+        for parts in _powers_of_two(min(most // width, axes[second].size, _MOST_PARTS))
+        if second != first or axes[first].size == 1
     ]
+    first, width, second, parts = min(choices, key=cost)
+    axes[first] = attrs.evolve(axes[first], width=width)
+    axes[second] = attrs.evolve(axes[second], width=parts)
+    return axes[:-1], _Bundle(axes[first], axes[second])
 
-    def cost(number: int) -> float:
-        axis = options[number]
-        apart = [s // view.dtype.itemsize for s, view in zip(axis.strides, views, strict=True)]
-        moves = sum(1 if n in (0, 1) else 2 if n == -1 else axis.width for n in apart)
-        return math.ceil(axis.size / axis.width) / axis.size * (work + moves + 1)
 
-    best = min(reversed(range(len(axes))), key=cost)
-    return [*axes[:best], options[best], *axes[best + 1 :]], options[best]
+def _powers_of_two(most: int) -> list[int]:
+    return [1 << power for power in range(most.bit_length())]
 
 
 def _identity(function: str, dtype: DType) -> float:

@@ -4,15 +4,15 @@ A *tile* is a few rows by a few vectors of columns, whose sums stay in registers
 depth. Vectors run across columns and never along the depth, so each sum takes its terms in the same
 order in any tile, on any processor.
 
-Weights are packed into panels, two vectors wide, in the order in which they are read. With weights,
-the rows of all tokens in a call are rows of one product. A table says where each row starts, so
-the windows of a convolution are read in place.
+Weights are packed into panels, a few vectors wide, in the order in which they are read. With
+weights, the rows of all tokens in a call are rows of one product. A table says where each row
+starts, so the windows of a convolution are read in place.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 import numpy as np
@@ -22,9 +22,10 @@ from dataflow.kernels.native.functions import Maths
 from dataflow.kernels.native.ir import Axis, Function, Integer, Vector, splat
 from dataflow.kernels.native.target import Target
 
-_PANEL_VECTORS = 2
-_TILES = {16: ((6, 2), (4, 2), (2, 4), (1, 8)), 32: ((6, 4), (4, 4), (2, 8), (1, 8))}
-"""(rows, vectors), by the number of registers. Each has sums enough to hide their latency."""
+_TALLEST = 8
+"""Each row of a tile takes a register for its address."""
+_SUMS_IN_FLIGHT = 8
+"""Two multiply-adds start in each cycle, and take four."""
 
 
 def write_product(
@@ -32,13 +33,15 @@ def write_product(
 ) -> list[Tensor]:
     """Write the body of f(%rows, %p0, %p1, ...), and return the view that each pointer is to."""
     left, right = product.operands
-    width = target.vector_bytes // left.dtype.itemsize
-    shared = right.is_constant
-    panels = _packed(product, width) if shared else _in_place(product, width)
-    table = _row_table(product, row_bytes, most_rows if shared else 1)
-    each_token = table.size // 2 // (most_rows if shared else 1)
-    tiles = _tiles(target, each_token, shared)
-    writer = _Tiles(code, product, panels, width)
+    width, shared = target.vector_bytes // left.dtype.itemsize, right.is_constant
+    each_token, tokens = (
+        math.prod(product.result.shape[product.batch : -1]),
+        most_rows if shared else 1,
+    )
+    counts = [each_token * (1 + more) for more in range(tokens)]
+    panel, tiles = _tiling(math.ceil(right.shape[-1] / width), counts, target.registers)
+    panels = (_packed if shared else _in_place)(product, panel * width)
+    writer = _Tiles(code, product, panels, panel, width)
     batch = _merged(product.result, [product.result, left, panels], range(product.batch))
     for token in [0] if shared else code.loop(0, "%rows"):
         starts = [
@@ -53,17 +56,33 @@ def write_product(
                 stop = code.integer("sub", rows, spare)
                 writer.band(pointers, done, stop, height, vectors)
                 done = stop
-    return [product.result, left, panels, table]
+    return [product.result, left, panels, _row_table(product, row_bytes, tokens)]
 
 
-def _tiles(target: Target, rows: int, for_any_multiple: bool) -> list[tuple[int, int]]:
-    """The tiles that some number of tokens will need, tallest first."""
-    tiles = _TILES[target.registers]
-    counts = {rows * tokens for tokens in range(1, 13 if for_any_multiple else 2)}
-    needed = []
-    for height, vectors in tiles:
+def _tiling(
+    vectors: int, counts: Sequence[int], registers: int
+) -> tuple[int, list[tuple[int, int]]]:
+    """The vectors in a panel, and the tiles, for the least time with the fewest and most rows."""
+
+    def cycles(tiles: Sequence[tuple[int, int]], rows: int) -> float:
+        total, left = 0, rows
+        for height, span in tiles:
+            bands, left = divmod(left, height)
+            strips = (min(span, vectors - start) for start in range(0, vectors, span))
+            total += bands * sum(max(height * n, _SUMS_IN_FLIGHT, height + n) + 1 for n in strips)
+        return total / rows
+
+    panels = [1] if vectors == 1 else range(2, min(vectors, 3 if registers == 16 else 4) + 1)
+    options = [(panel, _tiles(panel, counts, registers)) for panel in panels]
+    return min(options, key=lambda each: cycles(each[1], counts[0]) + cycles(each[1], counts[-1]))
+
+
+def _tiles(panel: int, counts: Collection[int], registers: int) -> list[tuple[int, int]]:
+    """(rows, vectors) of the tiles that these numbers of rows need, tallest first."""
+    tallest, needed = min(_TALLEST, (registers - panel - 1) // panel), []
+    for height in [tallest, *range(min(tallest - 1, 4), 0, -1)]:
         if max(counts) >= height:
-            needed.append((height, vectors))
+            needed.append((height, panel * math.ceil(_SUMS_IN_FLIGHT / (height * panel))))
         counts = {count % height for count in counts}
     return needed
 
@@ -74,6 +93,8 @@ class _Tiles:
     product: Product
     panels: Tensor
     """The right side, as [*batch, *depth, panel]; a panel's columns are contiguous."""
+    panel: int
+    """The vectors in a panel."""
     width: int
 
     def band(
@@ -83,7 +104,7 @@ class _Tiles:
         code, size = self.code, self.panels.dtype.itemsize
         span = vectors * self.width
         whole, rest = divmod(self.product.result.shape[-1], span)
-        strides = [span * size, 0, vectors // _PANEL_VECTORS * self.panels.strides[-1] * size]
+        strides = [span * size, 0, vectors // self.panel * self.panels.strides[-1] * size]
         for moved in code.walk(pointers, [Axis(whole, strides)]) if whole else ():
             for row in code.loop(start, stop, height):
                 self._tile(moved, row, height, span)
@@ -121,11 +142,10 @@ class _Tiles:
             if (n, width) not in factors:
                 factors[n, width] = code.load(lefts[n], dtype, width, stride=0)
             if vector not in weights:
-                panel, part = divmod(vector, _PANEL_VECTORS)
+                panel, part = divmod(vector, self.panel)
                 ahead = panel * self.panels.strides[-1] + part * self.width
-                weights[vector] = code.load(
-                    code.advance(right, ahead, dtype.itemsize), dtype, width
-                )
+                place = code.advance(right, ahead, dtype.itemsize)
+                weights[vector] = code.load(place, dtype, width)
             at = n * len(widths) + vector
             sums[at] = Maths(code)("multiply_add", factors[n, width], weights[vector], sums[at])
 
@@ -147,8 +167,8 @@ def _merged(shaped: Tensor, views: Sequence[Tensor], axes: range) -> list[Axis]:
     return [Axis(size, [each[axis] for each in strides]) for axis, size in enumerate(sizes)]
 
 
-def _packed(product: Product, width: int) -> Tensor:
-    weights, span = product.operands[1].known, _PANEL_VECTORS * width
+def _packed(product: Product, span: int) -> Tensor:
+    weights = product.operands[1].known
     assert weights is not None
     *outer, columns = weights.shape
     padded = np.zeros((*outer, math.ceil(columns / span), span), weights.dtype)
@@ -157,8 +177,8 @@ def _packed(product: Product, width: int) -> Tensor:
     return by_panel.moveaxis(product.batch, -2)[..., 0]
 
 
-def _in_place(product: Product, width: int) -> Tensor:
-    right, span = product.operands[1], _PANEL_VECTORS * width
+def _in_place(product: Product, span: int) -> Tensor:
+    right = product.operands[1]
     shape = (*right.shape[:-1], math.ceil(right.shape[-1] / span))
     return Tensor(right.buffer, right.offset, shape, (*right.strides[:-1], span))
 
