@@ -14,7 +14,7 @@ import attrs
 from dataflow.graph.graph import INPUT, Graph
 from dataflow.graph.node import Node
 from dataflow.graph.operator import CONSTANT, as_value
-from dataflow.graph.order import sort_nodes
+from dataflow.graph.order import needed_nodes, sort_nodes
 from dataflow.graph.tracing import TRACER, Tracer, traced_by
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
@@ -77,15 +77,8 @@ def _forget_outer_knowledge(body: Graph) -> None:
 
 def live_nodes(graph: Graph) -> list[Node]:
     """The nodes that an output or a user's code depends on, sorted."""
-    nodes = sort_nodes(graph.nodes)
-    frontier = [value.node for value in graph.outputs.values()]
-    frontier += (node for node in nodes if node.operator.runs_user_code)
-    used: set[Node] = set()
-    while frontier:
-        if (node := frontier.pop()) not in used:
-            used.add(node)
-            frontier += (value.node for value in node.inputs)
-    return [node for node in nodes if node in used]
+    used = needed_nodes(graph.nodes, graph.outputs.values())
+    return [node for node in sort_nodes(graph.nodes) if node in used]
 
 
 def working_nodes(body: Graph) -> list[Node]:

@@ -17,6 +17,7 @@ import numpy as np
 from dataflow.errors import GraphError
 from dataflow.graph.names import CURRENT_SCOPE, Scope, new_label, user_line
 from dataflow.graph.operator import constant
+from dataflow.graph.tracing import TRACER
 from dataflow.graph.value import Value
 
 
@@ -28,7 +29,8 @@ def open_scope(default: str, name: str | None, operands: Iterable[Any]) -> Itera
     try:
         yield
     except BaseException:
-        for owner in {each.node.owner for each in operands if isinstance(each, Value)}:
+        owners = {each.node.owner for each in operands if isinstance(each, Value)}
+        for owner in {tracer.members} if (tracer := TRACER.get()) else owners:
             owner.remove_scope(label)
         if label.scope is not None:
             label.scope.names.taken.remove(label.name)

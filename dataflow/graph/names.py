@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Iterable
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -20,7 +21,7 @@ class Namespace:
     """The names taken at one level of a graph."""
 
     taken: set[str] = attrs.Factory(set)
-    _suffixes: dict[str, int] = attrs.Factory(dict)
+    suffixes: dict[str, int] = attrs.Factory(dict)
 
     def check(self, label: Label) -> None:
         if label.chosen and label.name in self.taken:
@@ -34,9 +35,13 @@ class Namespace:
         self.check(label)
         stem = label.name
         while label.name in self.taken:
-            self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
-            label.name = f"{stem}_{self._suffixes[stem]}"
+            self.suffixes[stem] = self.suffixes.get(stem, 0) + 1
+            label.name = f"{stem}_{self.suffixes[stem]}"
         self.taken.add(label.name)
+
+    def admit_all(self, labels: Iterable[Label]) -> None:
+        for label in sorted(labels, key=lambda label: not label.chosen):
+            self.admit(label)
 
 
 @attrs.define(eq=False)
@@ -74,14 +79,19 @@ CURRENT_SCOPE: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 def new_label(default: str, name: str | None) -> Label:
     """A label in the current scope. At the top level, its name is settled by the graph it joins."""
-    if name is not None and (not isinstance(name, str) or not name or "/" in name):
-        raise GraphError(
-            f"{default}: name= must be a non-empty string without '/', got {name!r} ({user_line()})"
-        )
+    if name is not None:
+        check_name(default, name)
     label = Label(name or default, name is not None, user_line(), CURRENT_SCOPE.get())
     if label.scope is not None:
         label.scope.names.admit(label)
     return label
+
+
+def check_name(what: str, name: object) -> None:
+    if not isinstance(name, str) or not name or "/" in name:
+        raise GraphError(
+            f"{what}: name= must be a non-empty string without '/', got {name!r} ({user_line()})"
+        )
 
 
 def user_line() -> str:
@@ -95,3 +105,8 @@ def frames_to_user() -> int:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OUR_FILES):
         frame, level = frame.f_back, level + 1
     return level
+
+
+def printable(text: object) -> str:
+    """A user's text for a terminal or a drawing: control characters are written as escapes."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))

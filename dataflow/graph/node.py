@@ -6,7 +6,8 @@ a node joins values of two owners, the drafts among them dissolve into the other
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -20,15 +21,20 @@ if TYPE_CHECKING:
     from dataflow.graph.value import Value
 
 
+def _rewiring(node: Node, _: object, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+    node.owner.note_inputs(node, inputs)
+    return inputs
+
+
 @attrs.define(eq=False, repr=False)
 class Node:
     """One use of an operator."""
 
     operator: Operator
-    inputs: tuple[Value, ...]
-    attributes: Mapping[str, Any]
-    label: Label
-    owner: NodeSet
+    inputs: tuple[Value, ...] = attrs.field(on_setattr=_rewiring)
+    attributes: Mapping[str, Any] = attrs.field()
+    label: Label = attrs.field()
+    owner: NodeSet = attrs.field()
     outputs: tuple[Value, ...] = ()
     is_producer: bool = False
     """A constant, a parameter, or array maths on these alone: always available, never counted."""
@@ -71,27 +77,91 @@ class NodeSet:
     """The nodes of a graph, or of a draft if it has no `graph_name`, in the order they joined."""
 
     graph_name: str | None = None
-    nodes: dict[Node, None] = attrs.Factory(dict)
+    nodes: dict[Node, int] = attrs.Factory(dict)
+    """Each with a number that grows in the order of joining."""
     is_body: bool = False
     holder: Node | None = None
     """The branch or loop whose body this is, once the body is complete."""
-    _names: Namespace = attrs.Factory(Namespace)
-    _named: set[Label] = attrs.Factory(set)
+    is_removed: bool = False
+    """Whether this is where an edit put a node that it removed."""
+    journal: list[Callable[[], object]] | None = None
+    """During an edit, what undoes each change so far."""
+    names: Namespace = attrs.Factory(Namespace)
+    _named: dict[Label, int] = attrs.Factory(dict)
+    """How many nodes there are under each name at the top level."""
+    _joined: int = 0
+    _readers: dict[Value, set[Node]] | None = None
+    """Made by the first query, and then kept up to date."""
 
     def add(self, node: Node) -> None:
-        outermost = node.label.lineage[0]
-        if self.graph_name is not None and outermost not in self._named:
-            self._names.admit(outermost)
-            self._named.add(outermost)
-        node.owner = self
-        self.nodes[node] = None
+        name, former = node.label.lineage[0].name if self.journal is not None else "", node.owner
+        self._enter(node, self._joined)
+        self._joined += 1
+        if self.journal is not None:
+            self.journal.append(functools.partial(self._take_back, node, former, name))
+
+    def discard(self, node: Node) -> None:
+        if self.journal is not None:
+            self.journal.append(functools.partial(self._enter, node, self.nodes[node]))
+        self._index(node, node.inputs, ())
+        self.release_name(node)
+        del self.nodes[node]
+        node.owner = NodeSet(is_removed=True)
 
     def remove_scope(self, label: Label) -> None:
         """Forget what a meta-operator's call added."""
-        self.nodes = {node: None for node in self.nodes if label not in node.label.lineage}
-        if label in self._named:
-            self._named.remove(label)
-            self._names.taken.remove(label.name)
+        for node in [node for node in self.nodes if label in node.label.lineage]:
+            self.discard(node)
+
+    def readers(self, value: Value) -> list[Node]:
+        """The nodes that have `value` as an input, in the order they joined."""
+        if self._readers is None:
+            self._readers = {}
+            for node in self.nodes:
+                self._index(node, (), node.inputs)
+        return sorted(self._readers.get(value, ()), key=self.nodes.__getitem__)
+
+    def note_inputs(self, node: Node, inputs: tuple[Value, ...]) -> None:
+        if self.journal is not None:
+            self.journal.append(functools.partial(setattr, node, "inputs", node.inputs))
+        if self._readers is not None:
+            self._index(node, node.inputs, inputs)
+
+    def take_name(self, node: Node) -> None:
+        if self.graph_name is not None:
+            outermost = node.label.lineage[0]
+            if outermost not in self._named:
+                self.names.admit(outermost)
+            self._named[outermost] = self._named.get(outermost, 0) + 1
+
+    def release_name(self, node: Node) -> None:
+        if (outermost := node.label.lineage[0]) in self._named:
+            self._named[outermost] -= 1
+            if not self._named[outermost]:
+                del self._named[outermost]
+                self.names.taken.remove(outermost.name)
+
+    def _enter(self, node: Node, place: int) -> None:
+        self.take_name(node)
+        node.owner = self
+        self.nodes[node] = place
+        self._index(node, (), node.inputs)
+
+    def _take_back(self, node: Node, former: NodeSet, name: str) -> None:
+        self.discard(node)
+        if node.label.lineage[0] not in self._named:
+            node.label.lineage[0].name = name
+        if node in former.nodes:  # it came from a draft, which its maker may use again
+            node.owner = former
+
+    def _index(self, node: Node, old: Iterable[Value], new: Iterable[Value]) -> None:
+        if self._readers is not None:
+            for value in set(old):
+                self._readers[value].discard(node)
+                if not self._readers[value]:
+                    del self._readers[value]
+            for value in new:
+                self._readers.setdefault(value, set()).add(node)
 
 
 def nested_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -108,6 +178,8 @@ def unite(owners: Iterable[NodeSet], where: object) -> NodeSet:
     distinct = list(dict.fromkeys(owners))
     if len(distinct) <= 1:
         return distinct[0] if distinct else NodeSet()
+    if any(owner.is_removed for owner in distinct):
+        raise GraphError(f"{where}: an edit has removed one of its nodes; use a current value")
     if any(owner.is_body for owner in distinct):
         raise GraphError(
             f"{where}: it would connect the inside of a branch or loop body with the outside; "

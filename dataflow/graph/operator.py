@@ -212,6 +212,11 @@ def as_value(operand: Any) -> Value:
         return local
     if operand.node.operator is CONSTANT:  # it depends on nothing, so it can be made again
         return _producer_of(operand.node.attributes["token"])
+    if operand.node.owner.is_removed:
+        raise GraphError(
+            f"{operand.node} is used at {user_line()}, but an edit has removed it; "
+            "use the value that took its place"
+        )
     raise GraphError(
         f"the value of {operand.node} escapes the body that made it, at {user_line()}; "
         "return it from the body, and use the result of the branch or loop"

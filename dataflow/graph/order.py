@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from dataflow.errors import GraphError
 from dataflow.graph.node import Node
+from dataflow.graph.value import Value
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -51,6 +52,18 @@ def sort_nodes(nodes: Sequence[Node]) -> list[Node]:
         placed = set(ordered)
         raise _illegal_cycle({node: None for node in nodes if node not in placed})
     return ordered
+
+
+def needed_nodes(nodes: Iterable[Node], results: Iterable[Value]) -> set[Node]:
+    """The nodes that run a user's code or make one of `results`, and all that these depend on."""
+    frontier = [value.node for value in results]
+    frontier += (node for node in nodes if node.operator.runs_user_code)
+    used: set[Node] = set()
+    while frontier:
+        if (node := frontier.pop()) not in used:
+            used.add(node)
+            frontier += (value.node for value in node.inputs)
+    return used
 
 
 def _illegal_cycle(stuck: dict[Node, None]) -> GraphError:

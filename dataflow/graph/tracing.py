@@ -53,7 +53,7 @@ def localize(value: Value) -> Value | None:
     while tracer is not None and tracer.members is not owner:
         crossed.append(tracer)
         tracer = tracer.parent
-    if tracer is None and owner.is_body:
+    if tracer is None and (owner.is_body or owner.is_removed):
         return None
     for inner in reversed(crossed):
         value = inner.capture(value)

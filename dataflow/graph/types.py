@@ -92,6 +92,14 @@ class TokenType:
             None in pair or pair[0] == pair[1] for pair in zip(self.shape, other.shape, strict=True)
         )
 
+    @property
+    def brief(self) -> str:
+        """For tables and drawings, as in `float32[1, ?]`."""
+        if not self.is_array:
+            return "bytes" if self.dtype is bytes else "object"
+        sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
+        return f"{self.dtype}[{', '.join(map(str, sizes))}]"
+
     def __str__(self) -> str:
         if not self.is_array:
             return "bytes" if self.dtype is bytes else "any object"

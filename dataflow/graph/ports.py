@@ -1,0 +1,178 @@
+"""What a graph holds: its ports, its parameters and its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Self
+
+import attrs
+
+from dataflow.errors import GraphError, choices
+from dataflow.graph.names import Label, Scope, user_line
+from dataflow.graph.node import Node, NodeSet, unite
+from dataflow.graph.operator import Operator, as_token, as_value, constant
+from dataflow.graph.registry import register
+from dataflow.graph.tracing import traced_by
+from dataflow.graph.types import TokenType, declare_count, declare_type, type_of
+from dataflow.graph.value import Value
+
+INPUT = register(Operator("input", (), infer=lambda port, type: type))
+PARAMETER = register(Operator("parameter", (), infer=lambda port, type, default: type))
+LOOPS = ("trio", "asyncio")
+
+
+class Ports:
+    """The base of `Graph`."""
+
+    def __init__(self, name: str = "graph", *, loop: str | None = None) -> None:
+        if loop not in (None, *LOOPS):
+            raise GraphError(f"graph {name!r}: there is no loop {loop!r}; {choices(loop, LOOPS)}")
+        self.name = name
+        self.loop = loop
+        self._members = NodeSet(str(name))
+        self._inputs: dict[str, Value] = {}
+        self._parameters: dict[str, Value] = {}
+        self._outputs: dict[str, Value] = {}
+        self._input_rates: dict[str, int] = {}
+        self._output_rates: dict[str, int] = {}
+        self._merge_points: dict[str, Value] = {}
+
+    @property
+    def inputs(self) -> Mapping[str, Value]:
+        return MappingProxyType(self._inputs)
+
+    @property
+    def parameters(self) -> Mapping[str, Value]:
+        return MappingProxyType(self._parameters)
+
+    @property
+    def outputs(self) -> Mapping[str, Value]:
+        return MappingProxyType(self._outputs)
+
+    @property
+    def input_rates(self) -> Mapping[str, int]:
+        """The `sample_rate` of each input that declares one."""
+        return MappingProxyType(self._input_rates)
+
+    @property
+    def output_rates(self) -> Mapping[str, int]:
+        """The `sample_rate` of each output that declares one."""
+        return MappingProxyType(self._output_rates)
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(self._members.nodes)
+
+    def input(
+        self,
+        name: str,
+        shape: Iterable[int | None] | int | None = None,
+        dtype: Any = "float32",
+        *,
+        sample_rate: int | None = None,
+    ) -> Value:
+        """Declare an input by the type of one token. A dimension of None varies.
+
+        `sample_rate` says that it takes audio at that many samples a second.
+        """
+        self._check_unused("input", name, self._inputs, self._parameters)
+        declared = declare_type(f"input {name!r}", shape, dtype)
+        self._input_rates.update(_declare_rate("input", name, sample_rate))
+        self._inputs[name] = self._add_port(INPUT, name, declared)
+        return self._inputs[name]
+
+    def parameter(self, name: str, default: Any, dtype: Any = None) -> Value:
+        """Declare a producer that each stream may set. It has the type of `default`."""
+        self._check_unused("parameter", name, self._inputs, self._parameters)
+        token = as_token(default, dtype)
+        declared = TokenType(None, object) if dtype is object else type_of(token)
+        self._parameters[name] = self._add_port(PARAMETER, name, declared, default=token)
+        return self._parameters[name]
+
+    def constant(self, data: Any, dtype: Any = None, *, name: str | None = None) -> Value:
+        """A producer of a private copy of `data`. Python's floats become float32."""
+        with traced_by(None):
+            return self.include(constant(data, dtype, name=name))
+
+    def output(self, name: str, value: Value, *, sample_rate: int | None = None) -> None:
+        """Deliver the tokens of `value` under `name`. `sample_rate` says that they are audio."""
+        self._check_unused("output", name, self._outputs)
+        if value is None or isinstance(value, tuple):
+            raise GraphError(
+                f"output {name!r} ({user_line()}): expected one value, got {value!r}; "
+                "give each of an operator's results its own output"
+            )
+        rate = _declare_rate("output", name, sample_rate)
+        with traced_by(None):
+            self._outputs[name] = self.include(as_value(value))
+        self._output_rates.update(rate)
+
+    def include(self, value: Value) -> Value:
+        """Make `value` part of this graph, though it touches no input, parameter or output."""
+        unite([self._members, value.node.owner], f"{value.path!r} ({user_line()})")
+        return value
+
+    def copy(self) -> Self:
+        """A graph with the same ports and node paths, which shares no node with this one."""
+        twin = type(self)(self.name, loop=self.loop)
+        scopes: dict[Scope, Scope] = {}
+        values: dict[Value, Value] = {}
+        for node in self.nodes:
+            copied = _copy_node(node, _copy_label(node.label, scopes))
+            values.update(zip(node.outputs, copied.outputs, strict=True))
+            twin._members.add(copied)
+        for node in twin.nodes:
+            node.inputs = tuple(values[value] for value in node.inputs)
+        twin._inputs = {name: values[value] for name, value in self._inputs.items()}
+        twin._parameters = {name: values[value] for name, value in self._parameters.items()}
+        twin._outputs = {name: values[value] for name, value in self._outputs.items()}
+        twin._merge_points = {name: values[value] for name, value in self._merge_points.items()}
+        twin._input_rates, twin._output_rates = dict(self._input_rates), dict(self._output_rates)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.copy()
+
+    def _add_port(self, operator: Operator, name: str, type_: TokenType, **more: Any) -> Value:
+        label = Label(f"{operator.name}:{name}", True, user_line(), None)
+        attributes = MappingProxyType({"port": name, "type": type_, **more})
+        node = Node(operator, (), attributes, label, NodeSet())
+        node.outputs = (Value(node, 0, type_),)
+        node.is_producer = operator is PARAMETER
+        self._members.add(node)
+        return node.outputs[0]
+
+    def _check_unused(self, kind: str, name: str, *taken: Mapping[str, Value]) -> None:
+        where = f"{kind} {name!r} of graph {self.name!r} ({user_line()})"
+        if not isinstance(name, str) or not name:
+            raise GraphError(f"{where}: the first argument is its name, a non-empty string")
+        if any(name in names for names in taken):
+            raise GraphError(f"{where}: that name is taken; choose another")
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}: {list(self._inputs)} -> {list(self._outputs)}>"
+
+
+def _declare_rate(kind: str, name: str, sample_rate: int | None) -> dict[str, int]:
+    if sample_rate is None:
+        return {}
+    return {name: declare_count(f"{kind} {name!r} ({user_line()}): sample_rate=", sample_rate)}
+
+
+def _copy_node(node: Node, label: Label) -> Node:
+    attributes = node.operator.copy_attributes(node.attributes)
+    copied = attrs.evolve(node, label=label, attributes=attributes)
+    copied.outputs = tuple(Value(copied, v.index, v.type, v.known) for v in node.outputs)
+    copied.hold_bodies()
+    return copied
+
+
+def _copy_label(label: Label, scopes: dict[Scope, Scope]) -> Label:
+    for outer in label.lineage:
+        if outer.scope is not None and outer.scope not in scopes:
+            parent = outer.scope.label
+            scopes[outer.scope] = Scope(
+                attrs.evolve(parent, scope=parent.scope and scopes[parent.scope])
+            )
+    return attrs.evolve(label, scope=label.scope and scopes[label.scope])
