@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from dataflow.actors.rates import Schedule
 from dataflow.actors.wiring import Wiring
 from dataflow.compiler import passes
 from dataflow.compiler.binding import bind_kernels
@@ -27,6 +28,8 @@ class Plan:
     """A private copy, which later edits cannot reach."""
     backend: str
     units: tuple[Unit, ...]
+    schedule: Schedule
+    """It numbers the units first, and then the inputs."""
     wiring: Wiring
     static_wiring: Wiring
     producers: passes.Producers
@@ -56,6 +59,7 @@ def make_plan(graph: Graph, backend: str, capacity: int, max_capacity: int) -> P
         graph=graph,
         backend=backend,
         units=tuple(units),
+        schedule=layout.schedule,
         wiring=layout.wiring(capacity, max_capacity, use_bounds=False),
         static_wiring=layout.wiring(capacity, max_capacity, use_bounds=True),
         producers=producers,

@@ -103,12 +103,12 @@ def _rank(members: Sequence[Member], edges: Sequence[tuple[Member, Member]]) -> 
         trail = {start: iter(sources[start])} if start not in ranks else {}
         while trail:
             member, rest = next(reversed(trail.items()))
-            source = next((each for each in rest if each not in ranks and each not in trail), None)
-            if source is None:
+            due = next((each for each in rest if each not in ranks and each not in trail), None)
+            if due is None:
                 ranks[member] = 1 + max((ranks.get(s, -1) for s in sources[member]), default=-1)
                 trail.popitem()
             else:
-                trail[source] = iter(sources[source])
+                trail[due] = iter(sources[due])
     for member in members:
         if targets[member] and not sources[member]:
             ranks[member] = min(ranks[target] for target in targets[member]) - 1

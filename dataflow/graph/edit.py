@@ -53,7 +53,8 @@ class Edits(Queries):
                 for name in [name for name, each in ports.items() if each is value]:
                     del ports[name]
                     named = True
-            self._output_rates = _kept(self._output_rates, self._outputs)
+            for name in self._output_rates.keys() - self._outputs.keys():
+                del self._output_rates[name]
             if not (named and self._part([node]).outputs):
                 self._discard([node])
                 self._check_unused_now([node])
@@ -130,12 +131,7 @@ class Edits(Queries):
         members, where = self._members, f"{action} on graph {self.name!r} ({user_line()})"
         if members.is_body:
             raise GraphError(f"{where}: a body cannot be edited; replace the node that holds it")
-        outer, journal = members.journal, list[Callable[[], object]]()
-        fields = {k: dict(v) if isinstance(v, dict) else v for k, v in vars(self).items()}
-        journal.append(functools.partial(vars(self).update, fields))
-        journal.append(
-            functools.partial(setattr, members.names, "suffixes", {**members.names.suffixes})
-        )
+        outer, journal = members.journal, self._start_journal()
         members.journal = journal
         try:
             with traced_by(None):
@@ -150,6 +146,14 @@ class Edits(Queries):
                 outer += journal
         finally:
             members.journal = outer
+
+    def _start_journal(self) -> list[Callable[[], object]]:
+        """The ports and names are few, so they are saved whole. Nodes are journaled one by one."""
+        tables = [each for each in vars(self).values() if isinstance(each, dict)]
+        journal: list[Callable[[], object]] = [functools.partial(setattr, self, "loop", self.loop)]
+        for table in (*tables, self._members.names.suffixes):
+            journal += [functools.partial(table.update, dict(table)), table.clear]
+        return journal
 
     def _select(self, selection: Selection) -> list[Node]:
         one = isinstance(selection, Node | Value | str) or not isinstance(selection, Iterable)
@@ -270,10 +274,6 @@ def _dangling(value: Value, user: str) -> GraphError:
         f"{user} would be left without {value.path!r}, from {value.node}; "
         "remove or reconnect that first, or use replace"
     )
-
-
-def _kept(rates: Mapping[str, int], ports: Mapping[str, Value]) -> dict[str, int]:
-    return {name: rate for name, rate in rates.items() if name in ports}
 
 
 def _undo(members: NodeSet, journal: Sequence[Callable[[], object]]) -> None:

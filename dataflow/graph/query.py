@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import TypeAlias
 
 import attrs
@@ -187,7 +188,7 @@ def _edges(values: Iterable[Value], back_edges: bool) -> list[Value]:
 
 
 def _likeness(one: str, other: str) -> int:
-    return len(set(zip(one, one[1:], strict=False)) & set(zip(other, other[1:], strict=False)))
+    return len(set(pairwise(one)) & set(pairwise(other)))
 
 
 def _whereabouts(owner: NodeSet) -> str:

@@ -1,0 +1,211 @@
+"""What the compiler made of a graph: the schedule, the regions and the memory plan."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from dataflow.compiler.line import Line, Step
+from dataflow.compiler.plan import Plan
+from dataflow.compiler.reasons import why_unfused
+from dataflow.compiler.units import Unit
+from dataflow.graph.names import printable
+from dataflow.graph.node import Node
+from dataflow.graph.types import TokenType
+
+_WIDTH = 100
+
+
+@attrs.frozen
+class Turn:
+    """An actor's place in the static schedule."""
+
+    actor: str
+    repetitions: int
+    """Its firings in one period, relative to the actors that fixed rates tie it to."""
+
+
+@attrs.frozen
+class Buffer:
+    """A channel into an actor."""
+
+    source: str
+    target: str
+    type: TokenType
+    bound: int | None
+    """The most tokens in it during a period, or None if that depends on the data."""
+
+
+@attrs.frozen
+class Region:
+    name: str
+    nodes: tuple[str, ...]
+    operators: Mapping[str, int]
+    stream_bytes: int
+    """The state and the parameters that each stream holds."""
+    arena_bytes: int
+    """The scratch memory of a call. A thread's regions share one arena."""
+
+
+@attrs.frozen
+class Loop:
+    """Where a loop's carried values, by position, live between iterations."""
+
+    node: str
+    resident: tuple[int, ...]
+    """In a region's own memory, from the first iteration to the last."""
+    unchanged: tuple[int, ...]
+    """Bound once, since the body returns them as they are."""
+    by_reference: tuple[int, ...]
+    """As tokens, which a region copies in if it reads them."""
+
+
+@attrs.frozen(repr=False)
+class Report:
+    """Print it to read it."""
+
+    graph: str
+    backend: str
+    schedule: tuple[Turn, ...]
+    buffers: tuple[Buffer, ...]
+    regions: tuple[Region, ...]
+    unfused: Mapping[str, str]
+    """Why each node that is in no region stayed out, by path."""
+    loops: tuple[Loop, ...]
+    constant_bytes: int
+
+    def __repr__(self) -> str:
+        buffers = [
+            (f"{each.source} -> {each.target}", each.type.brief, each.bound or "varies")
+            for each in self.buffers
+        ]
+        turns = [(n, turn.actor, turn.repetitions) for n, turn in enumerate(self.schedule, 1)]
+        sections = {
+            "Static schedule": table(("order", "actor", "repetitions"), turns),
+            "Buffers": table(("channel", "token", "bound"), buffers),
+            "Regions": [line for region in self.regions for line in _region_lines(region)],
+            "Outside regions": self._unfused_lines(),
+            "Memory": [*self._memory_lines()],
+        }
+        title = f"Program {self.graph!r}, on the {self.backend} back end"
+        return "\n\n".join([title, *(section(*each) for each in sections.items())])
+
+    def _unfused_lines(self) -> list[str]:
+        if self.backend == "numpy":
+            return ["every node: the numpy back end makes no regions"]
+        return table(("node", "why"), self.unfused.items())
+
+    def _memory_lines(self) -> Iterator[str]:
+        sized = [(b.bound, b.type) for b in self.buffers if b.bound and b.type.is_fixed]
+        queued = sum(bound * (type_.size or 0) * type_.dtype.itemsize for bound, type_ in sized)
+        unsized = len(self.buffers) - len(sized)
+        more = f", and {unsized} of no fixed size" if unsized else ""
+        yield f"shared by all streams: {_size(self.constant_bytes)} of constants"
+        yield f"each stream: {_size(sum(r.stream_bytes for r in self.regions))} in regions"
+        yield f"each stream: {_size(queued)} in buffers at their bounds{more}"
+        yield f"each thread: {_size(max((r.arena_bytes for r in self.regions), default=0))} of arena"
+        for loop in self.loops:
+            places = {
+                "stay in a region": loop.resident,
+                "never change": loop.unchanged,
+                "pass by reference": loop.by_reference,
+            }
+            parts = [f"{list(which)} {how}" for how, which in places.items() if which]
+            yield from _wrapped(f"loop {loop.node}: carried values " + "; ".join(parts))
+
+
+def describe(plan: Plan) -> Report:
+    units, schedule = plan.units, plan.schedule
+    order = [number for number in schedule.order if number < len(units)]
+    channels = [(v, unit) for unit in units for v in unit.inputs if not v.node.is_producer]
+    pieces = list(_pieces(units[number] for number in order))
+    alone = [piece.nodes[0] for piece in pieces if piece.kernel is None and piece.nodes]
+    return Report(
+        graph=plan.graph.name,
+        backend=plan.backend,
+        schedule=tuple(Turn(units[n].name, schedule.repetitions[n]) for n in order),
+        buffers=tuple(
+            Buffer(value.path, unit.name, value.type, bound)
+            for (value, unit), bound in zip(channels, schedule.bounds, strict=True)
+        ),
+        regions=tuple(_region(piece) for piece in pieces if piece.kernel is not None),
+        unfused={node.path: _reason(node, plan.backend) for node in alone},
+        loops=tuple(_loop(p.nodes[0], p.bodies[-1]) for p in pieces if _carries(p)),
+        constant_bytes=_constant_bytes(plan, pieces),
+    )
+
+
+def _pieces(outermost: Iterable[Unit | Step]) -> Iterator[Unit | Step]:
+    for piece in outermost:
+        yield piece
+        yield from _pieces(step for line in piece.bodies for step in line.steps)
+
+
+def _reason(node: Node, backend: str) -> str:
+    return "the numpy back end makes no regions" if backend == "numpy" else why_unfused(node)
+
+
+def _region(piece: Unit | Step) -> Region:
+    assert piece.kernel is not None
+    return Region(
+        name=piece.name if isinstance(piece, Unit) else piece.nodes[-1].path,
+        nodes=tuple(node.path for node in piece.nodes),
+        operators=dict(Counter(node.operator.name for node in piece.nodes).most_common()),
+        stream_bytes=piece.kernel.layout.lane.size,
+        arena_bytes=piece.kernel.layout.call.size,
+    )
+
+
+def _carries(piece: Unit | Step) -> bool:
+    return bool(piece.bodies and piece.nodes[0].attributes.get("carried"))
+
+
+def _loop(node: Node, line: Line) -> Loop:
+    places, inputs = range(node.attributes["carried"]), list(line.body.inputs.values())
+    resident = {place for step in line.steps for place in step.resident}
+    unchanged = {place for place in places if inputs[place] in line.steady}
+    rest = set(places) - resident - unchanged
+    return Loop(node.path, *(tuple(sorted(each)) for each in (resident, unchanged, rest)))
+
+
+def _constant_bytes(plan: Plan, pieces: Sequence[Unit | Step]) -> int:
+    """Of the constants that actors read, as opposed to those that they were folded from."""
+    read = (value for piece in pieces for node in piece.nodes for value in node.inputs)
+    tokens = (plan.producers.constants.get(value, value.known) for value in read)
+    return sum({id(token): getattr(token, "nbytes", 0) for token in tokens}.values())
+
+
+def _region_lines(region: Region) -> Iterator[str]:
+    yield (
+        f"{region.name}: {len(region.nodes)} node(s), {_size(region.stream_bytes)} for each "
+        f"stream, {_size(region.arena_bytes)} of arena"
+    )
+    counts = ", ".join(f"{count} {name}" for name, count in region.operators.items())
+    yield from _wrapped(counts, indent="  ")
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, _WIDTH - 2, initial_indent=indent, subsequent_indent="  ")
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[str]:
+    """Lines with aligned columns, or none if there are no rows."""
+    cells = [list(map(printable, row)) for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells if cells[1:]]
+
+
+def section(title: str, lines: Sequence[str]) -> str:
+    return "\n  ".join([title, *map(printable, lines or ["none"])])
