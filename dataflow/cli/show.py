@@ -11,11 +11,11 @@ import click
 import dataflow as df
 from dataflow.cli import options
 from dataflow.cli.models import Model, OnnxModel, open_model
-from dataflow.compiler.report import section, table
+from dataflow.compiler.report import describe, section, table
 from dataflow.errors import GraphError, InputError
 from dataflow.graph.graph import FORMATS
 from dataflow.graph.types import TokenType
-from dataflow.onnx.pairing import likely_state
+from dataflow.onnx.pairing import find_state, likely_state
 
 _SUFFIXES = {".svg": "svg", ".mmd": "mermaid", ".mermaid": "mermaid", ".dot": "dot", ".gv": "dot"}
 
@@ -114,7 +114,7 @@ def _describe(
         yield section("Parameters", _port_table(parameters, {}))
     # The ports are what a user needs in order to mend the options, so they print in any case.
     try:
-        yield str(df.compile(_build(model, frame), backend).report())
+        yield str(describe(df.compile(_build(model, frame), backend)._plan))
     except GraphError as error:
         yield section("No report, since it does not compile as it stands", str(error).splitlines())
 
@@ -128,9 +128,13 @@ def _port_table(ports: Mapping[str, TokenType], rates: Mapping[str, int]) -> lis
 
 
 def _state_table(model: OnnxModel, wired: Mapping[str, str]) -> list[str]:
+    try:
+        likely = find_state(model.outputs, model.inputs)
+    except GraphError:  # there is a choice, so guess
+        likely = likely_state(model.outputs, dict(list(model.inputs.items())[1:]))
     rows = [(output, name, "wired") for output, name in wired.items()]
     rows += (
         (output, name, f"likely: add --state {shlex.quote(f'{output}:{name}')}")
-        for output, name in likely_state(model.outputs, model.inputs).items()
+        for output, name in likely.items()
     )
     return table(("output", "input", "pair"), rows)

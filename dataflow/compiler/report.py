@@ -107,7 +107,8 @@ class Report:
         yield f"shared by all streams: {_size(self.constant_bytes)} of constants"
         yield f"each stream: {_size(sum(r.stream_bytes for r in self.regions))} in regions"
         yield f"each stream: {_size(queued)} in buffers at their bounds{more}"
-        yield f"each thread: {_size(max((r.arena_bytes for r in self.regions), default=0))} of arena"
+        arena = max((region.arena_bytes for region in self.regions), default=0)
+        yield f"each thread: {_size(arena)} of arena"
         for loop in self.loops:
             places = {
                 "stay in a region": loop.resident,

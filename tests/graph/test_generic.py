@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow import ops
-from dataflow.flow import control
+from dataflow import flow, ops
 from dataflow.graph import generic
 from tests.running import graph_of, listed
 
@@ -77,7 +76,7 @@ def test_generic_nodes_work_on_constants_and_in_bodies(kind, run):
     twice = Generic("Twice", ["x"], shape_rule=Generic.same_as_inputs)
 
     def build(x):
-        return control.scan(lambda c, row: (twice(c) + row * twice(0.5), None), 0.0, x)[0]
+        return flow.scan(lambda c, row: (twice(c) + row * twice(0.5), None), 0.0, x)[0]
 
     graph = graph_of(lambda x: build(x) + twice(50.0), (3,))
     df.register_kernel(kind, "Twice", lambda x: x * 2)
@@ -95,7 +94,7 @@ def test_a_generic_node_with_no_output_is_a_sink(backend, run):
 
 def test_compile_names_every_missing_kernel(backend):
     one, two = Generic("One", ["x"]), Generic("Two", ["x"])
-    graph = graph_of(lambda x: one(one(control.cond(x > 0, two, two, x))))
+    graph = graph_of(lambda x: one(one(flow.cond(x > 0, two, two, x))))
     with pytest.raises(df.GraphError, match=r"(?s)'Two'.*cond/true/Two.*'One'.*and 1 more"):
         df.compile(graph, backend)
 
