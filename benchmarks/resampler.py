@@ -40,7 +40,7 @@ def ours(rate: int, new_rate: int) -> Resampler:
 
 def measure(resample: Resampler, rate: int, new_rate: int) -> Bands:
     nyquist = min(rate, new_rate) / 2
-    stopped = np.geomspace(1.001, 0.999 * rate / new_rate, 60) if rate > new_rate else []
+    stopped = np.geomspace(1.001, 0.999 * rate / new_rate, 60 if rate > new_rate else 0)
     shares = np.concatenate(
         [np.linspace(0.02, PASSBAND, 45), np.arange(0.902, 0.999, 0.002), stopped]
     )

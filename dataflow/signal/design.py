@@ -53,7 +53,7 @@ def kaiser_low_pass(stretch: int, passband: float, attenuation: float) -> Array:
     angles = offsets * (math.pi * (1 + passband) / 2 / stretch)
     beta, place = 0.1102 * (attenuation - 8.7), offsets / reach
     side = _each(math.sin, angles) / angles * _bessel(beta * np.sqrt(1 - place * place))
-    taps = np.concatenate((side[::-1], _bessel(np.array([beta])), side))
+    taps: Array = np.concatenate((side[::-1], _bessel(np.array([beta])), side))
     return taps / math.fsum(taps)
 
 

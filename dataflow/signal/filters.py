@@ -10,7 +10,6 @@ matrix, and the next run is a later window times the same matrix.
 
 from __future__ import annotations
 
-
 import functools
 import math
 from collections.abc import Callable
@@ -81,9 +80,9 @@ def resample(
         stride = down * max(1, min(_COLUMNS // up, wanted // down))
         hop = stride * max(1, wanted // stride)
         reach = centre // up + 1
-        window, count = windows(chunks, hop + 2 * reach, hop, lead=reach)
+        window, covered = windows(chunks, hop + 2 * reach, hop, lead=reach)
         block = _convolve(window, taps, hop, stride, up, down, centre + reach * up)
-        return CUT_BLOCKS(block, count, hop=hop)
+        return CUT_BLOCKS(block, covered, hop=hop)
 
 
 def fir(x: Any, taps: Any, *, block: int = 64, name: str | None = None) -> Value:

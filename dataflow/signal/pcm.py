@@ -1,4 +1,4 @@
-"""PCM bytes to samples and back. Scaling is by powers of two, so no processor can round it apart."""
+"""PCM bytes to samples and back. Scaling is by powers of two, so it is exact everywhere."""
 
 from __future__ import annotations
 
@@ -91,9 +91,9 @@ def to_bytes(samples: Array, encoding: str) -> bytes:
     full = 1 << (15 if is_law else 8 * WIDTHS[encoding] - 1)
     clipped = samples.astype(np.float64).reshape(-1).clip(-1, 1 - 1 / full)
     clipped[np.isnan(clipped)] = 0
-    whole = np.rint(clipped * full).astype(np.int64)
+    whole: Array = np.rint(clipped * full).astype(np.int64)
     if is_law:
-        return _codes(encoding).take(whole + full).tobytes()
+        return _codes(encoding)[whole + full].tobytes()
     if WIDTHS[encoding] == 1:
         return (whole + (full if encoding == "u8" else 0)).astype(np.uint8).tobytes()
     stored = whole.astype(_storage(encoding))
