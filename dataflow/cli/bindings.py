@@ -1,39 +1,120 @@
-"""Which file feeds which input, in which stream."""
+"""Which file feeds which input, in which job."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import attrs
+
 from dataflow.cli.models import Model
+from dataflow.cli.recipe import Recipe
 from dataflow.errors import InputError, choices
+from dataflow.files.read import RAW_SUFFIXES, SUFFIXES
+from dataflow.files.source import STANDARD
+from dataflow.files.text import open_text
 from dataflow.graph.types import TokenType
 
 
-def bind_files(arguments: Sequence[str], model: Model) -> list[dict[str, Path]]:
-    """Each stream's files by input. A bare file makes a stream, and comes first in its dict."""
+@attrs.frozen
+class Binding:
+    files: Mapping[str, str]
+    """One job's files by input. A bare file comes first."""
+    short_name: Path
+    """That file's name, or its path within the folder that was given."""
+
+
+def bind_files(
+    arguments: Sequence[str],
+    listed: Sequence[str],
+    model: Model,
+    recipe: Recipe,
+    earlier_results: Collection[Path],
+) -> list[Binding]:
+    """A job for each bare file, each file in a bare folder, and each of `listed`."""
+    for port in recipe.table.columns:
+        if port and port not in model.inputs:
+            raise InputError(
+                f"--columns: no input is named {port!r}; {choices(port, model.inputs)}"
+            )
     named, bare = _sort_arguments(arguments, model.inputs)
+    if [*named.values(), *bare].count(STANDARD) > 1 or (
+        len(bare) > 1 and STANDARD in named.values()
+    ):
+        raise InputError("standard input can be read only once; save it to a file")
+    takes_raw = recipe.audio.raw or any(port.dtype is bytes for port in model.inputs.values())
+    suffixes = SUFFIXES | (RAW_SUFFIXES if takes_raw else set())
+    found = [each for name in (*bare, *listed) for each in _expand(name, suffixes, earlier_results)]
+    fed = _bare_ports(model, recipe, named, [name for name, _ in found])
+    jobs = [Binding({**dict.fromkeys(fed, name), **named}, short) for name, short in found]
+    return jobs or [Binding(named, Path(Path(next(iter(named.values()), model.path)).name))]
+
+
+def read_list(path: Path) -> list[str]:
+    try:
+        with open_text(path) as text:
+            names = [line.strip() for line in text if line.strip()]
+    except OSError as error:
+        raise InputError(f"--list: cannot read {str(path)!r}: {error.strerror}") from None
+    if not names or any("\0" in name for name in names):
+        raise InputError(f"--list: expected a path on each line of {str(path)!r}, found none")
+    # Windows quotes the paths that it copies.
+    return [name[1:-1] if name[0] == name[-1] == '"' else name for name in names if name[0] != "#"]
+
+
+def _bare_ports(
+    model: Model, recipe: Recipe, named: Mapping[str, str], bare: Sequence[str]
+) -> list[str]:
+    """A bare file feeds one input, or several if it has columns or arrays for each."""
     unbound = [port for port in model.inputs if port not in named]
     if bare and not unbound:
         raise InputError(
-            f"file {str(bare[0])!r} has no input left to feed; the model's free inputs are "
+            f"file {bare[0]!r} has no input left to feed; the model's free inputs are "
             f"{list(model.inputs)}, and each takes one file"
         )
-    if missing := {port: model.inputs[port] for port in unbound[1 if bare else 0 :]}:
+    fed = [port for port in unbound if port in recipe.table.columns] or unbound[:1]
+    fed = unbound if all(name.lower().endswith(".npz") for name in bare) else fed
+    fed = fed if bare else []
+    if missing := {port: model.inputs[port] for port in unbound if port not in fed}:
         listed = ", ".join(f"{port!r} ({type_})" for port, type_ in missing.items())
-        fed = f"the file feeds input {unbound[0]!r}, but " if bare else ""
+        feeds = f"the file feeds input {', '.join(map(repr, fed))}, but " if bare else ""
         raise InputError(
-            f"model {str(model.path)!r}: {fed}nothing feeds {listed}; {model.remedy(missing)}"
+            f"model {str(model.path)!r}: {feeds}nothing feeds {listed}; {model.remedy(missing)}"
         )
-    return [{unbound[0]: path, **named} for path in bare] or [named]
+    return fed
+
+
+def _expand(name: str, suffixes: set[str], skipped: Collection[Path]) -> list[tuple[str, Path]]:
+    if name == STANDARD or not os.path.isdir(name):
+        return [(name, Path("stdin" if name == STANDARD else Path(name).name))]
+    paths = [path for path in _walk(name) if path.suffix.lower() in suffixes]
+    found = [
+        (str(p), p.relative_to(name)) for p in paths if not (skipped and p.resolve() in skipped)
+    ]
+    if not found:
+        raise InputError(
+            f"folder {name!r} has no audio, array or table file; name other files one by one"
+        )
+    return found
+
+
+def _walk(top: str) -> Iterator[Path]:
+    """In order of name, without hidden files and folders."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"folder {error.filename!r}: cannot read it: {error.strerror}")
+
+    for folder, folders, files in os.walk(top, onerror=refuse):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
 
 
 def _sort_arguments(
     arguments: Sequence[str], ports: Mapping[str, TokenType]
-) -> tuple[dict[str, Path], list[Path]]:
-    named: dict[str, Path] = {}
-    bare: list[Path] = []
+) -> tuple[dict[str, str], list[str]]:
+    named: dict[str, str] = {}
+    bare: list[str] = []
     for argument in arguments:
         port, equals, file = argument.partition("=")
         if equals and port in named:
@@ -42,11 +123,11 @@ def _sort_arguments(
                 f"for a stream for each file, leave out `{port}=`"
             )
         if equals and port in ports:
-            named[port] = Path(file)
+            named[port] = file
         elif equals and os.path.exists(file) and not os.path.exists(argument):
             raise InputError(
                 f"{argument!r}: no free input is named {port!r}; {choices(port, ports)}"
             )
         else:
-            bare.append(Path(argument))
+            bare.append(argument)
     return named, bare

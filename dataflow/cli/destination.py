@@ -2,88 +2,123 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import hashlib
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
+import attrs
+
+from dataflow.cli.bindings import Binding
+from dataflow.cli.ledger import Ledger
 from dataflow.errors import InputError
-from dataflow.files.write import WRITERS, Output, as_numbers
+from dataflow.files.source import STANDARD
+from dataflow.files.write import WRITERS
+
+_FORMATS = {f".{name}": name for name in WRITERS} | {".pcm": "raw", ".ndjson": "jsonl"}
+_TEXT_FORMATS = (None, "csv", "jsonl")
+
+
+@attrs.frozen
+class Destination:
+    """A file, a folder, or with neither, standard output."""
+
+    format: str | None
+    file: Path | None = None
+    folder: Path | None = None
+
+
+def find_destination(output: str | None, format_: str | None, *, several: bool) -> Destination:
+    if output is None or output == STANDARD:
+        format_ = format_ or (None if output is None else "raw")
+        if format_ not in _TEXT_FORMATS and sys.stdout.isatty():
+            raise InputError(f"{format_} is not for a terminal; pipe it, or name a file with -o")
+        return Destination(format_)
+    path, where = Path(output), f"-o {output!r}"
+    by_suffix = _FORMATS.get(path.suffix.lower())
+    if output.endswith(os.sep) or path.is_dir() or not (by_suffix or (path.suffix and not several)):
+        existing = next(each for each in (path, *path.parents) if each.exists())
+        if not existing.is_dir():
+            raise InputError(f"-o: expected a folder, but {str(existing)!r} is not one")
+        return Destination(format_ or "npz", folder=path)
+    if not (by_suffix or format_):
+        raise InputError(
+            f"{where}: expected {', '.join(f'.{name}' for name in WRITERS)} or a folder, got "
+            f"{path.suffix}; change the suffix, or end a folder's name with {os.sep}"
+        )
+    if by_suffix and format_ not in (None, by_suffix):
+        raise InputError(f"{where}: its suffix says {by_suffix}, and --format {format_}; drop one")
+    return Destination(format_ or by_suffix, file=path)
 
 
 def plan_targets(
-    output: str, streams: Sequence[Path], ports: Collection[str], inputs: Collection[Path]
-) -> list[Path]:
-    """The file to write for each stream. `streams` holds the file that each is named after."""
-    path = Path(output)
-    if _names_folder(output, several=len(streams) > 1):
-        targets = _in_folder(path, streams)
-    else:
-        _check_file(path, len(streams), ports)
-        targets = [path]
-    for target in targets:
-        if target.exists() and not target.is_file():
-            raise InputError(f"-o: {str(target)!r} exists and is not a file; choose another name")
-        if target.exists() and any(map(target.samefile, inputs)):
-            raise InputError(f"-o: {str(target)!r} is also an input; choose another name")
-    return targets
-
-
-def _names_folder(output: str, *, several: bool) -> bool:
-    suffix = Path(output).suffix.lower()
-    if output.endswith(os.sep) or os.path.isdir(output):
-        return True
-    return suffix not in WRITERS and (several or not suffix)
-
-
-def _in_folder(folder: Path, streams: Sequence[Path]) -> list[Path]:
-    existing = next(each for each in (folder, *folder.parents) if each.exists())
-    if not existing.is_dir():
-        raise InputError(f"-o: expected a folder, but {str(existing)!r} is not one; choose another")
-    first_with_stem: dict[str, Path] = {}
-    for stream in streams:
-        stem = stream.stem.casefold()  # as some file systems do
-        if stem in first_with_stem:
-            raise InputError(
-                f"-o: {str(first_with_stem[stem])!r} and {str(stream)!r} would both be written to "
-                f"{stream.stem + '.npz'!r}; rename one, or run them into separate folders"
-            )
-        first_with_stem[stem] = stream
-    return [folder / f"{stream.stem}.npz" for stream in streams]
-
-
-def _check_file(path: Path, streams: int, ports: Collection[str]) -> None:
-    where, suffix = f"-o {str(path)!r}", path.suffix.lower()
-    if suffix not in WRITERS:
+    destination: Destination, bindings: Sequence[Binding], ledger: Ledger | None
+) -> list[Path | None]:
+    if ledger is not None:
+        return [ledger.folder / name for name in _names(bindings, f".{destination.format}", ledger)]
+    if len(bindings) > 1 and destination.format is not None:
+        where = "standard output" if destination.file is None else f"-o {str(destination.file)!r}"
         raise InputError(
-            f"{where}: expected {', '.join(WRITERS)} or a folder, got {path.suffix}; "
-            f"change the suffix, or end a folder's name with {os.sep}"
+            f"{where} holds one stream's file, but there are {len(bindings)}; name a folder with -o"
         )
-    if streams > 1:
-        raise InputError(f"{where} holds one stream, but there are {streams}; name a folder")
-    if suffix == ".npy" and len(ports) != 1:
-        raise InputError(
-            f"{where} holds one output, but the model has {list(ports)}; write .npz or .csv"
-        )
+    if destination.file is not None:
+        check_parent("-o", destination.file)
+    return [destination.file] * len(bindings)
+
+
+def check_parent(option: str, path: Path) -> None:
     if not path.parent.is_dir():
-        raise InputError(f"{where}: there is no folder {str(path.parent)!r}; make it first")
-
-
-def print_outputs(outputs: Sequence[Output], stream: Path | None) -> None:
-    """A line for each token, which starts with the stream's file if there are several."""
-    prefix = "" if stream is None else f"{_printable(str(stream))}: "
-    for output in outputs:
-        label = prefix + _printable(output.name)
-        sys.stdout.writelines(
-            f"{label}[{index}] {_shown(token)}\n" for index, token in enumerate(output.tokens)
+        raise InputError(
+            f"{option} {str(path)!r}: there is no folder {str(path.parent)!r}; make it first"
         )
 
 
-def _shown(token: Any) -> str:
-    array = as_numbers(token)
-    return _printable(str(token)) if array is None else " ".join(map(str, array.flat))
+def check_targets(targets: Iterable[tuple[str, Path]], inputs: Iterable[str | Path]) -> None:
+    """Each target comes with the option that named it. None may be an input, even by a link."""
+    taken = set(map(_identity, inputs)) - {None}
+    seen: dict[Path, str] = {}
+    for option, target in targets:
+        where = f"{option}: {str(target)!r}"
+        if target.exists() and not target.is_file():
+            raise InputError(f"{where} exists and is not a file; choose another name")
+        if _identity(target.absolute()) in taken:
+            raise InputError(f"{where} is also an input; choose another name")
+        if (other := seen.setdefault(target.resolve(), option)) != option:
+            raise InputError(f"{where} is also given to {other}; choose another name")
 
 
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
+def _identity(name: str | Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError, ValueError):
+        status = os.fstat(sys.stdin.fileno()) if name == STANDARD else os.stat(name)
+        return status.st_dev, status.st_ino
+    return None
+
+
+def _names(bindings: Sequence[Binding], suffix: str, ledger: Ledger) -> list[str]:
+    """A result keeps the name that it had. A new one takes the shortest that no other could."""
+    sources = [ledger.source_of(binding.files) for binding in bindings]
+    owned = ledger.names_by_source(suffix)
+    taken = {name.casefold() for name in owned.values()}  # as some file systems compare them
+    candidates = {
+        source: [name + suffix for name in _candidates(binding, source)]
+        for source, binding in zip(sources, bindings, strict=True)
+        if source not in owned
+    }
+    wanted = collections.Counter(
+        name for names in candidates.values() for name in {name.casefold() for name in names}
+    )
+    for source, names in candidates.items():
+        free = (n for n in names if wanted[n.casefold()] == 1 and n.casefold() not in taken)
+        owned[source] = next(free, names[-1])
+    return [owned[source] for source in sources]
+
+
+def _candidates(binding: Binding, source: str) -> list[str]:
+    short, path = binding.short_name, Path(next(iter(binding.files.values()), "")).absolute()
+    stem = (short.parent / short.stem).as_posix()
+    above = Path(os.path.normpath(path)).parts[: -len(short.parts)][1:]
+    digest = hashlib.sha256(os.fsencode(source)).hexdigest()[:12]
+    return [stem, short.as_posix(), *(f"{name}/{stem}" for name in above[-1:]), f"{stem}-{digest}"]

@@ -1,114 +1,178 @@
-"""How a file's rows become a port's tokens.
-
-A file is read in large blocks. A few nodes then cut each block into frames or rows and reshape
-them, so that many tokens queue at once and run as one batch.
-"""
+"""How a file's rows become a port's tokens: mixed, resampled, framed and reshaped."""
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
-from dataflow import flow, ops, signal
+import dataflow as df
+from dataflow import signal
+from dataflow.cli.models import Model, Sizes, fit_shape
+from dataflow.cli.recipe import EACH, AudioOptions
 from dataflow.errors import InputError
 from dataflow.files.source import Source
-from dataflow.graph.graph import Graph
 from dataflow.graph.types import Array, TokenType
-from dataflow.graph.value import Value
-from dataflow.program import compile
 
 _BLOCK_NUMBERS = 1 << 15
 
 
 @attrs.frozen
-class Framing:
-    size: int
-    hop: int
-
-
-@attrs.frozen
 class Feed:
-    """The way from blocks of rows of the type `row` to tokens. Equal feeds can share a program."""
+    """The way from blocks of rows of the type `row` to tokens."""
 
     row: TokenType
-    framing: Framing | None
-    shape: tuple[int, ...] | None
-    """The shape of each token, or None if the blocks themselves are the tokens."""
+    shape: Sizes | None
+    """The shape of each token, or None if chunks of any length are the tokens."""
+    frame: int | None = None
+    hop: int = 1
+    mixes: bool = False
+    rates: tuple[int, int] | None = None
+    """For audio, the file's rate and the tokens'."""
+    as_bytes: bool = False
 
-    def attach(self, graph: Graph, port: str) -> Value:
-        """Declare an input that takes blocks, and return the tokens cut from them."""
-        blocks = graph.input(port, (None, *self.row.dims), self.row.dtype)
-        if self.shape is None:
-            return blocks
-        if self.framing is None:
-            return ops.reshape(flow.pop(blocks), self.shape)
-        frames = signal.frame(blocks, size=self.framing.size, hop=self.framing.hop)
-        return ops.reshape(frames, self.shape)
+    @property
+    def tokens_per_block(self) -> int:
+        return max(1, _BLOCK_NUMBERS // (self.hop * (self.row.size or 1)))
 
-    def tokens(self, blocks: Iterator[Array]) -> Iterator[Any]:
-        cutter = Graph("feed")
-        cutter.output("tokens", self.attach(cutter, "blocks"))
-        with compile(cutter, backend="numpy").open_static_stream() as stream:
-            for block in blocks:
-                yield from stream.step({"blocks": block})["tokens"]
-            yield from stream.finish()["tokens"]
-
-    def read(self, source: Source) -> Iterator[Array]:
-        for block in source.blocks(max(1, _BLOCK_NUMBERS // (self.row.size or 1))):
-            cast = block.astype(self.row.dtype, copy=False).reshape(len(block), *self.row.dims)
-            if cast.dtype.kind in "iu" and not np.array_equal(cast.ravel(), block.ravel()):
-                raise InputError(
-                    f"{source}: expected numbers that {cast.dtype} can hold, got some from "
-                    f"{block.min()} to {block.max()}; save it as {cast.dtype}"
-                )
-            yield cast
+    def rows_for(self, tokens: int) -> int:
+        rate, new_rate = self.rates or (1, 1)
+        return max(1, tokens * self.hop * rate // new_rate)
 
 
-def plan_feeds(
-    sources: Mapping[str, Source],
-    ports: Mapping[str, TokenType],
-    framing: Framing | None,
-    *,
-    takes_chunks: bool,
-) -> dict[str, Feed]:
-    """`takes_chunks` says that a port of shape (None,) expects audio in pieces of any length."""
+class Cutter:
+    """One stream's use of a feed. It keeps the samples that do not yet make a token."""
+
+    def __init__(self, feed: Feed, source: Source, backend: str) -> None:
+        self._feed, self._source = feed, source
+        program = _program(feed, backend)
+        self._stream = None if program is None else program.open_static_stream()
+
+    def cut(self, block: Array) -> list[Any]:
+        rows = self._cast(block)
+        if self._stream is not None:
+            return self._shaped(self._stream.step({"rows": rows})["tokens"])
+        if self._feed.shape is not None:
+            return self._shaped(list(rows))
+        return [rows.tobytes() if self._feed.as_bytes else rows] if len(rows) else []
+
+    def finish(self) -> list[Any]:
+        if self._stream is None:
+            return []
+        with self._stream:
+            return self._shaped(self._stream.finish()["tokens"])
+
+    def cut_all(self, blocks: Iterator[Array]) -> Iterator[Any]:
+        for block in blocks:
+            yield from self.cut(block)
+        yield from self.finish()
+
+    def _shaped(self, tokens: list[Array]) -> list[Array]:
+        if (shape := self._feed.shape) is not None:
+            return [np.asarray(token).reshape(shape) for token in tokens]
+        return [np.concatenate(tokens)] if tokens else []
+
+    def _cast(self, block: Array) -> Array:
+        row = self._feed.row
+        with np.errstate(over="ignore"):
+            cast = block.astype(row.dtype, copy=False).reshape(len(block), *row.sizes)
+        if cast.dtype.kind in "iu" and not np.array_equal(cast.ravel(), block.ravel()):
+            raise InputError(
+                f"{self._source}: expected numbers that {cast.dtype} can hold, got some from "
+                f"{block.min()} to {block.max()}; save it as {cast.dtype}"
+            )
+        return cast
+
+
+@functools.lru_cache(maxsize=32)
+def _program(feed: Feed, backend: str) -> df.Program | None:
+    graph = df.Graph("feed")
+    rows = tokens = graph.input("rows", (None, *feed.row.dims), feed.row.dtype)
+    if feed.mixes:
+        tokens = signal.mono(tokens)
+    if feed.rates is not None:
+        tokens = signal.resample(tokens, *feed.rates)
+    if feed.frame is not None:
+        tokens = signal.frame(tokens, feed.frame, feed.hop)
+    graph.output("tokens", tokens)
+    return None if tokens is rows else df.compile(graph, backend)
+
+
+def plan_feeds(sources: Mapping[str, Source], model: Model, audio: AudioOptions) -> dict[str, Feed]:
+    ports = model.inputs
     framed = [name for name, source in sources.items() if _holds_samples(source, ports[name])]
-    if framing is not None and not framed and len(sources) == 1:
+    if not framed and len(sources) == 1:
         framed = [name for name, source in sources.items() if source.row.size == 1]
-    if framing is not None and not framed:
+    if audio.frame is not None and not framed:
         found = "".join(f"{source} has rows of {source.row}; " for source in sources.values())
         raise InputError(f"--frame cuts audio or a 1-d array of samples; {found}leave it out")
+    unframed = attrs.evolve(audio, frame=None)
     return {
-        name: _plan(source, name, ports[name], framing if name in framed else None, takes_chunks)
+        name: _plan(source, name, model, audio if name in framed else unframed)
         for name, source in sources.items()
     }
 
 
 def _holds_samples(source: Source, port: TokenType) -> bool:
-    return source.is_audio or (source.row.size == 1 and port.size != 1)
+    return source.rate is not None or (source.row.size == 1 and port.size != 1)
 
 
-def _plan(
-    source: Source, name: str, port: TokenType, framing: Framing | None, takes_chunks: bool
-) -> Feed:
+def _plan(source: Source, name: str, model: Model, audio: AudioOptions) -> Feed:
+    port = model.inputs[name]
     where = f"{source}: input {name!r} takes {port}"
+    if port.dtype is bytes and source.row == TokenType((), np.dtype(np.uint8)):
+        return Feed(source.row, None, as_bytes=True)
     dtype = _dtype(where, source, port)
-    if framing is not None:
-        shape = _fit(where, "a frame", (framing.size,), port)
-        return Feed(TokenType((), dtype), framing, shape)
-    row = TokenType(source.row.shape, dtype)
-    if not source.is_audio:
-        return Feed(row, None, _fit(where, "a row", row.sizes, port))
-    if takes_chunks and port.admits_shape((None,)):
-        return Feed(row, None, None)
+    feed = Feed(TokenType((), dtype), None)
+    if source.rate is not None:
+        rates = source.rate, _rate(source, name, model.input_rates.get(name), audio.rate)
+        feed = attrs.evolve(feed, rates=rates)
+        if source.channels > 1 and audio.mono:
+            feed = attrs.evolve(feed, row=TokenType(source.row.shape, dtype), mixes=True)
+        elif audio.frame is None and _takes_channels(model, port, source, audio):
+            return attrs.evolve(feed, row=TokenType(port.dims[1:], dtype))
+        else:
+            _check_channels(source, audio)
+    if audio.frame is not None:
+        shape = _fit(where, "a frame", (audio.frame,), port, "set --frame to the input's size")
+        return attrs.evolve(feed, shape=shape, frame=audio.frame, hop=audio.hop or audio.frame)
+    if source.rate is None:
+        cut = "cut the samples with --frame" if source.row.size == 1 else source.remedy
+        shape = _fit(where, "a row", source.row.sizes, port, cut)
+        return Feed(TokenType(source.row.shape, dtype), shape)
+    if model.takes_chunks and port.admits_shape((None,)):
+        return feed
     raise InputError(
         f"{where}, but got audio with no frame size; add --frame {port.size or 'N'}, "
         "and --hop if the frames overlap"
     )
+
+
+def _rate(source: Source, name: str, declared: int | None, asked: int | None) -> int:
+    rate = asked or source.rate or 0
+    if declared not in (None, rate):
+        got = f"--rate is {asked}" if asked else f"the file is at {source.rate} Hz"
+        raise InputError(
+            f"{source}: input {name!r} takes audio at {declared} Hz, but {got}; "
+            f"give --rate {declared} to resample it"
+        )
+    return rate
+
+
+def _takes_channels(model: Model, port: TokenType, source: Source, audio: AudioOptions) -> bool:
+    channels = source.channels if audio.channel is None else 1
+    return model.takes_chunks and port.shape == (None, channels)
+
+
+def _check_channels(source: Source, audio: AudioOptions) -> None:
+    if source.channels > 1 and audio.channel is None:
+        raise InputError(
+            f"{source}: expected mono audio, got {source.channels} channels; add --mono to mix "
+            f"them, --channel N to pick one, or --channel {EACH} for a stream for each"
+        )
 
 
 def _dtype(where: str, source: Source, port: TokenType) -> Any:
@@ -116,29 +180,17 @@ def _dtype(where: str, source: Source, port: TokenType) -> Any:
     if port.dtype is object:
         return given
     if not port.is_array:
-        raise InputError(f"{where}, but the file gives {given}; declare the input as an array")
+        raise InputError(f"{where}, but the file gives {given}; give a file of raw PCM")
     if given.kind != port.dtype.kind and not {given.kind, port.dtype.kind} <= set("iu"):
-        remedy = "use a float input" if source.is_audio else f"scale it and save it as {port.dtype}"
+        remedy = "use a float input" if source.rate else f"scale it and save it as {port.dtype}"
         raise InputError(f"{where}, but the file gives {given}; {remedy}")
     return port.dtype
 
 
-def _fit(where: str, what: str, given: tuple[int, ...], port: TokenType) -> tuple[int, ...]:
-    """The shape in which a frame or a row enters the port."""
-    if port.shape is None:
-        return given
-    size = math.prod(given)
-    least = tuple(1 if n is None else n for n in port.shape)
-    with_leading_axes = (*least[: max(0, len(least) - len(given))], *given)
-    for shape in (with_leading_axes, (*least[:-1], size), least):
-        if port.admits_shape(shape) and math.prod(shape) == size:
-            return shape
-    remedy = (
-        "set --frame to the input's size" if what == "a frame" else "save one token in each row"
-    )
-    if not given:
-        remedy = "cut the samples with --frame"
-    raise InputError(
-        f"{where}, but {what} has shape {given}; {remedy}"
-        + ("" if port.is_fixed else ", or settle the input's shape with --shape")
-    )
+def _fit(where: str, what: str, given: Sizes, port: TokenType, remedy: str) -> Sizes:
+    if (shape := fit_shape(given, port)) is None:
+        raise InputError(
+            f"{where}, but {what} has shape {given}; {remedy}"
+            + ("" if port.is_fixed else ", or settle the input's shape with --shape")
+        )
+    return shape

@@ -8,17 +8,18 @@ import math
 import runpy
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
+import numpy as np
 
 import dataflow as df
 from dataflow.cli.options import ModelOptions
 from dataflow.errors import DataflowError, GraphError, InputError, choices
 from dataflow.graph.types import TokenType
-from dataflow.onnx.ports import likely_state
+from dataflow.onnx.pairing import likely_state
 
 Sizes: TypeAlias = tuple[int, ...]
 
@@ -36,11 +37,14 @@ class OnnxModel:
         self._operator = df.load_onnx(
             path,
             state=options.state,
+            initial_state={name: _array(text) for name, text in options.initial.items()},
             constants={name: _literal(text) for name, text in options.settings.items()},
             shapes=options.shapes,
         )
         self.inputs = self._operator.inputs
         self.outputs = self._operator.outputs
+        self.files: Sequence[Path] = (path, *map(Path, filter(_is_npy, options.initial.values())))
+        """What it was read from."""
 
     def graph(
         self, shapes: Mapping[str, Sizes | None] | None = None, *, frame: int | None = None
@@ -70,9 +74,11 @@ class GraphModel:
     takes_chunks = True
 
     def __init__(self, path: Path, graph: df.Graph, options: ModelOptions) -> None:
-        if options.state:
-            raise InputError("--state is for ONNX models; a graph wires its own, so leave it out")
+        if options.state or options.initial:
+            option = "--state" if options.state else "--initial"
+            raise InputError(f"{option} is for ONNX models; a graph wires its own, so leave it out")
         self.path = path
+        self.files: Sequence[Path] = (path, *_modules_beside(path))
         self._graph = graph
         self.input_rates, self.output_rates = graph.input_rates, graph.output_rates
         self.outputs = {port: value.type for port, value in graph.outputs.items()}
@@ -144,6 +150,27 @@ def _literal(text: str) -> Any:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, TypeError, SyntaxError):
         return text
+
+
+def _is_npy(text: str) -> bool:
+    return text.lower().endswith(".npy")
+
+
+def _array(text: str) -> Any:
+    if not _is_npy(text):
+        return _literal(text)
+    try:
+        return np.load(text, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"--initial: cannot read {text!r} as an array: {error}") from None
+
+
+def _modules_beside(path: Path) -> list[Path]:
+    """The user's own modules that a Python file has imported."""
+    folder = path.resolve().parent
+    files = (getattr(module, "__file__", None) for module in list(sys.modules.values()))
+    found = (Path(file) for file in files if isinstance(file, str) and "site-packages" not in file)
+    return sorted(file for file in found if file.is_relative_to(folder) and file.is_file())
 
 
 def _load_graph(path: Path, name: str) -> df.Graph:

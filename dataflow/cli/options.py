@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import click
@@ -14,24 +14,25 @@ from dataflow.graph.types import Shape
 
 @attrs.frozen
 class ModelOptions:
-    state: Mapping[str, str]
+    state: Mapping[str, str] | Literal["auto"]
     settings: Mapping[str, str]
     """The text given to --set, which is read once the type that it must have is known."""
     shapes: Mapping[str, Shape]
+    initial: Mapping[str, str] = attrs.Factory(dict)
 
 
-def _pairs(split: Callable[[str], tuple[str, Any]]) -> Callable[..., dict[str, Any]]:
+def pairs(split: Callable[[str], tuple[str, Any]]) -> Callable[..., dict[str, Any]]:
     def collect(_: click.Context, option: click.Option, texts: tuple[str, ...]) -> dict[str, Any]:
-        pairs: dict[str, Any] = {}
+        found: dict[str, Any] = {}
         for text in texts:
             try:
                 name, value = split(text)
             except ValueError:
                 raise click.BadParameter(f"expected {option.metavar}, got {text!r}") from None
-            if name in pairs:
+            if name in found:
                 raise click.BadParameter(f"{name!r} is given twice; give it once")
-            pairs[name] = value
-        return pairs
+            found[name] = value
+        return found
 
     return collect
 
@@ -46,6 +47,12 @@ def _state_pair(text: str) -> tuple[str, str]:
             names.append(part)
     output, name = names
     return output, name
+
+
+def _states(context: click.Context, option: click.Option, texts: tuple[str, ...]) -> Any:
+    if "auto" in texts and len(texts) > 1:
+        raise click.BadParameter("expected auto alone, or else a pair for each state")
+    return "auto" if "auto" in texts else pairs(_state_pair)(context, option, texts)
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -64,16 +71,23 @@ def _shape(text: str) -> tuple[str, Shape]:
 state = click.option(
     "--state",
     multiple=True,
-    metavar="OUT:IN",
-    callback=_pairs(_state_pair),
-    help="Feed an ONNX output back to an input, starting from zeros.",
+    metavar="OUT:IN|auto",
+    callback=_states,
+    help="Feed an ONNX output back to an input. `auto` finds the pairs.",
+)
+initial = click.option(
+    "--initial",
+    multiple=True,
+    metavar="IN=FILE|VALUE",
+    callback=pairs(_setting),
+    help="Start a state from a .npy file or a value.  [default: zeros]",
 )
 settings = click.option(
     "--set",
     "settings",
     multiple=True,
     metavar="NAME=VALUE",
-    callback=_pairs(_setting),
+    callback=pairs(_setting),
     help="Fix an ONNX input or a graph's parameter, as in sr=16000 or gains=[1,0.5].",
 )
 shapes = click.option(
@@ -81,7 +95,7 @@ shapes = click.option(
     "shapes",
     multiple=True,
     metavar="PORT=N,N...",
-    callback=_pairs(_shape),
+    callback=pairs(_shape),
     help="Settle the dimensions that the model leaves open. They are 1 otherwise.",
 )
 backend = click.option(
@@ -104,4 +118,4 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
         fields = {name: given.pop(name) for name in attrs.fields_dict(ModelOptions)}
         command(model_options=ModelOptions(**fields), **given)
 
-    return state(settings(shapes(bundled)))
+    return state(initial(settings(shapes(bundled))))

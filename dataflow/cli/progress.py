@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import time
-from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-from dataflow.graph.types import Array
 
 _PATIENCE_SECONDS = 0.5
 
 
 class Bar:
-    """Counts the rows that are read, out of `total`."""
+    """Counts jobs, out of `total`, and the share of the present one."""
 
     def __init__(self, total: int) -> None:
         console = Console(file=sys.stderr)
@@ -31,21 +27,20 @@ class Bar:
             disable=not console.is_interactive,
         )
         self._task = self._progress.add_task("", total=total)
+        self._total, self._done = total, -1
         self._due = time.monotonic() + _PATIENCE_SECONDS
 
-    @contextlib.contextmanager
-    def showing(self, label: str) -> Iterator[None]:
-        """Clear the bar at the end, so that results and errors have the terminal to themselves."""
-        self._progress.update(self._task, description=label)
-        try:
-            yield
-        finally:
-            if self._progress.live.is_started:
-                self._progress.stop()
+    def begin(self, name: str) -> None:
+        self._done += 1
+        count = f"{self._done + 1}/{self._total} " if self._total > 1 else ""
+        self._progress.update(self._task, description=count + repr(name)[1:-1])
 
-    def counted(self, blocks: Iterable[Array]) -> Iterator[Array]:
-        for block in blocks:
-            yield block
-            self._progress.advance(self._task, len(block))
-            if time.monotonic() >= self._due:
-                self._progress.start()
+    def show(self, share: float) -> None:
+        self._progress.update(self._task, completed=self._done + min(1, share))
+        if time.monotonic() >= self._due:
+            self._progress.start()
+
+    def close(self) -> None:
+        """Leave the terminal to results and errors. `show` brings the bar back."""
+        if self._progress.live.is_started:
+            self._progress.stop()

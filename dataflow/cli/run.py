@@ -1,146 +1,98 @@
-"""`dataflow run`: check the model, the files and the destination, then run a stream per file."""
+"""`dataflow run`: check the model and the destination, then run a job for each file."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import click
-import trio
 
-import dataflow as df
-from dataflow.cli import options
-from dataflow.cli.bindings import bind_files
-from dataflow.cli.destination import plan_targets, print_outputs
-from dataflow.cli.feeds import Feed, Framing, plan_feeds
-from dataflow.cli.models import Model, open_model
-from dataflow.cli.progress import Bar
-from dataflow.errors import InputError, StreamFailure
-from dataflow.files.read import open_source
-from dataflow.files.source import Source
-from dataflow.files.write import Output, write_outputs
-from dataflow.graph.types import Shape
+from dataflow.cli.batch import run_batch
+from dataflow.cli.bindings import bind_files, read_list
+from dataflow.cli.destination import check_parent, check_targets, find_destination, plan_targets
+from dataflow.cli.jobs import Job, Runner
+from dataflow.cli.ledger import Ledger
+from dataflow.cli.recipe import Recipe, recipe_options
+from dataflow.errors import InputError
+from dataflow.files.plot import check_plot
 
-
-@attrs.frozen
-class _Job:
-    """One stream, ready to run. It is named after its first file."""
-
-    name: Path
-    sources: Mapping[str, Source]
-    feeds: Mapping[str, Feed]
-    program: df.Program
+_PATH = click.Path(path_type=Path)
 
 
 @click.command("run")
 @click.argument("model_name", metavar="MODEL")
 @click.argument("files", nargs=-1, metavar="[NAME=]FILE...")
-@click.option(
-    "--frame", type=click.IntRange(min=1), metavar="N", help="Cut samples into frames of N."
-)
-@click.option(
-    "--hop",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="Start a frame every N samples.  [default: the frame size]",
-)
-@options.state
-@options.settings
-@options.shapes
-@options.backend
-@click.option(
-    "--scheduler",
-    type=click.Choice(["actors", "static"]),
-    default="actors",
-    show_default=True,
-    help="Fire nodes as their data arrives, or in a fixed order.",
-)
+@recipe_options
 @click.option(
     "-o",
     "--output",
-    metavar="FILE|DIR",
-    help="Write .npy, .npz or .csv, or DIR/STEM.npz for each file.  [default: print]",
+    metavar="FILE|DIR|-",
+    help="Write .npy, .npz, .csv, .jsonl, .wav or .raw; a result for each file in DIR; or raw PCM "
+    "to standard output.  [default: print]",
 )
+@click.option("--list", "list_", type=_PATH, metavar="FILE", help="Also run the files listed here.")
+@click.option(
+    "--plot", type=_PATH, metavar="FILE", help="Draw inputs and outputs: .png, .svg, .pdf."
+)
+@click.option(
+    "--record", type=_PATH, metavar="FILE", help="Record the stream, for `dataflow replay`."
+)
+@click.option("--force", is_flag=True, help="Redo finished results, and replace a recording.")
 def command(
-    model_name: str,
     files: Sequence[str],
-    frame: int | None,
-    hop: int | None,
-    state: Mapping[str, str],
-    settings: Mapping[str, str],
-    shapes: Mapping[str, Shape],
-    backend: str,
-    scheduler: str,
     output: str | None,
+    list_: Path | None,
+    plot: Path | None,
+    record: Path | None,
+    force: bool,
+    **options: Any,
 ) -> None:
-    """Run a model on audio or array files.
+    """Run a model on audio, array or table files.
 
-    MODEL is an .onnx file, or file.py:name for a graph or a function that returns one.
+    MODEL is an .onnx file, a saved graph, or file.py:name for a graph or a function that returns
+    one.
 
-    A FILE is mono audio, or a .npy array with a token in each row. NAME=FILE feeds the input of
-    that name. Several bare files are separate streams.
+    A FILE is audio, .npy, .npz, CSV or JSON Lines, a folder of those, or - for standard input.
+    NAME=FILE feeds the input of that name. Several bare files are separate streams.
 
     \b
     dataflow run silero_vad.onnx speech.wav --frame 576 --hop 512 \\
-        --state stateN:state --set sr=16000 -o speech.npy
+        --state auto --set sr=16000 -o speech.csv
+    dataflow run denoise.py:graph calls/ --rate 16000 --mono --format wav -o clean/
+    dataflow run policy.onnx log.csv --state auto --columns 2-61 --keep time -o out.csv
     """
-    framing = _framing(frame, hop)
-    model = open_model(model_name, options.ModelOptions(state, settings, shapes))
-    streams = bind_files(files, model)
-    jobs = _prepare(model, streams, framing, backend)
-    inputs = {model.path, *(path for stream in streams for path in stream.values())}
-    names = [job.name for job in jobs]
-    targets = None if output is None else plan_targets(output, names, model.outputs, inputs)
-    bar = Bar(sum(source.length for job in jobs for source in job.sources.values()))
-    for index, job in enumerate(jobs):
-        with bar.showing(job.name.name):
-            outputs = _execute(model, job, scheduler, bar)
-        if targets is None:
-            print_outputs(outputs, job.name if len(jobs) > 1 else None)
-        else:
-            write_outputs(targets[index], outputs)
+    recipe = Recipe.from_options(**options)
+    listed = [] if list_ is None else read_list(list_)
+    several = len(files) > 1 or bool(listed) or any(map(os.path.isdir, files))
+    destination = find_destination(output, recipe.format, several=several)
+    runner = Runner(attrs.evolve(recipe, format=destination.format))
+    ledger = None if destination.folder is None else Ledger(destination.folder)
+    bindings = bind_files(files, listed, runner.model, recipe, ledger.results if ledger else ())
+    targets = plan_targets(destination, bindings, ledger)
+    extras = _check_extras(plot, record, len(bindings), force=force)
+    inputs: list[str | Path] = [name for each in bindings for name in each.files.values()]
+    inputs += [*runner.model.files, *([list_] if list_ else [])]
+    check_targets([*(("-o", t) for t in targets if t), *extras], inputs)
+    jobs = [
+        Job(binding.files, target, plot=plot, record=record, is_one_of_many=len(bindings) > 1)
+        for binding, target in zip(bindings, targets, strict=True)
+    ]
+    run_batch(runner, jobs, ledger, redo=force or bool(extras))
 
 
-def _framing(frame: int | None, hop: int | None) -> Framing | None:
-    if hop is not None and frame is None:
-        raise click.UsageError("--hop needs --frame")
-    if hop is not None and frame is not None and hop > frame:
-        raise click.UsageError(f"--hop must be at most --frame, {frame}, got {hop}")
-    return None if frame is None else Framing(frame, hop or frame)
-
-
-def _prepare(
-    model: Model, streams: Sequence[Mapping[str, Path]], framing: Framing | None, backend: str
-) -> list[_Job]:
-    """Open every file before any stream runs, and compile once for each layout of rows."""
-    opened = functools.cache(open_source)
-
-    @functools.cache
-    def compiled(*feeds: tuple[str, Feed]) -> df.Program:
-        return df.compile(model.graph({port: feed.shape for port, feed in feeds}), backend=backend)
-
-    jobs = []
-    for stream in streams:
-        sources = {port: opened(path) for port, path in stream.items()}
-        feeds = plan_feeds(sources, model.inputs, framing, takes_chunks=model.takes_chunks)
-        name = next(iter(stream.values()), model.path)
-        jobs.append(_Job(name, sources, feeds, compiled(*feeds.items())))
-    return jobs
-
-
-def _execute(model: Model, job: _Job, scheduler: str, bar: Bar) -> list[Output]:
-    inputs = {
-        port: feed.tokens(bar.counted(feed.read(job.sources[port])))
-        for port, feed in job.feeds.items()
-    }
-    try:
-        if scheduler == "static":
-            results = job.program.run_static(inputs, parameters=model.parameters)
-        else:
-            run = functools.partial(job.program.run, inputs, parameters=model.parameters)
-            results = trio.run(run)
-    except StreamFailure as error:
-        raise InputError(f"while running {str(job.name)!r}: {error}") from error
-    return [Output(name, type_, results[name]) for name, type_ in job.program.outputs.items()]
+def _check_extras(
+    plot: Path | None, record: Path | None, jobs: int, *, force: bool
+) -> list[tuple[str, Path]]:
+    extras = [(option, path) for option, path in (("--plot", plot), ("--record", record)) if path]
+    for option, path in extras:
+        if jobs > 1:
+            raise InputError(f"{option} is for one file at a time, but there are {jobs}")
+        check_parent(option, path)
+    if plot is not None:
+        check_plot(plot)
+    if record is not None and os.path.lexists(record) and not force:
+        raise InputError(f"--record: {str(record)!r} exists; choose another name, or add --force")
+    return extras

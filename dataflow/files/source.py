@@ -1,26 +1,68 @@
-"""What every reader returns."""
+"""What every reader takes and returns."""
 
 from __future__ import annotations
 
+import contextlib
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import attrs
 
+from dataflow.errors import DataflowWarning
 from dataflow.graph.types import Array, TokenType
+
+STANDARD = "-"
+"""The name of standard input, or of standard output."""
+
+
+class Note(DataflowWarning):
+    """Nothing is wrong, but the user should know how a file was taken."""
+
+
+def note(message: str) -> None:
+    warnings.warn(message, Note, stacklevel=1)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DataflowWarning, stacklevel=1)
+
+
+@attrs.frozen
+class File:
+    """A file by the name that the user gave. `path` differs if it is the copy of a pipe."""
+
+    name: str
+    path: Path
+
+    def open(self) -> contextlib.AbstractContextManager[Any]:
+        is_standard = str(self.path) == self.name == STANDARD
+        return contextlib.nullcontext(sys.stdin.buffer) if is_standard else self.path.open("rb")
+
+    def __str__(self) -> str:
+        return "standard input" if self.name == STANDARD else f"file {self.name!r}"
 
 
 @attrs.frozen
 class Source:
-    """A file whose header has been checked: `length` rows, each of the type `row`."""
+    """Rows for one input, each of the type `row`, from a file whose header has been checked."""
 
-    path: Path
-    length: int
+    file: File
+    length: int | None
+    """None for a pipe, which is read as its bytes arrive, and only once."""
     row: TokenType
     blocks: Callable[[int], Iterator[Array]]
     """Reads the file from its start, at most that many rows at a time."""
-    is_audio: bool = False
-    """Whether the rows are samples, which are never tokens by themselves."""
+    rate: int | None = None
+    """For audio, whose rows are samples: of shape () if mono, and otherwise (channels,)."""
+    remedy: str = "save one token in each row"
+    """What to do about rows of the wrong size."""
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.rate is None else self.row.size or 1
 
     def __str__(self) -> str:
-        return f"file {str(self.path)!r}"
+        return str(self.file)

@@ -13,6 +13,10 @@ class Result:
     out: str
     err: str
 
+    @property
+    def problems(self):
+        return [line for line in self.err.splitlines() if not line.startswith("note: ")]
+
 
 @pytest.fixture
 def dataflow(tmp_path, monkeypatch, capsys):
@@ -31,7 +35,7 @@ def dataflow(tmp_path, monkeypatch, capsys):
 def succeeds(dataflow):
     def run(*words):
         result = dataflow(*words)
-        assert (result.status, result.err) == (0, "")
+        assert (result.status, result.problems) == (0, [])
         return result.out
 
     return run
@@ -49,7 +53,7 @@ def fails(dataflow, tmp_path):
         result = dataflow(*words)
         assert result.status != 0
         assert (result.out, contents()) == ("", before)
-        (line,) = result.err.splitlines()
+        (line,) = result.problems
         return line
 
     return run

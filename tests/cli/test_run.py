@@ -15,7 +15,6 @@ import soundfile
 from dataflow.cli import progress
 from dataflow.files import write
 from tests.onnx.models import node, port, save_accumulator, save_model
-from tests.shared import SHARED, needs_shared
 
 SUM = "run sum.onnx --state total_out:total --set gain=10"
 ROWS = np.float32([[1, 2], [3, 4], [5, 6]])
@@ -179,28 +178,6 @@ def test_a_leftover_is_one_plain_line(dataflow):
     assert re.fullmatch(r"warning: .*stack.*\n", result.err)
 
 
-@pytest.mark.parametrize(("kind", "endian"), [("WAV", "LITTLE"), ("WAV", "BIG"), ("AIFF", "FILE")])
-def test_truncated_audio_is_read_with_a_warning(dataflow, kind, endian):
-    soundfile.write(whole := io.BytesIO(), np.arange(5) / 8, 8000, "PCM_16", endian, kind)
-    Path("cut.wav").write_bytes(whole.getvalue()[:-4])
-    result = dataflow("run graphs.py:chunks cut.wav")
-    assert (result.status, result.out) == (0, "y[0] 0.0\ny[1] 0.125\ny[2] 0.25\n")
-    assert re.fullmatch(r"warning: file 'cut.wav' is truncated: .*\n", result.err)
-
-
-@needs_shared
-def test_public_wav_files_are_read_exactly_or_refused(succeeds, fails):
-    paths = sorted((SHARED / "audio" / "formats").glob("*.wav"))
-    assert paths
-    for path in paths:
-        if "1ch" in path.name:
-            succeeds("run graphs.py:chunks -o out.npy", path)
-            expected = soundfile.read(path, dtype="float32")[0]
-            np.testing.assert_array_equal(np.load("out.npy"), expected)
-        else:
-            assert re.search("expected mono|another format", fails("run graphs.py:chunks", path))
-
-
 @pytest.fixture
 def _bad_files():
     wav = Path("mono.wav").read_bytes()
@@ -210,7 +187,6 @@ def _bad_files():
         "notes.raw": b"not audio\n",
         "text.npy": b"1,2\n3,4\n",
         "header.wav": wav[:30],
-        "unsized.wav": wav[:40] + bytes(4) + wav[44:],
         "cut.npy": Path("rows.npy").read_bytes()[:-4],
         "cut.onnx": Path("sum.onnx").read_bytes()[:50],
         "syntax.py": b"graph = (\n",
@@ -223,8 +199,7 @@ def _bad_files():
     np.save("ints.npy", np.array([[1, 300]], np.int16))
     np.save("wide.npy", np.zeros((2, 3)))
     np.save("samples.npy", np.zeros(8))
-    Path("other").mkdir()
-    np.save("other/ROWS.npy", ROWS)
+    Path("bare").mkdir()
     os.link("rows.npy", "alias.npy")
     Path("link.npz").symlink_to("sum.onnx")
 
@@ -246,13 +221,12 @@ def _bad_files():
         (f"{SUM} z=rows.npy", "no free input is named 'z'; choose from 'x'"),
         (f"{SUM} x=rows.npy x=even.npy", "has a file already"),
         (f"{SUM} x=rows.npy even.npy", "no input left"),
-        (f"{SUM} rows.npy missing.npy -o out", "'missing.npy'.*No such file"),
-        (f"{SUM} other", "got a folder"),
+        (f"{SUM} missing.npy -o out", "'missing.npy'.*No such file"),
+        (f"{SUM} bare", "folder 'bare' has no audio"),
         (f"{SUM} empty.wav", "an empty file"),
-        (f"{SUM} notes.txt", "another format"),
+        (f"{SUM} notes.txt", "expected rows of numbers"),
         (f"{SUM} notes.raw", "another format"),
         (f"{SUM} header.wav", "truncated"),
-        (f"{SUM} unsized.wav", "declares no audio, but 10 bytes follow"),
         (f"{SUM} stereo.wav --frame 2", "expected mono audio, got 2 channels"),
         (f"{SUM} text.npy", "expected a .npy array"),
         (f"{SUM} cut.npy", "truncated"),
@@ -270,11 +244,10 @@ def _bad_files():
         (f"{SUM} rows.npy -o rows.npy", "is also an input"),
         (f"{SUM} rows.npy -o alias.npy", "is also an input"),
         (f"{SUM} rows.npy -o link.npz", "is also an input"),
-        (f"{SUM} rows.npy -o out.txt", "expected .npy, .npz, .csv or a folder"),
+        (f"{SUM} rows.npy -o out.txt", "expected .npy, .npz, .csv, .* or a folder"),
         (f"{SUM} rows.npy -o nowhere/out.npy", "no folder 'nowhere'"),
         (f"{SUM} rows.npy -o even.npy/", "expected a folder"),
         (f"{SUM} rows.npy even.npy -o out.npy", "holds one stream"),
-        (f"{SUM} rows.npy other/ROWS.npy -o out", "would both be written"),
         ("run graphs.py:scaled even.npy -o out.npy", r"one output.*\['y', 'pairs'\]"),
         ("run graphs.py:scaled even.npy --set gian=2", "did you mean 'gain'"),
         ("run graphs.py:scaled even.npy --set gain=loud", "'gain'"),
@@ -306,11 +279,11 @@ def test_ctrl_c_while_running(fails, scheduler):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(28, "No space left on device")])
 def test_a_write_that_stops_leaves_the_old_file(fails, monkeypatch, error):
-    def half(file, outputs):
+    def half(file, results):
         file.write(b"half")
         raise error
 
-    monkeypatch.setitem(write.WRITERS, ".npy", half)
+    monkeypatch.setitem(write.WRITERS, "npy", half)
     assert re.search("interrupted|'even.npy': No space", fails(f"{SUM} rows.npy -o even.npy"))
 
 
@@ -340,6 +313,6 @@ def test_a_closed_pipe_ends_quietly():
 def test_help_imports_neither_llvm_nor_onnx():
     command = [sys.executable, "-X", "importtime", "-m", "dataflow", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "run  Run a model" in result.stdout
+    assert re.search("run +Run a model", result.stdout)
     assert "click" in result.stderr
     assert not re.search(r"\| +(llvmlite|onnx|numpy)\b", result.stderr)

@@ -1,0 +1,54 @@
+"""Many jobs: skip those that are done, and report each bad file while the rest go on."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Generator, Sequence
+from pathlib import Path
+
+from dataflow.cli.jobs import Job, Outcome, Runner
+from dataflow.cli.ledger import Ledger, fingerprint
+from dataflow.cli.progress import Bar
+from dataflow.errors import InputError
+
+
+def run_batch(runner: Runner, jobs: Sequence[Job], ledger: Ledger | None, *, redo: bool) -> None:
+    entries = {}
+    if ledger is not None:
+        made_with = fingerprint(runner.recipe, runner.model)
+        entries = {j.target: ledger.entry(j.files, j.target, made_with) for j in jobs if j.target}
+        jobs = list({job.target: job for job in jobs}.values())  # a file that is named twice
+    due = [j for j in jobs if redo or not (ledger and j.target and ledger.has(entries[j.target]))]
+    if skipped := len(jobs) - len(due):
+        _say(
+            f"note: skipped {skipped:,} of {len(jobs):,} files, which are done with this model and "
+            "these options; --force runs them again"
+        )
+    failures = 0
+    with contextlib.closing(_run_here(runner, due)) as outcomes:
+        for job, outcome in outcomes:
+            for message in outcome.messages:
+                _say(message)
+            if outcome.error is not None and len(jobs) == 1:
+                raise InputError(outcome.error)
+            if outcome.error is not None:
+                failures += 1
+                _say(f"error: {outcome.error}")
+            elif ledger is not None and job.target is not None:
+                ledger.add(entries[job.target])
+    if failures:
+        raise InputError(f"{failures:,} of {len(jobs):,} files failed, as listed above")
+
+
+def _run_here(runner: Runner, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
+    bar = Bar(len(jobs))
+    with contextlib.closing(bar):
+        for job in jobs:
+            bar.begin(Path(job.name).name)
+            yield job, runner.run(job, bar, _say)
+
+
+def _say(message: str) -> None:
+    # Through sys.stderr, which a progress bar replaces so as to stay below what is written.
+    sys.stderr.write(f"{message}\n")

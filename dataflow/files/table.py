@@ -1,0 +1,203 @@
+"""From a table's text to rows of numbers for each input, and the text that goes beside them.
+
+The whole table is checked before any row of it runs. The numbers wait in a spool meanwhile.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import attrs
+import numpy as np
+
+from dataflow.errors import InputError
+from dataflow.files.columns import describe, pick_columns
+from dataflow.files.numbers import NumberReader, UnclearMark, is_number
+from dataflow.files.source import File, Source, warn
+from dataflow.files.spool import Spool, Track
+from dataflow.files.text import Grid, Row, shown
+from dataflow.graph.types import Array, TokenType
+
+_BLOCK_CELLS = 1 << 14
+_EXACT_INTEGERS = 2**53
+
+
+@attrs.frozen
+class TableOptions:
+    columns: Mapping[str, str] = attrs.Factory(dict)
+    """What to pick for each input. The key '' stands for any input."""
+    keep: tuple[str, ...] = ()
+    group_by: str | None = None
+    missing: str | None = None
+    header: int | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+
+    def columns_for(self, port: str) -> str | None:
+        return self.columns.get(port, self.columns.get(""))
+
+
+@attrs.frozen
+class Labels:
+    """The text of some columns, as a list for each row. If `grouped`, the first is the group."""
+
+    names: Sequence[str]
+    rows: Track
+    grouped: bool
+
+
+def read_table(
+    file: File, grid: Grid, ports: Mapping[str, TokenType], options: TableOptions, spool: Spool
+) -> tuple[dict[str, Source], Labels | None]:
+    labelled = _label_columns(file, grid.names, options)
+    picked = {port: _port_columns(file, grid.names, port, options, labelled) for port in ports}
+    parser = _Parser(file, grid, sorted(set(itertools.chain(*picked.values()))), options.missing)
+    tracks, texts, length = {port: Track(spool) for port in ports}, Track(spool), 0
+    dtypes = {name: port.dtype if port.is_array else np.dtype("f8") for name, port in ports.items()}
+    while rows := list(itertools.islice(grid.rows, max(1, _BLOCK_CELLS // len(grid.names)))):
+        labels = [[parser.text(row, column) for column in labelled] for row in rows]
+        numbers = parser.numbers(rows, [each[0] if options.group_by else "" for each in labels])
+        for port, track in tracks.items():
+            track.extend([parser.typed(rows, numbers, picked[port], dtypes[port])])
+        texts.extend(labels if labelled else [])
+        length += len(rows)
+    parser.report_gaps()
+    listed = ", ".join(map(repr, grid.names[:8])) + (", ..." if len(grid.names) > 8 else "")
+    remedy = "pick the columns with --columns" + (f", from {listed}" if any(grid.names) else "")
+    sources = {
+        port: Source(
+            file,
+            length,
+            TokenType((len(picked[port]),), dtypes[port]),
+            functools.partial(_blocks, track),
+            remedy=remedy,
+        )
+        for port, track in tracks.items()
+    }
+    names = [grid.names[column] or f"column {column + 1}" for column in labelled]
+    return sources, Labels(names, texts, bool(options.group_by)) if labelled else None
+
+
+def _blocks(track: Track, rows: int) -> Iterator[Array]:
+    for block in track:
+        yield from (block[start : start + rows] for start in range(0, len(block), rows))
+
+
+def _label_columns(file: File, names: Sequence[str], options: TableOptions) -> list[int]:
+    group = pick_columns(f"{file}, --group-by", options.group_by, names) if options.group_by else []
+    if len(group) > 1:
+        raise InputError(f"{file}, --group-by: expected one column, got {len(group)}; name one")
+    kept = (pick_columns(f"{file}, --keep", spec, names) for spec in options.keep)
+    return list(dict.fromkeys(itertools.chain(group, *kept)))
+
+
+def _port_columns(
+    file: File, names: Sequence[str], port: str, options: TableOptions, labelled: Sequence[int]
+) -> list[int]:
+    if (spec := options.columns_for(port)) is not None:
+        return pick_columns(f"{file}, --columns", spec, names)
+    if rest := [column for column in range(len(names)) if column not in labelled]:
+        return rest
+    raise InputError(f"{file}: no column is left for input {port!r}; pick some with --columns")
+
+
+class _Parser:
+    """Turns the `used` columns of each block of rows into numbers, and fills or refuses gaps."""
+
+    def __init__(self, file: File, grid: Grid, used: list[int], missing: str | None) -> None:
+        self._file, self._names, self._used, self._missing = file, grid.names, used, missing
+        self._reader = NumberReader(grid.decimal, grid.likely_decimal)
+        self._last: dict[str, Array] = {}
+        self._gaps = self._unheld = 0
+        self._first_gap = ""
+
+    def text(self, row: Row, column: int) -> str:
+        text = _cell(row, column).strip()
+        if any("\udc80" <= character <= "\udcff" for character in text):
+            self._refuse(row, column, "UTF-8 or UTF-16 text", "save the file as CSV UTF-8")
+        return text
+
+    def numbers(self, rows: Sequence[Row], groups: Sequence[str]) -> Array:
+        width, used = len(self._names), self._used
+        filled = (cells if len(cells) == width else cells + [""] * width for _, cells in rows)
+        try:
+            flat = self._reader.read([cells[column] for cells in filled for column in used])
+        except UnclearMark as unclear:
+            row, column = divmod(unclear.place, len(used))
+            expected = "a number whose comma is clearly a decimal mark, or clearly not"
+            self._refuse(rows[row], used[column], expected, "add `--decimal ,` or `--decimal .`")
+        numbers = flat.reshape(len(rows), len(used))
+        gaps = ~np.isfinite(numbers)
+        self._check(rows, gaps)
+        if self._missing == "hold":
+            self._hold(numbers, gaps, groups)
+        elif self._missing == "zero":
+            numbers[gaps] = 0
+        return numbers
+
+    def typed(self, rows: Sequence[Row], numbers: Array, columns: list[int], dtype: Any) -> Array:
+        chosen = numbers[:, np.searchsorted(self._used, columns)]
+        with np.errstate(all="ignore"):
+            cast: Array = chosen.astype(dtype, order="C")
+        if dtype.kind in "fc":
+            wrong = ~np.isfinite(cast)
+        else:
+            wrong = (cast != chosen) | (abs(chosen) >= _EXACT_INTEGERS)
+        for row, place in np.argwhere(wrong)[:1]:
+            expected = f"a number that {dtype} holds" + ("" if dtype.kind in "fc" else " exactly")
+            self._refuse(rows[row], columns[place], expected, "correct it, or use a .npy file")
+        return cast
+
+    def report_gaps(self) -> None:
+        if self._gaps:
+            how = "zero" if self._missing == "zero" else "the value above"
+            warn(
+                f"{self._file}: filled {self._gaps:,} missing cell{'s' * (self._gaps > 1)} with "
+                f"{how}, the first at {self._first_gap}"
+                + (f"; {self._unheld:,} had none above, and became 0" if self._unheld else "")
+            )
+
+    def _check(self, rows: Sequence[Row], gaps: Array) -> None:
+        places = [(int(row), self._used[place]) for row, place in np.argwhere(gaps)]
+        for row, column in places:
+            if is_number(cell := _cell(rows[row], column)) and "e" not in cell.lower():
+                expected = f"the decimal mark {self._reader.mark!r}, as in the rest of the file"
+                self._refuse(rows[row], column, expected, "use one mark throughout")
+        if self._missing is None:
+            short = [
+                (n, len(row[1])) for n, row in enumerate(rows) if len(row[1]) < len(self._names)
+            ]
+            for row, column in sorted(places[:1] + short[:1])[:1]:
+                remedy = "correct it, leave it out with --columns, or add --missing hold|zero"
+                self._refuse(rows[row], column, "a finite number", remedy)
+        if places and not self._gaps:
+            self._first_gap = self._place(rows[places[0][0]], places[0][1])
+        self._gaps += len(places)
+
+    def _hold(self, numbers: Array, gaps: Array, groups: Sequence[str]) -> None:
+        """A gap takes the last value of its own group."""
+        for row, group, gap in zip(numbers, groups, gaps, strict=True):
+            if gap.any():
+                row[gap] = self._last[group][gap] if group in self._last else np.nan
+            self._last[group] = row.copy()
+        self._unheld += int(np.isnan(numbers).sum())
+        numbers[np.isnan(numbers)] = 0
+
+    def _place(self, row: Row, column: int) -> str:
+        return f"line {row[0]}, {describe(column, self._names)}"
+
+    def _refuse(self, row: Row, column: int, expected: str, remedy: str) -> NoReturn:
+        cell = _cell(row, column).strip()
+        actual = shown(cell) if cell else "an empty cell"
+        if column >= len(row[1]):
+            expected, actual = f"{len(self._names)} cells", f"a row of {len(row[1])}"
+        raise InputError(
+            f"{self._file}, {self._place(row, column)}: expected {expected}, got {actual}; {remedy}"
+        )
+
+
+def _cell(row: Row, column: int) -> str:
+    return row[1][column] if column < len(row[1]) else ""
