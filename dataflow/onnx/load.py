@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from dataflow import flow, ops
-from dataflow.errors import GraphError, choices
+from dataflow.errors import DataflowWarning, GraphError, choices
 from dataflow.graph.graph import PARAMETER
 from dataflow.graph.meta import open_scope
-from dataflow.graph.names import user_line
+from dataflow.graph.names import frames_to_user, user_line
 from dataflow.graph.operator import CONSTANT, as_value
-from dataflow.graph.types import TokenType, type_of
+from dataflow.graph.types import Array, Shape, TokenType, type_of
 from dataflow.graph.value import Value
 from dataflow.onnx.model import Model
 from dataflow.onnx.pairing import likely_state
 from dataflow.onnx.ports import Wiring, wire
 from dataflow.onnx.read import read_model
-from dataflow.onnx.translate import TRANSLATORS, node_name, translate_body
+from dataflow.onnx.translate import node_name, translate_model
 from dataflow.ops.shape import along
 
 
@@ -48,13 +50,17 @@ def load_onnx(
         if not isinstance(given, Mapping | None):
             forms = "a dict by port name" + (' or "auto"' if keyword == "state" else "")
             raise GraphError(f"load_onnx ({user_line()}): {keyword}= takes {forms}, got {given!r}")
-    model = read_model(os.fspath(path), TRANSLATORS)
+    model = read_model(os.fspath(path))
     try:
         return OnnxOperator(
             model, wire(model, state or {}, **{k: v or {} for k, v in by_port.items()})
         )
     except GraphError as error:
         raise GraphError(f"model {model.path!r}: {error}") from None
+
+
+class _Grows(Exception):
+    """A state turned out to vary in size, so the model must be translated again."""
 
 
 class OnnxOperator:
@@ -79,35 +85,93 @@ class OnnxOperator:
         """The outputs that feed inputs on the next step."""
         return dict(self._wiring.state)
 
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The model's file, and those of its external data."""
+        return self._model.files
+
     def __call__(self, /, *operands: Any, name: str | None = None, **by_port: Any) -> Any:
         """Add the model's nodes. It returns one value, or a tuple in port order."""
-        try:
+        with self._blamed():
             given = _bind(self._wiring, operands, by_port)
-            with open_scope(node_name(Path(self._model.path).stem), name, given.values()):
-                results = self._build(given)
-        except GraphError as error:
-            raise GraphError(f"model {self._model.path!r}: {error}") from error.__cause__
+        results = self.build(given, name)
         return results[0] if len(results) == 1 else results
 
-    def _build(self, given: Mapping[str, Any]) -> tuple[Value, ...]:
+    def build(self, given: Mapping[str, Any], name: str | None = None) -> tuple[Value, ...]:
+        """As a call, from an operand for each input. A state that grows takes another try."""
+        held: dict[str, Shape] = {}
+        while True:
+            stem = node_name(Path(self._model.path).stem)
+            with (
+                contextlib.suppress(_Grows),
+                self._blamed(),
+                open_scope(stem, name, given.values()),
+            ):
+                return self._build(given, held)
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except GraphError as error:
+            raise GraphError(f"model {self._model.path!r}: {error}") from error.__cause__
+
+    def _build(self, given: Mapping[str, Any], held: dict[str, Shape]) -> tuple[Value, ...]:
+        """`held` has the shapes of the states that are known to vary, and is added to."""
         wiring, body = self._wiring, self._model.body
         values = {name: _accept(name, given[name], port) for name, port in wiring.inputs.items()}
         types = {name: value.type for name, value in values.items()}
         types |= {name: type_of(array) for name, array in wiring.constants.items()}
+        starts = wiring.initial_state(types)
         memories = {
-            name: flow.memorize(zeros, name=node_name(name))
-            for name, zeros in wiring.initial_state(types).items()
+            name: flow.memorize(start, shape=held.get(name), name=node_name(name))
+            for name, start in starts.items()
         }
         previous = {name: memory.previous for name, memory in memories.items()}
-        made = translate_body(body, {**body.weights, **wiring.constants, **values, **previous})
+        made = translate_model(body, {**wiring.constants, **values, **previous})
         results = {
             output: _once_per_step(value, list(values.values()))
             for output, value in zip(body.outputs, made, strict=True)
         }
+        varying = {
+            name: shape
+            for output, name in wiring.state.items()
+            if (
+                shape := self._held_shape(
+                    output, results[output].type, previous[name].type, starts[name]
+                )
+            )
+            != previous[name].shape
+        }
+        if varying:
+            held.update(varying)
+            raise _Grows
         for output, name in wiring.state.items():
-            _check_feedback(output, results[output].type, name, previous[name].type)
             memories[name].feed(results[output])
+            _warn_of_a_guess(name, wiring, previous[name].shape)
         return tuple(results[output] for output in wiring.outputs)
+
+    def _held_shape(self, output: str, fed: TokenType, held: TokenType, start: Array) -> Shape:
+        """A size may vary if the file leaves it open, and the output's follows the input's."""
+        name = self._wiring.state[output]
+        declared = self._model.inputs[name].type.shape or (None,) * start.ndim
+        sizes = declared if fed.shape is None else fed.shape
+        shape = tuple(
+            None if stated is None and now != then else now
+            for stated, now, then in zip(declared, held.dims, sizes, strict=False)
+        )
+        is_settled = shape == held.shape
+        if (
+            len(sizes) != start.ndim
+            or not fed.overlaps(TokenType(shape, held.dtype))
+            or (is_settled and fed.is_fixed and fed.shape != start.shape)
+        ):
+            raise GraphError(
+                f"state {output!r} -> {name!r}: the input starts as {type_of(start)}, but the "
+                f"output is {fed}; check the pair, or give the shape of {name!r} with shapes= or "
+                "--shape"
+            )
+        return shape
 
     def __repr__(self) -> str:
         return f"<ONNX model {self._model.path!r}: {list(self.inputs)} -> {list(self.outputs)}>"
@@ -171,9 +235,15 @@ def _once_per_step(result: Value, inputs: Sequence[Value]) -> Value:
     return along(result, *unread) if unread else result
 
 
-def _check_feedback(output: str, fed: TokenType, name: str, held: TokenType) -> None:
-    if fed != held:
-        raise GraphError(
-            f"state {output!r} -> {name!r}: the input starts as {held}, but the output is {fed}; "
-            f"check the pair, or give the shape of {name!r} with shapes= or --shape"
+def _warn_of_a_guess(name: str, wiring: Wiring, held: Shape) -> None:
+    """A cache that starts with one row of zeros would give wrong results without a sign."""
+    pairs = list(zip(wiring.ports[name].type.dims, held, strict=True))
+    if (None, None) in pairs:
+        empty = tuple(0 if size is None else size for size in held)
+        warnings.warn(
+            f"state {name!r} changes size from step to step, and nothing says where it starts, "
+            f"so it starts with 1 along each such axis; to start it empty, give it the shape "
+            f"{empty} with shapes= or --shape",
+            DataflowWarning,
+            stacklevel=frames_to_user(),
         )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -10,7 +12,12 @@ import numpy as np
 import onnx
 
 from dataflow.errors import GraphError
-from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType
+from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType
+
+DAMAGED = "export or download the model again"
+STANDARD_DOMAINS = ("", "ai.onnx")
+SAVED_DOMAIN = "dataflow"
+"""The domain of the nodes in a saved graph. Its version is that of the format."""
 
 
 @attrs.frozen
@@ -22,32 +29,56 @@ class Port:
 
 
 @attrs.frozen(eq=False)
+class Context:
+    """What gives a node its meaning: the standard opset, the file's functions and its types."""
+
+    opset: int
+    functions: Mapping[str, onnx.FunctionProto] = {}
+    declared: Mapping[str, onnx.TypeProto] = {}
+
+
+@attrs.frozen(eq=False)
 class OnnxNode:
     """One node of the file. An optional input or output that is left out has the name ''."""
 
-    name: str
-    schema: onnx.defs.OpSchema
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
+    proto: onnx.NodeProto
+    context: Context
+    standard: onnx.defs.OpSchema | None
     attributes: Mapping[str, Any]
     """Numbers, text, arrays and bodies, with the schema's defaults filled in."""
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    @property
+    def operator(self) -> str:
+        return operator_name(self.proto.domain, self.proto.op_type, self.proto.overload)
+
+    @property
+    def schema(self) -> onnx.defs.OpSchema:
+        """For translators, which only ever see standard operators."""
+        assert self.standard is not None
+        return self.standard
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [each for each in self.attributes.values() if isinstance(each, Body)]
 
     @property
     def reads(self) -> list[str]:
         """Its inputs, and whatever its bodies take from around them."""
-        bodies = [each for each in self.attributes.values() if isinstance(each, Body)]
-        return [*filter(None, self.inputs), *(name for body in bodies for name in body.captures)]
+        return [*filter(None, self.inputs), *(n for body in self.bodies for n in body.captures)]
 
     def __str__(self) -> str:
-        return f"{self.schema.name} node {known_as(self.name, self.outputs)!r}"
+        return f"{self.operator} node {known_as(self.proto.name, self.outputs)!r}"
 
 
 @attrs.frozen(eq=False)
 class Body:
-    """The model's graph, or a branch of it: the nodes that its outputs need, producers first."""
+    """A graph or a function: the nodes that its outputs need, producers first."""
 
     nodes: tuple[OnnxNode, ...]
     weights: Mapping[str, Array]
+    inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     captures: tuple[str, ...]
     """The names that it reads and does not define."""
@@ -61,6 +92,35 @@ class Model:
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
     body: Body
+    files: tuple[Path, ...] = ()
+
+    def without_defaults(self, inputs: Collection[str]) -> Model:
+        """The model in which these inputs must be fed."""
+        weights = {name: each for name, each in self.body.weights.items() if name not in inputs}
+        return attrs.evolve(self, body=attrs.evolve(self.body, weights=weights))
+
+
+@contextlib.contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Name the file in errors, and report what protobuf and NumPy choke on as damage."""
+    try:
+        yield
+    except GraphError as error:
+        raise GraphError(f"{subject}: {error}") from error.__cause__
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise GraphError(f"{subject}: it is damaged ({error!r:.200}); {DAMAGED}") from error
+
+
+def operator_name(domain: str, op_type: str, overload: str = "") -> str:
+    name = str(op_type) if domain in STANDARD_DOMAINS else f"{domain}.{op_type}"
+    return f"{name}:{overload}" if overload else name
 
 
 def known_as(name: str, outputs: Iterable[str]) -> str:
@@ -78,3 +138,25 @@ def numpy_dtype(element_type: int) -> np.dtype[Any]:
             "export the model with floats of 16 to 64 bits, integers and booleans"
         )
     return dtype
+
+
+def token_type(declared: onnx.TypeProto) -> TokenType:
+    """`ANY` if the file says nothing."""
+    if (kind := declared.WhichOneof("value")) not in (None, "tensor_type"):
+        raise GraphError(f"a value of {kind} is not supported here; export it as tensors")
+    tensor = declared.tensor_type
+    if not tensor.elem_type:
+        return ANY
+    # Some exporters write -1 for a dimension that varies.
+    dims = tensor.shape.dim
+    shape = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims)
+    return TokenType(
+        tuple(shape) if tensor.HasField("shape") else None, numpy_dtype(tensor.elem_type)
+    )
+
+
+def type_proto(type_: TokenType) -> onnx.TypeProto:
+    if not type_.is_array:
+        return onnx.TypeProto()
+    element = onnx.helper.np_dtype_to_tensor_dtype(type_.dtype)
+    return onnx.helper.make_tensor_type_proto(element, type_.shape)

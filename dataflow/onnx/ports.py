@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, Literal
 
 import attrs
@@ -10,9 +11,12 @@ import numpy as np
 
 from dataflow.errors import GraphError, choices
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type
+from dataflow.onnx import limits
 from dataflow.onnx.model import Model, Port
 from dataflow.onnx.pairing import find_state
 from dataflow.onnx.pairing import likely_state as likely_state
+
+_NONE: Mapping[str, Any] = MappingProxyType({})
 
 
 @attrs.frozen(eq=False)
@@ -47,15 +51,16 @@ def _zeros(port: Port, sizes: Mapping[str, int]) -> Array:
         sizes.get(port.symbols.get(axis, ""), 1) if size is None else size
         for axis, size in enumerate(port.type.dims)
     ]
+    limits.check_tensor("a state", shape, port.type.dtype.itemsize)
     return np.zeros(shape, port.type.dtype)
 
 
 def wire(
     model: Model,
-    state: Mapping[str, str] | Literal["auto"],
-    constants: Mapping[str, Any],
-    shapes: Mapping[str, Any],
-    initial_state: Mapping[str, Any],
+    state: Mapping[str, str] | Literal["auto"] = _NONE,
+    constants: Mapping[str, Any] = _NONE,
+    shapes: Mapping[str, Any] = _NONE,
+    initial_state: Mapping[str, Any] = _NONE,
 ) -> Wiring:
     for what, names in (("constant", constants), ("shape", shapes), ("state", initial_state)):
         for name in names:

@@ -1,123 +1,88 @@
-"""From a file to a `Model`, refusing what is damaged, inconsistent or unknown."""
+"""From a protobuf to a `Model`, refusing what is inconsistent."""
 
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import onnx
-from google.protobuf.message import DecodeError
 
 from dataflow.errors import GraphError, choices
-from dataflow.graph.types import Array, TokenType
-from dataflow.onnx.model import Body, Model, OnnxNode, Port, known_as, numpy_dtype
+from dataflow.onnx import limits
+from dataflow.onnx.model import (
+    DAMAGED,
+    SAVED_DOMAIN,
+    STANDARD_DOMAINS,
+    Body,
+    Context,
+    Model,
+    OnnxNode,
+    Port,
+    blaming,
+    known_as,
+    operator_name,
+    token_type,
+)
+from dataflow.onnx.parse import check_extent, load_external_data, parse_file
 
 OLDEST_OPSET = 9
-_STANDARD_DOMAINS = ("", "ai.onnx")
-_DAMAGED = "export or download the model again"
 
 
-def read_model(path: str, operators: Collection[str]) -> Model:
-    """Read a model that may use the standard `operators`."""
-    try:
-        proto = _parse(path)
-        _check_operators(proto.graph, operators)
-        body = _body(proto.graph, _opset(proto))
+def read_model(source: str | onnx.ModelProto) -> Model:
+    """Read a file, or a model that is in memory."""
+    path = Path(source) if isinstance(source, str) else None
+    name = source if isinstance(source, str) else source.graph.name
+    with blaming(f"model {name!r}"):
+        proto = parse_file(Path(source)) if isinstance(source, str) else source
+        if any(each.domain == SAVED_DOMAIN for each in proto.opset_import):
+            raise GraphError("it is a saved graph, and not a plain model; open it with df.load")
+        if not proto.graph.output:
+            raise GraphError(f"it has no outputs; {DAMAGED}")
+        check_extent(proto)
+        files = load_external_data(proto, path)
         inputs = {port.name: _port(port) for port in proto.graph.input}
         outputs = {port.name: _port(port) for port in proto.graph.output}
-        if undefined := [name for name in body.captures if name not in inputs]:
-            raise GraphError(f"it reads {undefined}, which nothing in it makes; {_DAMAGED}")
-    except GraphError as error:
-        raise GraphError(f"model {path!r}: {error}") from None
-    except (TypeError, ValueError) as error:
-        raise GraphError(f"model {path!r}: it is damaged ({error}); {_DAMAGED}") from error
-    return Model(path, inputs, outputs, body)
+        if untyped := [name for name, port in inputs.items() if not port.type.is_array]:
+            raise GraphError(f"its inputs {untyped} have no type; {DAMAGED}")
+        functions = {operator_name(f.domain, f.name, f.overload): f for f in proto.functions}
+        body = read_body(proto.graph, Context(standard_opset(proto.opset_import), functions))
+        if body.captures:
+            raise GraphError(
+                f"it reads {list(body.captures)}, which nothing in it makes; {DAMAGED}"
+            )
+    return Model(name, inputs, outputs, body, (path, *files) if path else ())
 
 
-def _parse(path: str) -> onnx.ModelProto:
-    try:
-        size = Path(path).stat().st_size
-        proto = onnx.load(path, format="protobuf")
-    except OSError as error:
-        raise GraphError(f"cannot read it: {error.strerror or error}; check the path") from None
-    except onnx.checker.ValidationError as error:
-        raise GraphError(f"cannot read its external data: {error}") from None
-    except DecodeError:
-        proto = onnx.ModelProto()
-    if size == 0:
-        raise GraphError(f"expected an ONNX model, got an empty file; {_DAMAGED}")
-    if not proto.graph.output or not proto.opset_import:
-        raise GraphError(
-            f"expected an ONNX model, but its {size:,} bytes are truncated or in another format; "
-            f"check the path, or {_DAMAGED}"
-        )
-    return proto
-
-
-def _opset(proto: onnx.ModelProto) -> int:
-    versions = [each.version for each in proto.opset_import if each.domain in _STANDARD_DOMAINS]
-    opset: int = max(versions, default=0)
-    newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= opset <= newest:
-        raise GraphError(
-            f"expected an opset from {OLDEST_OPSET} to {newest}, got {opset}; "
-            "export the model for one of those"
-        )
-    return opset
-
-
-def _check_operators(graph: onnx.GraphProto, operators: Collection[str]) -> None:
-    unknown: dict[str, str] = {}
-    for node in _all_nodes(graph):
-        standard = node.domain in _STANDARD_DOMAINS
-        operator = str(node.op_type) if standard else f"{node.domain}.{node.op_type}"
-        if operator not in operators:
-            unknown.setdefault(operator, known_as(node.name, node.output))
-    if unknown:
-        listed = ", ".join(f"{name} (node {node!r})" for name, node in sorted(unknown.items()))
-        raise GraphError(
-            f"it uses unsupported operators: {listed}; export it without them, or run that part "
-            "in a @df.operator function"
-        )
-
-
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from _all_nodes(attribute.g)
+def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    return max((each.version for each in imports if each.domain in STANDARD_DOMAINS), default=0)
 
 
 def _port(port: onnx.ValueInfoProto) -> Port:
-    if not port.type.HasField("tensor_type"):
-        kind = port.type.WhichOneof("value") or "no type"
-        raise GraphError(f"port {port.name!r}: expected a tensor, got {kind}; export it as one")
-    tensor = port.type.tensor_type
-    dims = tensor.shape.dim
-    # Some exporters write -1 for a dimension that varies.
-    shape = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims]
-    return Port(
-        TokenType(
-            tuple(shape) if tensor.HasField("shape") else None, numpy_dtype(tensor.elem_type)
-        ),
-        {axis: dim.dim_param for axis, dim in enumerate(dims) if dim.dim_param},
-    )
+    try:
+        type_ = token_type(port.type)
+    except GraphError as error:
+        raise GraphError(f"port {port.name!r}: {error}") from None
+    if type_.shape is not None:
+        limits.check_tensor(f"port {port.name!r}", type_.shape, type_.dtype.itemsize)
+    dims = port.type.tensor_type.shape.dim
+    return Port(type_, {axis: dim.dim_param for axis, dim in enumerate(dims) if dim.dim_param})
 
 
-def _body(graph: onnx.GraphProto, opset: int) -> Body:
+def read_body(graph: onnx.GraphProto, context: Context) -> Body:
     if graph.sparse_initializer:
         raise GraphError("sparse weights are not supported; export the model with dense ones")
-    weights = {tensor.name: _array(tensor) for tensor in graph.initializer}
-    outputs = tuple(port.name for port in graph.output)
-    given = {*weights, *(port.name for port in graph.input)}
-    makers = _makers([_node(node, opset) for node in graph.node], given)
+    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    inputs, outputs = (tuple(port.name for port in ports) for ports in (graph.input, graph.output))
+    declared = {each.name: each.type for each in (*graph.value_info, *graph.output)}
+    inner, given = attrs.evolve(context, declared=declared), {*weights, *inputs}
+    makers = _makers([read_node(node, inner) for node in graph.node], given)
     nodes = _needed(_in_order(makers), outputs)
     read = dict.fromkeys([*(name for node in nodes for name in node.reads), *outputs])
-    captures = tuple(name for name in read if name not in makers and name not in weights)
-    return Body(nodes, weights, outputs, captures)
+    captures = tuple(name for name in read if name not in makers and name not in given)
+    return Body(nodes, weights, inputs, outputs, captures)
 
 
 def _makers(nodes: Iterable[OnnxNode], given: Collection[str]) -> dict[str, OnnxNode]:
@@ -125,7 +90,7 @@ def _makers(nodes: Iterable[OnnxNode], given: Collection[str]) -> dict[str, Onnx
     for node in nodes:
         for name in filter(None, node.outputs):
             if name in makers or name in given:
-                raise GraphError(f"{node} makes {name!r}, which is already defined; {_DAMAGED}")
+                raise GraphError(f"{node} makes {name!r}, which is already defined; {DAMAGED}")
             makers[name] = node
     return makers
 
@@ -150,17 +115,37 @@ def _needed(ordered: Sequence[OnnxNode], outputs: Iterable[str]) -> tuple[OnnxNo
     return tuple(reversed(needed))
 
 
-def _node(proto: onnx.NodeProto, opset: int) -> OnnxNode:
+def read_node(proto: onnx.NodeProto, context: Context) -> OnnxNode:
     try:
-        if not onnx.defs.has(proto.op_type, opset):
-            raise GraphError(f"opset {opset} has no such operator; {_DAMAGED}")
-        schema = onnx.defs.get_schema(proto.op_type, opset)
-        _check_ports(proto, schema)
-        attributes = _attributes(proto, schema, opset)
+        schema = _schema(proto, context)
+        given = {each.name: each for each in proto.attribute}
+        if schema is not None:
+            _check_ports(proto, schema)
+            given = _with_defaults(given, schema, context.opset)
+        attributes = {
+            n: _plain(onnx.helper.get_attribute_value(a), context) for n, a in given.items()
+        }
     except GraphError as error:
         name = known_as(proto.name, proto.output)
         raise GraphError(f"{proto.op_type} node {name!r}: {error}") from None
-    return OnnxNode(proto.name, schema, tuple(proto.input), tuple(proto.output), attributes)
+    return OnnxNode(proto, context, schema, attributes, tuple(proto.input), tuple(proto.output))
+
+
+def _schema(proto: onnx.NodeProto, context: Context) -> onnx.defs.OpSchema | None:
+    """An older opset will do for an operator that did not change before the oldest one read."""
+    name, opset = operator_name(proto.domain, proto.op_type, proto.overload), context.opset
+    if name in context.functions or not onnx.defs.has(name):
+        return None
+    newest = onnx.defs.onnx_opset_version()
+    if not onnx.defs.has(name, max(opset, OLDEST_OPSET)):
+        raise GraphError(f"opset {opset} has no such operator; {DAMAGED}")
+    schema = onnx.defs.get_schema(name, max(opset, OLDEST_OPSET))
+    if not schema.since_version <= opset <= newest:
+        raise GraphError(
+            f"expected an opset from {OLDEST_OPSET} to {newest}, got {opset}; "
+            "export the model for one of those"
+        )
+    return schema
 
 
 def _check_ports(proto: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
@@ -172,41 +157,36 @@ def _check_ports(proto: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
         raise GraphError(
             f"expected the ports {[port.name for port in schema.inputs]} -> "
             f"{[port.name for port in schema.outputs]}, got {list(proto.input)} -> "
-            f"{list(proto.output)}; {_DAMAGED}"
+            f"{list(proto.output)}; {DAMAGED}"
         )
 
 
-def _attributes(proto: onnx.NodeProto, schema: onnx.defs.OpSchema, opset: int) -> dict[str, Any]:
+def _with_defaults(
+    given: Mapping[str, onnx.AttributeProto], schema: onnx.defs.OpSchema, opset: int
+) -> dict[str, onnx.AttributeProto]:
     declared = schema.attributes
-    given = {name: each.default_value for name, each in declared.items() if each.default_value.type}
-    for attribute in proto.attribute:
-        name = attribute.name
+    for name, attribute in given.items():
         if name not in declared:
             raise GraphError(
                 f"it has no attribute {name!r} in opset {opset}; {choices(name, declared)}"
             )
         expected: Any = declared[name].type  # an enum, which onnx's stubs leave opaque
         if attribute.type != int(expected):
-            raise GraphError(f"attribute {name!r} must be {expected.name}; {_DAMAGED}")
-        given[name] = attribute
+            raise GraphError(f"attribute {name!r} must be {expected.name}; {DAMAGED}")
     if missing := [name for name, each in declared.items() if each.required and name not in given]:
-        raise GraphError(f"it lacks the attributes {missing}; {_DAMAGED}")
-    return {name: _plain(onnx.helper.get_attribute_value(a), opset) for name, a in given.items()}
+        raise GraphError(f"it lacks the attributes {missing}; {DAMAGED}")
+    defaults = {n: each.default_value for n, each in declared.items() if each.default_value.type}
+    return {**defaults, **given}
 
 
-def _plain(attribute: Any, opset: int) -> Any:
+def _plain(attribute: Any, context: Context) -> Any:
     match attribute:
         case onnx.GraphProto():
-            return _body(attribute, opset)
+            return read_body(attribute, context)
         case onnx.TensorProto():
-            return _array(attribute)
+            return onnx.numpy_helper.to_array(attribute)
         case bytes():
-            return attribute.decode()
+            return attribute.decode(errors="surrogateescape")
         case list():
-            return tuple(_plain(each, opset) for each in attribute)
+            return tuple(_plain(each, context) for each in attribute)
     return attribute
-
-
-def _array(tensor: onnx.TensorProto) -> Array:
-    numpy_dtype(tensor.data_type)
-    return onnx.numpy_helper.to_array(tensor)

@@ -125,8 +125,10 @@ def _define(
         return TokenType((*x.dims[:axis], *((count,) if real_output else (bins, 2))), x.dtype)
 
     def kernel(x: Any, *, n: int | None) -> Any:
-        dtype, wide = np.asarray(x).dtype, np.ascontiguousarray(x, np.float64)
-        result = function(wide if real_input else wide.view(np.complex128).squeeze(-1), n)
+        dtype = np.asarray(x).dtype
+        wide = np.ascontiguousarray(x, np.promote_types(dtype, np.float32))
+        pairs = np.result_type(wide, 1j)
+        result = function(wide if real_input else wide.view(pairs).squeeze(-1), n)
         return (result if real_output else np.stack([result.real, result.imag], -1)).astype(dtype)
 
     def lowerable(node: Node) -> bool:

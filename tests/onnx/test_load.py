@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from onnx import helper
 
 import dataflow as df
 from dataflow import flow
@@ -199,17 +198,6 @@ def test_every_truncation_is_refused(path):
         path.write_bytes(whole[:size])
         with pytest.raises(df.GraphError):
             df.load_onnx(path)
-
-
-def test_unknown_operators_are_all_named(tmp_path):
-    inner = helper.make_graph([node("Frobnicate", ["x"], ["b"])], "inner", [], [port("b")])
-    nodes = [
-        node("Relu", ["x"], ["a"], domain="com.example", name="mine"),
-        node("If", ["a"], ["y"], then_branch=inner, else_branch=inner),
-    ]
-    path = save_model(tmp_path / "m.onnx", nodes, [port("x")], [port("y")])
-    with pytest.raises(df.GraphError, match=r"Frobnicate .*, com.example.Relu \(node 'mine'\)"):
-        df.load_onnx(path)
 
 
 @pytest.mark.parametrize(

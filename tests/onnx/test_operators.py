@@ -1,4 +1,4 @@
-"""Each translator against onnxruntime, on a model of one node."""
+"""Translators against onnxruntime, on models of one node, where the conformance suite is thin."""
 
 import itertools
 
@@ -232,19 +232,108 @@ def recurrent():
     yield lstm(1, None, Fixed(np.int32([5] * 4)), activations=["Sigmoid", "Tanh", "Tanh"])
 
 
+def other_cells():
+    lengths = np.int32([5, 1, 3, 2])
+    yield lstm(2, f(2, 16), lengths, f(2, 4, 2), f(2, 4, 2), f(2, 6), direction="bidirectional")
+    yield from (lstm(input_forget=1), lstm(clip=0.5))
+    yield lstm(
+        activations=["HardSigmoid", "ScaledTanh", "Softsign"],
+        activation_alpha=[0.3, 2.0],
+        activation_beta=[0.4, 0.5],
+    )
+    for name, gates, options in (
+        ("RNN", 1, {}),
+        ("GRU", 3, {}),
+        ("GRU", 3, {"linear_before_reset": 1}),
+    ):
+        for steps, direction in ((1, "forward"), (5, "reverse"), (5, "bidirectional")):
+            passes, rows = 1 + (direction == "bidirectional"), 2 * gates
+            weights = map(Fixed, (f(passes, rows, 3), f(passes, rows, 2), f(passes, 2 * rows)))
+            operands = f(steps, 4, 3), *weights, lengths.clip(0, steps), f(passes, 4, 2)
+            yield Case(name, *operands, hidden_size=2, outputs=2, direction=direction, **options)
+
+
+def transposed_convolutions():
+    x, w = f(2, 4, 5), Fixed(f(4, 3, 3))
+    for stride, dilation, pads in itertools.product((1, 2, 4), (1, 2), ([0, 0], [1, 0], [3, 2])):
+        yield Case("ConvTranspose", x, w, strides=[stride], dilations=[dilation], pads=pads)
+    for auto_pad in ("SAME_UPPER", "SAME_LOWER"):
+        yield Case("ConvTranspose", x, w, strides=[2], auto_pad=auto_pad)
+    yield Case("ConvTranspose", x, w, strides=[3], output_padding=[2], pads=[0, 1], varying=[2])
+    yield Case("ConvTranspose", x, w, strides=[2], output_shape=[8], varying=[0])
+    yield Case(
+        "ConvTranspose",
+        f(1, 4, 3, 5),
+        f(4, 3, 2, 5),
+        f(6),
+        group=2,
+        strides=[3, 2],
+        pads=[0, 2, 1, 2],
+    )
+
+
+def pools():
+    x = f(2, 3, 23)
+    for name, taps, ceil_mode in itertools.product(
+        ("AveragePool", "MaxPool", "LpPool"), (3, 11), (0, 1)
+    ):
+        window = {"kernel_shape": [taps], "strides": [4], "pads": [1, 0], "ceil_mode": ceil_mode}
+        if name != "LpPool" or not ceil_mode:
+            yield Case(name, x, **window, varying=[2] * ceil_mode)
+    yield Case("AveragePool", x, kernel_shape=[4], strides=[3], ceil_mode=1, count_include_pad=1)
+    yield Case("MaxPool", f(2, 2, 5, 6), kernel_shape=[2, 3], pads=[1, 1, 0, 1], outputs=2)
+
+
+def others():
+    for equation, *shapes in (
+        ("bhtd,bhsd->bhts", (2, 3, 4, 5), (2, 3, 6, 5)),
+        ("...ij,...jk", (2, 1, 3, 4), (1, 5, 4, 2)),
+        ("ij,jk,kl->li", (2, 3), (3, 4), (4, 5)),
+        ("iij,k->kj", (3, 3, 2), (4,)),
+        ("bi,bi->b", (3, 4), (3, 4)),
+    ):
+        yield Case("Einsum", *(f(*shape) for shape in shapes), equation=equation)
+    for mode in ("nearest", "linear"):
+        yield Case("Resize", X, Fixed(np.float32([1, 1, 2])), mode=mode, opset=10)
+        yield Case("Upsample", X, Fixed(np.float32([1, 1, 3])), mode=mode, opset=9)
+        yield Case("Resize", X, None, Fixed(np.float32([1, 1, 2.5])), mode=mode, varying=[0])
+    for name in ("Sinh", "Cosh", "Asinh", "Atan", "Erf", "Tan", "Round"):
+        yield Case(name, np.float32([-89, -20, -1.5, -1e-6, 0, 0.5, 2.5, 89]))
+    yield Case("Acosh", np.float32([1, 1.0001, 7, 1e30]))
+    yield Case("CumSum", X, Fixed(-1), exclusive=1, reverse=1)
+    yield Case("LayerNormalization", X + 100, f(4), f(4))
+    yield Case("Tile", X, ints(2, 1, 3), varying=[0])
+    yield Case("ScatterND", X, Fixed([[1, 1], [1, 2]]), f(2, 4))
+    yield Case("ScatterND", X, np.array([[1, -1], [0, 2], [1, 2]]), f(3, 4), reduction="add")
+    yield Case("Reshape", X, np.array([4, -1]))
+    yield Case("Squeeze", f(1, 3), varying=[0])
+    yield Case("Slice", X, np.array([1]), np.array([3]), ints(2))
+
+
 def branch(operator):
     nodes = [node(operator, ["x0"], [operator])]
     return helper.make_graph(nodes, operator, [], [port(operator, None, bool)])
 
 
 def control():
-    for condition in (True, False):
-        yield Case(
-            "If", Fixed(condition), then_branch=branch("Not"), else_branch=branch("Identity")
-        )
+    for condition in (Fixed(True), Fixed(False), True, False):
+        yield Case("If", condition, then_branch=branch("Not"), else_branch=branch("Identity"))
 
 
-FAMILIES = (elementwise, activations, shapes, indexing, reductions, linear, recurrent, control)
+FAMILIES = (
+    elementwise,
+    activations,
+    shapes,
+    indexing,
+    reductions,
+    linear,
+    recurrent,
+    other_cells,
+    transposed_convolutions,
+    pools,
+    others,
+    control,
+)
 CASES = [case for family in FAMILIES for case in family()]
 
 
@@ -270,10 +359,6 @@ def assert_agree(actual, expected):
 def test_agrees_with_onnxruntime(case, backend, tmp_path):
     expected = session(case.save(tmp_path / "model.onnx")).run(None, case.feeds)
     assert_agree(run(tmp_path / "model.onnx", case.feeds, backend), expected)
-
-
-def test_every_translator_has_a_case():
-    assert {case.operator for case in CASES} <= set(TRANSLATORS)
 
 
 def test_batch_first_lstm_is_the_transposed_one(tmp_path):
@@ -310,18 +395,11 @@ def test_beyond_onnxruntime(case, expected, tmp_path):
 
 
 REFUSALS = [
-    (lstm(clip=1.0), "clip=1.0 is not supported"),
-    (lstm(input_forget=1), "input_forget=1 is not supported"),
-    (lstm(activations=["Relu", "Tanh", "Tanh"]), "activations=.*Relu"),
+    (lstm(activations=["Cube", "Tanh", "Tanh"]), "the activation 'Cube'"),
     (lstm(direction="sideways"), "direction='sideways'"),
     (lstm(direction="bidirectional"), "but R is"),
-    (lstm(1, None, Fixed(np.int32([5, 5, 5, 2]))), "sequence_lens"),
-    (lstm(1, None, None, None, None, f(1, 6)), "peephole"),
-    (Case("Reshape", X, np.array([4, 6])), "shape must be known when the graph is built"),
     (Case("Reshape", X, ints(5, 5)), "Reshape node"),
     (Case("Reshape", X, ints(5, -1)), "Reshape node"),
-    (Case("If", True, then_branch=branch("Not"), else_branch=branch("Not")), "condition must be"),
-    (Case("Squeeze", f(1, 3), varying=[0]), "size of axis 0"),
     (Case("Split", X, ints(1, 1), axis=1, outputs=2), "cannot cut axis 1"),
     (Case("Slice", X, ints(0), ints(1), ints(3)), "axis 3 is out of range"),
     (Case("Slice", X, ints(0, 0), ints(1, 1), ints(0, -3)), "distinct axes"),
@@ -341,7 +419,7 @@ REFUSALS = [
     (Case("Concat", X, X), r"lacks the attributes \['axis'\]"),
     (Case("Add", X), r"expected the ports \['A', 'B'\]"),
     (Case("HardSwish", X, opset=9), "opset 9 has no such operator"),
-    (Case("Relu", X, opset=6), "expected an opset from 9 to"),
+    (Case("Add", X, X, opset=6), "expected an opset from 9 to"),
 ]
 
 

@@ -257,11 +257,6 @@ NATIVE = {
         *(f"ops.{f}(f64(50{pair}), {n})" for n in (1, 9, 135, 256) for f, pair in FOURIER),
         "ops.rfft(f32(8192) / 99)",
     ],
-    "lstm": lines("""
-        lstm_sequence(f32(3, 2, 5), w(28, 5), w(28, 7), w(28), f32(2, 7), f32(2, 7))
-        lstm_sequence(f32(1, 1, 3), f32(8, 3), f32(8, 2), f32(8), w(1, 2), w(1, 2))
-        lstm_sequence(f32(0, 1, 3), w(8, 3), w(8, 2), w(8), f32(1, 2), f32(1, 2))
-    """),
 }
 
 FALLBACK = {
@@ -280,7 +275,5 @@ FALLBACK = {
         f32(19).astype("float16") * 2, i32(19).astype("int8") + 1
         b(3, 5) @ b(5, 2)
         f32(7, 3)[i64(4) % 7], ops.take(f32(3, 7), i32() % 7, 1)
-        lstm_sequence(f32(40, 1, 3), w(8, 3), w(8, 2), w(8), f32(1, 2), f32(1, 2))
-        lstm_sequence(f64(2, 1, 3), f64(8, 3), f64(8, 2), f64(8), f64(1, 2), f64(1, 2))
     """),
 }

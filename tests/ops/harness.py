@@ -15,7 +15,6 @@ import numpy as np
 import dataflow as df
 from dataflow import ops
 from dataflow.graph.operator import Operator
-from dataflow.ops.recurrent import lstm_sequence
 from dataflow.ops.shape import along
 from tests.ops import reference
 
@@ -63,12 +62,12 @@ def evaluate(case, supply, **functions):
 
 
 def on_values(case, supply):
-    return evaluate(case, supply, ops=ops, lstm_sequence=lstm_sequence)
+    return evaluate(case, supply, ops=ops)
 
 
 def on_arrays(case, supply):
     with np.errstate(all="ignore"):
-        return evaluate(case, supply, ops=reference.OPS, lstm_sequence=reference.lstm_sequence)
+        return evaluate(case, supply, ops=reference.OPS)
 
 
 def _build(cases, varying):

@@ -35,18 +35,6 @@ def softmax(x, axis=-1):
     return weights / weights.sum(axis, keepdims=True)
 
 
-def lstm_sequence(x, w, r, bias, h, c):
-    every_h, n = np.zeros((len(x), *h.shape), x.dtype), h.shape[1]
-    for step in range(len(x)):
-        i, o, f, g = (
-            x[step] @ w[k : k + n].T + h @ r[k : k + n].T + bias[k : k + n]
-            for k in range(0, 4 * n, n)
-        )
-        c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
-        every_h[step] = h = sigmoid(o) * np.tanh(c)
-    return every_h, h, c
-
-
 def on_pairs(transform):
     def function(x, n=None):
         y = transform(x if transform is np.fft.rfft else x[..., 0] + 1j * x[..., 1], n)

@@ -67,7 +67,6 @@ REFUSED = {
     "ops.conv(f32(1, 3, 9), w(4, 3, 2), strides=2)": "write it like (1,)",
     "ops.conv(f32(1, 3, 9), w(4, 3, 2), strides=[0])": "from 1 up for strides",
     "ops.conv(f32(1, 3, 9), w(4, 3, 2), pads=[1])": "(before, after) for each axis",
-    "lstm_sequence(f32(1, 1, 3), w(8, 4), w(8, 2), w(8), w(1, 2), w(1, 2))": "for x, got",
 }
 
 

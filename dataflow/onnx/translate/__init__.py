@@ -4,17 +4,23 @@ from dataflow.onnx.translate import (  # noqa: F401
     activations,
     control,
     convolution,
+    einsum,
     elementwise,
     indexing,
     linear,
+    normalisation,
+    pooling,
+    quantised,
     recurrent,
     reductions,
+    resize,
     scatter,
+    selection,
     sequences,
     shape,
     spectra,
 )
 from dataflow.onnx.translate.registry import TRANSLATORS
-from dataflow.onnx.translate.walk import node_name, translate_body
+from dataflow.onnx.translate.walk import node_name, translate_model
 
-__all__ = ["TRANSLATORS", "node_name", "translate_body"]
+__all__ = ["TRANSLATORS", "node_name", "translate_model"]

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from dataflow import ops
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.registry import axis_of, translates
+from dataflow.onnx.translate.registry import (
+    along_axis,
+    axis_of,
+    regrouped,
+    size_of,
+    sizes_of,
+    translates,
+)
 
 
 @translates("LeakyRelu", "PRelu")
@@ -67,6 +76,15 @@ def _log_softmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
     rest = ops.sum(ops.where(peaks, 0, ops.exp(shifted)), axes, keepdims=True)
     ties = ops.sum(ops.astype(peaks, x.dtype), axes, keepdims=True) - 1
     return shifted - ops.log1p(rest + ties)
+
+
+@translates("Hardmax")
+def _hardmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
+    first, *others = _softmax_axes(node, x, axis)
+    rows = regrouped(x, first, x.ndim, -1) if others else x
+    places = along_axis(np.arange(size_of(rows, first)), first, rows.ndim)
+    peaks = ops.astype(ops.argmax(rows, first, keepdims=True) == places, x.dtype)
+    return ops.reshape(peaks, sizes_of(x)) if others else peaks
 
 
 def _softmax_axes(node: OnnxNode, x: Value, axis: int) -> tuple[int, ...]:

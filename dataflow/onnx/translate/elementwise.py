@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from dataflow import ops
+from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode, numpy_dtype
-from dataflow.onnx.translate.registry import cast, known, translates, unsupported
+from dataflow.onnx.translate.folding import fold
+from dataflow.onnx.translate.registry import cast, known, translates, unsupported, widened
 
 _DIRECT: dict[str, Callable[..., Value]] = {
     "Abs": ops.absolute,
@@ -20,10 +23,13 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "BitwiseNot": ops.invert,
     "BitwiseOr": ops.bitwise_or,
     "BitwiseXor": ops.bitwise_xor,
+    "Atan": ops.arctan,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
     "Equal": ops.equal,
+    "Erf": ops.erf,
     "Exp": ops.exp,
+    "Expm1": ops.expm1,
     "Floor": ops.floor,
     "Greater": ops.greater,
     "GreaterOrEqual": ops.greater_equal,
@@ -31,12 +37,14 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "Less": ops.less,
     "LessOrEqual": ops.less_equal,
     "Log": ops.log,
+    "Log1p": ops.log1p,
     "Mul": ops.multiply,
     "Neg": ops.negative,
     "Not": ops.logical_not,
     "Or": ops.logical_or,
     "Reciprocal": ops.reciprocal,
     "Relu": ops.relu,
+    "Round": ops.rint,
     "Sigmoid": ops.sigmoid,
     "Sign": ops.sign,
     "Sin": ops.sin,
@@ -52,6 +60,52 @@ _FOLDS = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
 @translates(*_DIRECT)
 def _direct(node: OnnxNode, *operands: Value) -> Value:
     return _DIRECT[node.schema.name](*operands)
+
+
+def _arcsinh(x: Value) -> Value:
+    size = abs(x)
+    near = ops.log1p(size + size * size / (1 + ops.sqrt(1 + size * size)))
+    return ops.sign(x) * ops.where(size < _HUGE, near, ops.log(size) + math.log(2))
+
+
+def _arccosh(x: Value) -> Value:
+    near = ops.log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1))
+    return ops.where(x < _HUGE, near, ops.log(x) + math.log(2))
+
+
+def _half_exp(x: Value) -> Value:
+    root = ops.exp(abs(x) / 2)
+    return root / 2 * root  # finite for as long as exp(|x|) / 2 is
+
+
+def _sinh(x: Value) -> Value:
+    return ops.sign(x) * -ops.expm1(-2 * abs(x)) * _half_exp(x)
+
+
+_HUGE = 1e9
+"""From here on, x * x + 1 and x * x - 1 round to x * x."""
+_COMPOSED: dict[str, Callable[[Value], Value]] = {
+    "Acos": lambda x: 2 * ops.arctan(ops.sqrt((1 - x) / (1 + x))),
+    "Acosh": _arccosh,
+    "Asin": lambda x: ops.arctan(x / ops.sqrt((1 - x) * (1 + x))),
+    "Asinh": _arcsinh,
+    "Atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
+    "Cosh": lambda x: (1 + ops.exp(-2 * abs(x))) * _half_exp(x),
+    "Sinh": _sinh,
+    "Tan": lambda x: ops.sin(x) / ops.cos(x),
+}
+
+
+@translates(*_COMPOSED)
+def _composed(node: OnnxNode, x: Value) -> Value:
+    return cast(_COMPOSED[node.schema.name](widened(x)), x.dtype)
+
+
+@translates("BitShift")
+def _bit_shift(node: OnnxNode, x: Value, places: Value, *, direction: str) -> Value:
+    if direction not in ("LEFT", "RIGHT"):
+        raise unsupported(f"direction={direction!r}")
+    return (ops.left_shift if direction == "LEFT" else ops.right_shift)(x, places)
 
 
 @translates(*_FOLDS)
@@ -113,6 +167,11 @@ def _identity(node: OnnxNode, x: Value) -> Value:
     return x
 
 
+def _is_false(flag: Value) -> bool:
+    decided = fold(flag)
+    return decided is not None and not decided.any()
+
+
 @translates("Dropout")
 def _dropout(
     node: OnnxNode,
@@ -122,7 +181,7 @@ def _dropout(
     *,
     seed: int | None = None,
 ) -> Sequence[Value]:
-    if training_mode is not None and known("training_mode", training_mode).any():
+    if training_mode is not None and not _is_false(training_mode):
         raise unsupported("training mode")
     if not any(node.outputs[1:]):
         return (x,)
@@ -132,6 +191,13 @@ def _dropout(
 @translates("Cast")
 def _cast(node: OnnxNode, x: Value, *, to: int) -> Value:
     return cast(x, numpy_dtype(to))
+
+
+@translates("BitCast")
+def _bit_cast(node: OnnxNode, x: Value, *, to: int) -> Value:
+    if (dtype := numpy_dtype(to)).itemsize != x.dtype.itemsize:
+        raise unsupported(f"reading {x.dtype} as {dtype}, which has another width,")
+    return constant(known("input", x).view(dtype))
 
 
 @translates("CastLike")

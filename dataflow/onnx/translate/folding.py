@@ -26,7 +26,7 @@ def fold(value: Value) -> Array | None:
             arrays[top] = top.known
         if top in arrays:
             pending.pop()
-        elif node.operator.kernel is None or not node.operator.pure:
+        elif node.operator.kernel is None or node.operator.binds_late or not node.operator.pure:
             return None
         elif missing := [each for each in node.inputs if each not in arrays]:
             pending += missing

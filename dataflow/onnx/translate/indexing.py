@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from dataflow import ops
 from dataflow.errors import GraphError
+from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
+from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     Integers,
+    along_axis,
     axis_of,
     integers,
     known,
+    moved,
+    size_of,
+    sizes_of,
     translates,
     unsupported,
 )
+from dataflow.onnx.translate.scatter import gathered
 
 
 @translates("Gather")
@@ -38,7 +47,7 @@ def _slice(
         # Going backwards from before the first element, Python takes nothing and ONNX takes it.
         size = x.shape[axis]
         if step < 0 and start < -1 and size is None:
-            raise unsupported(f"stepping back from {start} along an axis whose size varies")
+            size_of(x, axis)
         index[axis] = slice(max(start, -size) if step < 0 and size else start, end, step)
     return x[tuple(index)]
 
@@ -59,15 +68,43 @@ def _pad(
     widths, kept = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
     befores, afters = amounts[: len(chosen)], amounts[len(chosen) :]
     for axis, before, after in zip(chosen, befores, afters, strict=True):
-        size = x.shape[axis]
-        if size is not None and size + min(before, 0) + min(after, 0) < 0:
-            raise unsupported(f"removing more than the {size} elements of axis {axis}")
         widths[axis] = (max(before, 0), max(after, 0))
         kept[axis] = slice(max(-before, 0), after if after < 0 else None)
-    cropped = x[tuple(kept)] if min(amounts, default=0) < 0 else x
-    if mode != "constant" or value is None:
-        return ops.pad(cropped, widths, mode)
-    return ops.pad(cropped, widths, constant_values=known("constant_value", value).item())
+    crop = tuple(kept) if min(amounts, default=0) < 0 else None
+    if mode != "constant":
+        return ops.pad(x[crop] if crop else x, widths, mode)
+    fill = 0 if value is None else known("constant_value", value).item()
+    padded = ops.pad(x, widths, constant_values=fill)
+    return padded[crop] if crop else padded
+
+
+@translates("Trilu")
+def _trilu(node: OnnxNode, x: Value, k: Value | None = None, *, upper: int) -> Value:
+    rows, columns = sizes_of(x, (-2, -1))
+    diagonals = constant(np.arange(columns)) - np.arange(rows)[:, None]
+    first = 0 if k is None else k.reshape(())
+    return ops.where(diagonals >= first if upper else diagonals <= first, x, x.dtype.type(0))
+
+
+@translates("OneHot")
+def _one_hot(node: OnnxNode, indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
+    count, places = int(known("depth", depth).item()), ops.astype(indices, np.int64)[..., None]
+    limits.check_tensor("its depth", [count])
+    wrapped = ops.where(places < 0, places + count, places)
+    return moved(ops.where(wrapped == np.arange(count), values[1], values[0]), -1, axis)
+
+
+@translates("ReverseSequence")
+def _reverse_sequence(
+    node: OnnxNode, x: Value, lengths: Value, *, batch_axis: int, time_axis: int
+) -> Value:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise unsupported(f"batch_axis={batch_axis} with time_axis={time_axis}")
+    times = along_axis(np.arange(size_of(x, time_axis)), time_axis, 2)
+    rows = along_axis(np.arange(size_of(x, batch_axis)), batch_axis, 2)
+    ends = along_axis(lengths, batch_axis, 2)
+    sources = ops.where(ends > times, ends - 1 - times, times)
+    return gathered(x, [rows, sources] if time_axis else [sources, rows])
 
 
 def _axes(x: Value, axes: Integers | None, count: int) -> list[int]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from dataflow import ops
 from dataflow.errors import GraphError
+from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.registry import cast, translates, unsupported
+from dataflow.onnx.translate.registry import known, translates, unsupported
 
 
 @translates("MatMul")
@@ -39,22 +42,6 @@ def _gemm(
     return scaled + (c if beta == 1 else c * beta)
 
 
-@translates("BatchNormalization")
-def _batch_normalization(
-    node: OnnxNode,
-    x: Value,
-    scale: Value,
-    bias: Value,
-    mean: Value,
-    variance: Value,
-    *,
-    epsilon: float,
-    momentum: float,  # it only matters in training, which is refused
-) -> Value:
-    def by_channel(vector: Value) -> Value:
-        return ops.reshape(cast(vector, x.dtype), (-1, *[1] * (x.ndim - 2)))
-
-    if any(node.outputs[1:]):
-        raise unsupported("training mode")
-    gain = by_channel(scale / ops.sqrt(variance + epsilon))
-    return (x - by_channel(mean)) * gain + by_channel(bias)
+@translates("Det")
+def _determinant(node: OnnxNode, x: Value) -> Value:
+    return constant(np.linalg.det(known("input", x).astype(np.float64)), x.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,12 @@ from dataflow.onnx.translate.registry import (
     Integers,
     axis_of,
     cast,
+    integer,
     integers,
+    moved,
     size_of,
     translates,
+    widened,
 )
 
 
@@ -40,6 +44,16 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 
+_PICKING = ("ReduceMax", "ReduceMin", "ReduceLogSumExp")
+
+
+def extreme(dtype: np.dtype[Any], *, lowest: bool) -> float:
+    """What the greatest of no elements is, or with `lowest=False` the least."""
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).min if lowest else np.iinfo(dtype).max)
+    return (not lowest) if dtype.kind == "b" else -np.inf if lowest else np.inf
+
+
 @translates(*_REDUCTIONS)
 def _reduce(
     node: OnnxNode,
@@ -52,8 +66,15 @@ def _reduce(
     chosen = () if axes is None else tuple(integers("axes", axes))
     if not chosen and not noop_with_empty_axes:
         chosen = tuple(range(x.ndim))
-    wide = cast(x, np.dtype(np.float32)) if x.dtype == np.float16 else x  # or sums would overflow
-    return cast(_REDUCTIONS[node.schema.name](wide, chosen, keepdims=bool(keepdims)), x.dtype)
+    if node.operator in _PICKING and 0 in (x.shape[axis_of(x, axis)] for axis in chosen):
+        widths = [
+            (0, int(size == 0 and axis in [axis_of(x, a) for a in chosen]))
+            for axis, size in enumerate(x.shape)
+        ]
+        x = ops.pad(
+            x, widths, constant_values=extreme(x.dtype, lowest=node.operator != "ReduceMin")
+        )
+    return cast(_REDUCTIONS[node.schema.name](widened(x), chosen, keepdims=bool(keepdims)), x.dtype)
 
 
 @translates("ArgMax", "ArgMin")
@@ -71,3 +92,22 @@ def _index_of_extreme(
 def _global_pool(node: OnnxNode, x: Value) -> Value:
     pool = ops.max if node.schema.name == "GlobalMaxPool" else ops.mean
     return pool(x, tuple(range(2, x.ndim)), keepdims=True)
+
+
+@translates("GlobalLpPool")
+def _global_lp_pool(node: OnnxNode, x: Value, *, p: int) -> Value:
+    powers = ops.sum(abs(widened(x)) ** p, tuple(range(2, x.ndim)), keepdims=True)
+    return cast(powers ** (1 / p), x.dtype)
+
+
+@translates("CumSum", "CumProd")
+def _cumulative(node: OnnxNode, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    """Each pass doubles how far back an element reaches, so n elements take log2(n) passes."""
+    chosen, order = integer("axis", axis), slice(None, None, -1 if reverse else 1)
+    combine, neutral = (ops.add, 0) if node.operator == "CumSum" else (ops.multiply, 1)
+    rows, size = moved(widened(x), chosen, 0)[order], size_of(x, chosen)
+    if exclusive:
+        rows = ops.pad(rows, [(1, 0)] + [(0, 0)] * (x.ndim - 1), constant_values=neutral)[:-1]
+    for reach in (2**power for power in range(max(size - 1, 0).bit_length())):
+        rows = ops.concatenate([rows[:reach], combine(rows[:-reach], rows[reach:])])
+    return cast(moved(rows[order], 0, chosen), x.dtype)

@@ -18,9 +18,9 @@ from numpy.typing import DTypeLike
 
 from dataflow import ops
 from dataflow.errors import GraphError
-from dataflow.graph.types import Array
+from dataflow.graph.types import Array, Shape
 from dataflow.graph.value import Value
-from dataflow.onnx.translate.folding import fold
+from dataflow.onnx.translate.folding import fold, known_elements
 
 
 @attrs.frozen(eq=False)
@@ -41,11 +41,14 @@ _T = TypeVar("_T", bound=Translator)
 
 
 class Undecided(GraphError):
-    """A translator needs data or a size that only the tokens have. `value` has the data."""
+    """A translator needs data or a size that only the tokens have, so the node is deferred.
 
-    def __init__(self, message: str, value: Value | None = None) -> None:
+    `shape` is what it can tell of its first output.
+    """
+
+    def __init__(self, message: str, shape: Shape | None = None) -> None:
         super().__init__(message)
-        self.value = value
+        self.shape = shape
 
 
 def translates(*operators: str) -> Callable[[_T], _T]:
@@ -63,14 +66,27 @@ def known(what: str, operand: Any) -> Array:
         raise Undecided(
             f"its {what} must be known when the graph is built, but it depends on the tokens; "
             "bind the input that decides it with constants= or --set, or give the model "
-            "inputs of fixed shape",
-            operand,
+            "inputs of fixed shape"
         )
     return array
 
 
 def integers(what: str, operand: Integers) -> list[int]:
     return [int(each) for each in known(what, operand).flat]
+
+
+def shape_from(what: str, operand: Value) -> list[int | None]:
+    """A shape, with None for each size that only the tokens have."""
+    if fold(operand) is None and (elements := known_elements(operand)) is not None:
+        return list(elements.flat)
+    return [*integers(what, operand)]
+
+
+def settled(shape: Sequence[int | None], result: Iterable[int | None]) -> list[int]:
+    """The shape if it is all known. If not, the node's output will have the shape `result`."""
+    if None in shape:
+        raise Undecided("its shape depends on the tokens; give it fixed inputs", tuple(result))
+    return [size or 0 for size in shape]
 
 
 def integer(what: str, operand: Value | int) -> int:

@@ -17,6 +17,7 @@ from dataflow.onnx.translate.folding import fold
 from dataflow.onnx.translate.registry import (
     along_axis,
     axis_of,
+    cast,
     integers,
     moved,
     regrouped,
@@ -44,23 +45,28 @@ def _counters(indices: Value, axes: range, rank: int) -> list[Value | Array]:
     return [along_axis(np.arange(size_of(indices, axis)), axis, rank) for axis in axes]
 
 
-def _element_positions(x: Value, indices: Value, axis: int) -> Value:
+def _element_coordinates(x: Value, indices: Value, axis: int) -> list[Value | Array]:
     if indices.ndim != x.ndim:
         raise GraphError(f"expected indices of rank {x.ndim}, got {indices.type}; export it again")
     coordinates = _counters(indices, range(x.ndim), x.ndim)
     coordinates[axis_of(x, axis)] = indices
-    return _flat_positions(sizes_of(x), coordinates)
+    return coordinates
 
 
 @translates("GatherElements")
 def _gather_elements(node: OnnxNode, x: Value, indices: Value, *, axis: int) -> Value:
-    return ops.take(x, _element_positions(x, indices, axis))
+    return gathered(x, _element_coordinates(x, indices, axis))
 
 
 @translates("GatherND")
 def _gather_nd(node: OnnxNode, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     coordinates = _counters(indices, range(batch_dims), indices.ndim - 1)
     coordinates += [indices[..., each] for each in range(size_of(indices, -1))]
+    return gathered(x, coordinates)
+
+
+def gathered(x: Value, coordinates: Sequence[Value | Array]) -> Value:
+    """`x[*coordinates]`, as NumPy reads it."""
     depth = len(coordinates)
     positions = _flat_positions(sizes_of(x, range(depth)), coordinates)
     return ops.take(regrouped(x, 0, depth, -1), positions, 0)
@@ -68,6 +74,12 @@ def _gather_nd(node: OnnxNode, x: Value, indices: Value, *, batch_dims: int = 0)
 
 def _scattered(x: Value, depth: int, positions: Value, updates: Value, reduction: str) -> Value:
     """`positions` count through the first `depth` axes of `x` as if those were one."""
+    if reduction == "mean":
+        wide = np.float64 if x.dtype.kind == "f" else x.dtype.kind + "8"
+        total = _scattered(cast(x, wide), depth, positions, cast(updates, wide), "add")
+        ones = (ops.broadcast_to(constant(1), sizes_of(each)) for each in (x, updates))
+        counts = cast(_scattered(next(ones), depth, positions, next(ones), "add"), total.dtype)
+        return cast(total / counts if x.dtype.kind == "f" else total // counts, x.dtype)
     if reduction not in _COMBINATIONS:
         raise unsupported(f"reduction={reduction!r}")
     sizes = sizes_of(x)
@@ -120,7 +132,8 @@ def _scatter_nd(
 def _scatter_elements(
     node: OnnxNode, x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:
-    return _scattered(x, x.ndim, _element_positions(x, indices, axis), updates, reduction)
+    positions = _flat_positions(sizes_of(x), _element_coordinates(x, indices, axis))
+    return _scattered(x, x.ndim, positions, updates, reduction)
 
 
 @translates("TensorScatter")

@@ -10,6 +10,7 @@ from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
+from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     Operand,
@@ -68,6 +69,7 @@ def _split(
     node: OnnxNode, x: Value, split: Value | None = None, *, axis: int, keepdims: int
 ) -> Tensors:
     size = size_of(x, axis_of(x, axis))
+    limits.check_nodes(size if split is None else size // max(known("split", split).max(), 1))
     if split is None and not keepdims:
         return Tensors(tuple(sliced(x, axis, each) for each in range(size)))
     lengths = known("split", 1 if split is None else split)

@@ -13,15 +13,21 @@ from dataflow.errors import GraphError
 from dataflow.graph.operator import constant
 from dataflow.graph.types import Array
 from dataflow.graph.value import Value
-from dataflow.onnx.model import OnnxNode
+from dataflow.onnx import limits
+from dataflow.onnx.model import OnnxNode, numpy_dtype
 from dataflow.onnx.translate.registry import (
     Integers,
     axis_of,
     integers,
     known,
+    regrouped,
+    settled,
+    shape_from,
     size_of,
+    sizes_of,
     translates,
 )
+from dataflow.ops.rules import broadcast
 
 
 @translates("Constant")
@@ -48,13 +54,17 @@ def _constant(
 @translates("ConstantOfShape")
 def _constant_of_shape(node: OnnxNode, shape: Value, *, value: Array | None = None) -> Value:
     fill = constant(np.float32(0) if value is None else value.reshape(()))
-    return ops.broadcast_to(fill, integers("shape", shape))
+    wanted = shape_from("shape", shape)
+    return ops.broadcast_to(fill, settled(wanted, wanted))
 
 
 @translates("Range")
-def _range(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
+def _range(
+    node: OnnxNode, start: Value, limit: Value, delta: Value, *, stash_type: int = 1
+) -> Value:
     first, end, step = (known("range", each).item() for each in (start, limit, delta))
     count = math.ceil((end - first) / step) if start.dtype.kind == "f" else -((first - end) // step)
+    limits.check_tensor("its output", [max(count, 0)])
     return constant(first + step * np.arange(count), start.dtype)
 
 
@@ -71,16 +81,18 @@ def _size(node: OnnxNode, x: Value) -> Value:
 
 @translates("Reshape")
 def _reshape(node: OnnxNode, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    wanted = integers("shape", shape)
+    wanted = shape_from("shape", shape)
     copied = [axis for axis, size in enumerate(wanted) if size == 0 and not allowzero]
     others = [size for axis, size in enumerate(x.shape) if axis not in copied]
-    if -1 in wanted and None not in others:
+    if -1 in wanted and None not in [*others, *wanted]:
         # Settling the -1 here leaves it free to stand for a copied axis that varies.
-        stated = math.prod(size for size in wanted if size > 0)
+        stated = math.prod(size for size in wanted if size and size > 0)
         wanted[wanted.index(-1)] = math.prod(size or 0 for size in others) // stated
     for axis in copied:
-        wanted[axis] = -1 if x.shape[axis] is None and -1 not in wanted else size_of(x, axis)
-    return ops.reshape(x, wanted)
+        wanted[axis] = x.shape[axis]
+    if wanted.count(None) == 1 and -1 not in wanted and 0 not in wanted:
+        wanted[wanted.index(None)] = -1
+    return ops.reshape(x, settled(wanted, (None if size == -1 else size for size in wanted)))
 
 
 @translates("Flatten")
@@ -112,7 +124,8 @@ def _unsqueeze(node: OnnxNode, x: Value, axes: Integers) -> Value:
 
 @translates("Expand")
 def _expand(node: OnnxNode, x: Value, shape: Value) -> Value:
-    wanted = tuple(integers("shape", shape))
+    given = shape_from("shape", shape)
+    wanted = tuple(settled(given, broadcast(x.shape, tuple(given))))
     if x.type.is_fixed:
         own = tuple(size_of(x, axis) for axis in range(x.ndim))
         return ops.broadcast_to(x, np.broadcast_shapes(own, wanted))
@@ -147,3 +160,34 @@ def _split(
             "check the shapes given to the model"
         )
     return ops.split(x, np.cumsum(sizes)[:-1].tolist(), axis)
+
+
+@translates("Tile")
+def _tile(node: OnnxNode, x: Value, repeats: Value) -> Value:
+    pairs = list(zip(integers("repeats", repeats), sizes_of(x), strict=True))
+    spaced = ops.expand_dims(x, tuple(range(0, 2 * x.ndim, 2)))
+    spread = ops.broadcast_to(spaced, [size for pair in pairs for size in pair])
+    return ops.reshape(spread, [count * size for count, size in pairs])
+
+
+@translates("DepthToSpace")
+def _depth_to_space(node: OnnxNode, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    block = (blocksize, blocksize)
+    if mode == "DCR":
+        spread = ops.transpose(regrouped(x, 1, 2, *block, -1), (0, 3, 4, 1, 5, 2))
+    else:
+        spread = ops.transpose(regrouped(x, 1, 2, -1, *block), (0, 1, 4, 2, 5, 3))
+    return regrouped(regrouped(spread, 4, 6, -1), 2, 4, -1)
+
+
+@translates("SpaceToDepth")
+def _space_to_depth(node: OnnxNode, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    blocks = regrouped(regrouped(x, 3, 4, -1, blocksize), 2, 3, -1, blocksize)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return regrouped(ops.transpose(blocks, order), 1, 4, -1)
+
+
+@translates("EyeLike")
+def _eye_like(node: OnnxNode, x: Value, *, k: int, dtype: int | None = None) -> Value:
+    rows, columns = sizes_of(x)
+    return constant(np.eye(rows, columns, k, x.dtype if dtype is None else numpy_dtype(dtype)))

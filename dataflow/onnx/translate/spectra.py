@@ -8,6 +8,7 @@ from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
+from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode, numpy_dtype
 from dataflow.onnx.translate.registry import (
     axis_of,
@@ -67,6 +68,7 @@ def _stft(
     unstated = samples if window is None else size_of(window, 0)
     size = unstated if length is None else integer("frame_length", length)
     starts = np.arange(0, samples - size + 1, integer("frame_step", step))
+    limits.check_tensor("its frames", (len(starts), size))
     frames = ops.take(x, starts[:, None] + np.arange(size), 1)
     weighted = frames if window is None else frames * window[:, None]
     return _transform(weighted, None, inverse=False, onesided=bool(onesided))
@@ -76,6 +78,7 @@ def _stft(
 def _mel_weight_matrix(node: OnnxNode, *operands: Value, output_datatype: int) -> Value:
     """Triangles whose corners are whole bins, evenly spaced in mels."""
     bands, length, rate, low, high = (known("parameters", each).item() for each in operands)
+    limits.check_tensor("its output", (length // 2 + 1, bands))
     lowest, highest = np.log10(1 + np.array([low, high]) / 700)
     hertz = 700 * (10 ** np.linspace(lowest, highest, bands + 2, endpoint=False) - 1)
     corners = (length + 1) * hertz // rate

@@ -1,25 +1,48 @@
-"""Translate a body, node by node."""
+"""Translate a body, node by node.
+
+A node goes to its translator, or else to its function's body, or else becomes a generic node. If
+a translator needs what only the tokens have, such as a shape that varies, the node is *deferred*:
+it is translated at each firing instead, with that firing's tokens as constants.
+"""
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 import onnx
 
 from dataflow.errors import GraphError
 from dataflow.graph.meta import open_scope
-from dataflow.graph.operator import as_value
-from dataflow.graph.types import Array
+from dataflow.graph.operator import Operator, as_value, constant
+from dataflow.graph.registry import register
+from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.graph.value import Value
-from dataflow.onnx.model import Body, OnnxNode
-from dataflow.onnx.translate.registry import TRANSLATORS, Tensors, Translator, unsupported
+from dataflow.onnx import limits
+from dataflow.onnx.functions import function_body, has_function, present_only
+from dataflow.onnx.model import DAMAGED, Body, Context, OnnxNode
+from dataflow.onnx.read import read_node
+from dataflow.onnx.translate.folding import known_elements
+from dataflow.onnx.translate.opaque import generic_node, inferred_types
+from dataflow.onnx.translate.registry import (
+    TRANSLATORS,
+    Operand,
+    Tensors,
+    Translator,
+    Undecided,
+    known,
+    unsupported,
+)
 
-Names: TypeAlias = dict[str, Value | Array]
+Names: TypeAlias = MutableMapping[str, Operand | Array | None]
 """What a body can read. A weight stays an array until a node first uses it."""
+Operands: TypeAlias = Sequence[Operand | None]
 
 
 class _Located(GraphError):
@@ -28,56 +51,196 @@ class _Located(GraphError):
 
 def node_name(onnx_name: str) -> str:
     """An ONNX name as one part of a node path: `/encoder/0/Conv` becomes `encoder.0.Conv`."""
-    return ".".join(filter(None, onnx_name.split("/"))) or "node"
+    return ".".join(filter(None, str(onnx_name).split("/"))) or "node"
 
 
-def translate_body(body: Body, names: Names) -> list[Value]:
-    """Add the body's nodes to the current scope, and return its outputs."""
-    for node in body.nodes:
+def translate_model(body: Body, given: Mapping[str, Value | Array]) -> list[Value]:
+    """Add the nodes of a model's graph to the current scope, and return its outputs."""
+    results = _Walk().body(body, {**body.weights, **given})
+    if not all(isinstance(result, Value) for result in results):
+        raise unsupported("an output that is a sequence")
+    return [as_value(result) for result in results]
+
+
+@attrs.define
+class _Walk:
+    """One translation, and how much of the limits it has used."""
+
+    nodes: int = 0
+    depth: int = 0
+
+    def body(self, body: Body, names: Names) -> list[Any]:
+        self.depth += 1
         try:
-            with open_scope(node_name(node.name or node.schema.name), None, ()):
-                results = _translate(node, names)
+            limits.check_nesting(self.depth - 1)
+            for node in body.nodes:
+                names.update(self._located(node, names))
+        finally:
+            self.depth -= 1
+        return [_look_up(names, name) for name in body.outputs]
+
+    def _located(self, node: OnnxNode, names: Names) -> dict[str, Operand]:
+        try:
+            with open_scope(node_name(node.proto.name or node.proto.op_type), None, ()):
+                results = self.node(node, [_look_up(names, name) for name in node.inputs], names)
+                return {name: _checked(result) for name, result in results.items()}
         except _Located:
             raise
         except GraphError as error:
             raise _Located(f"{node}: {error}") from error.__cause__
-        except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
+        except _MISFITS as error:
             raise _Located(
                 f"{node}: its inputs and attributes do not fit together ({error}); "
                 "check the shapes given to the model"
             ) from error
-        names.update(results)
-    return [_value(names, name) for name in body.outputs]
+
+    def node(self, node: OnnxNode, inputs: Operands, names: Names) -> dict[str, Operand]:
+        self.nodes += 1
+        limits.check_nodes(self.nodes)
+        if node.standard is not None:
+            _check_inputs(node.standard, inputs)
+        if node.operator in node.context.functions:
+            results = self._expanded(node, inputs)
+        elif node.standard is not None and is_supported(node.standard):
+            results = self._standard(node, inputs, names)
+        else:
+            results = generic_node(node, _tensors(inputs))
+        if extra := list(filter(None, node.outputs[len(results) :])):
+            raise unsupported(f"its output {extra[0]!r}")
+        return {name: result for name, result in zip(node.outputs, results, strict=False) if name}
+
+    def _standard(self, node: OnnxNode, inputs: Operands, names: Names) -> Sequence[Any]:
+        can_wait = not (node.bodies or "Sequence" in node.operator.removeprefix("Reverse"))
+        can_wait = can_wait and not any(isinstance(each, Tensors) for each in inputs)
+        if can_wait and any(isinstance(x, Value) and x.type.shape is None for x in inputs):
+            return _deferred(node, _tensors(inputs), None)
+        if node.operator not in TRANSLATORS:
+            return self._expanded(node, inputs)
+        translator = TRANSLATORS[node.operator]
+        attributes = {
+            name: functools.partial(self._call, each, names) if isinstance(each, Body) else each
+            for name, each in _covered_attributes(node, translator).items()
+        }
+        try:
+            made = translator(node, *inputs, **attributes)
+        except Undecided as error:
+            if not can_wait:
+                raise
+            return _deferred(node, _tensors(inputs), error.shape)
+        return [made] if isinstance(made, Value | Tensors) else made
+
+    def _expanded(self, node: OnnxNode, inputs: Operands) -> list[Any]:
+        body = function_body(node, [x.type if isinstance(x, Value) else None for x in inputs])
+        absent = [None] * (len(body.inputs) - len(inputs))
+        try:
+            made = iter(self._call(body, {}, *inputs, *absent))
+        except _Located as error:
+            raise GraphError(f"in its function, {error}") from error.__cause__
+        return [next(made, None) if name else None for name in node.outputs]
+
+    def _call(self, body: Body, around: Names, *operands: Operand | None) -> list[Any]:
+        """What a translator gets in place of a body."""
+        if len(operands) != len(body.inputs):
+            raise GraphError(f"its body takes {list(body.inputs)}, got {len(operands)}; {DAMAGED}")
+        given = dict(zip(body.inputs, operands, strict=True))
+        return self.body(body, ChainMap({**body.weights, **given}, around))
 
 
-def _value(names: Names, name: str) -> Value:
-    if isinstance(names[name], np.ndarray):
-        names[name] = as_value(names[name])
-    return names[name]
+_MISFITS = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
-def _translate(node: OnnxNode, names: Names) -> dict[str, Value]:
-    inputs = [_value(names, name) if name else None for name in node.inputs]
-    _check_dtypes(node.schema, inputs)
-    translator = TRANSLATORS[node.schema.name]
-    attributes = {
-        name: _closure(attribute, names) if isinstance(attribute, Body) else attribute
-        for name, attribute in _covered_attributes(node, translator).items()
-    }
-    made = translator(node, *inputs, **attributes)
-    results = [made] if isinstance(made, Value | Tensors) else made
-    if extra := list(filter(None, node.outputs[len(results) :])):
-        raise unsupported(f"its output {extra[0]!r}")
-    return {name: value for name, value in zip(node.outputs, results, strict=False) if name}
+def is_supported(schema: onnx.defs.OpSchema) -> bool:
+    return schema.name in TRANSLATORS or has_function(schema)
 
 
-def _closure(body: Body, around: Names) -> functools.partial[list[Value]]:
-    """A translator gets a body as a function that translates it."""
-    return functools.partial(translate_body, body, {**around, **body.weights})
+def _look_up(names: Names, name: str) -> Operand | None:
+    found = names[name] if name else None
+    if isinstance(found, np.ndarray):
+        found = names[name] = constant(found)
+    return found
+
+
+def _tensors(inputs: Operands) -> list[Value | None]:
+    if any(isinstance(each, Tensors) for each in inputs):
+        raise unsupported("a sequence as its input")
+    return [each if isinstance(each, Value) else None for each in inputs]
+
+
+def _checked(result: Operand | None) -> Operand:
+    """Within the limits, and a constant if it holds only the fixed sizes of a varying shape."""
+    if result is None:
+        raise GraphError(f"one of its outputs is never made; {DAMAGED}")
+    if not isinstance(result, Value) or result.type.shape is None:
+        return result
+    limits.check_tensor("its output", result.shape, result.dtype.itemsize)
+    elements = known_elements(result) if result.known is None else None
+    return (
+        result
+        if elements is None or None in elements
+        else constant(elements.tolist(), result.dtype).reshape(elements.shape)
+    )
+
+
+def _deferred(node: OnnxNode, inputs: Sequence[Value | None], shape: Any) -> list[Value | None]:
+    proto = present_only(node, inputs)
+    types = inferred_types(node, inputs)
+    if shape is not None:
+        types[0] = TokenType(shape, types[0].dtype)
+    given = [each for each in inputs if each is not None]
+    text, opset = proto.SerializeToString(), node.context.opset
+    return [
+        DEFERRED(*given, node=text, opset=opset, part=part, type=type_) if name else None
+        for part, (name, type_) in enumerate(zip(node.outputs, types, strict=True))
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(text: bytes, opset: int) -> OnnxNode:
+    return read_node(onnx.NodeProto.FromString(text), Context(opset))
+
+
+def _run_deferred(*tokens: Any, node: bytes, opset: int, part: int, type: TokenType) -> Array:
+    parsed = _parsed(node, opset)
+
+    def translate() -> Array:
+        values = map(constant, tokens)
+        inputs = [next(values) if name else None for name in parsed.inputs]
+        return known("output", _checked(_Walk().node(parsed, inputs, {})[parsed.outputs[part]]))
+
+    try:
+        result = contextvars.Context().run(translate)  # outside any scope or body being built
+    except GraphError as error:
+        raise ValueError(f"{parsed.operator}: {error}") from None
+    if not type.overlaps(type_of(result)):
+        raise ValueError(f"{parsed.operator} should give {type}, but gave {type_of(result)}")
+    return result
+
+
+@attrs.frozen(eq=False)
+class _Deferred(Operator):
+    def _infer(self, node: Any) -> tuple[TokenType, ...]:
+        """Its type is stated, so it holds even where an input's rank varies."""
+        return (node.attributes["type"],)
+
+
+DEFERRED = register(
+    _Deferred("onnx_node", ("*inputs",), lambda *_, type, **__: type, kernel=_run_deferred)
+)
+"""One output of a standard ONNX node, whose inputs are named by their places."""
 
 
 def _covered_attributes(node: OnnxNode, translator: Translator) -> dict[str, Any]:
     covered = _parameters(translator)
+    if any(each.kind is each.VAR_KEYWORD for each in covered.values()):
+        return dict(node.attributes)
     for name, attribute in node.attributes.items():
         if name not in covered and not _is_default(node.schema, name, attribute):
             raise unsupported(f"{name}={attribute!r:.60}")
@@ -95,19 +258,21 @@ def _is_default(schema: onnx.defs.OpSchema, name: str, attribute: Any) -> bool:
     return bool(default.type) and plain == onnx.helper.get_attribute_value(default)
 
 
-def _check_dtypes(schema: onnx.defs.OpSchema, inputs: Sequence[Value | None]) -> None:
+def _check_inputs(schema: onnx.defs.OpSchema, inputs: Operands) -> None:
     """NumPy would promote a mixture that ONNX forbids, and so hide a wrong dtype."""
     ports = schema.inputs
     settled: dict[str, np.dtype[Any]] = {}
     for index, value in enumerate(inputs):
+        port = ports[min(index, len(ports) - 1)]
+        if isinstance(value, Tensors) and not any("seq" in each for each in port.types):
+            raise GraphError(f"its input {port.name} cannot be a sequence; {DAMAGED}")
         if not isinstance(value, Value):
             continue
-        port = ports[min(index, len(ports) - 1)]
         expected = settled.setdefault(port.type_str, value.dtype)
         code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
         if f"tensor({onnx.TensorProto.DataType.Name(code).lower()})" not in port.types:
             raise GraphError(f"its input {port.name} cannot be {value.dtype}; cast it in the model")
-        if value.dtype != expected:
+        if value.dtype != expected and port.is_homogeneous:
             raise GraphError(
                 f"its input {port.name} must be {expected} like those before it, "
                 f"got {value.dtype}; cast it in the model"

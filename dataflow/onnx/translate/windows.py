@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import attrs
+import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.types import Array
 from dataflow.graph.value import Value
+from dataflow.onnx import limits
 from dataflow.onnx.translate.registry import size_of, unsupported
 
 SAME = ("SAME_UPPER", "SAME_LOWER")
@@ -26,6 +29,15 @@ class Sweep:
     @property
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
+
+    def positions(self, size: int) -> int:
+        return (self.before + size + self.after - self.span) // self.stride + 1
+
+    def places(self, count: int) -> Array:
+        """Where each tap falls in the unpadded input, as [position, tap]."""
+        limits.check_tensor("its windows", (count, self.taps))
+        starts = np.arange(count)[:, None] * self.stride - self.before
+        return starts + np.arange(self.taps) * self.dilation
 
     def padded_by(self, total: int, auto_pad: str) -> Sweep:
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
@@ -53,7 +65,10 @@ def stated_sweeps(
             f"expected positive sizes for {rank} spatial axes, got the window {list(kernel)}, "
             f"strides={strides}, dilations={dilations} and pads={pads}; export the model again"
         )
-    return [Sweep(*row) for row in zip(*columns, strict=True)]
+    sweeps = [Sweep(*row) for row in zip(*columns, strict=True)]
+    reach = [sweep.span + sweep.stride + sweep.before + sweep.after for sweep in sweeps]
+    limits.check_tensor("its window", reach)
+    return sweeps
 
 
 def sweeps_over(

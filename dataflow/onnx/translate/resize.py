@@ -1,0 +1,184 @@
+"""Resize, one axis at a time: each output is a weighted sum of a few gathered inputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dataflow import ops
+from dataflow.errors import GraphError
+from dataflow.graph.types import Array
+from dataflow.graph.value import Value
+from dataflow.onnx import limits
+from dataflow.onnx.model import OnnxNode
+from dataflow.onnx.translate.registry import (
+    along_axis,
+    axis_of,
+    cast,
+    known,
+    size_of,
+    sizes_of,
+    translates,
+    unsupported,
+    widened,
+)
+
+_BEFORE_OPSET_11 = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@attrs.frozen
+class _Stretch:
+    """One axis: its size before and after, and the part of it that is cropped out."""
+
+    axis: int
+    size: int
+    count: int
+    scale: float
+    crop: tuple[float, float] = (0, 1)
+
+    def sources(self, mode: str) -> Array:
+        """Where each output lies among the inputs."""
+        limits.check_tensor("its output", [self.count])
+        steps, last, exact = np.arange(self.count), self.size - 1, self.size * self.scale
+        centred: Array = (steps + 0.5) / self.scale - 0.5
+        start, end = self.crop
+        match mode:
+            case "half_pixel":
+                return centred
+            case "half_pixel_symmetric":
+                return centred + self.size / 2 * (1 - self.count / exact)
+            case "pytorch_half_pixel":
+                return centred * (self.count > 1)
+            case "tf_half_pixel_for_nn":
+                return centred + 0.5
+            case "asymmetric":
+                return steps / self.scale
+            case "align_corners":
+                return steps * last / max(self.count - 1, 1)
+            case "tf_crop_and_resize" if self.count > 1:
+                return start * last + steps * (end - start) * last / (self.count - 1)
+            case "tf_crop_and_resize":
+                return steps + (start + end) / 2 * last
+        raise unsupported(f"coordinate_transformation_mode={mode!r}")
+
+
+@attrs.frozen
+class _Filter:
+    mode: str
+    coordinate_transformation_mode: str
+    nearest_mode: str
+    cubic_coeff_a: float = -0.75
+    exclude_outside: int = 0
+    extrapolation_value: float = 0
+    antialias: int = 0
+
+    def apply(self, x: Value, stretch: _Stretch) -> Value:
+        places, axis = stretch.sources(self.coordinate_transformation_mode), stretch.axis
+        if np.array_equal(places, np.arange(stretch.size)):
+            return x
+        if self.mode == "nearest":
+            nearest = _ROUNDINGS[self.nearest_mode](places.round(9))
+            y = ops.take(x, nearest.clip(0, stretch.size - 1).astype(np.int64), axis)
+        else:
+            terms = (
+                ops.take(x, taps, axis) * along_axis(weights.astype(x.dtype), axis, x.ndim)
+                for taps, weights in self._taps(places, stretch)
+            )
+            y = functools.reduce(ops.add, terms)
+        if self.coordinate_transformation_mode != "tf_crop_and_resize":
+            return y
+        inside = along_axis((places >= 0) & (places <= stretch.size - 1), axis, x.ndim)
+        return ops.where(inside, y, x.dtype.type(self.extrapolation_value))
+
+    def _taps(self, places: Array, stretch: _Stretch) -> list[tuple[Array, Array]]:
+        """Against aliasing, the filter widens as the axis shrinks."""
+        narrowing = min(stretch.scale, 1) if self.antialias else 1
+        reach = math.ceil((2 if self.mode == "cubic" else 1) / narrowing)
+        limits.check_nodes(8 * reach)
+        taps = np.floor(places).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+        weights = self._response(abs(taps - places) * narrowing)
+        if self.exclude_outside:
+            weights *= (taps >= 0) & (taps < stretch.size)
+        total = weights.sum(0)
+        weights /= np.where(total == 0, 1, total)
+        return list(zip(taps.clip(0, stretch.size - 1), weights, strict=True))
+
+    def _response(self, distance: Array) -> Array:
+        if self.mode != "cubic":
+            return np.where(distance < 1, 1 - distance, 0)
+        a = self.cubic_coeff_a
+        near = np.polyval([a + 2, -(a + 3), 0, 1], distance)
+        far = a * np.polyval([1, -5, 8, -4], distance)
+        return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+
+def _resized(x: Value, stretches: Sequence[_Stretch], filter_: _Filter) -> Value:
+    if filter_.mode not in ("nearest", "linear", "cubic") or filter_.nearest_mode not in _ROUNDINGS:
+        raise unsupported(f"mode={filter_.mode!r} with nearest_mode={filter_.nearest_mode!r}")
+    y = x
+    if filter_.mode != "nearest":
+        y = widened(x) if x.dtype.kind == "f" else cast(x, np.float64)
+    for stretch in stretches:
+        y = filter_.apply(y, stretch)
+    if y.dtype.kind != x.dtype.kind:
+        y = ops.clip(ops.rint(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return cast(y, x.dtype)
+
+
+def _by_scales(x: Value, axes: Sequence[int], scales: Array) -> list[_Stretch]:
+    if scales.shape != (len(axes),) or not (scales > 0).all():
+        raise GraphError(f"expected {len(axes)} positive scales, got {scales}; export it again")
+    stretches = []
+    for axis, scale in zip(axes, scales, strict=True):
+        if scale != 1 or x.shape[axis] is not None:
+            size = size_of(x, axis)
+            # In the scale's own precision, in which 10 * 0.7 is 7.
+            stretches.append(_Stretch(axis, size, int(scale * size), float(scale)))
+    return stretches
+
+
+def _by_sizes(x: Value, axes: Sequence[int], counts: Array, policy: str) -> list[_Stretch]:
+    sizes = np.array([size_of(x, axis) for axis in axes])
+    scales = counts / np.maximum(sizes, 1)
+    if policy != "stretch":
+        scales[:] = {"not_larger": scales.min(), "not_smaller": scales.max()}[policy]
+        counts = (scales * sizes + 0.5).astype(np.int64)
+    columns = axes, sizes.tolist(), counts.tolist(), scales.tolist()
+    return [_Stretch(*row) for row in zip(*columns, strict=True)]
+
+
+@translates("Resize", "Upsample")
+def _resize(
+    node: OnnxNode,
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    axes: Sequence[int] = (),
+    keep_aspect_ratio_policy: str = "stretch",
+    **options: Any,
+) -> Value:
+    if node.schema.since_version < 11:
+        scales, options = roi, {**options, **_BEFORE_OPSET_11}
+    chosen, filter_ = [axis_of(x, axis) for axis in axes or range(x.ndim)], _Filter(**options)
+    if sizes is not None and sizes.size != 0:
+        stretches = _by_sizes(x, chosen, known("sizes", sizes), keep_aspect_ratio_policy)
+    else:
+        stretches = _by_scales(x, chosen, known("scales", () if scales is None else scales))
+    if filter_.coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
+        crops = dict(zip(chosen, known("roi", roi).reshape(2, -1).T.tolist(), strict=True))
+        sizes_of(x, chosen)
+        stretches = [attrs.evolve(each, crop=crops[each.axis]) for each in stretches]
+    return _resized(x, stretches, filter_)

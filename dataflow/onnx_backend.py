@@ -1,0 +1,112 @@
+"""The standard `onnx.backend` interface, through which ONNX's conformance suite runs.
+
+A model is compiled when it first runs, and again for each new set of input shapes. The back end is
+NumPy, which compiles at once, unless `prepare(model, backend="native")` asks for machine code.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.base import Backend, BackendRep, namedtupledict
+
+from dataflow.errors import InputError, UsageError
+from dataflow.graph.graph import Graph
+from dataflow.graph.types import TokenType, type_of
+from dataflow.onnx.load import OnnxOperator
+from dataflow.onnx.model import type_proto
+from dataflow.onnx.ports import wire
+from dataflow.onnx.read import read_model
+from dataflow.ops.shape import along
+from dataflow.program import Program, compile
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_KEPT_PROGRAMS = 16
+
+
+class PreparedModel(BackendRep):
+    def __init__(self, model: onnx.ModelProto, backend: str) -> None:
+        self._model, self._backend = read_model(model), backend
+        self._program = functools.lru_cache(_KEPT_PROGRAMS)(self._compile)
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Take arrays in port order or by name. The results can be indexed either way."""
+        arrays = {name: np.asarray(given) for name, given in self._by_name(inputs).items()}
+        program = self._program(tuple((name, type_of(array)) for name, array in arrays.items()))
+        tokens = zip(program.inputs, [*arrays.values(), True], strict=False)
+        made = program.run_static({port: [token] for port, token in tokens})
+        names = self._model.body.outputs
+        return namedtupledict("Outputs", names)(*(made[name][0].copy() for name in names))
+
+    def _by_name(self, inputs: Any) -> Mapping[str, Any]:
+        ports, weights = self._model.inputs, self._model.body.weights
+        needed = [name for name in ports if name not in weights]
+        if not isinstance(inputs, Mapping):
+            listed = inputs if isinstance(inputs, Sequence) else [inputs]
+            if len(listed) != len(needed):
+                raise InputError(f"the model's inputs are {needed}, got {len(listed)} arrays")
+            return dict(zip(needed, listed, strict=True))
+        if not set(needed) <= set(inputs) <= set(ports):
+            raise InputError(f"the model's inputs are {needed}, got {list(inputs)}")
+        return inputs
+
+    def _compile(self, types: tuple[tuple[str, TokenType], ...]) -> Program:
+        return compile(self.graph(dict(types)), self._backend)
+
+    def graph(self, types: Mapping[str, TokenType]) -> Graph:
+        """One run of the model for each token. Without inputs, a clock sets that pace."""
+        graph = Graph(self._model.path)
+        values = [
+            graph.input(f"{n}:{port}", t.shape, t.dtype)
+            for n, (port, t) in enumerate(types.items())
+        ]
+        clock = [] if values else [graph.input("clock", (), bool)]
+        model = self._model.without_defaults(types)
+        made = OnnxOperator(model, wire(model)).build(dict(zip(types, values, strict=True)))
+        for port, value in zip(model.outputs, made, strict=True):
+            graph.output(port, along(value, *clock) if clock else value)
+        return graph
+
+
+class DataflowBackend(Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+        if not cls.supports_device(device):
+            raise UsageError(f"there is no device {device!r}; use 'CPU'")
+        return PreparedModel(model, kwargs.get("backend", "numpy"))
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+        graph = onnx.helper.make_graph(
+            [node],
+            node.op_type,
+            [onnx.helper.make_value_info(n, type_proto(type_of(a))) for n, a in arrays.items()],
+            [onnx.ValueInfoProto(name=name) for name in node.output if name],
+        )
+        version = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
+        model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", version)])
+        return cls.run_model(model, arrays, device, **kwargs)
+
+
+is_compatible = DataflowBackend.is_compatible
+prepare = DataflowBackend.prepare
+run_model = DataflowBackend.run_model
+run_node = DataflowBackend.run_node
+supports_device = DataflowBackend.supports_device
