@@ -12,8 +12,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import attrs
+
 from dataflow.actors.behavior import Behavior, Claim
-from dataflow.actors.channel import Channel
+from dataflow.actors.channel import ALL, Channel
 from dataflow.actors.wiring import ActorSpec
 
 if TYPE_CHECKING:
@@ -23,10 +25,19 @@ MOST_PER_CLAIM = 256
 """Keeps one claim short where the room is unbounded."""
 
 
+@attrs.define
+class Allowance:
+    """How far an actor may go. Replay raises it as it reads."""
+
+    moves: int = 0
+    may_flush: bool = False
+
+
 class Actor:
     __slots__ = (
-        "awaits_room", "batcher", "behavior", "doubted", "finished", "firings", "flushed", "inputs",
-        "name", "network", "outgoing", "outputs", "plain", "queued", "rank", "spec",
+        "allowance", "awaits_room", "batcher", "behavior", "doubted", "finished", "firings",
+        "flushed", "inputs", "name", "network", "outgoing", "outputs", "plain", "queued", "rank",
+        "restless", "seconds", "spec",
     )  # fmt: skip
 
     def __init__(self, network: Network, rank: int, spec: ActorSpec, behavior: Behavior) -> None:
@@ -42,11 +53,15 @@ class Actor:
         self.plain = spec.driven and not spec.lazy
         self.awaits_room = spec.lazy
         self.queued = self.flushed = self.finished = self.doubted = False
+        self.restless = not self.plain
+        """It must look again after each commit, though no token is waiting."""
         self.firings = 0
+        self.seconds = 0.0
+        self.allowance: Allowance | None = None
         for channel in self.inputs:
             channel.consumer = self
         for channel in self.outgoing:
-            channel.producer, channel.lazy = self, spec.lazy
+            channel.producer, channel.lazy = self, spec.lazy or behavior.on_demand
 
     def wake(self) -> None:
         """Something has changed: have the scheduler look at this actor."""
@@ -61,58 +76,60 @@ class Actor:
 
     def fire(self, deadline: float) -> None:
         """Take one turn on the spot."""
-        claim = self.claim()
+        claim, network = self.claim(), self.network
         if claim is not None:
             claim.deadline = deadline
+            network.executing = True
             try:
                 self.behavior.execute(claim)
             except Exception as error:
                 claim.error = error
+            network.executing = False
             self.commit(claim)
-        self.network.turn_taken()
+        network.turn_taken()
 
     def claim(self) -> Claim | None:
         """Reserve as many firings as the channels allow, or end the actor if there can be none."""
+        if not self.queued:
+            return None  # it took this turn early, as the network settled
         self.queued = False
         behavior, room = self.behavior, MOST_PER_CLAIM
-        if self.finished or (self.doubted and not self._is_needed()):
-            self.finish()
-            return None
-        count = 0 if behavior.busy else behavior.ready(self.inputs)
-        if not (count or behavior.busy):
-            self._starve()
+        if self.finished or (self.doubted and not self._has_moves_due() and not self._is_needed()):
+            self.finish(broken=self.spec.is_source and self.network.failure is not None)
             return None
         if self.awaits_room:
             self.network.blocked.pop(self, None)
             self.awaits_room = self.spec.lazy
-            if self.spec.lazy and count:
-                if not self.is_wanted():
-                    return None
-                count = 1
+        count = 0 if behavior.busy else behavior.ready(self.inputs)
+        if not (count or behavior.busy):
+            self._starve()
+            return None
+        if self.awaits_room and count and not behavior.in_flight:
+            if not (self.is_wanted() or self._has_moves_due()):
+                return None
+            count = 1
         for channel in self.outgoing:
             if channel.capacity - len(channel.tokens) < room:
                 room = channel.capacity - len(channel.tokens)
         if room <= 0:
-            self.network.blocked[self] = None
-            self.awaits_room = True
-            return None
+            if not behavior.ignores_room:
+                self.network.blocked[self] = None
+                self.awaits_room = True
+                return None
+            room = 1
         if count > room:
             count = room
-        needs = behavior.needs
-        if len(needs) == 1:
-            tokens = [self.inputs[0].tokens[: count * needs[0]]]
-        else:
-            tokens = [c.tokens[: count * n] for c, n in zip(self.inputs, needs, strict=True)]
-        return Claim(behavior, count, needs, tokens, room)
+        return self._watched_claim(count, room) if self.network.observers else self._on(count, room)
 
     def commit(self, claim: Claim) -> None:
         """Remove the tokens that execution took, and deliver those that it made."""
-        for observer in self.network.observers:
+        network = self.network
+        for observer in network.observers:
             observer.on_commit(self, claim)
         self.firings += claim.fired
-        again = not self.inputs
-        for port, channel in enumerate(self.inputs):
-            channel.consume(claim.taken * claim.needs[port])
+        again = self.restless
+        for channel, need in zip(self.inputs, claim.needs, strict=True):
+            channel.consume(claim.taken * need)
             if channel.tokens or channel.closed:
                 again = True
         for port in claim.released:
@@ -123,25 +140,48 @@ class Actor:
                     channel.put(tokens)
         behavior = self.behavior
         if claim.error is not None:
-            self.network.fail(self, claim.error)
-        elif behavior.busy:
+            network.fail(self, claim.error, node=claim.culprit)
+        elif behavior.busy or behavior.in_flight:
             self.wake()
         elif behavior.done or self.flushed:
             self.finish()
-        elif again or not self.plain:
+        elif again:
             self.wake()
+        if network.observers or network.deferred:
+            network.after_commit(self, claim)
+
+    def fresh_behavior(self) -> Behavior:
+        return self.spec.make(self.network.environment)
 
     def is_wanted(self) -> bool:
         return any(
-            c.wanted or (len(c.tokens) < c.spec.reserve and not c.abandoned) for c in self.outgoing
+            c.wanted or (len(c.tokens) < c.spec.reserve and not c.abandoned) or c.capacity == ALL
+            for c in self.outgoing
         )
+
+    def consumers_are_moving(self) -> bool:
+        """Whether a consumer, or whatever holds one up, is about to take a turn."""
+        seen, frontier = {self}, list(self.outgoing)
+        while frontier:
+            consumer = frontier.pop().consumer
+            if isinstance(consumer, Actor) and consumer not in seen:
+                if consumer.queued:
+                    return True
+                seen.add(consumer)
+                if consumer in self.network.blocked:
+                    frontier += (channel for channel in consumer.outgoing if channel.is_full)
+        return False
 
     def end(self) -> None:
         """The input has ended cleanly."""
         self.network.ending.pop(self, None)
+        if self.allowance is not None and not self.allowance.may_flush:
+            return
+        for observer in self.network.observers:
+            observer.on_flush(self)
         self.flushed = True
         self.behavior.flush()
-        if self.behavior.busy:
+        if self.behavior.busy or self.behavior.in_flight:
             self.wake()
         else:
             self.finish()
@@ -149,24 +189,59 @@ class Actor:
     def finish(self, *, broken: bool = False) -> None:
         if self.finished:
             return
+        for observer in self.network.observers:
+            observer.on_finish(self, broken)
         self.finished = True
-        self.network.retire(self)
         for channel in self.inputs:
             channel.abandon()
         for channel in self.outgoing:
             channel.close(broken=broken)
+        self.network.retire(self)
+
+    def _has_moves_due(self) -> bool:
+        return self.allowance is not None and self.allowance.moves > 0
+
+    def _on(self, count: int, room: int) -> Claim:
+        needs = self.behavior.needs
+        if len(needs) == 1:
+            tokens = [self.inputs[0].tokens[: count * needs[0]]]
+        else:
+            tokens = [c.tokens[: count * n] for c, n in zip(self.inputs, needs, strict=True)]
+        return Claim(self.behavior, count, needs, tokens, room)
+
+    def _watched_claim(self, count: int, room: int) -> Claim | None:
+        """Observers must be able to tell which firing gave each token."""
+        behavior, budget = self.behavior, ALL
+        if self.allowance is not None and not behavior.starting:
+            budget = self.allowance.moves
+            if budget <= 0 and (behavior.stepwise or (count and not behavior.in_flight)):
+                return None
+        claim = self._on(max(0, min(count, budget, count if behavior.regular else 1)), room)
+        claim.budget = budget
+        for observer in self.network.observers:
+            observer.on_claim(self)
+        return claim
 
     def _starve(self) -> None:
-        lacking = self.behavior.lacking(self.inputs)
+        behavior = self.behavior
+        if (behavior.done or self.flushed) and not behavior.in_flight:
+            self.finish()
+            return
+        lacking = behavior.lacking(self.inputs)
         pulling = not self.spec.lazy or self.is_wanted()
         for channel in lacking:
             if channel.closed:
-                self._meet_end(lacking)
+                if not behavior.in_flight:
+                    self._meet_end(lacking)
                 return
             pulling = pulling and channel.lazy
-        if pulling:
+        if pulling or behavior.merging:
             for channel in lacking:
-                channel.want()
+                if channel.lazy:
+                    channel.want()
+        if behavior.merging and not behavior.in_flight and 0 < len(lacking) < len(self.inputs):
+            # If the inputs that are left come round from its own output, it has met its end.
+            self.network.ending[self] = None
 
     def _meet_end(self, lacking: list[Channel]) -> None:
         if any(channel.broken for channel in lacking):
@@ -179,17 +254,20 @@ class Actor:
     def _is_needed(self) -> bool:
         """Whether an output, a sink or an actor that will end by itself still depends on this."""
         self.doubted = False
+        # After a failure nothing ends an endless source but this.
+        outputs_count = self.network.failure is None or not self.spec.is_source
         seen, frontier = {self}, [self]
         while frontier:
             actor = frontier.pop()
-            if actor.plain or not actor.outgoing:
+            if actor.plain or (outputs_count and not actor.outgoing):
                 return True
             for channel in actor.outgoing:
                 if channel.abandoned:
                     continue
                 if not isinstance(channel.consumer, Actor):
-                    return True
-                if channel.consumer not in seen:
+                    if outputs_count:
+                        return True
+                elif channel.consumer not in seen:
                     seen.add(channel.consumer)
                     frontier.append(channel.consumer)
         return False

@@ -3,19 +3,42 @@
 A firing has three parts. The actor *claims* tokens, which stay in their channels. Its behavior
 *executes* the claim, and touches no channel. The actor *commits* the result. A claim may cover many
 firings, and execution may stop after any of them: what it did not take was never removed.
+
+An actor's progress is counted in *moves*, which do not depend on how its work was cut into claims.
+Starting a firing is one move, and so is each advance of a firing that gives its tokens one by one.
+Replay holds each actor to the moves that it had made when a control event came.
 """
 
 from __future__ import annotations
 
+import enum
 import math
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 from time import perf_counter
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import attrs
 
 from dataflow.actors.channel import Channel
+
+if TYPE_CHECKING:
+    from dataflow.actors.actor import Actor
+
+Row: TypeAlias = Sequence[Any]
+Choice: TypeAlias = tuple[int, ...]
+
+
+class _Nothing(enum.Enum):
+    NOTHING = enum.auto()
+
+    def __repr__(self) -> str:
+        return "df.NOTHING"
+
+
+NOTHING = _Nothing.NOTHING
+"""In place of a token: this output gets none."""
 
 
 @attrs.define(eq=False)
@@ -28,15 +51,25 @@ class Claim:
     room: int
     deadline: float = math.inf
     """Execution should stop after the firing that passes this `perf_counter` time."""
+    budget: int = sys.maxsize
+    """The most moves that a stepwise behavior may make."""
 
     taken: int = 0
     """How many firings have read their tokens."""
     fired: int = 0
     """How many firings have ended. One that gives many tokens may span several claims."""
+    advances: int = 0
     outputs: Sequence[Sequence[Any]] = ()
     error: Exception | None = None
+    culprit: str | None = None
+    """The node that failed, if the actor stands for several."""
     released: Sequence[int] = ()
     """Input ports that will never be read again."""
+
+    @property
+    def moves(self) -> int:
+        # A port is released as a Memorize takes its initial value, which a region has no part of.
+        return 0 if self.released else self.taken + self.advances + (self.error is not None)
 
 
 class Batcher(Protocol):
@@ -58,6 +91,36 @@ class Behavior:
     """A firing or a flush has more to give, and needs no further input."""
     done = False
     """It will never fire again, whatever arrives."""
+    in_flight = 0
+    """How many firings have begun outside the scheduler and have not been committed as ended."""
+    ignores_room = False
+    """The next claim gives nothing, or gives what had room when its firing began."""
+    starting = False
+    """The next claim only puts initial tokens in place."""
+
+    regular = False
+    """Each firing gives one token to each output, so a claim's tokens tell their own firings."""
+    stepwise = False
+    """It counts `advances`, and keeps to a claim's `budget`."""
+    merging = False
+    """It goes on until all its inputs have ended."""
+    on_demand = False
+    """It gives a token only when a consumer asks."""
+    discards = False
+    """It ignores input by design, so what it leaves is no leftover."""
+    asynchronous = False
+    """Its firings run outside the scheduler."""
+
+    dropped = errors = abandoned_threads = unused = 0
+    """Counts. `unused` is of the tokens that it holds, and that no output has had."""
+    seconds = 0.0
+    """Time spent outside the scheduler."""
+
+    def attach(self, actor: Actor) -> None:
+        """Called once, when all the stream's actors exist and before any fires."""
+
+    def close(self) -> None:
+        """Called once, however the actor ends."""
 
     def ready(self, inputs: Sequence[Channel]) -> int:
         """How many firings the queued tokens allow."""
@@ -89,9 +152,33 @@ class Behavior:
     def load_state(self, states: dict[str, Any]) -> None:
         """Take on states of the form that `export_state` gives. Nodes not named keep theirs."""
 
+    def reset(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
+        """Return these nodes to the state of a `fresh` behavior, once any firing has ended."""
+        self.export_firing()  # so that the rest of it no longer depends on the state
+        if states := {p: state for p, state in fresh().export_state().items() if p in paths}:
+            self.load_state(states)
+
+    def abort(self) -> None:
+        """Give up any firing or flush that has begun."""
+        self.busy = False
+
+    def interrupt(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
+        """The actor's channels have been emptied. Drop the work in hand, and start afresh."""
+        self.abort()
+        self.reset(paths, fresh)
+
+    def export_firing(self) -> list[Any] | None:
+        """The tokens that an unfinished firing has still to give, if they can be known."""
+        return None
+
+    def load_firing(self, rest: list[Any], *, flushing: bool) -> None:
+        raise ValueError("it is not a node that can stop within a firing")
+
 
 class Mapping(Behavior):
     """One token from each input makes one token for each output."""
+
+    regular = True
 
     def __init__(self, function: Callable[..., Any], inputs: int, outputs: int) -> None:
         self.function = function
@@ -111,10 +198,38 @@ class Mapping(Behavior):
             claim.outputs = (results,) if self.width == 1 else list(zip(*results, strict=True))
 
 
+class Filtering(Behavior):
+    """One token from each input makes a row, with a token or `NOTHING` for each output."""
+
+    def __init__(self, function: Callable[..., Row], inputs: int, outputs: int) -> None:
+        self.function = function
+        self.needs = (1,) * inputs
+        self.width = outputs
+
+    def execute(self, claim: Claim) -> None:
+        rows: list[Row] = []
+        function, deadline = self.function, claim.deadline
+        try:
+            for operands in zip(*claim.tokens, strict=True) if self.needs else [()] * claim.count:
+                rows.append(function(*operands))
+                if perf_counter() > deadline:
+                    break
+        finally:
+            claim.taken = claim.fired = len(rows)
+            claim.outputs = by_port(rows)
+
+
+def by_port(rows: Sequence[Row]) -> list[list[Any]]:
+    return [[t for t in port if t is not NOTHING] for port in zip(*rows, strict=True)]
+
+
 class Expanding(Behavior):
     """One token makes any number for the one output. A long firing resumes as room appears."""
 
-    _rest: Iterator[Any]
+    stepwise = True
+    once = False
+    """It has only producers for inputs, and fires a single time."""
+    _rest: Iterator[Any] = iter(())
     _flushing = False
 
     def expand(self, token: Any) -> Iterator[Any]:
@@ -123,15 +238,58 @@ class Expanding(Behavior):
     def give_at_end(self, tokens: Sequence[Any]) -> None:
         self._rest, self.busy, self._flushing = iter(tokens), True, True
 
+    def ready(self, inputs: Sequence[Channel]) -> int:
+        return 1 if self.once else super().ready(inputs)
+
     def execute(self, claim: Claim) -> None:
         results: list[Any] = []
         claim.outputs = (results,)
-        while self.busy or claim.taken < claim.count:
+        while claim.moves < claim.budget and len(results) < claim.room:
             if not self.busy:
-                self._rest = self.expand(claim.tokens[0][claim.taken])
+                if claim.taken == claim.count:
+                    return
+                self._rest = self.expand(*[tokens[claim.taken] for tokens in claim.tokens])
+                self.busy, self.done = True, self.once
                 claim.taken += 1
-            results += islice(self._rest, claim.room - len(results))
-            self.busy = len(results) == claim.room
-            if self.busy:
-                return
-            claim.fired += not self._flushing
+            wanted = min(claim.budget - claim.moves, claim.room - len(results))
+            given = list(islice(self._rest, wanted))
+            results += given
+            claim.advances += len(given)
+            if len(given) < wanted:
+                self.busy = False
+                claim.advances += 1
+                claim.fired += not self._flushing
+
+    def abort(self) -> None:
+        self._rest, self.busy = iter(()), False
+
+    def export_firing(self) -> list[Any] | None:
+        rest = list(self._rest)
+        self._rest = iter(rest)
+        return rest if self.busy else None
+
+    def load_firing(self, rest: list[Any], *, flushing: bool) -> None:
+        self._rest, self.busy, self.done, self._flushing = iter(rest), True, self.once, flushing
+
+
+class Choosing(Behavior):
+    """Timing enters here alone: `chooser` looks at what has arrived, and replay replaces it.
+
+    A choice starts with the number of tokens to take from each input. Execution depends only on it.
+    """
+
+    choice: Choice = ()
+
+    def __init__(self, inputs: int) -> None:
+        self.needs = (0,) * inputs
+        self.chooser: Callable[[Sequence[Channel]], Choice | None] = self.choose
+
+    def choose(self, inputs: Sequence[Channel]) -> Choice | None:
+        raise NotImplementedError
+
+    def ready(self, inputs: Sequence[Channel]) -> int:
+        choice = self.chooser(inputs)
+        if choice is None:
+            return 0
+        self.choice, self.needs = choice, choice[: len(inputs)]
+        return 1

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import sys
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import attrs
 
 from dataflow.actors.wiring import ChannelSpec
+
+ALL = sys.maxsize
+"""The capacity of an output whose owner takes whatever comes."""
 
 
 class Party(Protocol):
@@ -36,6 +41,9 @@ class Channel:
     abandoned: bool = False
     lazy: bool = False
     wanted: bool = False
+    dropped: int = 0
+    arrivals: deque[tuple[Channel, int]] | None = None
+    """Shared by a merge's inputs: which of them got tokens, and its `produced` count then."""
 
     @property
     def consumed(self) -> int:
@@ -53,12 +61,19 @@ class Channel:
             return
         self.tokens += tokens
         self.wanted = False
+        if self.arrivals is not None:
+            self.arrivals.append((self, self.produced))
         self.consumer.wake()
 
     def consume(self, count: int) -> None:
         del self.tokens[:count]
         if self.producer.awaits_room:
             self.producer.wake()
+
+    def drop(self, count: int) -> None:
+        """Remove the oldest tokens on the owner's orders. They are counted, but no leftovers."""
+        self.dropped += count
+        self.consume(count)
 
     def resize(self, capacity: int) -> None:
         self.capacity = capacity
@@ -95,6 +110,9 @@ class Supply(Channel):
         self.tokens = [token] * self.capacity
 
     def consume(self, count: int) -> None:
+        pass
+
+    def drop(self, count: int) -> None:
         pass
 
     def abandon(self) -> None:

@@ -3,7 +3,7 @@
 Each party waits on some channels: for the producers of those it lacks tokens on, or for the
 consumers of those that are full. Following these waits leads to one of three places.
 
-    a party that will act (the reader of a full output)     backpressure: do nothing
+    a party that will act (a reader, an async firing)       backpressure: do nothing
     an open input, which the owner may or may not feed      there is hope
     only back to other waiting parties                      stuck
 
@@ -85,7 +85,8 @@ def _awaited(network: Network, party: Party) -> tuple[list[Channel], list[Channe
     if party in network.blocked:
         return [], [channel for channel in party.outgoing if channel.is_full]
     lacking = [c for c in party.behavior.lacking(party.inputs) if not c.closed]
-    if party.spec.lazy and not party.is_wanted():
+    holds_back = party.spec.lazy or (party.behavior.on_demand and not lacking)
+    if holds_back and not party.is_wanted():
         return lacking, [channel for channel in party.outgoing if not channel.abandoned]
     return lacking, []
 
@@ -93,10 +94,16 @@ def _awaited(network: Network, party: Party) -> tuple[list[Channel], list[Channe
 def _will_act(party: Party) -> bool:
     if isinstance(party, Inlet):
         return (party.has_feeder or party.awaits_room) and party.room > 0
+    if isinstance(party, Actor):
+        held = party.network.holding and party.behavior.asynchronous
+        return held or party in party.network.working
     return isinstance(party, Outlet)
 
 
 def _may_be_fed(party: Party) -> bool:
+    if isinstance(party, Actor):  # one that reads and yields at will may yet hear from outside
+        reading = party.behavior.merging and bool(party.behavior.in_flight)
+        return reading and party not in party.network.blocked
     return isinstance(party, Inlet) and not party.awaits_room
 
 
@@ -158,7 +165,7 @@ def _describe(waits: Waits, stuck: list[Party], limit: int | None) -> DeadlockEr
 def _describe_wait(party: Party, channel: Channel) -> str:
     consumer, required = channel.consumer, 1
     if isinstance(consumer, Actor):
-        required = consumer.behavior.needs[consumer.inputs.index(channel)]
+        required = consumer.behavior.needs[consumer.inputs.index(channel)] or 1
     wait = "tokens" if consumer is party else "room" if channel.is_full else "demand"
     return (
         f"{party.name!r} waits for {wait} on {channel.spec.name}: produced {channel.produced}, "

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol, TypeAlias, TypeVar
+from types import TracebackType
+from typing import Any, Protocol, Self, TypeAlias
 
 import trio
 
-T = TypeVar("T")
-Spawn: TypeAlias = Callable[[Callable[[], Awaitable[None]]], None]
+Work: TypeAlias = Callable[[], Awaitable[None]]
 
 
 class Event(Protocol):
@@ -19,17 +20,51 @@ class Event(Protocol):
     def wait(self) -> Awaitable[object]: ...
 
 
-class Loop(Protocol):
+class Scope(Protocol):
+    """A block that is left early, with no error, if it is cancelled or runs out of time."""
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool: ...
+
+    def cancel(self) -> None: ...
+
+    def set_timeout(self, seconds: float | None) -> None:
+        """Count from now, or stop counting."""
+
+
+class Spawn(Protocol):
+    def __call__(self, work: Work, *, self_ending: bool = False) -> None:
+        """Start a task. Its owner waits for a `self_ending` one, and never cancels it."""
+
+
+class Waiter(Protocol):
+    """What a firing needs in order to wait."""
+
     def event(self) -> Event: ...
+
+    def sleep(self, seconds: float) -> Awaitable[None]: ...
+
+    def scope(self, *, shield: bool = False) -> Scope:
+        """With `shield`, cancellation from outside is held off, where the loop can do that."""
+
+    def from_thread(self, callback: Callable[[], None]) -> None:
+        """Have the loop call this soon, unless it has ended."""
+
+
+class Loop(Waiter, Protocol):
+    name: str
+
+    def now(self) -> float: ...
 
     def checkpoint(self) -> Awaitable[None]:
         """Let other tasks run, and raise if this one is cancelled."""
 
+    def check_cancelled(self) -> Awaitable[None]:
+        """Raise if this task is cancelled, and otherwise go straight on."""
+
     def open_tasks(self) -> AbstractAsyncContextManager[Spawn]:
         """An owner of tasks, which cancels them on exit. A lone error comes out unwrapped."""
-
-    def in_thread(self, function: Callable[[], T]) -> Awaitable[T]:
-        """Call a function in a thread, which is abandoned on cancellation."""
 
 
 class Signal:
@@ -37,7 +72,7 @@ class Signal:
 
     __slots__ = ("_event", "_loop")
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Waiter) -> None:
         self._loop = loop
         self._event: Event | None = None
 
@@ -52,18 +87,65 @@ class Signal:
         return self._event.wait()
 
 
+class _TrioScope:
+    def __init__(self, shield: bool) -> None:
+        self._scope = trio.CancelScope(shield=shield)
+
+    def __enter__(self) -> Self:
+        self._scope.__enter__()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        return self._scope.__exit__(kind, error, traceback)
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+
+    def set_timeout(self, seconds: float | None) -> None:
+        self._scope.deadline = math.inf if seconds is None else trio.current_time() + seconds
+
+
 class TrioLoop:
+    name = "trio"
+
+    def __init__(self) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+
     def event(self) -> Event:
         return trio.Event()
+
+    def now(self) -> float:
+        return trio.current_time()
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return trio.sleep(seconds)
 
     def checkpoint(self) -> Awaitable[None]:
         return trio.lowlevel.checkpoint()
 
+    def check_cancelled(self) -> Awaitable[None]:
+        return trio.lowlevel.checkpoint_if_cancelled()
+
+    def scope(self, *, shield: bool = False) -> Scope:
+        return _TrioScope(shield)
+
+    def from_thread(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(callback)
+
     @contextlib.asynccontextmanager
     async def open_tasks(self) -> AsyncIterator[Spawn]:
+        def spawn(work: Work, *, self_ending: bool = False) -> None:
+            nursery.start_soon(*((_shielded, work) if self_ending else (work,)))
+
         try:
             async with trio.open_nursery() as nursery:
-                yield nursery.start_soon
+                yield spawn
                 nursery.cancel_scope.cancel()
             return
         except BaseExceptionGroup as group:
@@ -72,5 +154,7 @@ class TrioLoop:
             (lone,) = group.exceptions
         raise lone  # outside the handler, so that the group does not become its context
 
-    def in_thread(self, function: Callable[[], T]) -> Awaitable[T]:
-        return trio.to_thread.run_sync(function, abandon_on_cancel=True)
+
+async def _shielded(work: Work) -> None:
+    with trio.CancelScope(shield=True):
+        await work()

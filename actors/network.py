@@ -8,11 +8,12 @@ from typing import Any
 
 from dataflow.actors import deadlock
 from dataflow.actors.actor import Actor
-from dataflow.actors.channel import Channel, Supply
+from dataflow.actors.behavior import Behavior, Claim
+from dataflow.actors.channel import ALL, Channel, Supply
 from dataflow.actors.observer import Observer
 from dataflow.actors.ports import Inlet, Outlet
-from dataflow.actors.wiring import ChannelSpec, Environment, Wiring
-from dataflow.errors import NodeError, StreamFailure
+from dataflow.actors.wiring import ActorSpec, ChannelSpec, Environment, Wiring
+from dataflow.errors import LOG, NodeError, StreamFailure
 
 
 class Network:
@@ -24,13 +25,13 @@ class Network:
         environment: Environment,
         enqueue: Callable[[Actor], None],
         notify: Callable[[], None],
-        observers: Sequence[Observer] = (),
+        make: Callable[[ActorSpec, Environment], Behavior] = lambda spec, env: spec.make(env),
     ) -> None:
         self.wiring = wiring
         self.environment = environment
         self.enqueue = enqueue
         self.notify = notify
-        self.observers = tuple(observers)
+        self.observers: tuple[Observer, ...] = ()
         self.pending = 0
         """Actors that are waiting for a turn or taking one. At 0 the network is at rest."""
         self.unfinished = len(wiring.actors)
@@ -39,25 +40,47 @@ class Network:
         self.failure: StreamFailure | None = None
         self.collecting = False
         """The owner is waiting for rest, and takes all output then. It sends nothing meanwhile."""
+        self.working: dict[Actor, None] = {}
+        """Actors with a firing that is under way outside the scheduler."""
+        self.tasks = 0
+        self.holding = 0
+        """No firing may start outside the scheduler, so that a snapshot gets its chance."""
+        self.relieve: Callable[[Network], None] = deadlock.relieve
+        self.executing = False
+        self.deferred: list[Callable[[], None]] = []
+        """Control events that came from within a firing, and wait for its commit."""
         self._failed_rank = sys.maxsize
         self.channels = [self._new_channel(spec) for spec in wiring.channels]
         self.inlets = {name: self._new_inlet(name, ids) for name, ids in wiring.inputs.items()}
         self.outlets = {name: self._new_outlet(name, id_) for name, id_ in wiring.outputs.items()}
         self.open_inlets = len(self.inlets)
         self.actors = [
-            Actor(self, rank, spec, spec.make(environment))
+            Actor(self, rank, spec, make(spec, environment))
             for rank, spec in enumerate(wiring.actors)
         ]
         self.starvable = [actor for actor in self.actors if actor.spec.may_starve]
 
+    def attach(self) -> None:
+        for actor in self.actors:
+            if actor.behavior.on_demand:
+                for channel in actor.outgoing:
+                    if isinstance(channel.consumer, Actor):
+                        channel.consumer.restless = True
+            actor.behavior.attach(actor)
+
     def start(self) -> None:
         for actor in self.actors:
-            if not actor.plain or actor.behavior.ready(actor.inputs):
+            behavior = actor.behavior
+            if actor.restless or behavior.done or behavior.busy or _has_input(actor):
                 actor.wake()
 
     @property
+    def is_at_rest(self) -> bool:
+        return not (self.pending or self.working)
+
+    @property
     def is_over(self) -> bool:
-        return not (self.unfinished or self.open_inlets)
+        return not (self.unfinished or self.open_inlets or self.tasks)
 
     def accept(self, inlet: Inlet, tokens: Sequence[Any]) -> None:
         for observer in self.observers:
@@ -76,6 +99,8 @@ class Network:
 
     def close_inlet(self, inlet: Inlet) -> None:
         if not inlet.closed:
+            for observer in self.observers:
+                observer.on_input_end(inlet.name)
             self.open_inlets -= 1
             self.set_waiting(inlet, False)
             inlet.close()
@@ -93,7 +118,18 @@ class Network:
         self.collecting = collecting
         unbounded = collecting or self.failure is not None
         for outlet in self.outlets.values():
-            outlet.channel.resize(sys.maxsize if unbounded else outlet.channel.spec.capacity)
+            channel = outlet.channel
+            channel.capacity = ALL if unbounded else channel.spec.capacity
+            if unbounded and (channel.lazy or channel.producer.awaits_room):
+                channel.producer.wake()
+
+    def after_commit(self, actor: Actor, claim: Claim) -> None:
+        if actor.allowance is not None:
+            actor.allowance.moves -= claim.moves
+        while self.deferred:
+            self.deferred.pop(0)()
+        for observer in self.observers:
+            observer.on_settled()
 
     def turn_taken(self) -> None:
         self.pending -= 1
@@ -107,7 +143,7 @@ class Network:
         if self.unfinished and (
             self.blocked or self.ending or self.starvable or not self.open_inlets
         ):
-            deadlock.relieve(self)
+            self.relieve(self)
         if not self.pending:
             self.notify()
 
@@ -115,14 +151,29 @@ class Network:
         self.unfinished -= 1
         self.blocked.pop(actor, None)
         self.ending.pop(actor, None)
+        self.working.pop(actor, None)
+        actor.behavior.close()
 
-    def fail(self, actor: Actor, cause: Exception) -> None:
-        """Refuse further input, and let the other actors work through what was accepted."""
+    def fail(
+        self, actor: Actor, cause: Exception, when: str | None = None, node: str | None = None
+    ) -> None:
+        """Refuse further input, and let the other actors work through what was accepted.
+
+        `when` names what a node was doing, if it was not firing. `node` is one within a region.
+        """
+        if when is not None:
+            for observer in self.observers:
+                observer.on_fault(actor, cause, when)
+        actor.behavior.errors += 1
+        LOG.error("node %r failed, which ends its stream", actor.name, exc_info=cause)
         # Of several failures, report one that does not depend on which came first.
-        if actor.rank < self._failed_rank:
+        if actor.rank < self._failed_rank and not (self.failure and when == "close"):
             self._failed_rank = actor.rank
-            self.failure = _node_error(actor, cause)
+            self.failure = _node_error(actor, cause, when, node or actor.name)
         actor.finish(broken=True)
+        for other in self.actors:
+            if other.spec.is_source:
+                other.lose_consumer()
         self.set_collecting(self.collecting)
         for inlet in self.inlets.values():
             self.close_inlet(inlet)
@@ -131,10 +182,11 @@ class Network:
     def halt(self, failure: StreamFailure | None = None) -> None:
         """End every actor where it stands."""
         self.failure = self.failure or failure
-        for actor in self.actors:
-            actor.finished, was_finished = True, actor.finished
-            if not was_finished:
-                self.retire(actor)
+        unfinished = [actor for actor in self.actors if not actor.finished]
+        for actor in unfinished:
+            actor.finished = True
+        for actor in unfinished:
+            self.retire(actor)
         for inlet in self.inlets.values():
             self.close_inlet(inlet)
         for outlet in self.outlets.values():
@@ -142,11 +194,13 @@ class Network:
         self.notify()
 
     def leftovers(self) -> dict[str, int]:
-        return {
-            channel.spec.name: channel.discarded
-            for channel in self.channels
-            if channel.discarded and channel.spec.from_input and not channel.spec.may_discard
-        }
+        counts = {}
+        for actor in self.actors:
+            for channel in () if actor.behavior.discards else actor.inputs:
+                unused = actor.behavior.unused if actor.finished and actor.flushed else 0
+                if channel.spec.from_input and not channel.spec.may_discard:
+                    counts[channel.spec.name] = channel.discarded + unused
+        return {name: count for name, count in counts.items() if count}
 
     def _new_channel(self, spec: ChannelSpec) -> Channel:
         if spec.producer is None:
@@ -167,12 +221,16 @@ class Network:
         return outlet
 
 
-def _node_error(actor: Actor, cause: Exception) -> NodeError:
-    when = "its flush" if actor.flushed else f"firing {actor.firings}"
+def _has_input(actor: Actor) -> bool:
+    return any(c.tokens for c in actor.inputs if c.spec.producer is None) or actor.behavior.starting
+
+
+def _node_error(actor: Actor, cause: Exception, when: str | None, node: str) -> NodeError:
+    when = f"its {when or 'flush'}" if when or actor.flushed else f"firing {actor.firings}"
     error = NodeError(
-        f"node {actor.name!r} ({actor.spec.origin}) failed in {when}: "
-        f"{type(cause).__name__}: {cause}",
-        actor.name,
+        f"node {node!r} ({actor.spec.origin}) failed in {when}: "
+        + "; ".join([f"{type(cause).__name__}: {cause}", *getattr(cause, "__notes__", ())]),
+        node,
         actor.firings,
     )
     error.__cause__ = cause

@@ -9,23 +9,44 @@ its own stream may work a slice itself, which saves the two task switches of a h
 
 from __future__ import annotations
 
+import functools
 from collections import deque
+from concurrent.futures import Executor, ThreadPoolExecutor
 from time import perf_counter
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Batcher, Claim
-from dataflow.actors.loop import Loop, Signal
+from dataflow.actors.hosts import Callback, Host, PrivateHost
+from dataflow.actors.loop import Loop, Signal, Spawn
 from dataflow.actors.network import Network
 
 SLICE_SECONDS = 0.001
+_THREADED_SLICES = 2
+"""Batches are this much longer when they are shared out, as a hand-off costs about 100 us."""
 
 
 class Dispatcher:
-    def __init__(self, loop: Loop) -> None:
-        self.loop = loop
+    def __init__(self, loop: Loop, node_loop: str | None = None, threads: int = 1) -> None:
+        """Async nodes that need another kind of loop, `node_loop`, get a private one."""
+        self.loop, self.now = loop, loop.now
+        self.host = Host(self._post)
+        if node_loop not in (None, loop.name):
+            self.host = PrivateHost(self._post_from_thread, str(node_loop), is_static=False)
+        self._threads = threads
+        self._helpers = ThreadPoolExecutor(threads - 1, "dataflow lanes") if threads > 1 else None
+        self._last_stepper = 0
+        self._yield_by = 0.0
         self._ready: deque[Actor | Batcher] = deque()
         self._groups: dict[Batcher, deque[Actor]] = {}
         self._work = Signal(loop)
+
+    @property
+    def has_threads(self) -> bool:
+        return self._helpers is not None or isinstance(self.host, PrivateHost)
+
+    def bind(self, spawn: Spawn) -> None:
+        if not isinstance(self.host, PrivateHost):
+            self.host.bind(self.loop, spawn)
 
     def enqueue(self, actor: Actor) -> None:
         batcher = actor.batcher
@@ -52,22 +73,53 @@ class Dispatcher:
 
     def work(self, until_rest_of: Network | None = None) -> None:
         """Take turns for one slice of time."""
-        ready, deadline = self._ready, perf_counter() + SLICE_SECONDS
+        ready, now = self._ready, perf_counter()
+        deadline = now + SLICE_SECONDS
         while ready:
-            turn = ready.popleft()
-            if isinstance(turn, Actor):
-                turn.fire(deadline)
-            else:
+            start, turn = now, ready.popleft()
+            if not isinstance(turn, Actor) and len(self._groups[turn]) > 1:
                 self._fire_together(turn)
-            if perf_counter() > deadline or (until_rest_of and not until_rest_of.pending):
+                now = perf_counter()
+            else:
+                actor = turn if isinstance(turn, Actor) else self._groups.pop(turn)[0]
+                actor.fire(deadline)
+                now = perf_counter()
+                actor.seconds += now - start
+            if now > deadline or (until_rest_of and not until_rest_of.pending):
                 return
+
+    def should_yield(self, stepper: object) -> bool:
+        """Whether a stream that has sent a token should let the loop turn before it works.
+
+        That lets other streams get their tokens into the same batch. One that has lately had no
+        company saves the switch, and yields once in a slice.
+        """
+        now, alone = perf_counter(), self._last_stepper == id(stepper)
+        if alone and now < self._yield_by:
+            return False
+        self._last_stepper, self._yield_by = id(stepper), now + SLICE_SECONDS if alone else 0.0
+        return True
+
+    def stop(self) -> None:
+        """End the threads. This blocks until the tasks on a private loop have ended."""
+        self.host.stop()
+        if self._helpers is not None:
+            self._helpers.shutdown()
+
+    def _post(self, actor: Actor, callback: Callback) -> None:
+        callback()
+        self.kick()
+
+    def _post_from_thread(self, actor: Actor, callback: Callback) -> None:
+        self.loop.from_thread(functools.partial(self._post, actor, callback))
 
     def _fire_together(self, batcher: Batcher) -> None:
         waiting = self._groups[batcher]
         actors: list[Actor] = []
         claims: list[Claim] = []
-        firings = 0
-        while waiting and firings < batcher.limit:
+        firings, start = 0, perf_counter()
+        limit = batcher.limit * (1 if self._helpers is None else _THREADED_SLICES * self._threads)
+        while waiting and firings < limit:
             actor = waiting.popleft()
             claim = actor.claim()
             if claim is None:
@@ -80,8 +132,21 @@ class Dispatcher:
             self._ready.append(batcher)
         else:
             del self._groups[batcher]
-        if claims:
+        if self._helpers is not None and firings > batcher.limit:
+            self._execute_in_threads(self._helpers, batcher, claims)
+        elif claims:
             batcher.execute(claims)
+        each = (perf_counter() - start) / (firings or 1)
         for actor, claim in zip(actors, claims, strict=True):
+            actor.seconds += each * claim.count
             actor.commit(claim)
             actor.network.turn_taken()
+
+    def _execute_in_threads(self, pool: Executor, batcher: Batcher, claims: list[Claim]) -> None:
+        mine, *others = (claims[n :: self._threads] for n in range(self._threads))
+        futures = [pool.submit(batcher.execute, share) for share in others if share]
+        try:
+            batcher.execute(mine)
+        finally:
+            for future in futures:
+                future.result()

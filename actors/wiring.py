@@ -9,6 +9,7 @@ import attrs
 
 if TYPE_CHECKING:
     from dataflow.actors.behavior import Behavior
+    from dataflow.actors.hosts import Host
 
 
 @attrs.frozen
@@ -18,6 +19,11 @@ class Environment:
     constants: Mapping[Any, Any]
     variables: dict[Any, Any]
     """The producers that depend on the stream's parameters."""
+    context: Any = None
+    host: Host | None = None
+    """Where firings that wait can run."""
+    interrupt: Callable[[str], None] = lambda node: None
+    warn: Callable[[Warning], None] = lambda warning: None
 
     def token(self, producer: Hashable) -> Any:
         return (self.variables if producer in self.variables else self.constants)[producer]
@@ -33,10 +39,16 @@ class ChannelSpec:
     """It is sure to close once the graph's inputs have."""
     may_discard: bool = False
     """Its consumer ignores some tokens by design, so they are not leftovers."""
+    counted: bool = False
+    """Its tokens set the consumer's pace."""
     reserve: int = 0
     """The number of initial tokens, which a lazy producer keeps topped up."""
     producer: Hashable | None = None
     """Set if this is no queue but a constant or parameter: its key in the environment."""
+    value: Any = None
+    """What it carries, in the terms of the layers above."""
+    edges: tuple[str, ...] = ()
+    """The node ports that read it. Unlike its name, these do not depend on what was fused."""
 
 
 @attrs.frozen
@@ -54,6 +66,11 @@ class ActorSpec:
     """It fires only when a consumer lacks nothing else."""
     may_starve: bool = False
     """It is on a cycle whose tokens can run out, since a rate there depends on the data."""
+    is_source: bool = False
+    """It runs a user's code on no counted input, so it may never end."""
+    nodes: tuple[str, ...] = ()
+    values: tuple[Any, ...] = ()
+    """What each output port carries, in the terms of the layers above."""
 
 
 @attrs.frozen

@@ -12,36 +12,51 @@ from dataflow.errors import (
     GraphError,
     InputError,
     LeftoverWarning,
+    NaNWarning,
     NodeError,
+    OverloadError,
+    RecordingWarning,
     UsageError,
 )
 
 if TYPE_CHECKING:
-    from dataflow import flow, ops, signal
+    from dataflow import aio, flow, ops, signal
+    from dataflow.actors.behavior import NOTHING
     from dataflow.flow.python import operator
+    from dataflow.graph.generic import GenericOperator, register_kernel
     from dataflow.graph.graph import Graph
     from dataflow.graph.meta import meta_operator
+    from dataflow.graph.node import Node
     from dataflow.graph.value import Value
     from dataflow.onnx.load import load_onnx
-    from dataflow.program import Program, Supervisor, compile, open_supervisor
+    from dataflow.program import Program, compile, open_supervisor
+    from dataflow.streams.codec import register_codec
     from dataflow.streams.live import Stream
     from dataflow.streams.static import StaticStream
+    from dataflow.streams.supervisor import Supervisor
 
 __all__ = [
+    "NOTHING",
     "DataflowError",
     "DataflowWarning",
     "DeadlockError",
+    "GenericOperator",
     "Graph",
     "GraphError",
     "InputError",
     "LeftoverWarning",
+    "NaNWarning",
+    "Node",
     "NodeError",
+    "OverloadError",
     "Program",
+    "RecordingWarning",
     "StaticStream",
     "Stream",
     "Supervisor",
     "UsageError",
     "Value",
+    "aio",
     "compile",
     "flow",
     "load_onnx",
@@ -49,18 +64,22 @@ __all__ = [
     "open_supervisor",
     "operator",
     "ops",
+    "register_codec",
+    "register_kernel",
     "signal",
 ]
 
 # Exports load on first use, so that the command starts without LLVM or ONNX.
-_SUBPACKAGES = ("flow", "ops", "signal")
+_SUBPACKAGES = ("aio", "flow", "ops", "signal")
 _HOMES = {
     "GenericOperator": "graph.generic",
     "Graph": "graph.graph",
+    "NOTHING": "actors.behavior",
+    "Node": "graph.node",
     "Program": "program",
     "StaticStream": "streams.static",
     "Stream": "streams.live",
-    "Supervisor": "program",
+    "Supervisor": "streams.supervisor",
     "Value": "graph.value",
     "compile": "program",
     "export_onnx": "onnx.export",
@@ -69,6 +88,7 @@ _HOMES = {
     "meta_operator": "graph.meta",
     "open_supervisor": "program",
     "operator": "flow.python",
+    "register_codec": "streams.codec",
     "register_kernel": "graph.generic",
     "save": "onnx.saved",
 }

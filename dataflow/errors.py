@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import logging
 from collections.abc import Iterable
 from typing import Any
+
+LOG = logging.getLogger("dataflow")
+LOG.addHandler(logging.NullHandler())
 
 
 class DataflowError(Exception):
@@ -21,6 +25,10 @@ class InputError(DataflowError):
 
 class UsageError(DataflowError):
     """A stream or supervisor was used in a way that its state does not allow."""
+
+
+class OverloadError(DataflowError):
+    """A supervisor refused a stream: it has `max_streams` open, or is shutting down."""
 
 
 class StreamFailure(DataflowError):
@@ -59,6 +67,21 @@ class DataflowWarning(UserWarning):
 
 class LeftoverWarning(DataflowWarning):
     """A stream ended with input that never reached an output."""
+
+
+class NaNWarning(DataflowWarning):
+    """A stream's state has turned NaN, and is likely to stay so."""
+
+    @classmethod
+    def at(cls, node: str) -> NaNWarning:
+        return cls(
+            f"the state of node {node!r} has turned NaN, so what follows is likely NaN too; "
+            "check the input for NaN or infinite samples, and call stream.reset()"
+        )
+
+
+class RecordingWarning(DataflowWarning):
+    """A recording or a trace has stopped, or lacks something. Its stream goes on."""
 
 
 def choices(wrong: object, names: Iterable[str]) -> str:

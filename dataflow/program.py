@@ -1,20 +1,23 @@
-"""`compile`, the program that it returns, and the supervisor that runs a program's streams."""
+"""`compile`, the program that it returns, and the ways to run one."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Unpack
 
-from dataflow.actors.loop import TrioLoop
-from dataflow.actors.supervisor import Dispatcher
+import trio
+
+from dataflow.actors.loop import Loop, TrioLoop
 from dataflow.compiler.plan import Plan, make_plan
-from dataflow.errors import UsageError
+from dataflow.errors import UsageError, choices
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import TokenType
-from dataflow.streams.core import Outputs
-from dataflow.streams.live import Stream
+from dataflow.streams.core import Options, Outputs
+from dataflow.streams.options import StreamOptions
+from dataflow.streams.parts import check_interrupts
 from dataflow.streams.static import StaticStream
+from dataflow.streams.supervisor import Limits, Supervisor, supervise
 
 
 def compile(
@@ -24,7 +27,9 @@ def compile(
 
     A channel holds `capacity` tokens. One that would cause a deadlock grows, up to `max_capacity`.
     """
-    return Program(make_plan(graph, backend, capacity, max_capacity))
+    plan = make_plan(graph, backend, capacity, max_capacity)
+    check_interrupts(plan)
+    return Program(plan)
 
 
 class Program:
@@ -51,77 +56,55 @@ class Program:
         return {name: value.type for name, value in self._plan.graph.parameters.items()}
 
     async def run(
-        self, feeds: Mapping[str, Any] | None = None, *, parameters: Mapping[str, Any] | None = None
+        self, feeds: Mapping[str, Any] | None = None, **options: Unpack[StreamOptions]
     ) -> Outputs:
         """Run one whole stream, from an iterable or async iterable of tokens for each input."""
-        async with (
-            open_supervisor(self) as supervisor,
-            supervisor.open_stream(parameters=parameters) as stream,
-        ):
+        async with open_supervisor(self) as supervisor, supervisor.open_stream(**options) as stream:
             return await stream._run(feeds)
 
     def run_static(
-        self, feeds: Mapping[str, Any] | None = None, *, parameters: Mapping[str, Any] | None = None
+        self, feeds: Mapping[str, Any] | None = None, **options: Unpack[StreamOptions]
     ) -> Outputs:
         """Run one whole stream under the static scheduler, from an iterable for each input."""
-        with self.open_static_stream(parameters=parameters) as stream:
+        with self.open_static_stream(**options) as stream:
             return stream._run(feeds)
 
-    def open_static_stream(self, *, parameters: Mapping[str, Any] | None = None) -> StaticStream:
+    def open_static_stream(self, **options: Unpack[StreamOptions]) -> StaticStream:
         """A stream whose `step` and `finish` are synchronous."""
-        return StaticStream(self._plan, parameters)
+        return StaticStream(self._plan, _interpret(options))
 
     def __repr__(self) -> str:
         return f"<Program of {self._plan.graph!r}, {self.backend}>"
 
 
-class Supervisor:
-    """Runs any number of one program's streams. It comes from `open_supervisor`."""
+def open_supervisor(
+    program: Program, *, max_streams: int | None = None, grace: float = 5.0, threads: int = 1
+) -> AbstractAsyncContextManager[Supervisor]:
+    """Start a supervisor under trio. A service needs one for each program.
 
-    def __init__(self, plan: Plan, dispatcher: Dispatcher) -> None:
-        self._plan = plan
-        self._dispatcher = dispatcher
-        self._streams: dict[Stream, None] = {}
-        self._closed = False
-
-    @contextlib.asynccontextmanager
-    async def open_stream(
-        self, *, parameters: Mapping[str, Any] | None = None
-    ) -> AsyncIterator[Stream]:
-        """A stream with state of its own. Leaving the block drops whatever it has not finished."""
-        if self._closed:
-            raise UsageError(
-                "cannot open a stream: the supervisor is closed; "
-                "open streams inside its `async with` block"
-            )
-        stream = Stream(self._plan, self._dispatcher, parameters)
-        self._streams[stream] = None
-        cleanly = False
-        try:
-            yield stream
-            cleanly = True
-        finally:
-            del self._streams[stream]
-            stream._close(cleanly=cleanly)
-
-    def _close(self) -> None:
-        self._closed = True
-        for stream in self._streams:
-            stream._close(cleanly=False)
+    It refuses streams beyond `max_streams`. Leaving its block gives the open ones `grace` seconds
+    to end, and then closes them. With more `threads`, they share the lanes of each native call.
+    """
+    if not trio.lowlevel.in_trio_task():
+        raise UsageError(
+            "this is the trio API, and no trio task is running; under asyncio, use "
+            "dataflow.aio.open_supervisor(program) or await dataflow.aio.run(program, feeds)"
+        )
+    return supervise_on(TrioLoop(), program, Limits(max_streams, grace, threads))
 
 
-@contextlib.asynccontextmanager
-async def open_supervisor(program: Program) -> AsyncIterator[Supervisor]:
-    """Start a supervisor under trio. A service needs one for each program."""
+def supervise_on(
+    loop: Loop, program: Program, limits: Limits
+) -> AbstractAsyncContextManager[Supervisor]:
     if not isinstance(program, Program):
         raise UsageError(
             f"open_supervisor takes a program, got {type(program).__name__}; pass df.compile(graph)"
         )
-    dispatcher = Dispatcher(TrioLoop())
-    supervisor = Supervisor(program._plan, dispatcher)
-    async with dispatcher.loop.open_tasks() as spawn:
-        spawn(dispatcher.serve)
-        try:
-            yield supervisor
-        finally:
-            supervisor._close()
+    return supervise(program._plan, loop, limits, _interpret)
+
+
+def _interpret(options: StreamOptions) -> Options:
+    for name in options.keys() - StreamOptions.__optional_keys__:
+        known = sorted(StreamOptions.__optional_keys__)
+        raise UsageError(f"a stream has no option {name!r}; {choices(name, known)}")
+    return Options(options.get("parameters"), options.get("context"), options.get("restore"))

@@ -19,7 +19,7 @@ class Analysis:
                 self._readers.setdefault(value, []).append(unit)
         self._read = {*graph.outputs.values(), *(v for unit in units for v in unit.inputs)}
         inputs = list(graph.inputs.values())
-        self.driven = self._downstream(inputs)
+        self.driven = self._downstream(inputs, surely=True)
         """Values that end when the graph's inputs do."""
         self.from_input = self._downstream(inputs, cross_previous=False)
         """Values whose unconsumed tokens are leftovers."""
@@ -27,11 +27,13 @@ class Analysis:
         """Units that depend only on `previous` and producers, and only serve to be joined."""
 
     def is_driven(self, unit: Unit) -> bool:
-        return any(value in self.driven for value in unit.pacing)
+        return (all if unit.rates.merging and unit.pacing else any)(
+            value in self.driven for value in unit.pacing
+        )
 
     def check_ends(self) -> None:
         finite = [value for unit in self._units if unit.rates.finite for value in unit.outputs]
-        ending = self.driven | self._downstream(finite)
+        ending = self._downstream([*self._graph.inputs.values(), *finite])
         for name, value in self._graph.outputs.items():
             if value not in ending:
                 raise _endless(f"output {name!r}, from {value.node},")
@@ -42,11 +44,16 @@ class Analysis:
     def _is_sink(self, unit: Unit) -> bool:
         return not any(value in self._read for value in unit.outputs)
 
-    def _downstream(self, starts: Iterable[Value], *, cross_previous: bool = True) -> set[Value]:
+    def _downstream(
+        self, starts: Iterable[Value], *, cross_previous: bool = True, surely: bool = False
+    ) -> set[Value]:
+        """With `surely`, a merge counts only if all its inputs do."""
         frontier = list(starts)
         reached = set(frontier)
         while frontier:
             for unit in self._readers.get(frontier.pop(), ()):
+                if surely and unit.rates.merging and not reached.issuperset(unit.pacing):
+                    continue
                 for value in unit.outputs:
                     if value not in reached and (cross_previous or not value.is_delayed):
                         reached.add(value)

@@ -11,6 +11,7 @@ from dataflow.actors.wiring import Environment
 from dataflow.compiler.lower import can_hold, can_lower, lower_region
 from dataflow.compiler.regions import find_regions
 from dataflow.compiler.units import Unit, node_unit
+from dataflow.errors import NaNWarning
 from dataflow.flow.memory import FED, INITIAL, MEMORIZE
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Rates
@@ -75,19 +76,24 @@ class _Region:
         inputs = [*self.inputs, *self.parameters]
         rates = Rates((1,) * len(inputs), (1,) * len(self.outputs))
         name = (self.outputs[0].node if self.outputs else self.nodes[-1]).path
-        return Unit(name, self.nodes, inputs, self.outputs, rates, lambda env: _Lane(self, env))
+        return Unit(
+            name,
+            self.nodes,
+            inputs,
+            self.outputs,
+            rates,
+            lambda env: _Lane(self, env),
+            kernel=self.kernel,
+        )
 
     def execute(self, claims: Sequence[Claim]) -> None:
         behaviors: list[Any] = [claim.behavior for claim in claims]
+        kernel, alarms = self.kernel, self.kernel.alarms
         try:
-            tokens = [
-                behavior.take_parameters(claim.tokens) if self.parameters else claim.tokens
-                for behavior, claim in zip(behaviors, claims, strict=True)
-            ]
-            if len(claims) == 1 and claims[0].count == 1:
-                results = [self.kernel.run_one(behaviors[0].lane, tokens[0])]
-            else:
-                results = self.kernel.run([behavior.lane for behavior in behaviors], tokens)
+            tokens = [claim.tokens for claim in claims]
+            if self.parameters:
+                tokens = list(map(_Lane.take_parameters, behaviors, tokens))
+            results = kernel.run([behavior.lane for behavior in behaviors], tokens)
         except Exception as error:
             if len(claims) == 1:
                 claims[0].error = error
@@ -99,15 +105,21 @@ class _Region:
         for claim, outputs in zip(claims, results, strict=True):
             claim.outputs = outputs
             claim.taken = claim.fired = claim.count
+        if kernel.can_fault or kernel.alarms != alarms:
+            for behavior, claim in zip(behaviors, claims, strict=True):
+                behavior.inspect(claim)
 
 
 class _Lane(Behavior):
     """One stream's part in a region."""
 
+    regular = True
+
     def __init__(self, region: _Region, environment: Environment) -> None:
         self.batcher = self._region = region
         self.needs = (1,) * (len(region.inputs) + len(region.parameters))
         self.lane = Lane(region.kernel)
+        self._warn, self._warned = environment.warn, False
         self._parameters: list[Any] = [None] * len(region.parameters)
         for number, memory in enumerate(region.memories):
             initial = environment.token(memory.inputs[INITIAL])
@@ -121,7 +133,40 @@ class _Lane(Behavior):
         return count
 
     def execute(self, claim: Claim) -> None:
-        self._region.execute([claim])
+        if claim.count > 1:
+            self._region.execute([claim])
+            return
+        kernel = self._region.kernel
+        alarms, tokens = kernel.alarms, claim.tokens
+        if self._parameters:
+            tokens = self.take_parameters(tokens)
+        claim.outputs = kernel.run_one(self.lane, tokens)
+        claim.taken = claim.fired = 1
+        if kernel.can_fault or kernel.alarms != alarms:
+            self.inspect(claim)
+
+    def inspect(self, claim: Claim) -> None:
+        """Look for what the machine code can only leave a mark of."""
+        if self.lane.first_nan is not None and not self._warned:
+            self._warned = True
+            self._warn(NaNWarning.at(self._region.memories[self.lane.first_nan].path))
+        if (fault := self.lane.fault) is not None:
+            claim.taken = claim.fired = len(claim.outputs[0]) if claim.outputs else 0
+            claim.error, claim.culprit = IndexError(fault.message), fault.path
+
+    def export_state(self) -> dict[str, Any]:
+        memories = enumerate(self._region.memories)
+        return {memory.path: {"held": self.lane.get_state(number)} for number, memory in memories}
+
+    def load_state(self, states: dict[str, Any]) -> None:
+        for number, memory in enumerate(self._region.memories):
+            if held := states.get(memory.path, {}).get("held"):
+                if len(held) != memory.attributes["delay"]:
+                    raise ValueError(
+                        f"expected {memory.attributes['delay']} tokens, got {len(held)}"
+                    )
+                self.lane.set_state(number, held)
+                self._warned = self.lane.first_nan is not None
 
     def take_parameters(self, tokens: list[list[Any]]) -> list[list[Any]]:
         """Write the parameters that have changed, and return the other inputs' tokens."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import attrs
-
 from dataflow.actors.rates import Edge, Schedule, solve
 from dataflow.actors.wiring import ActorSpec, ChannelSpec, Wiring
 from dataflow.compiler.analysis import Analysis
 from dataflow.compiler.units import Unit
+from dataflow.flow.steering import BUFFER
 from dataflow.graph.graph import Graph
+from dataflow.graph.node import nested_nodes
 from dataflow.graph.value import Value
 
 
@@ -26,6 +26,7 @@ class Layout:
             for number, unit in enumerate(units)
             for port, value in enumerate(unit.outputs)
         }
+        self._readers: dict[Unit, dict[Value, list[str]]] = {}
         self._edges = self._find_edges()
         names = [unit.name for unit in units] + [value.path for value in graph.inputs.values()]
         self.schedule: Schedule = solve(names, list(self._edges.values()))
@@ -36,21 +37,21 @@ class Layout:
         channels: list[ChannelSpec] = []
         carrying: dict[Value, list[int]] = {}
 
-        def connect(value: Value, spec: ChannelSpec) -> int:
-            carrying.setdefault(value, []).append(len(channels))
+        def connect(spec: ChannelSpec) -> int:
+            carrying.setdefault(spec.value, []).append(len(channels))
             channels.append(spec)
             return len(channels) - 1
 
         inputs = [
             tuple(
-                connect(value, self._into(unit, port, max(capacity, min(bound, max_capacity))))
-                for port, value in enumerate(unit.inputs)
+                connect(self._into(unit, port, max(capacity, min(bound, max_capacity))))
+                for port in range(0 if _is_buffer(unit) else len(unit.inputs))
                 for bound in [bounds.get((number, port)) or 0]
             )
             for number, unit in enumerate(self._units)
         ]
         outputs = {
-            name: connect(value, self._channel(value, f"output:{name}", capacity))
+            name: connect(self._channel(value, f"output:{name}", (f"output:{name}",), capacity))
             for name, value in self._graph.outputs.items()
         }
         actors = [self._actor(number, inputs[number], carrying) for number in self._order()]
@@ -58,7 +59,8 @@ class Layout:
         return Wiring(tuple(actors), tuple(channels), inlets, outputs, max_capacity)
 
     def _order(self) -> list[int]:
-        return [number for number in self.schedule.order if number < len(self._units)]
+        order = (number for number in self.schedule.order if number < len(self._units))
+        return [number for number in order if not _is_buffer(self._units[number])]
 
     def _find_edges(self) -> dict[tuple[int, int], Edge]:
         first = len(self._units)
@@ -82,19 +84,49 @@ class Layout:
         return self._units[number].rates.initial.get(port, 0)
 
     def _into(self, unit: Unit, port: int, capacity: int) -> ChannelSpec:
-        capacity = max(capacity, unit.rates.consume[port] or 0)
-        target = unit.name if len(unit.inputs) == 1 else f"{unit.name}[{port}]"
-        spec = self._channel(unit.inputs[port], target, capacity)
-        return attrs.evolve(spec, may_discard=True) if port in unit.rates.sampled else spec
+        value, edges = unit.inputs[port], self._region_edges(unit)
+        return self._channel(
+            value,
+            unit.name if len(unit.inputs) == 1 else f"{unit.name}[{port}]",
+            tuple(edges[value]) if edges else (f"{unit.name}[{port}]",),
+            capacity,
+            least=unit.rates.consume[port] or 0,
+            sampled=port in unit.rates.sampled,
+        )
 
-    def _channel(self, value: Value, target: str, capacity: int) -> ChannelSpec:
+    def _region_edges(self, unit: Unit) -> dict[Value, list[str]]:
+        if unit.node is None and unit not in self._readers:
+            readers = self._readers[unit] = {}
+            for node in unit.nodes:
+                for port, value in enumerate(node.inputs):
+                    readers.setdefault(value, []).append(f"{node.path}[{port}]")
+        return self._readers.get(unit, {})
+
+    def _channel(
+        self,
+        value: Value,
+        target: str,
+        edges: tuple[str, ...],
+        capacity: int,
+        *,
+        least: int = 0,
+        sampled: bool = False,
+    ) -> ChannelSpec:
+        if value.node.operator is BUFFER:
+            capacity = value.node.attributes["capacity"]
+        while value.node.operator is BUFFER:
+            (value,) = value.node.inputs
         initial = self._initial_tokens(value)
         return ChannelSpec(
             name=f"{value.path} -> {target}",
-            capacity=capacity + initial,
+            capacity=max(capacity, least) + initial,
             from_input=value in self._analysis.from_input,
             driven=value in self._analysis.driven,
+            may_discard=sampled,
+            counted=not (sampled or value.node.is_producer),
             reserve=initial,
+            value=value,
+            edges=edges,
             producer=value if value.node.is_producer else None,
         )
 
@@ -111,4 +143,12 @@ class Layout:
             driven=self._analysis.is_driven(unit),
             lazy=unit in self._analysis.lazy,
             may_starve=number in self.schedule.may_starve,
+            is_source=not unit.pacing and unit.nodes[0].operator.runs_user_code,
+            nodes=tuple(node.path for node in nested_nodes(unit.nodes)),
+            values=tuple(unit.outputs),
         )
+
+
+def _is_buffer(unit: Unit) -> bool:
+    """It only sets the capacity of the channels that it stands in, and gets no actor."""
+    return unit.nodes[0].operator is BUFFER

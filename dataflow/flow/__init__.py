@@ -2,7 +2,34 @@
 
 from dataflow.flow.cells import gru, lstm, rnn
 from dataflow.flow.control import case, cond, scan, while_loop
+from dataflow.flow.gathering import collect, window
 from dataflow.flow.memory import memorize
 from dataflow.flow.regroup import pop, stack
+from dataflow.flow.steering import buffer, drop, keep, repeat, route, select, take
+from dataflow.flow.timing import drop_oldest, interrupt, latest, merge
 
-__all__ = ["case", "cond", "gru", "lstm", "memorize", "pop", "rnn", "scan", "stack", "while_loop"]
+__all__ = [
+    "buffer",
+    "case",
+    "collect",
+    "cond",
+    "drop",
+    "drop_oldest",
+    "gru",
+    "interrupt",
+    "keep",
+    "latest",
+    "lstm",
+    "memorize",
+    "merge",
+    "pop",
+    "repeat",
+    "rnn",
+    "route",
+    "scan",
+    "select",
+    "stack",
+    "take",
+    "while_loop",
+    "window",
+]

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from dataflow.actors.behavior import Behavior, Claim
+import numpy as np
+
+from dataflow import ops
+from dataflow.actors.actor import Actor
+from dataflow.actors.behavior import Behavior, Claim, Mapping
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
-from dataflow.errors import GraphError
+from dataflow.errors import GraphError, NaNWarning
+from dataflow.flow.steering import check_single
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Node, unite
 from dataflow.graph.operator import Operator, Rates, as_value
@@ -42,29 +47,114 @@ def _rates(node: Node) -> Rates:
 class _Memory(Behavior):
     """The state lives as tokens on `previous`. Putting the first ones there is not a firing."""
 
+    regular = starting = True
+
     def __init__(self, node: Node, environment: Environment) -> None:
+        self._node, self._environment = node, environment
         self._type: TokenType = node.attributes["type"]
         self._delay: int = node.attributes["delay"]
         steps = node.attributes["steps"]
         self._steps_left: int = sys.maxsize if steps is None else steps
         self._checks = [value.type != self._type for value in node.inputs]
+        self._watches_nan = self._is_float = self._type.is_array and self._type.dtype.kind == "f"
+        self._first: list[Any] = []
+        self._held: list[Any] = []
+        self._owed: list[Any] = []
+        """Loaded tokens that take the place of those still on their way round the loop."""
         self.needs = _BEFORE_START
 
+    def attach(self, actor: Actor) -> None:
+        self._actor = actor
+
     def ready(self, inputs: Sequence[Channel]) -> int:
-        return min(super().ready(inputs), 1 if self.needs is _BEFORE_START else self._steps_left)
+        return min(super().ready(inputs), 1 if self.starting else self._steps_left)
 
     def execute(self, claim: Claim) -> None:
-        if self.needs is _BEFORE_START:
-            claim.outputs = (), [self._checked(INITIAL, claim.tokens[INITIAL][0])] * self._delay
-            claim.taken, claim.released, self.needs = 1, (INITIAL,), _AFTER_START
+        if self.starting:
+            self._first = [self._checked(INITIAL, claim.tokens[INITIAL][0])]
+            self._held = self._first * self._delay
+            claim.outputs = (), self._held
+            claim.taken, claim.released = 1, (INITIAL,)
+            self.needs, self.starting = _AFTER_START, False
         else:
             fed: list[Any] = []
-            claim.outputs = fed, fed
-            for token in claim.tokens[FED]:
-                fed.append(self._checked(FED, token))
+            try:
+                for token in claim.tokens[FED]:
+                    fed.append(self._checked(FED, token))
+            finally:
                 claim.taken = claim.fired = len(fed)
-            self._steps_left -= len(fed)
+                claim.outputs = fed, self._remember(fed)
         self.done = not self._steps_left
+
+    def export_state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"held": self._held}
+        if self._owed:
+            state["owed"] = self._owed
+        if not self._node.inputs[INITIAL].node.is_producer:
+            state["first"] = self._first
+        if self._node.attributes["steps"] is not None:
+            state["steps_left"] = self._steps_left
+        return {self._node.path: state}
+
+    def load_state(self, states: dict[str, Any]) -> None:
+        state = states[self._node.path]
+        held, self._owed, self._first = (
+            [conform("this Memorize", self._type, token) for token in tokens]
+            for tokens in (state["held"], state.get("owed", ()), state.get("first", self._first))
+        )
+        self._steps_left = state.get("steps_left", self._steps_left)
+        if not held:
+            return
+        if len(held) != self._delay:
+            raise ValueError(f"expected {self._delay} tokens, got {len(held)}")
+        self._watches_nan = self._is_float
+        self._held, channels = held, self._actor.outputs[PREVIOUS]
+        if self.starting:
+            self.needs, self.starting = _AFTER_START, False
+            self._actor.inputs[INITIAL].abandon()
+            for channel in channels:
+                channel.put(held)
+            return
+        # A round that has read its token goes on with it, and what it feeds back is replaced.
+        unread = min([self._delay, *(len(c.tokens) for c in channels if self._leads_back(c))])
+        self._owed = held[unread:]
+        for channel in channels:
+            count = min(unread, len(channel.tokens))
+            channel.tokens[len(channel.tokens) - count :] = held[unread - count : unread]
+
+    def reset(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
+        if not self.starting:
+            start = self._node.inputs[INITIAL]
+            first = [self._environment.token(start)] if start.node.is_producer else self._first
+            state = fresh().export_state()[self._node.path]
+            self.load_state(
+                {self._node.path: state | {"held": first * self._delay, "first": first}}
+            )
+
+    def interrupt(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
+        for channel in () if self.starting else self._actor.outputs[PREVIOUS]:
+            channel.put(self._held)
+        self.reset(paths, fresh)
+
+    def _remember(self, fed: list[Any]) -> list[Any]:
+        """What `previous` gets for these fed tokens."""
+        self._steps_left -= len(fed)
+        if self._watches_nan and any(np.isnan(token).any() for token in fed):
+            self._watches_nan = False
+            self._environment.warn(NaNWarning.at(self._node.path))
+        replaced, self._owed = self._owed[: len(fed)], self._owed[len(fed) :]
+        previous = replaced + fed[len(replaced) :]
+        self._held = (self._held + previous)[-self._delay :]
+        return previous
+
+    def _leads_back(self, channel: Channel) -> bool:
+        seen, frontier = set(), [channel]
+        while frontier:
+            consumer = frontier.pop().consumer
+            if isinstance(consumer, Actor) and not consumer.finished and consumer not in seen:
+                seen.add(consumer)
+                frontier += consumer.outgoing
+        return self._actor in seen
 
     def _checked(self, port: int, token: Any) -> Any:
         return conform("this Memorize", self._type, token) if self._checks[port] else token
@@ -83,16 +173,58 @@ MEMORIZE = register(
 )
 
 
+class _Restarting(Mapping):
+    """Follows a Memorize's `previous`, whose first token is the initial one."""
+
+    def __init__(self, node: Node, environment: Environment) -> None:
+        super().__init__(self._choose, 2, 1)
+        self._path, self._delay = node.path, node.attributes["delay"]
+        self._state: dict[str, Any] = {"first": [], "owed": 0}
+
+    def _choose(self, previous: Any, reset: Any) -> Any:
+        first = self._state["first"] or [previous]
+        owed = self._delay if reset else self._state["owed"]
+        self._state = {"first": first, "owed": max(0, owed - 1)}
+        return first[0] if owed else previous
+
+    def export_state(self) -> dict[str, Any]:
+        return {self._path: self._state}
+
+    def load_state(self, states: dict[str, Any]) -> None:
+        self._state = states[self._path]
+
+
+RESTART = register(
+    Operator("restart", ("previous", "reset"), lambda x, reset, delay: x, behavior=_Restarting)
+)
+
+
+def _with_reset(node: Node, reset: Value) -> Value:
+    initial, previous, delay = (
+        node.inputs[INITIAL],
+        node.outputs[PREVIOUS],
+        node.attributes["delay"],
+    )
+    try:
+        check_single("reset=", reset.type)
+    except GraphError as error:
+        raise GraphError(f"{node}: {error}") from None
+    fixed = previous.type.is_fixed and reset.type.is_fixed
+    if fixed and delay == 1 and initial.node.is_producer:  # array maths, so the loop can be fused
+        return ops.where(reset.reshape(()), initial, previous)
+    return RESTART(previous, reset, delay=delay)
+
+
 class Memorize:
     """A loop under construction: read `previous`, then `feed` the next value, once."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Node, previous: Value) -> None:
+        self._node, self._previous = node, previous
 
     @property
     def previous(self) -> Value:
         """The initial token h0, and then every fed token: h0..hN."""
-        return self._node.outputs[PREVIOUS]
+        return self._previous
 
     def feed(self, value: Any) -> Value:
         """Close the loop with the tokens h1..hN, and return the port that carries them."""
@@ -116,12 +248,14 @@ def memorize(
     steps: int | None = None,
     delay: int = 1,
     shape: Iterable[int | None] | None = None,
+    reset: Any = None,
     name: str | None = None,
 ) -> Memorize:
     """Hold a state that starts as `initial`: an array, any object, or a value's first token.
 
     With `steps=n` both ports stop after the nth fed token. `delay=k` starts `previous` with k
     copies of the initial token. The state has the type of `initial`, unless `shape` loosens it.
+    `reset` has a bool for each step, and a true one makes that step start from `initial`.
     """
     start = as_value(initial)
     attributes = {
@@ -129,4 +263,6 @@ def memorize(
         "delay": declare_count("memorize: delay=", delay),
         "type": start.type if shape is None else declare_type("memorize", shape, start.dtype),
     }
-    return Memorize(MEMORIZE.apply([start], attributes, name))
+    node = MEMORIZE.apply([start], attributes, name)
+    previous = node.outputs[PREVIOUS] if reset is None else _with_reset(node, as_value(reset))
+    return Memorize(node, previous)

@@ -1,48 +1,166 @@
-"""`@df.operator`: a Python function as a node."""
+"""`@df.operator`: a Python function, generator or class as a node."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from dataflow.actors.behavior import Behavior, Mapping
-from dataflow.actors.wiring import Environment
+import numpy as np
+
+from dataflow.actors.policy import Policy
+from dataflow.errors import GraphError
+from dataflow.flow.definition import Definition, PythonOperator, without_context
 from dataflow.graph.meta import bind_ports
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator
-from dataflow.graph.tokens import conform
-from dataflow.graph.types import ANY, declare_type
+from dataflow.graph.names import user_line
+from dataflow.graph.operator import constant
+from dataflow.graph.types import ANY, TokenType, declare_count, declare_type
 from dataflow.graph.value import Value
 
 
 def operator(
-    function: Callable[..., Any] | None = None,
+    code: Callable[..., Any] | None = None,
     /,
     *,
+    outputs: Sequence[str] | Mapping[str, Mapping[str, Any] | None] = ("output",),
     shape: Iterable[int | None] | None = None,
     dtype: Any = None,
+    state: Sequence[str] | None = None,
+    pure: bool | None = None,
+    streaming: bool = False,
+    blocking: bool = False,
+    threads: int = 16,
+    concurrency: int = 1,
+    timeout: float | None = None,
+    retries: int = 0,
+    backoff: float = 0.1,
+    fallback: Callable[..., Any] | None = None,
+    restarts: int = 0,
 ) -> Any:
-    """Make a function of tokens usable as a node. `shape` and `dtype` declare what it returns."""
-    if function is None:
-        return functools.partial(operator, shape=shape, dtype=dtype)
-    title = function.__name__.strip("<>")
-    signature = inspect.signature(function)
-    declared = ANY
-    if shape is not None or dtype is not None:
-        declared = declare_type(title, shape, "float32" if dtype is None else dtype)
+    """Make a function, generator, `async def`, async generator or class usable as a node.
 
-    def behavior(node: Node, environment: Environment) -> Behavior:
-        return Mapping(
-            lambda *tokens: conform("its output", declared, function(*tokens)), len(node.inputs), 1
+    Its parameters are its ports, but for `context`, which gets the stream's. A class is made once
+    for each stream, fires through `__call__`, and may have `open`, `flush` and `close`.
+
+    `outputs` names the ports, and may map each to `{"shape": ..., "dtype": ...}`; `shape` and
+    `dtype` declare a lone one. With none, the node is a sink. `state` names the attributes that
+    hold a class's state. With `streaming`, an async generator gets its inputs as async iterators.
+
+    `blocking` runs it in one of its own `threads`, and `concurrency` overlaps its firings. A firing
+    that fails or exceeds `timeout` seconds gets `retries`, after `backoff` seconds that double each
+    time. Then it gives `fallback(error, *inputs)`, and the node is remade up to `restarts` times.
+    """
+
+    def decorate(code: Callable[..., Any]) -> Any:
+        if not callable(code):
+            raise GraphError(
+                f"df.operator ({user_line()}) takes a function or a class, got {code!r}; "
+                "give its options by keyword"
+            )
+        title = getattr(code, "__name__", type(code).__name__).strip("<>")
+        where = f"operator {title!r} ({user_line()})"
+        policy = Policy(
+            blocking=blocking,
+            threads=declare_count(f"{where}: threads=", threads),
+            concurrency=declare_count(f"{where}: concurrency=", concurrency),
+            timeout=None if timeout is None else _seconds(f"{where}: timeout=", timeout, 1e-9),
+            retries=declare_count(f"{where}: retries=", retries, least=0),
+            backoff=_seconds(f"{where}: backoff=", backoff, 0),
+            fallback=fallback,
+            restarts=declare_count(f"{where}: restarts=", restarts, least=0),
+        )
+        types = _output_types(where, outputs, shape, dtype)
+        names = None if state is None else _names(f"{where}: state=", state)
+        definition = Definition(title, code, types, policy, names, pure, streaming)
+        definition.check(where)
+        return _configurable(definition) if inspect.isclass(code) else _callable(definition)
+
+    return decorate if code is None else decorate(code)
+
+
+def _configurable(definition: Definition) -> Callable[..., Any]:
+    signature = without_context(definition.code)
+
+    @functools.wraps(definition.code, updated=())
+    def configure(*args: Any, **kwargs: Any) -> Any:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            problem = str(error)
+        else:
+            if not any(isinstance(each, Value) for each in (*args, *kwargs.values())):
+                return _callable(definition.configured(args, kwargs))
+            problem = "it got a value of the graph"
+        raise GraphError(
+            f"{definition.title} ({user_line()}): {problem}; a class takes its settings first "
+            f"and then its inputs, as in {definition.title}{signature}(x)"
         )
 
-    ports = tuple(signature.parameters)
-    record = Operator(title, ports, lambda *_: declared, behavior=behavior, runs_user_code=True)
+    return configure
 
-    @functools.wraps(function)
-    def call(*args: Any, name: str | None = None, **kwargs: Any) -> Value:
-        return record(*bind_ports(title, signature, args, kwargs).args, name=name)
 
+def _callable(definition: Definition) -> Callable[..., Any]:
+    signature = definition.ports
+    record = PythonOperator(
+        definition.title,
+        tuple(signature.parameters),
+        lambda *_, **__: tuple(definition.outputs.values()),
+        outputs=tuple(definition.outputs),
+        behavior=definition.behavior,
+        rates=definition.rates,
+        runs_user_code=True,
+        pure=definition.is_pure(as_source=False),
+        definition=definition,
+    )
+
+    @functools.wraps(definition.code, updated=())
+    def call(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
+        bound = bind_ports(definition.title, signature, args, kwargs)
+        operands = [*map(_operand, bound.args), *map(_operand, bound.kwargs.values())]
+        attributes = {"keywords": tuple(bound.kwargs)} if bound.kwargs else {}
+        values = record.apply(operands, attributes, name).outputs
+        return values[0] if len(values) == 1 else values or None
+
+    call.operator = record  # type: ignore[attr-defined]
     return call
+
+
+def _operand(argument: Any) -> Any:
+    """Python's own values reach Python code as they are."""
+    return argument if isinstance(argument, Value | np.ndarray) else constant(argument, object)
+
+
+def _seconds(where: str, seconds: object, least: float) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= least:
+        raise GraphError(f"{where} must be a positive number of seconds, got {seconds!r}")
+    return seconds
+
+
+def _names(where: str, names: Iterable[str]) -> tuple[str, ...]:
+    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (0,)
+    if not all(isinstance(name, str) for name in listed) or len(set(listed)) < len(listed):
+        raise GraphError(f"{where} must be a tuple of distinct names such as ('a',), got {names!r}")
+    return tuple(map(str, listed))
+
+
+def _output_types(where: str, outputs: Any, shape: Any, dtype: Any) -> dict[str, TokenType]:
+    names = _names(f"{where}: outputs=", outputs)
+    declared = dict(outputs) if isinstance(outputs, Mapping) else dict.fromkeys(names)
+    if shape is not None or dtype is not None:
+        if len(names) != 1:
+            raise GraphError(
+                f"{where}: shape= and dtype= describe one output, and it has {len(names)}; "
+                "write outputs={'name': {'shape': ..., 'dtype': ...}, ...}"
+            )
+        declared[names[0]] = {"shape": shape, "dtype": dtype}
+    return {name: _declared(f"{where}, output {name!r}", each) for name, each in declared.items()}
+
+
+def _declared(where: str, declared: Any) -> TokenType:
+    if declared is None:
+        return ANY
+    if not isinstance(declared, Mapping) or not set(declared) <= {"shape", "dtype"}:
+        raise GraphError(f"{where}: expected {{'shape': ..., 'dtype': ...}}, got {declared!r}")
+    dtype = declared.get("dtype")
+    return declare_type(where, declared.get("shape"), "float32" if dtype is None else dtype)

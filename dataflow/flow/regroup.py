@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Claim, Expanding
-from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.graph.node import Node
@@ -32,10 +32,7 @@ def _pop_rates(node: Node) -> Rates:
 
 class _Pop(Expanding):
     def __init__(self, node: Node, environment: Environment) -> None:
-        self._once = node.inputs[0].node.is_producer
-
-    def ready(self, inputs: Sequence[Channel]) -> int:
-        return 1 if self._once else len(inputs[0].tokens)
+        self.once = node.inputs[0].node.is_producer
 
     def expand(self, token: Any) -> Iterator[Any]:
         if isinstance(token, np.ndarray) and token.dtype != object:
@@ -44,7 +41,6 @@ class _Pop(Expanding):
             rows = (seal(item) for item in tuple(token))
         else:
             raise TypeError(f"pop takes an array, list or tuple, got {type(token).__name__}")
-        self.done = self._once
         return rows
 
 
@@ -72,8 +68,22 @@ def stacked(tokens: Sequence[Any]) -> Any:
 
 
 class _Stack(Behavior):
+    """Its state is the tokens that wait on its input."""
+
+    regular = True
+
     def __init__(self, node: Node, environment: Environment) -> None:
         self.needs = (node.attributes["n"],)
+
+    def attach(self, actor: Actor) -> None:
+        (self._input,) = actor.inputs
+
+    def reset(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
+        tokens = self._input.tokens
+        partial = len(tokens) % self.needs[0]
+        del tokens[len(tokens) - partial :]
+        self._input.dropped += partial
+        self._input.consume(0)
 
     def execute(self, claim: Claim) -> None:
         (n,), (tokens,) = self.needs, claim.tokens

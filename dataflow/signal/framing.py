@@ -74,6 +74,14 @@ class _Frame(Expanding):
             window.setflags(write=False)
             self.give_at_end([window])
 
+    def export_state(self) -> dict[str, Any]:
+        return {self._window.node.path: {"samples": self._held}}
+
+    def load_state(self, states: dict[str, Any]) -> None:
+        samples = states[self._window.node.path]["samples"]
+        expected = TokenType((None, *self._window.shape[1:]), self._window.dtype)
+        self._held = conform("frame", expected, samples)
+
     def _zeros(self, length: int) -> Array:
         return np.zeros((length, *self._window.type.sizes[1:]), self._window.dtype)
 

@@ -4,20 +4,54 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
+import attrs
+
+from dataflow.actors import control
 from dataflow.actors.actor import Actor
+from dataflow.actors.behavior import Behavior
+from dataflow.actors.hosts import Host
 from dataflow.actors.network import Network
 from dataflow.actors.observer import Observer
 from dataflow.actors.ports import Inlet
-from dataflow.actors.wiring import Environment, Wiring
+from dataflow.actors.wiring import ActorSpec, Environment, Wiring
 from dataflow.compiler.plan import Plan
-from dataflow.errors import GraphError, InputError, LeftoverWarning, UsageError, choices
+from dataflow.errors import (
+    LOG,
+    GraphError,
+    InputError,
+    LeftoverWarning,
+    NaNWarning,
+    UsageError,
+    choices,
+)
 from dataflow.graph.names import frames_to_user
 from dataflow.graph.tokens import conform
+from dataflow.streams import parts, snapshot
 
 Outputs: TypeAlias = dict[str, list[Any]]
 Offer: TypeAlias = list[tuple[Inlet, Any]]
+
+
+@attrs.frozen
+class Options:
+    """How one stream differs from the others of its program."""
+
+    parameters: Mapping[str, Any] | None = None
+    context: Any = None
+    restore: bytes | None = None
+    watchers: Sequence[Callable[[StreamCore], Observer]] = ()
+    defaults: Mapping[str, Any] = {}
+    """Checked parameter values that stand in for the graph's own defaults."""
+
+
+class Scheduler(Protocol):
+    host: Host
+
+    def enqueue(self, actor: Actor) -> None: ...
+
+    def now(self) -> float: ...
 
 
 class StreamCore:
@@ -25,17 +59,42 @@ class StreamCore:
         self,
         plan: Plan,
         wiring: Wiring,
-        parameters: Mapping[str, Any] | None,
-        enqueue: Callable[[Actor], None],
+        scheduler: Scheduler,
         notify: Callable[[], None],
-        observers: Sequence[Observer] = (),
+        options: Options,
     ) -> None:
-        self.plan = plan
-        self.parameters = {**plan.defaults, **self._check_parameters(parameters or {})}
-        environment = Environment(plan.producers.constants, self._derive(self.parameters))
-        self.network = Network(wiring, environment, enqueue, notify, observers)
+        self.plan, self.options, self.now = plan, options, scheduler.now
+        self._snapshot = None if options.restore is None else snapshot.parse(options.restore)
+        stored = {} if self._snapshot is None else self._snapshot.parameters
+        self.chosen = check_parameters(
+            plan, {n: v for n, v in stored.items() if n in plan.defaults}
+        )
+        """The parameters that were set for this stream alone."""
+        self.chosen |= check_parameters(plan, options.parameters or {})
+        self.parameters = {**plan.defaults, **options.defaults, **self.chosen}
+        environment = Environment(
+            plan.producers.constants,
+            derive(plan, self.parameters),
+            options.context,
+            scheduler.host,
+            self._interrupt_from_graph,
+            self.warn,
+        )
+        self.network = Network(wiring, environment, scheduler.enqueue, notify, self._behavior)
         self.closed = False
-        self._concluded = False
+        self._concluded = self._warned_of_nan = False
+        self._warnings: list[Warning] = []
+        self._closing: list[Observer] = []
+        self._ports = {name: f"input {name!r}" for name in plan.inputs}
+
+    def start(self, *, strict: bool = True) -> None:
+        """Open the nodes. If this raises, the stream must still be closed."""
+        for watcher in self.options.watchers:
+            self.network.observers += (watcher(self),)
+        self.network.attach()
+        if self._snapshot is not None:
+            snapshot.restore(self.plan, self.network, self._snapshot, strict=strict)
+            self._snapshot = None
         self.network.start()
 
     @property
@@ -55,9 +114,9 @@ class StreamCore:
         """Private, checked copies of the tokens. A refusal changes nothing."""
         if type(feeds) is not dict:
             self.check_mapping(feeds, "token")
-        types = self.plan.inputs
+        types, ports = self.plan.inputs, self._ports
         return [
-            (self.inlet(name), conform(f"input {name!r}", types[name], token))
+            (self.inlet(name), conform(ports[name], types[name], token))
             for name, token in feeds.items()
         ]
 
@@ -112,12 +171,13 @@ class StreamCore:
     def collect(self) -> Outputs:
         """All waiting output of a stream at rest, or its failure."""
         network = self.network
-        if network.failure is not None or not network.open_inlets:
+        if self._warnings or network.failure is not None or not network.open_inlets:
             self.conclude()
         return {name: network.deliver(outlet) for name, outlet in network.outlets.items()}
 
     def conclude(self) -> None:
         """Raise the failure of a stream that is over, or warn once of its leftovers."""
+        self.give_warnings()
         if self.network.failure is not None:
             self.raise_failure()
         if self.network.is_over and not self._concluded:
@@ -132,31 +192,120 @@ class StreamCore:
             self._concluded = True
             failure.outputs = {name: network.deliver(o) for name, o in network.outlets.items()}
             failure.accepted = self.accepted
+            for observer in network.observers:
+                observer.on_failure()
         raise failure
-
-    @property
-    def has_unreported_failure(self) -> bool:
-        return self.network.failure is not None and not self._concluded
 
     def close(self) -> None:
         self.closed = True
+        observers, self.network.observers = self.network.observers, ()
+        for observer in observers:
+            observer.on_halt()
         self.network.halt()
+        self._closing += observers
 
-    def _check_parameters(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        declared = self.plan.graph.parameters
-        for name in given:
-            if name not in declared:
-                raise InputError(
-                    f"graph {self.plan.graph.name!r} has no parameter {name!r}; "
-                    + choices(name, declared)
-                )
-        return {n: conform(f"parameter {n!r}", declared[n].type, v) for n, v in given.items()}
+    def release(self) -> None:
+        """The last step, once the nodes have closed."""
+        while self._closing:
+            self._closing.pop().on_close()
 
-    def _derive(self, parameters: Mapping[str, Any]) -> dict[Any, Any]:
-        try:
-            return self.plan.producers.evaluate(parameters)
-        except GraphError as error:
-            raise InputError(f"these parameter values do not work: {error}") from error
+    def leave(self, *, cleanly: bool) -> None:
+        """Tell the owner, as it leaves its block, of whatever it has not heard."""
+        if cleanly:
+            self.give_warnings()
+            if self.network.failure is not None and not self._concluded:
+                self.raise_failure()
+
+    def warn(self, warning: Warning) -> None:
+        """Log it now. It is given in the owner's next call, as another task may have the turn."""
+        if any(earlier.args == warning.args for earlier in self._warnings) or (
+            isinstance(warning, NaNWarning) and self._warned_of_nan
+        ):
+            return
+        self._warned_of_nan |= isinstance(warning, NaNWarning)
+        LOG.warning("%s", warning)
+        self._warnings.append(warning)
+
+    def give_warnings(self) -> None:
+        while self._warnings:
+            warnings.warn(self._warnings.pop(0), stacklevel=frames_to_user())
+
+    def set(self, given: Mapping[str, Any], *, own: bool = True) -> None:
+        self.check_open("set a parameter")
+        checked = check_parameters(self.plan, given)
+        variables = derive(self.plan, self.parameters | checked)
+        known = self.parameters
+        if own:
+            self.chosen |= checked
+
+        def apply() -> None:
+            self._announce("set", checked, ())
+            is_current = self.parameters is known  # a node may have set others meanwhile
+            self.parameters = self.parameters | checked
+            control.supply(
+                self.network, variables if is_current else derive(self.plan, self.parameters)
+            )
+
+        self._control(apply, settle=True)
+
+    def reset(self, node: str | None, *, drained: bool | None = None) -> None:
+        self.check_open("reset")
+        paths = parts.named_paths(self.plan, node)
+
+        def apply() -> None:
+            actors = [a for a in self.network.actors if not paths.isdisjoint(a.spec.nodes)]
+            unpaired = (
+                node is None and control.is_drained(self.network) if drained is None else drained
+            )
+            self._announce("reset", [node, unpaired], actors)
+            self._warned_of_nan = False
+            control.reset(actors, paths, unpaired=unpaired)
+
+        self._control(apply, settle=True)
+
+    def interrupt(self, node: str) -> None:
+        self.check_open("interrupt")
+        paths = parts.interrupted_paths(self.plan, node)
+
+        def apply() -> None:
+            actors = [actor for actor in self.network.actors if actor.name in paths]
+            self._announce("interrupt", node, actors)
+            control.interrupt(actors, paths)
+
+        self._control(apply, settle=False)
+
+    def check_snapshot(self) -> None:
+        self.check_open("take a snapshot")
+        if self.network.failure is not None:
+            self.raise_failure()
+        snapshot.check_declared(self.network)
+
+    def snapshot(self) -> bytes:
+        self.check_snapshot()
+        return snapshot.take(self.plan, self.network, self.parameters)
+
+    def _behavior(self, spec: ActorSpec, environment: Environment) -> Behavior:
+        return spec.make(environment)
+
+    def _interrupt_from_graph(self, node: str) -> None:
+        self.interrupt(node)
+
+    def _control(self, apply: Callable[[], None], *, settle: bool) -> None:
+        network = self.network
+        if network.executing:
+            network.deferred.append(apply)
+            return
+        if settle:
+            self._settle()
+        apply()
+        network.review()
+
+    def _settle(self) -> None:
+        control.settle(self.network)
+
+    def _announce(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
+        for observer in self.network.observers:
+            observer.on_control(kind, argument, actors)
 
     def _leftover_warning(self, leftovers: Mapping[str, int]) -> LeftoverWarning:
         listed = ", ".join(f"{count} on {channel}" for channel, count in leftovers.items())
@@ -164,3 +313,22 @@ class StreamCore:
             f"a stream of graph {self.plan.graph.name!r} ended with leftover tokens: {listed}. "
             "Give joined inputs equal lengths, and each Stack a multiple of its size."
         )
+
+
+def check_parameters(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
+    declared = plan.graph.parameters
+    if not isinstance(given, Mapping):
+        raise InputError(f"expected parameters in a dict by name, got {type(given).__name__}")
+    for name in given:
+        if name not in declared:
+            raise InputError(
+                f"graph {plan.graph.name!r} has no parameter {name!r}; {choices(name, declared)}"
+            )
+    return {n: conform(f"parameter {n!r}", declared[n].type, v) for n, v in given.items()}
+
+
+def derive(plan: Plan, parameters: Mapping[str, Any]) -> dict[Any, Any]:
+    try:
+        return plan.producers.evaluate(parameters)
+    except GraphError as error:
+        raise InputError(f"these parameter values do not work: {error}") from error

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from dataflow.actors.ports import Inlet
 from dataflow.errors import InputError
 from dataflow.graph.tokens import conform
-from dataflow.streams.core import StreamCore
+from dataflow.streams.core import Outputs, StreamCore
 
+Deliver: TypeAlias = Callable[[Outputs], None]
 _MOST_AT_ONCE = 256
 
 
 class Feeder:
     """Reads the plain iterables. The async ones, in `awaited`, need a task each."""
 
-    def __init__(self, core: StreamCore, feeds: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, core: StreamCore, feeds: Mapping[str, Any] | None, deliver: Deliver | None
+    ) -> None:
+        """`deliver` takes the output as it comes, so that a long run needs bounded memory."""
+        self._deliver = deliver
         feeds = {} if feeds is None else feeds
         _check_feeds(core, feeds)
         self._core = core
@@ -37,6 +42,8 @@ class Feeder:
 
     def feed(self) -> None:
         network = self._core.network
+        if self._deliver is not None:
+            self._deliver({name: network.deliver(o) for name, o in network.outlets.items()})
         for inlet, tokens in self._open.items():
             if not inlet.closed:
                 self._fill(inlet, tokens)

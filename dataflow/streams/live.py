@@ -2,89 +2,88 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
 from typing import Any, Self
 
+import attrs
 import numpy as np
 
 from dataflow.actors.loop import Signal
+from dataflow.actors.ports import Outlet
 from dataflow.actors.supervisor import Dispatcher
+from dataflow.actors.threads import Threads
 from dataflow.compiler.plan import Plan
-from dataflow.errors import UsageError
-from dataflow.streams.core import Offer, Outputs, StreamCore
-from dataflow.streams.feeding import Feeder
+from dataflow.errors import LOG, StreamFailure, UsageError, choices
+from dataflow.streams.base import BaseStream
+from dataflow.streams.core import Offer, Options, Outputs, StreamCore
+from dataflow.streams.feeding import Deliver, Feeder
 
 _COPY_IN_THREAD_BYTES = 8 << 20
 
 
-class Stream:
+class Stream(BaseStream):
     """One stream, from `Supervisor.open_stream`.
 
     Use either `step` and `finish`, or `send` and `end` with `async for` in another task.
     """
 
-    def __init__(
-        self, plan: Plan, dispatcher: Dispatcher, parameters: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, plan: Plan, dispatcher: Dispatcher, options: Options) -> None:
         self._dispatcher = dispatcher
         self._loop = dispatcher.loop
         self._changed = Signal(self._loop)
-        self._core = StreamCore(
-            plan, plan.wiring, parameters, dispatcher.enqueue, self._changed.notify
-        )
+        self._core = StreamCore(plan, plan.wiring, dispatcher, self._changed.notify, options)
         self._network = self._core.network
         self._turns = deque(self._network.outlets.values())
+        """The outputs that iteration reads: all but those that `read` has taken."""
         self._stepped = self._iterated = False
-        dispatcher.kick()
-
-    @property
-    def accepted(self) -> dict[str, int]:
-        """How many tokens each input has taken, so that a cancelled caller knows what to resend."""
-        return self._core.accepted
-
-    @property
-    def leftovers(self) -> dict[str, int]:
-        """How many tokens that derive from input were discarded, by channel."""
-        return self._network.leftovers()
 
     async def step(self, feeds: Mapping[str, Any]) -> Outputs:
         """Send one token to each input named, and return all the output that follows.
 
         If cancelled, it has accepted all its tokens or none, and the next call gets the output.
         """
-        core, network = self._core, self._network
-        self._begin_collecting("step")
+        core, network, dispatcher = self._core, self._network, self._dispatcher
+        if core.closed or network.collecting or self._iterated:
+            self._check_collecting("step")
+        network.set_collecting(True)
         try:
             offer = await self._check(feeds) if _is_bulky(feeds) else core.check(feeds)
             self._stepped = True
             if network.failure is not None or not core.try_accept(offer):
                 await self._accept(offer)
-            # Streams that step in the same turn of the loop get their tokens in, and share a batch.
-            await self._loop.checkpoint()
+            if dispatcher.should_yield(self):
+                await self._loop.checkpoint()
+            else:
+                await self._loop.check_cancelled()
             if network.pending:
-                self._dispatcher.work(until_rest_of=network)
-            if network.pending or core.closed:
-                await self._until(lambda: not network.pending)
+                dispatcher.work(network)
+            if network.pending or network.working or core.closed:
+                await self._until(lambda: network.is_at_rest)
             return core.collect()
         finally:
-            self._end_collecting()
+            network.set_collecting(False)
+            dispatcher.kick()
 
     async def finish(self) -> Outputs:
         """End the inputs, wait for the stream's end, and return all undelivered output."""
-        self._begin_collecting("finish")
+        self._check_collecting("finish")
+        self._network.set_collecting(True)
         try:
             self._core.end()
             await self._loop.checkpoint()
             await self._until(self._is_over)
             return self._core.collect()
         finally:
-            self._end_collecting()
+            self._network.set_collecting(False)
+            self._dispatcher.kick()
 
     async def send(self, feeds: Mapping[str, Any]) -> None:
         """Send one token to each input named, waiting for room. If cancelled, it accepts none."""
         self._core.check_open("send")
+        self._core.give_warnings()
         offer = await self._check(feeds)
         await self._loop.checkpoint()
         await self._accept(offer)
@@ -97,37 +96,78 @@ class Stream:
         self._dispatcher.kick()
         await self._loop.checkpoint()
 
+    async def snapshot(self) -> bytes:
+        """The stream's state, for `restore=`, once the firings that have begun have ended."""
+        network = self._network
+        self._core.check_snapshot()
+        network.holding += 1
+        try:
+            await self._loop.checkpoint()
+            await self._until(lambda: network.is_at_rest)
+            return self._core.snapshot()
+        finally:
+            network.holding -= 1
+            for actor in network.actors:
+                if actor.behavior.asynchronous:
+                    actor.wake()
+            self._dispatcher.kick()
+
+    def read(self, output: str) -> AsyncIterator[Any]:
+        """The tokens of one output, for a task of its own. Iterating the stream then skips it."""
+        outlets = self._network.outlets
+        if output not in outlets:
+            raise UsageError(
+                f"graph {self._core.plan.graph.name!r} has no output {output!r}; "
+                + choices(output, outlets)
+            )
+        self._turns = deque(outlet for outlet in self._turns if outlet.name != output)
+        return _OutputReader(self, deque([outlets[output]]))
+
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[str, Any]:
         """The next output's name and token. Outputs that have tokens take turns."""
+        return await self._next(lambda: self._turns)
+
+    async def _next(self, turns: Callable[[], deque[Outlet]]) -> tuple[str, Any]:
         self._core.check_open("read")
-        if self._stepped or self._network.collecting:
+        if self._stepped:
             raise _mixed_use()
+        self._core.give_warnings()
         self._iterated = True
         await self._loop.checkpoint()
-        await self._until(self._can_read)
-        for _ in range(len(self._turns)):
-            outlet = self._turns[0]
-            self._turns.rotate(-1)
+        await self._until(lambda: self._can_read(turns()))
+        outlets = turns()
+        for _ in range(len(outlets)):
+            outlet = outlets[0]
+            outlets.rotate(-1)
             for token in self._network.deliver(outlet, 1):
                 self._dispatcher.kick()
                 return outlet.name, token
-        self._core.conclude()
+        if self._is_over():
+            self._core.conclude()
         raise StopAsyncIteration
 
-    def _can_read(self) -> bool:
-        channels = [outlet.channel for outlet in self._turns]
-        if self._is_over() or any(channel.tokens for channel in channels):
+    def _can_read(self, outlets: deque[Outlet]) -> bool:
+        network, channels = self._network, [outlet.channel for outlet in outlets]
+        if network.is_over or any(channel.tokens for channel in channels):
             return True
-        # The outputs may end before the inputs do.
-        return bool(channels and self._network.open_inlets) and all(c.closed for c in channels)
+        for channel in channels:
+            if channel.lazy and not channel.closed:
+                channel.want()
+        # These outputs may end before the inputs do, or before others that have their own readers.
+        is_early = network.open_inlets or len(channels) < len(network.outlets)
+        ended = bool(channels) and all(channel.closed for channel in channels)
+        return bool(is_early) and ended and network.failure is None
 
     def _is_over(self) -> bool:
         return self._network.is_over
 
-    def _begin_collecting(self, action: str) -> None:
+    def _touched(self) -> None:
+        self._dispatcher.kick()
+
+    def _check_collecting(self, action: str) -> None:
         self._core.check_open(action)
         if self._network.collecting:
             raise UsageError(
@@ -136,15 +176,10 @@ class Stream:
             )
         if self._iterated and action == "step":
             raise _mixed_use()
-        self._network.set_collecting(True)
-
-    def _end_collecting(self) -> None:
-        self._network.set_collecting(False)
-        self._dispatcher.kick()
 
     async def _check(self, feeds: Mapping[str, Any]) -> Offer:
         if _is_bulky(feeds):
-            return await self._loop.in_thread(functools.partial(self._core.check, feeds))
+            return await Threads(1).run(self._loop, functools.partial(self._core.check, feeds))
         return self._core.check(feeds)
 
     async def _accept(self, offer: Offer) -> None:
@@ -166,8 +201,10 @@ class Stream:
             await self._changed.wait()
         self._core.check_open("go on")
 
-    async def _run(self, feeds: Mapping[str, Any] | None) -> Outputs:
-        feeder = Feeder(self._core, feeds)
+    async def _run(
+        self, feeds: Mapping[str, Any] | None, deliver: Deliver | None = None
+    ) -> Outputs:
+        feeder = Feeder(self._core, feeds, deliver)
         self._network.set_collecting(True)
         async with self._loop.open_tasks() as spawn:
             for name, tokens in feeder.awaited.items():
@@ -180,22 +217,58 @@ class Stream:
         return self._core.collect()
 
     async def _send_all(self, name: str, tokens: AsyncIterable[Any]) -> None:
-        async for token in tokens:
-            offer = await self._check({name: token})
-            await self._loop.checkpoint()
-            if self._network.failure is not None:
-                return
-            await self._accept(offer)
-            self._dispatcher.kick()
-        await self.end(name)
+        with contextlib.suppress(StreamFailure):  # `_run` raises it
+            async for token in tokens:
+                await self.send({name: token})
+            await self.end(name)
 
-    def _close(self, *, cleanly: bool) -> None:
-        unreported = cleanly and self._core.has_unreported_failure
-        if cleanly and not unreported and self._network.failure is None:
-            self._core.conclude()
-        self._core.close()
-        if unreported:
-            self._core.raise_failure()
+    def _start(self) -> None:
+        self._core.start()
+        self._dispatcher.kick()
+
+    async def _close(self, grace: float | None) -> None:
+        """`grace` is None if the owner's block has raised."""
+        core, network = self._core, self._network
+        try:
+            if grace is not None and not (core.closed or network.open_inlets):
+                await self._let_sinks_end(grace)
+                if network.is_over and network.failure is None:
+                    core.conclude()
+        finally:
+            core.close()
+            try:
+                with self._loop.scope(shield=True) if network.tasks else contextlib.nullcontext():
+                    while network.tasks:
+                        await self._changed.wait()
+            finally:
+                core.release()
+        core.leave(cleanly=grace is not None)
+
+    async def _let_sinks_end(self, grace: float) -> None:
+        """What was sent before `end` must reach the sinks, though nobody reads an output."""
+        sinks = [a for a in self._network.actors if a.plain and not (a.outgoing or a.finished)]
+        if sinks:
+            self._network.set_collecting(True)
+            with self._loop.scope() as scope:
+                scope.set_timeout(grace)
+                while not all(sink.finished for sink in sinks):
+                    self._dispatcher.kick()
+                    await self._changed.wait()
+                return
+            LOG.warning("a stream was closed before its sinks had ended, after %g s", grace)
+
+
+@attrs.frozen
+class _OutputReader:
+    _stream: Stream
+    _turns: deque[Outlet]
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        _, token = await self._stream._next(lambda: self._turns)
+        return token
 
 
 def _is_bulky(feeds: Mapping[str, Any]) -> bool:

@@ -9,29 +9,23 @@ from typing import Any, Self
 from dataflow.actors.static import StaticScheduler
 from dataflow.compiler.plan import Plan
 from dataflow.errors import InputError
-from dataflow.streams.core import Outputs, StreamCore
-from dataflow.streams.feeding import Feeder
+from dataflow.streams.base import BaseStream
+from dataflow.streams.core import Options, Outputs, StreamCore
+from dataflow.streams.feeding import Deliver, Feeder
 
 
-class StaticStream:
+class StaticStream(BaseStream):
     """One stream, from `Program.open_static_stream`. Use it in a `with` block."""
 
-    def __init__(self, plan: Plan, parameters: Mapping[str, Any] | None) -> None:
-        self._scheduler = StaticScheduler()
-        self._core = StreamCore(
-            plan, plan.static_wiring, parameters, self._scheduler.enqueue, lambda: None
-        )
+    def __init__(self, plan: Plan, options: Options) -> None:
+        self._scheduler = StaticScheduler(plan.graph.loop)
+        self._core = StreamCore(plan, plan.static_wiring, self._scheduler, lambda: None, options)
+        try:
+            self._core.start()
+        except BaseException:
+            self._close(cleanly=False)
+            raise
         self._core.network.set_collecting(True)
-
-    @property
-    def accepted(self) -> dict[str, int]:
-        """How many tokens each input has taken."""
-        return self._core.accepted
-
-    @property
-    def leftovers(self) -> dict[str, int]:
-        """How many tokens that derive from input were discarded, by channel."""
-        return self._core.network.leftovers()
 
     def step(self, feeds: Mapping[str, Any]) -> Outputs:
         """Send one token to each input named, and return all the output that follows."""
@@ -39,20 +33,29 @@ class StaticStream:
         core.check_open("step")
         offer = core.check(feeds)
         while core.network.failure is None and not core.try_accept(offer):
-            self._scheduler.run()
+            self._work()
             core.withdraw(offer)
-        self._scheduler.run()
+        self._work()
         return core.collect()
 
     def finish(self) -> Outputs:
         """End the inputs, and return what is flushed."""
         self._core.check_open("finish")
         self._core.end()
-        self._scheduler.run()
+        self._work()
         return self._core.collect()
 
-    def _run(self, feeds: Mapping[str, Any] | None) -> Outputs:
-        feeder = Feeder(self._core, feeds)
+    def snapshot(self) -> bytes:
+        """The stream's state, for `restore=`."""
+        self._core.check_snapshot()
+        self._work()
+        return self._core.snapshot()
+
+    def _work(self) -> None:
+        self._scheduler.run(self._core.network)
+
+    def _run(self, feeds: Mapping[str, Any] | None, deliver: Deliver | None = None) -> Outputs:
+        feeder = Feeder(self._core, feeds, deliver)
         for name in feeder.awaited:
             raise InputError(
                 f"input {name!r}: run_static takes plain iterables, got an async one; "
@@ -60,8 +63,16 @@ class StaticStream:
             )
         while self._core.network.open_inlets:
             feeder.feed()
-            self._scheduler.run()
+            self._work()
         return self.finish()
+
+    def _close(self, *, cleanly: bool) -> None:
+        try:
+            self._core.close()
+            self._scheduler.close(self._core.network)
+        finally:
+            self._core.release()
+        self._core.leave(cleanly=cleanly)
 
     def __enter__(self) -> Self:
         return self
@@ -69,4 +80,5 @@ class StaticStream:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
-        self._core.close()
+        if not self._core.closed:
+            self._close(cleanly=kind is None)

@@ -1,0 +1,139 @@
+"""asyncio's form of the event loop interface."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Self
+
+from dataflow.actors.loop import Event, Scope, Spawn, Work
+
+RECANCEL_SECONDS = 1.0
+"""asyncio cancels one `await`. Cleanup gets this long before its own is cancelled in turn."""
+
+
+class _Scope:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._timer: asyncio.Handle | None = None
+        self._inside = self._cancelled = False
+        self._sent = 0
+
+    def __enter__(self) -> Self:
+        self._task = _current_task()
+        self._level, self._inside = self._task.cancelling(), True
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+        self._inside = False
+        self._replace_timer(None)
+        for _ in range(self._sent):
+            self._task.uncancel()
+        if not isinstance(error, asyncio.CancelledError) or self._task.cancelling() > self._level:
+            return False
+        if self._sent:
+            return True
+        raise RuntimeError("it awaited a task or future that something else cancelled") from error
+
+    def cancel(self) -> None:
+        if self._inside and not self._cancelled:
+            self._cancelled = True
+            # From a callback, so that the task is sure to be suspended within the scope.
+            self._replace_timer(self._loop.call_soon(self._deliver))
+
+    def set_timeout(self, seconds: float | None) -> None:
+        if not self._cancelled:
+            timer = None if seconds is None else self._loop.call_later(seconds, self._deliver)
+            self._replace_timer(timer)
+
+    def _deliver(self) -> None:
+        self._cancelled = True
+        self._sent += 1
+        self._task.cancel()
+        self._timer = self._loop.call_later(RECANCEL_SECONDS, self._deliver)
+
+    def _replace_timer(self, timer: asyncio.Handle | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = timer
+
+
+class _Tasks:
+    """Unlike `asyncio.TaskGroup`, it can leave a task to end by itself."""
+
+    def __init__(self) -> None:
+        self._parent: asyncio.Task[Any] | None = _current_task()
+        self._running: dict[asyncio.Task[None], bool] = {}
+        self._error: BaseException | None = None
+
+    def spawn(self, work: Work, *, self_ending: bool = False) -> None:
+        task = asyncio.ensure_future(work())
+        self._running[task] = self_ending
+        task.add_done_callback(self._forget)
+
+    async def close(self) -> None:
+        parent, self._parent = self._parent, None
+        if parent is not None and self._error is not None:
+            parent.uncancel()
+        cancellation = None
+        while self._running:
+            for task, self_ending in self._running.items():
+                if not self_ending:
+                    task.cancel()
+            try:
+                await asyncio.wait(list(self._running), timeout=RECANCEL_SECONDS)
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if (raised := self._error or cancellation) is not None:
+            raise raised
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        del self._running[task]
+        if not task.cancelled() and task.exception() is not None and self._error is None:
+            self._error = task.exception()
+            if self._parent is not None:
+                self._parent.cancel()
+
+
+class AsyncioLoop:
+    name = "asyncio"
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+
+    def event(self) -> Event:
+        return asyncio.Event()
+
+    def now(self) -> float:
+        return self._loop.time()
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return asyncio.sleep(seconds)
+
+    def checkpoint(self) -> Awaitable[None]:
+        return asyncio.sleep(0)
+
+    async def check_cancelled(self) -> None:
+        """asyncio has nothing to check: it cancels a task only where that is suspended."""
+
+    def scope(self, *, shield: bool = False) -> Scope:
+        return _Scope(self._loop)
+
+    def from_thread(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback)
+
+    @contextlib.asynccontextmanager
+    async def open_tasks(self) -> AsyncIterator[Spawn]:
+        tasks = _Tasks()
+        try:
+            yield tasks.spawn
+        finally:
+            await tasks.close()
+
+
+def _current_task() -> asyncio.Task[Any]:
+    task = asyncio.current_task()
+    assert task is not None
+    return task

@@ -1,0 +1,197 @@
+"""Behaviors that call a user's code: what they share, and the one that does so on the spot."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Generator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from dataflow.actors.behavior import Behavior, Claim, Row, by_port
+from dataflow.actors.channel import Channel
+from dataflow.actors.policy import INITIAL, Code, Firing, Runner
+from dataflow.actors.threads import BlockingWaiter, Threads
+from dataflow.errors import LOG
+
+if TYPE_CHECKING:
+    from dataflow.actors.actor import Actor
+
+Body: TypeAlias = Callable[[Firing], Coroutine[Any, Any, Row | None]]
+
+
+class Calling(Behavior):
+    def __init__(self, code: Code, threads: Threads | None) -> None:
+        self.code, self.threads = code, threads
+        self.needs, self.stepwise = (1,) * code.inputs, code.yields
+        self.actor: Actor | None = None
+        self.runner: Runner | None = None
+        self._restarts = 0
+        self._to_load: dict[str, Any] | None = None
+        """A state for the next firing to start from."""
+        self._stale = False
+        """The next firing needs a new instance."""
+
+    def attach(self, actor: Actor) -> None:
+        self.actor = actor
+        self.renew()
+
+    def renew(self) -> None:
+        """Close the instance, if there is one, and make and open another."""
+        raise NotImplementedError
+
+    @property
+    def may_restart(self) -> bool:
+        return self._restarts < self.code.policy.restarts
+
+    def prepare(self, tokens: Sequence[Any] | None) -> Body | None:
+        """The body of a firing on these tokens, or else of the flush, if there is any to run."""
+        if self._stale or self.runner is None:
+            self._stale = False
+            self.renew()
+        runner = self.runner
+        if runner is None or (tokens is None and runner.methods.flush is None):
+            return None
+        body = runner.flush if tokens is None else functools.partial(runner.fire, tokens)
+        state, self._to_load = self._to_load, None
+        return body if state is None else functools.partial(_loading, runner, state, body)
+
+    def conclude(self, claim: Claim, firing: Firing, row: Row | None, *, flush: bool) -> None:
+        claim.outputs = () if row is None else by_port([row])
+        claim.fired, claim.advances = int(not flush), int(self.stepwise)
+        if firing.wants_restart:
+            self._restarts += 1
+            self._stale, self._to_load = self.code.is_class, None
+        else:
+            self.done = self.code.once
+
+    def fault(self, error: Exception, when: str) -> None:
+        if self.actor is None:
+            raise error
+        self.actor.network.fail(self.actor, error, when)
+
+    def export_state(self) -> dict[str, Any]:
+        code, runner = self.code, self.runner
+        if not (code.is_class or code.policy.restarts):
+            return {}
+        attributes = self._to_load
+        if self._stale or attributes is INITIAL or runner is None or runner.initial is None:
+            attributes = attributes or None
+        elif attributes is None:
+            attributes = runner.export()
+        return {code.name: {"attributes": attributes, "restarts": self._restarts}}
+
+    def load_state(self, states: dict[str, Any]) -> None:
+        attributes = states[self.code.name]["attributes"]
+        if attributes is not None and set(attributes) != set(self.code.state or ()):
+            raise ValueError(f"expected the state {self.code.state}, got {tuple(attributes)}")
+        self._to_load = INITIAL if attributes is None else attributes
+        self._restarts = states[self.code.name]["restarts"]
+
+    def reset(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
+        if states := fresh().export_state():
+            self.load_state(states)
+        self._stale = self._stale or (self.code.is_class and self.code.state is None)
+
+    def interrupt(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
+        self.done = self.done or (self.code.once and bool(self.busy or self.in_flight))
+        self.abort()
+
+
+async def _loading(runner: Runner, state: dict[str, Any], body: Body, firing: Firing) -> Row | None:
+    runner.load(state)
+    return await body(firing)
+
+
+class _InlineFiring:
+    cancelled = yielded = wants_restart = False
+
+    def __init__(self, body: Body, may_restart: bool, flush: bool) -> None:
+        self.may_restart, self.flush = may_restart, flush
+        self._body = body
+        self.coroutine: Coroutine[Any, Any, Row | None] | None = None
+
+    def advance(self) -> Row:
+        """The next yield. The last row comes as `StopIteration`."""
+        self.coroutine = self.coroutine or self._body(self)
+        row: Row = self.coroutine.send(None)
+        return row
+
+    def emit(self, row: Row) -> Awaitable[None]:
+        return _suspend(row)
+
+
+@types.coroutine
+def _suspend(row: Row) -> Generator[Row, None, None]:
+    yield row
+
+
+def _finish(coroutine: Coroutine[Any, Any, None]) -> None:
+    try:
+        coroutine.send(None)
+    except StopIteration:
+        return
+    coroutine.close()
+    raise TypeError("it returned something to await; declare the method with `async def`")
+
+
+class Inline(Calling):
+    """Runs the code in the scheduler's turn. Each yield is a commit of its own."""
+
+    _firing: _InlineFiring | None = None
+
+    def ready(self, inputs: Sequence[Channel]) -> int:
+        return 0 if self.done else min(1, super().ready(inputs))
+
+    def execute(self, claim: Claim) -> None:
+        if not self.busy:
+            claim.taken = 1
+            self._begin([tokens[0] for tokens in claim.tokens])
+        firing = self._firing
+        if firing is None or (self.stepwise and claim.moves >= claim.budget):
+            return
+        try:
+            row = firing.advance()
+        except StopIteration as end:
+            self._firing, self.busy = None, False
+            self.conclude(claim, firing, end.value, flush=firing.flush)
+        else:
+            if not isinstance(row, list | tuple):
+                raise TypeError("it returned something to await; declare it with `async def`")
+            claim.outputs, claim.advances = by_port([row]), 1
+
+    def flush(self) -> None:
+        self._begin(None)
+
+    def abort(self) -> None:
+        firing, self._firing, self.busy = self._firing, None, False
+        if firing is not None and firing.coroutine is not None:
+            firing.cancelled = True
+            try:
+                firing.coroutine.close()
+            except Exception:
+                self.errors += 1
+                LOG.exception("node %r failed as its firing was cancelled", self.code.name)
+
+    def renew(self) -> None:
+        self._close_instance()
+        try:
+            self.runner = Runner(self.code, BlockingWaiter(), self.threads, self)
+            _finish(self.runner.open())
+        except Exception as error:
+            self.fault(error, "open")
+
+    def close(self) -> None:
+        self.abort()
+        self._close_instance()
+
+    def _begin(self, tokens: Sequence[Any] | None) -> None:
+        if (body := self.prepare(tokens)) is not None:
+            self._firing, self.busy = _InlineFiring(body, self.may_restart, tokens is None), True
+
+    def _close_instance(self) -> None:
+        runner, self.runner = self.runner, None
+        if runner is not None:
+            try:
+                _finish(runner.close())
+            except Exception as error:
+                self.fault(error, "close")

@@ -1,0 +1,78 @@
+"""Control events, at the level of actors and channels. Each is applied between firings."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from dataflow.actors.actor import MOST_PER_CLAIM, Actor
+from dataflow.actors.channel import Supply
+from dataflow.actors.network import Network
+
+
+def settle(network: Network) -> None:
+    """Take the turns that are due, so that an event comes after the tokens sent before it.
+
+    The work is bounded, and nothing is awaited: what is held up stays queued.
+    """
+    due = deque(actor for actor in network.actors if actor.queued)
+    network.pending += len(due)  # their places in the scheduler's queue still count
+    enqueue, network.enqueue = network.enqueue, due.append
+    budget = 4 * MOST_PER_CLAIM * len(network.actors)
+    try:
+        while due and budget > 0:
+            actor = due.popleft()
+            before = actor.firings
+            actor.fire(math.inf)
+            budget -= max(1, actor.firings - before)
+    finally:
+        network.enqueue = enqueue
+        for actor in due:
+            enqueue(actor)
+
+
+def is_drained(network: Network) -> bool:
+    """Whether every token that is still queued waits for input, and not for time or room."""
+    return not (network.working or any(a.queued or _is_held_up(a) for a in network.actors))
+
+
+def _is_held_up(actor: Actor) -> bool:
+    return actor.plain and actor in actor.network.blocked
+
+
+def supply(network: Network, variables: Mapping[Any, Any]) -> None:
+    network.environment.variables.update(variables)
+    for channel in network.channels:
+        if isinstance(channel, Supply) and channel.spec.producer in variables:
+            channel.fill(variables[channel.spec.producer])
+
+
+def reset(actors: Sequence[Actor], paths: Collection[str], *, unpaired: bool) -> None:
+    """With `unpaired`, input that waits to be joined with more is dropped too."""
+    for actor in actors:
+        if not actor.finished:
+            for channel in actor.inputs if unpaired else ():
+                if channel.spec.from_input:
+                    channel.drop(len(channel.tokens))
+            actor.behavior.reset(paths, actor.fresh_behavior)
+            actor.wake()
+
+
+def interrupt(actors: Sequence[Actor], paths: Collection[str]) -> None:
+    """`actors` holds every consumer of its members."""
+    members = set(actors)
+    for actor in actors:
+        entering = [c for c in actor.inputs if c.spec.counted and c.producer not in members]
+        # Inputs that are joined must stay in step, so they lose whole firings.
+        joined = len({c.spec.value for c in entering}) > 1 and not actor.behavior.merging
+        most = min(len(c.tokens) for c in entering) if joined else math.inf
+        for channel in entering:
+            channel.drop(int(min(most, len(channel.tokens))))
+        for channel in actor.outgoing:
+            channel.drop(len(channel.tokens))
+    for actor in actors:
+        if not actor.finished:
+            actor.behavior.interrupt(paths, actor.fresh_behavior)
+            actor.wake()

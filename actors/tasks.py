@@ -1,0 +1,195 @@
+"""The tasks' side of a node that waits: one firing, and the life of a class's instance."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Self
+
+import attrs
+
+from dataflow.actors.behavior import Row
+from dataflow.actors.calling import Body
+from dataflow.actors.loop import Event, Loop, Scope, Signal
+from dataflow.actors.policy import Runner, timed_out
+
+CLOSE_SECONDS = 5.0
+"""How long a node's `close` may wait before it is cancelled."""
+
+
+@attrs.frozen
+class Report:
+    """A yield, or the end of a firing."""
+
+    row: Row | None = None
+    last: bool = True
+    error: Exception | None = None
+    seconds: float = 0.0
+
+
+class Job:
+    """One firing. `report` and `paused` belong to the actors' side, and the rest to the tasks'."""
+
+    def __init__(
+        self, body: Body, loop: Loop, send: Callable[[Job, Report], None], *, flush: bool
+    ) -> None:
+        self._body, self._loop, self._send, self.flush = body, loop, send, flush
+        self.cancelled = self.yielded = self.may_restart = self.wants_restart = False
+        self.report: Report | None = None
+        self.paused = False
+        self._scope: Scope | None = None
+        self._resumed: Event | None = None
+
+    async def run(self) -> None:
+        if self.cancelled:
+            return
+        self._since = self._loop.now()
+        try:
+            with self._loop.scope() as self._scope:
+                self._report(await self._body(self))
+        except Exception as error:
+            self._report(None, error=error)
+
+    async def emit(self, row: Row) -> None:
+        self._resumed = self._loop.event()
+        self._report(row, last=False)
+        await self._resumed.wait()
+        self._since = self._loop.now()
+
+    def resume(self) -> None:
+        assert self._resumed is not None
+        self._resumed.set()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self._scope is not None:
+            self._scope.cancel()
+
+    def _report(
+        self, row: Row | None, *, last: bool = True, error: Exception | None = None
+    ) -> None:
+        self._send(self, Report(row, last, error, self._loop.now() - self._since))
+
+
+class Life:
+    """Opens an instance, runs its firings and closes it, all in one task.
+
+    `open` may enter a scope or a nursery that `close` leaves, so nothing else may enclose either.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        loop: Loop,
+        timeout: float | None,
+        tell: Callable[[Exception | None, str], None],
+        predecessor: Life | None,
+    ) -> None:
+        self._runner, self._loop, self._timeout, self._tell = runner, loop, timeout, tell
+        self._predecessor = predecessor
+        self._changed = Signal(loop)
+        self._jobs: deque[Job] = deque()
+        self._opening: Scope | None = None
+        self._opened = self._stopped = self._ended = False
+        self._beside = 0
+
+    def submit(self, job: Job) -> None:
+        self._jobs.append(job)
+        self._changed.notify()
+
+    async def run_beside(self, job: Job) -> None:
+        """Run a firing in a task of its own, between `open` and `close`."""
+        self._beside += 1
+        try:
+            await self._until(lambda: self._opened or self._stopped)
+            await job.run()
+        finally:
+            self._beside -= 1
+            self._changed.notify()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._changed.notify()
+        if self._opening is not None:
+            self._opening.cancel()
+
+    async def run(self) -> None:
+        earlier, self._predecessor = self._predecessor, None
+        if earlier is not None:
+            await earlier._until(lambda: earlier._ended)
+        try:
+            await self._live()
+        except Exception as error:
+            self._tell(error, "close")
+        finally:
+            self._ended = True
+            self._changed.notify()
+
+    async def _live(self) -> None:
+        try:
+            with self._loop.scope() as scope:
+                await self._open(scope)
+                await self._serve()
+                return await self._close(scope)
+            if not self._stopped:
+                self._tell(timed_out(self._timeout), "open")
+        except Exception as error:
+            if self._opened:
+                raise
+            self._tell(error, "open")
+        if self._opened:
+            raise timed_out(CLOSE_SECONDS)
+        with self._loop.scope() as scope:
+            await self._close(scope)
+
+    async def _open(self, scope: Scope) -> None:
+        self._opening = scope
+        scope.set_timeout(0 if self._stopped else self._timeout)
+        await self._runner.open()
+        await self._loop.sleep(0)  # so that a cancellation meant for `open` cannot hit `close`
+        scope.set_timeout(None)
+        self._opening, self._opened = None, True
+        self._changed.notify()
+        self._tell(None, "open")
+
+    async def _serve(self) -> None:
+        while self._jobs or self._beside or not self._stopped:
+            await (self._jobs.popleft().run() if self._jobs else self._changed.wait())
+
+    async def _close(self, scope: Scope) -> None:
+        scope.set_timeout(CLOSE_SECONDS)
+        await self._runner.close()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+
+class Reader:
+    """One input of a streaming node, as an async iterator. A cancelled read loses no token."""
+
+    def __init__(self, loop: Loop, ask: Callable[[], None]) -> None:
+        self._loop, self._ask = loop, ask
+        self._changed = Signal(loop)
+        self._tokens: list[Any] = []
+        self._asked = self._ended = False
+
+    def give(self, tokens: list[Any]) -> None:
+        """Answer a request with one token, or with none at the end."""
+        self._tokens += tokens
+        self._asked, self._ended = False, not tokens
+        self._changed.notify()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        await self._loop.check_cancelled()
+        while not (self._tokens or self._ended):
+            if not self._asked:
+                self._asked = True
+                self._ask()
+            await self._changed.wait()
+        if not self._tokens:
+            raise StopAsyncIteration
+        return self._tokens.pop(0)

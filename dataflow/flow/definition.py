@@ -1,0 +1,289 @@
+"""What kind of code a Python node is, and which behavior runs it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dataflow.actors.awaiting import Awaiting, Streaming
+from dataflow.actors.behavior import NOTHING, Behavior, Claim, Filtering, Row
+from dataflow.actors.calling import Inline
+from dataflow.actors.policy import Code, Methods, OutputError, Policy
+from dataflow.actors.wiring import Environment
+from dataflow.errors import GraphError, InputError
+from dataflow.graph.node import Node
+from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.tokens import conform
+from dataflow.graph.types import ANY, TokenType
+
+_HOOKS = ("open", "flush", "close")
+_DEFERRED = (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
+_NEEDS_A_LOOK = (np.ndarray, type(NOTHING), *_DEFERRED)
+
+
+@attrs.frozen(eq=False, slots=False)
+class Definition:
+    title: str
+    code: Callable[..., Any]
+    outputs: Mapping[str, TokenType]
+    policy: Policy
+    state: tuple[str, ...] | None
+    pure: bool | None
+    streaming: bool
+    settings: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+
+    def configured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Definition:
+        return attrs.evolve(self, settings=(args, kwargs))
+
+    @functools.cached_property
+    def is_class(self) -> bool:
+        return inspect.isclass(self.code)
+
+    @functools.cached_property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """All of the user's code that may be called, by the name of its role."""
+        if not self.is_class:
+            return {"__call__": self.code}
+        found = {name: getattr(self.code, name, None) for name in ("__init__", "__call__", *_HOOKS)}
+        return {name: each for name, each in found.items() if inspect.isroutine(each)}
+
+    @functools.cached_property
+    def with_context(self) -> frozenset[str]:
+        return frozenset(name for name, each in self.functions.items() if _has_context(each))
+
+    @functools.cached_property
+    def is_async(self) -> bool:
+        return any(map(_is_async, [*self.functions.values(), self.policy.fallback]))
+
+    @functools.cached_property
+    def is_generator(self) -> bool:
+        return _is_generator(self.functions["__call__"])
+
+    @property
+    def ports(self) -> inspect.Signature:
+        signature = without_context(self.functions["__call__"])
+        return signature.replace(parameters=list(signature.parameters.values())[self.is_class :])
+
+    def is_pure(self, *, as_source: bool) -> bool:
+        """Whether replay may call it, and needs no record of what it gave."""
+        policy = self.policy
+        if self.streaming or policy.timeout or policy.retries or policy.concurrency > 1:
+            return False  # timing enters, whatever it declares
+        if self.pure is not None:
+            return self.pure
+        return not (self.is_async or policy.blocking or self.with_context or as_source)
+
+    def check(self, where: str) -> None:
+        for is_wrong, problem in self._problems():
+            if is_wrong:
+                raise GraphError(f"{where}: {problem}")
+
+    def _problems(self) -> list[tuple[Any, str]]:
+        policy = self.policy
+        if self.is_class and not any("__call__" in vars(c) for c in inspect.getmro(self.code)):  # type: ignore[arg-type]
+            return [(True, "a class needs a __call__ method that takes its inputs")]
+        call = self.functions["__call__"]
+        waits = _is_async(call) or policy.blocking
+        return [
+            (
+                not waits and (policy.timeout or policy.concurrency > 1),
+                "timeout= and concurrency= need a node that waits, and this one holds the event "
+                "loop; make it `async def`, or add blocking=True",
+            ),
+            (
+                policy.blocking and _is_async(call),
+                "blocking=True is for synchronous code, and this is async; leave it out",
+            ),
+            (
+                policy.concurrency > 1 and self.is_class and (self.state != () or policy.restarts),
+                "concurrency= needs a node with no state and no restarts; declare state=() if so",
+            ),
+            (self.state and not self.is_class, "state= names attributes of a class; make it one"),
+            (
+                policy.fallback is not None and not callable(policy.fallback),
+                f"fallback= must be a function of the error and inputs, got {policy.fallback!r}",
+            ),
+            (
+                self.streaming
+                and not (_is_async(call) and (self.is_generator or not self.outputs)),
+                "streaming=True needs an async generator, or an `async def` with outputs=()",
+            ),
+            (
+                self.streaming
+                and (policy.timeout or policy.retries or policy.fallback or policy.concurrency > 1),
+                "a streaming node has one firing, whose input cannot be given again, so it takes "
+                "no timeout=, retries=, fallback= or concurrency=; use restarts=",
+            ),
+            ("name" in self.ports.parameters, "a port cannot be called `name`; rename it"),
+        ]
+
+    def rates(self, node: Node) -> Rates:
+        """Any firing may give `NOTHING`, so no output has a fixed rate."""
+        if node.owner.is_body and not (self.is_class or self.is_generator or self.streaming):
+            return Rates((1,) * len(node.inputs), (1,) * len(node.outputs))  # checked as it fires
+        consume = (None if self.streaming else 1,) * len(node.inputs)
+        finite = self.streaming or _is_source(node)
+        return Rates(consume, (None,) * len(node.outputs), finite=finite, merging=self.streaming)
+
+    def behavior(self, node: Node, environment: Environment) -> Behavior:
+        bind = functools.partial(
+            self._bind, node.attributes.get("keywords", ()), environment.context
+        )
+        policy, host = self.policy, environment.host
+        if policy == Policy() and not (self.is_class or self.is_async or self.is_generator):
+            return _Plain(self, bind().call, len(node.inputs))
+        once = self.streaming or (self.is_generator and _is_source(node))
+        code = Code(
+            node.path,
+            policy,
+            bind,
+            self.to_row,
+            inputs=len(node.inputs),
+            is_class=self.is_class,
+            state=self.state,
+            yields=any(map(_is_generator, self.functions.values())),
+            once=once,
+        )
+        threads = host.threads(node.path, policy.threads) if host and policy.blocking else None
+        waits = policy.blocking or (policy.retries and policy.backoff)
+        if host and self.streaming:
+            return Streaming(code, threads, host, [not v.node.is_producer for v in node.inputs])
+        if host and (self.is_async or policy.concurrency > 1 or (waits and not host.is_static)):
+            return Awaiting(code, threads, host)
+        inline = Inline(code, threads)
+        inline.asynchronous = bool(self.is_async or waits)
+        return inline
+
+    def to_row(self, result: Any) -> Row:
+        """Check what the code gave, and make a token or `NOTHING` of it for each output."""
+        count = len(self.outputs)
+        if isinstance(result, _DEFERRED):
+            getattr(result, "close", lambda: None)()
+            raise OutputError(
+                f"it gave a {type(result).__name__} as a token; write the node itself with "
+                "`async def` or `yield`"
+            )
+        if result is NOTHING or not count:
+            return (NOTHING,) * count
+        if count > 1 and not (isinstance(result, tuple) and len(result) == count):
+            got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+            raise OutputError(
+                f"expected a tuple for its {count} outputs {tuple(self.outputs)}, got {got}; "
+                "put df.NOTHING for an output that gets no token"
+            )
+        tokens = zip(self.outputs.items(), result if count > 1 else (result,), strict=True)
+        try:
+            return [
+                token if token is NOTHING else conform(f"its output {name!r}", type_, token)
+                for (name, type_), token in tokens
+            ]
+        except InputError as error:
+            raise OutputError(str(error)) from None
+
+    def _bind(self, keywords: Sequence[str], context: Any) -> Methods:
+        def given_context(role: str, function: Any) -> Any:
+            if role in self.with_context:
+                return functools.partial(function, context=context)
+            return function
+
+        if not self.is_class:
+            return Methods(_by_keyword(given_context("__call__", self.code), keywords))
+        args, kwargs = self.settings
+        instance = given_context("__init__", self.code)(*args, **kwargs)
+        hooks = {n: given_context(n, getattr(instance, n)) for n in _HOOKS if n in self.functions}
+        return Methods(
+            _by_keyword(given_context("__call__", instance), keywords), instance, **hooks
+        )
+
+
+@attrs.frozen(eq=False)
+class PythonOperator(Operator):
+    definition: Definition = attrs.field(kw_only=True)
+
+
+def is_recorded(node: Node) -> bool:
+    """Whether a recording holds the node's results, so that replay does not call it."""
+    if not isinstance(node.operator, PythonOperator):
+        return not node.operator.pure
+    return not (node.outputs and node.operator.definition.is_pure(as_source=_is_source(node)))
+
+
+class _Plain(Filtering):
+    """A synchronous function under no policy, which is called with nothing in between."""
+
+    def __init__(self, definition: Definition, call: Callable[..., Any], inputs: int) -> None:
+        to_row = definition.to_row
+        super().__init__(lambda *tokens: to_row(call(*tokens)), inputs, len(definition.outputs))
+        self._call, self._to_row = call, to_row
+        self._is_simple = inputs == 1 and list(definition.outputs.values()) == [ANY]
+
+    def execute(self, claim: Claim) -> None:
+        if not self._is_simple:
+            return super().execute(claim)
+        results: list[Any] = []
+        call, deadline, count = self._call, claim.deadline, 0
+        claim.outputs = (results,)
+        try:
+            for token in claim.tokens[0]:
+                result = call(token)
+                if not isinstance(result, _NEEDS_A_LOOK):
+                    results.append(result)
+                elif result is not NOTHING:
+                    results += self._to_row(result)
+                count += 1
+                if perf_counter() > deadline:
+                    break
+        finally:
+            claim.taken = claim.fired = count
+
+
+def without_context(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # a builtin that does not describe itself
+        signature = inspect.signature(lambda *inputs: None)
+    return signature.replace(
+        parameters=[p for n, p in signature.parameters.items() if n != "context"]
+    )
+
+
+def _has_context(function: Callable[..., Any]) -> bool:
+    try:
+        return "context" in inspect.signature(function).parameters
+    except ValueError:
+        return False
+
+
+def _layers(function: Any) -> list[Any]:
+    """A callable, what it decorates, and the method that runs if it is an object."""
+    return [function, inspect.unwrap(function), type(function).__call__]
+
+
+def _is_async(function: Callable[..., Any] | None) -> bool:
+    tests = inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    return any(test(each) for test in tests for each in _layers(function))
+
+
+def _is_generator(function: Callable[..., Any]) -> bool:
+    tests = inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    return any(test(each) for test in tests for each in _layers(function))
+
+
+def _is_source(node: Node) -> bool:
+    return all(value.node.is_producer for value in node.inputs)
+
+
+def _by_keyword(function: Callable[..., Any], keywords: Sequence[str]) -> Callable[..., Any]:
+    if not keywords:
+        return function
+    first = -len(keywords)
+    return lambda *tokens: function(
+        *tokens[:first], **dict(zip(keywords, tokens[first:], strict=True))
+    )

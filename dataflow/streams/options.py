@@ -1,0 +1,30 @@
+"""The keywords that every way to open a stream takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict
+
+if TYPE_CHECKING:
+    from dataflow.actors.observer import Observer
+    from dataflow.streams.core import StreamCore
+
+
+class Watcher(Protocol):
+    """Something that records a stream, such as a `FlightRecorder`."""
+
+    def _watch(self, core: StreamCore) -> Observer: ...
+
+
+class StreamOptions(TypedDict, total=False):
+    parameters: Mapping[str, Any] | None
+    """Values in place of the graph's defaults."""
+    context: Any
+    """Given to each Python node that has a parameter of this name. It is never recorded."""
+    restore: bytes | None
+    """A snapshot to go on from."""
+    record: str | os.PathLike[str] | Watcher | None
+    """A new file for a recording, or a `FlightRecorder`."""
+    trace: str | os.PathLike[str] | None
+    """A file for a trace that Perfetto opens."""

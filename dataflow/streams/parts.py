@@ -1,0 +1,90 @@
+"""From a path that a user names to the nodes that a reset or an interrupt acts on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dataflow.compiler.plan import Plan
+from dataflow.errors import GraphError, choices
+from dataflow.flow.timing import INTERRUPT
+from dataflow.graph.node import Node, nested_nodes
+from dataflow.graph.value import Value
+
+
+def named_paths(plan: Plan, path: str | None) -> set[str]:
+    """The node at `path`, or all those within the meta-operator there. None names every node."""
+    paths = [node.path for node in nested_nodes(_nodes(plan))]
+    found = {each for each in paths if path is None or _is_within(each, path)}
+    if path is not None and not found:
+        outermost = dict.fromkeys(each.split("/")[0] for each in paths)
+        raise GraphError(
+            f"graph {plan.graph.name!r} has no node {path!r} that fires; "
+            + choices(path, list(outermost)[:30])
+        )
+    return found
+
+
+def interrupted_paths(plan: Plan, path: str) -> set[str]:
+    """The nodes at `path` and all below them, if these can be interrupted alone."""
+    nodes, wanted = _nodes(plan), named_paths(plan, path)
+    named = [node for node in nodes if node.path in wanted]
+    if not named:
+        raise GraphError(f"cannot interrupt {path!r}: it is in a body; name its branch or loop")
+    part = _descendants(named, nodes)
+    entries = [(node, v) for node in nodes if node in part for v in _counted(node, part)]
+    for node, value in entries:
+        if node.path not in wanted or (node is not entries[0][0] and value is not entries[0][1]):
+            raise GraphError(
+                f"cannot interrupt {path!r}: {node} is below it and also counts tokens of "
+                f"{value.path!r}, so the two would fall out of step; interrupt a node above both"
+            )
+    for unit in plan.units:
+        outside = [node for node in unit.nodes if node not in part]
+        if outside and len(outside) < len(unit.nodes):
+            raise GraphError(
+                f"cannot interrupt {path!r}: that would split the native region {unit.name!r}, "
+                f"which also holds {outside[0]}; start there, or part them with flow.buffer"
+            )
+    return {node.path for node in nested_nodes(part)}
+
+
+def check_interrupts(plan: Plan) -> None:
+    for node in _nodes(plan):
+        if node.operator is INTERRUPT:
+            try:
+                interrupted_paths(plan, node.attributes["node"])
+            except GraphError as error:
+                raise GraphError(f"{node}: {error}") from None
+
+
+def _nodes(plan: Plan) -> list[Node]:
+    return [node for unit in plan.units for node in unit.nodes]
+
+
+def _is_within(path: str, outer: object) -> bool:
+    return path == outer or path.startswith(f"{outer}/")
+
+
+def _descendants(starts: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
+    readers: dict[Node, list[Node]] = {}
+    for node in nodes:
+        for value in node.inputs:
+            readers.setdefault(value.node, []).append(node)
+    frontier = list(starts)
+    reached = set(frontier)
+    while frontier:
+        for reader in readers.get(frontier.pop(), ()):
+            if reader not in reached:
+                reached.add(reader)
+                frontier.append(reader)
+    return reached
+
+
+def _counted(node: Node, part: set[Node]) -> list[Value]:
+    """The values from outside the part that set the node's pace."""
+    rates = node.operator.rates(node)
+    return [
+        value
+        for port, value in enumerate(node.inputs)
+        if not (value.node in part or value.node.is_producer or port in rates.sampled)
+    ]
