@@ -31,7 +31,7 @@ class Driver:
         deliver = functools.partial(self.deliver, "")
         if self.scheduler == "static":
             with self.program.open_static_stream(**self.settings) as stream:
-                deliver(stream._run(feeds))
+                deliver(stream._run(feeds, deliver))
         else:
             trio.run(self._run_whole_live, feeds, deliver)
 
@@ -56,7 +56,7 @@ class Driver:
             df.open_supervisor(self.program) as supervisor,
             supervisor.open_stream(**self.settings) as stream,
         ):
-            deliver(await stream._run(feeds))
+            deliver(await stream._run(feeds, deliver))
 
     async def _run_steps_live(self, steps: Iterable[Step]) -> None:
         streams: dict[str, df.Stream] = {}

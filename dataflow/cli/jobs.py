@@ -171,6 +171,7 @@ class Runner:
         if job.record is not None:
             if len(work.streams) != 1:
                 raise InputError("--record holds one stream; pick one channel, or one group's rows")
+            job.record.unlink(missing_ok=True)  # the command has asked for --force
             settings["record"] = job.record
 
         def deliver(stream: str, outputs: dict[str, list[Any]]) -> None:

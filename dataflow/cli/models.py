@@ -43,7 +43,10 @@ class OnnxModel:
         )
         self.inputs = self._operator.inputs
         self.outputs = self._operator.outputs
-        self.files: Sequence[Path] = (path, *map(Path, filter(_is_npy, options.initial.values())))
+        self.files: Sequence[Path] = [
+            *self._operator.files,
+            *map(Path, filter(_is_npy, options.initial.values())),
+        ]
         """What it was read from."""
 
     def graph(

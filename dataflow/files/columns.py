@@ -71,4 +71,4 @@ def _named(where: str, name: str, names: Sequence[str]) -> list[int]:
 
 
 def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

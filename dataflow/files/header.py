@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from dataflow.errors import InputError
@@ -67,8 +68,7 @@ def _first_row(
         if _counts_columns(file, line, cells, sample[place + 1 :]):
             return place, True
         if is_full and _are_names(found):
-            # Of several such lines, the last is the header if a title could look like one.
-            if header is None or width == 1 or is_comment(sample[header][1]):
+            if header is None or _is_title(sample[header], sample[place]):
                 header = place
         elif not is_comment(sample[place][1]) and any(is_number(c) or is_gap(c) for c in found):
             if is_full and not any(map(str.strip, found)) and not any(map(str.strip, cells[1:])):
@@ -80,6 +80,16 @@ def _first_row(
     if header is not None:
         return header, True
     return first or 0, False
+
+
+def _is_title(above: Row, below: Row) -> bool:
+    """Of two lines of text, the second could also be a bad row. One column leaves most doubt."""
+    if is_comment(above[1]) or len(below[1]) > 1:
+        return is_comment(above[1])
+    stands_out = below[0] > above[0] + 1 or len(" ".join(above[1]).split()) > 1
+    return stands_out and not any(
+        is_number(unicodedata.normalize("NFKC", w)) for w in below[1][0].split()
+    )
 
 
 def _are_names(cells: list[str]) -> bool:

@@ -86,10 +86,10 @@ class Reader:
         if start.startswith(np.lib.format.MAGIC_PREFIX) or suffix in _ARRAYS:
             return Contents({port: _picked(open_npy(file), specs[port]) for port in ports})
         try:
-            if suffix not in _JSON | _DELIMITED or not _is_text(file):
+            if suffix in _AUDIO | RAW_SUFFIXES or not _is_text(file):
                 return Contents(dict.fromkeys(ports, open_audio(file)))
         except NotAudio:
-            if suffix in _AUDIO | RAW_SUFFIXES or not _is_text(file):
+            if suffix not in _JSON | _DELIMITED:
                 raise
         return self._as_table(file, ports, suffix)
 
@@ -133,7 +133,7 @@ def _is_pipe(file: File) -> bool:
 
 def _is_text(file: File) -> bool:
     with open_text(file.path) as text:
-        return not any(character < "\t" for character in text.read(1024))
+        return not any(character < "\t" for character in text.read(4096))
 
 
 def _picked(source: Source, spec: str | None) -> Source:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -22,7 +23,9 @@ from dataflow.files.text import Grid, Row, shown
 from dataflow.graph.types import Array, TokenType
 
 _BLOCK_CELLS = 1 << 14
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _EXACT_INTEGERS = 2**53
+_SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|mean|average)\s*:?\s*", re.I)
 
 
 @attrs.frozen
@@ -59,12 +62,15 @@ def read_table(
     dtypes = {name: port.dtype if port.is_array else np.dtype("f8") for name, port in ports.items()}
     while rows := list(itertools.islice(grid.rows, max(1, _BLOCK_CELLS // len(grid.names)))):
         labels = [[parser.text(row, column) for column in labelled] for row in rows]
-        numbers = parser.numbers(rows, [each[0] if options.group_by else "" for each in labels])
+        groups = [parser.group(row, labelled[0]) if options.group_by else "" for row in rows]
+        numbers = parser.numbers(rows, groups)
         for port, track in tracks.items():
             track.extend([parser.typed(rows, numbers, picked[port], dtypes[port])])
         texts.extend(labels if labelled else [])
-        length += len(rows)
+        length, last = length + len(rows), rows[-1]
     parser.report_gaps()
+    if length > 2 and any(map(_SUMMARY.fullmatch, last[1])):
+        warn(f"{file}, line {last[0]}: it looks like a summary, but is taken as data; remove it")
     listed = ", ".join(map(repr, grid.names[:8])) + (", ..." if len(grid.names) > 8 else "")
     remedy = "pick the columns with --columns" + (f", from {listed}" if any(grid.names) else "")
     sources = {
@@ -113,12 +119,18 @@ class _Parser:
         self._last: dict[str, Array] = {}
         self._gaps = self._unheld = 0
         self._first_gap = ""
+        self._has_begun = False
 
     def text(self, row: Row, column: int) -> str:
         text = _cell(row, column).strip()
-        if any("\udc80" <= character <= "\udcff" for character in text):
+        if _UNDECODED.search(text):
             self._refuse(row, column, "UTF-8 or UTF-16 text", "save the file as CSV UTF-8")
         return text
+
+    def group(self, row: Row, column: int) -> str:
+        if not (name := self.text(row, column)):
+            self._refuse(row, column, "the name of a group", "fill it in on every row")
+        return name
 
     def numbers(self, rows: Sequence[Row], groups: Sequence[str]) -> Array:
         width, used = len(self._names), self._used
@@ -172,7 +184,10 @@ class _Parser:
             ]
             for row, column in sorted(places[:1] + short[:1])[:1]:
                 remedy = "correct it, leave it out with --columns, or add --missing hold|zero"
+                if row == 0 and not self._has_begun and gaps[0].all():
+                    remedy += f"; if this line names the columns, add --header {rows[0][0]}"
                 self._refuse(rows[row], column, "a finite number", remedy)
+        self._has_begun = True
         if places and not self._gaps:
             self._first_gap = self._place(rows[places[0][0]], places[0][1])
         self._gaps += len(places)

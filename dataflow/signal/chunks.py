@@ -15,7 +15,8 @@ from dataflow.graph.meta import open_scope
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Node
 from dataflow.graph.operator import as_value
-from dataflow.graph.types import Array, TokenType
+from dataflow.graph.tokens import conform
+from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.graph.value import Value
 
 
@@ -69,4 +70,13 @@ class Stateful(Behavior):
         return {self._path: dict(self.state)}
 
     def load_state(self, states: dict[str, Any]) -> None:
-        self.state = dict(states.get(self._path, self.state))
+        given = states.get(self._path, self.state)
+        self.state = {key: self._checked(key, given[key]) for key in self.state}
+
+    def _checked(self, key: str, value: Any) -> Any:
+        held = self.state[key]
+        if isinstance(held, np.ndarray):
+            return conform(f"its state {key!r}", chunk_of(type_of(held)), value)
+        if type(value) is not type(held):
+            raise ValueError(f"its state {key!r} is {type(held).__name__}, got {value!r}")
+        return value

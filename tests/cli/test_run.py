@@ -165,6 +165,26 @@ def test_state_names_with_colons(succeeds):
     assert np.load("out.npy").tolist() == SUMS
 
 
+def test_state_is_found_and_may_start_from_a_file(succeeds):
+    np.save("start.npy", np.float32([1, 2]))
+    for start in ("start.npy", "[1,2]"):
+        succeeds(
+            f"run sum.onnx rows.npy --state auto --set gain=10 --initial total={start} -o y.npy"
+        )
+        assert np.load("y.npy").tolist() == (10 * (ROWS.cumsum(axis=0) + np.array([1, 2]))).tolist()
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_archive_feeds_inputs_by_name(succeeds, fails, save):
+    save("both.npz", b=[10.0, 20.0, 30.0], a=np.asfortranarray(ROWS))
+    save("one.npz", ROWS)
+    assert succeeds("run graphs.py:added both.npz").splitlines()[2] == "y[2] 35.0 36.0"
+    assert succeeds(f"{SUM} one.npz") == succeeds(f"{SUM} both.npz --columns a")
+    assert "--columns x=NAME" in fails(f"{SUM} both.npz")
+    Path("cut.npz").write_bytes(Path("one.npz").read_bytes()[:-30])
+    assert "truncated" in fails(f"{SUM} cut.npz")
+
+
 def test_text_stays_text(succeeds):
     succeeds("run graphs.py:texts even.npy --set prefix=-1+ -o out.csv")
     assert read_csv("out.csv") == [["'=text"], ["'-1+1"], ["'-1+3"]]
