@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -36,18 +37,31 @@ class Driver:
             trio.run(self._run_whole_live, feeds, deliver)
 
     def run_steps(self, steps: Iterable[Step]) -> None:
-        """Any number of streams. Each token's output is delivered before the next is drawn."""
+        """Each token's output is delivered before the next token is drawn.
+
+        Streams end in any order, so no one `with` block can hold them.
+        """
         if self.scheduler != "static":
             trio.run(self._run_steps_live, steps)
             return
-        streams: dict[str, df.StaticStream] = {}
-        with contextlib.ExitStack() as stack:
+        streams: dict[str, tuple[df.StaticStream, contextlib.ExitStack]] = {}
+        try:
             for name, tokens in steps:
                 if name not in streams:
-                    opened = self.program.open_static_stream(**self.settings)
-                    streams[name] = stack.enter_context(opened)
-                stream = streams[name]
+                    stack, opened = (
+                        contextlib.ExitStack(),
+                        self.program.open_static_stream(**self.settings),
+                    )
+                    streams[name] = stack.enter_context(opened), stack
+                stream, stack = streams[name]
                 self.deliver(name, stream.finish() if tokens is None else stream.step(tokens))
+                if tokens is None:
+                    del streams[name]
+                    stack.close()
+        except BaseException:
+            for _, stack in streams.values():
+                stack.__exit__(*sys.exc_info())
+            raise
 
     async def _run_whole_live(
         self, feeds: Mapping[str, Iterator[Any]], deliver: Callable[[Outputs], None]
@@ -59,16 +73,24 @@ class Driver:
             deliver(await stream._run(feeds, deliver))
 
     async def _run_steps_live(self, steps: Iterable[Step]) -> None:
-        streams: dict[str, df.Stream] = {}
-        async with (
-            df.open_supervisor(self.program) as supervisor,
-            contextlib.AsyncExitStack() as stack,
-        ):
-            for name, tokens in steps:
-                if name not in streams:
-                    opened = supervisor.open_stream(**self.settings)
-                    streams[name] = await stack.enter_async_context(opened)
-                stream = streams[name]
-                self.deliver(
-                    name, await (stream.finish() if tokens is None else stream.step(tokens))
-                )
+        streams: dict[str, tuple[df.Stream, contextlib.AsyncExitStack]] = {}
+        async with df.open_supervisor(self.program) as supervisor:
+            try:
+                for name, tokens in steps:
+                    if name not in streams:
+                        stack, opened = (
+                            contextlib.AsyncExitStack(),
+                            supervisor.open_stream(**self.settings),
+                        )
+                        streams[name] = await stack.enter_async_context(opened), stack
+                    stream, stack = streams[name]
+                    self.deliver(
+                        name, await (stream.finish() if tokens is None else stream.step(tokens))
+                    )
+                    if tokens is None:
+                        del streams[name]
+                        await stack.aclose()
+            except BaseException:
+                for _, stack in streams.values():
+                    await stack.__aexit__(*sys.exc_info())
+                raise

@@ -20,11 +20,18 @@ import dataflow as df
 from dataflow.cli.driving import Deliver, Driver
 from dataflow.cli.feeds import Cutter, Feed, plan_feeds
 from dataflow.cli.models import Sizes, open_model
-from dataflow.cli.outputs import check_labels, choose_outputs, empty_results, series_of
+from dataflow.cli.outputs import (
+    check_duration,
+    check_labels,
+    choose_outputs,
+    empty_results,
+    series_of,
+)
 from dataflow.cli.printing import LivePrinter, print_results
 from dataflow.cli.progress import Bar
 from dataflow.cli.recipe import EACH, Recipe
 from dataflow.cli.splitting import (
+    Piece,
     by_channel,
     by_group,
     channel_names,
@@ -119,6 +126,8 @@ class Runner:
                 bar.close()
             check_labels(results)
             self._write(job, results, printer)
+            if self.recipe.format == "wav":
+                check_duration(self.model, results, contents.sources.values())
             if job.plot is not None:
                 title = f"{self.model.path.name} on {Path(job.name).name}"
                 write_plot(job.plot, title, series_of(self.model, results, feeds, drawn))
@@ -225,6 +234,7 @@ class _Work:
             driver.run_whole({port: cutters[port].cut_all(self._blocks(port)) for port in cutters})
             return
         rounds = side_by_side({port: self._blocks(port) for port in self.feeds})
+        pieces: Iterator[Piece]
         if self.recipe.table.group_by and self.contents.labels:
             pieces = by_group(rounds, self.contents.labels)
         elif self.recipe.audio.channel == EACH:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 
 import dataflow as df
 from dataflow.cli.feeds import Feed
@@ -12,7 +14,7 @@ from dataflow.errors import InputError, choices
 from dataflow.files.plot import Series
 from dataflow.files.read import Contents
 from dataflow.files.results import Results
-from dataflow.files.source import warn
+from dataflow.files.source import Source, warn
 from dataflow.files.spool import Spool, Track
 from dataflow.files.write_audio import WAV_TAGS
 from dataflow.graph.types import TokenType
@@ -103,20 +105,38 @@ def check_labels(results: Results) -> None:
             )
 
 
+def check_duration(model: Model, results: Results, sources: Iterable[Source]) -> None:
+    """An output that declares no rate is written at its input's, which may not be its own."""
+    ((name, rate),) = results.rates.items()
+    heard = [source.length / source.rate for source in sources if source.length and source.rate]
+    if name in model.output_rates or not (heard and rate) or results.outputs[name].dtype is bytes:
+        return
+    runs = results.runs(next(iter(results.streams)), name)
+    samples = sum(len(run) if name in results.chunked else np.size(run) for run in runs)
+    if abs(samples / rate - heard[0]) > max(heard[0] / 4, 1):
+        warn(
+            f"output {name!r} lasts {samples / rate:.1f} s at {rate} Hz, but its input lasts "
+            f"{heard[0]:.1f} s; if it is audio, declare its sample_rate, or overlap-add its frames"
+        )
+
+
 def series_of(
     model: Model, results: Results, feeds: Mapping[str, Feed], inputs: Mapping[str, Track]
 ) -> list[Series]:
     """An output is drawn against time if it declares a rate, or has a token for each frame."""
     series = [
-        Series(f"input {port}", {"": inputs[port]}, True, feed.rates and feed.rates[0])
+        Series(f"input {port!r}", {"": inputs[port]}, True, feed.rates and feed.rates[0])
         for port, feed in feeds.items()
     ]
     framed = next((feed for feed in feeds.values() if feed.rates and feed.frame), None)
     for name, type_ in results.outputs.items():
-        tracks = {stream: each[name] for stream, each in results.streams.items()}
+        tracks = {
+            stream and f"{results.split_by} {stream}": each[name]
+            for stream, each in results.streams.items()
+        }
         rate: float | None = model.output_rates.get(name)
         is_chunked = name in results.chunked or bool(rate and type_.shape)
         if rate is None and framed and framed.rates and not model.takes_chunks:
             rate = framed.rates[1] / framed.hop
-        series.append(Series(f"output {name}", tracks, is_chunked, rate))
+        series.append(Series(f"output {name!r}", tracks, is_chunked, rate))
     return series

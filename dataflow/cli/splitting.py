@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -15,8 +15,8 @@ from dataflow.files.source import Source
 from dataflow.files.table import Labels
 from dataflow.graph.types import Array
 
-Piece: TypeAlias = tuple[str, Mapping[str, Array]]
-"""A stream's name, and the next rows for some of its inputs."""
+Piece: TypeAlias = tuple[str, Mapping[str, Array] | None]
+"""A stream's name, and the next rows for some of its inputs, or None at its end."""
 Step: TypeAlias = tuple[str, dict[str, Any] | None]
 """A stream's name, and the next token of some of its inputs, or None at its end."""
 
@@ -64,27 +64,32 @@ def by_channel(
 
 
 def by_group(rounds: Iterable[Mapping[str, Array]], labels: Labels) -> Iterator[Piece]:
+    """A group's stream ends with its last row, so that a log of episodes holds one at a time."""
+    unread = Counter(row[0] for row in labels.rows)
     groups = (row[0] for row in labels.rows)
     for parts in rounds:
         start, length = 0, len(next(iter(parts.values())))
         for group, run in itertools.groupby(itertools.islice(groups, length)):
             stop = start + len(list(run))
             yield group, {port: rows[start:stop] for port, rows in parts.items()}
+            unread[group] -= stop - start
+            if not unread[group]:
+                yield group, None
             start = stop
 
 
 def in_steps(
     pieces: Iterable[Piece], names: Iterable[str], make_cutters: Callable[[], Mapping[str, Cutter]]
 ) -> Iterator[Step]:
-    """`names` are the streams that are known beforehand. All end when the pieces do."""
+    """`names` are the streams that are known beforehand. All have ended when this does."""
     streams = {name: _Queues(make_cutters()) for name in names}
     for name, parts in pieces:
         if name not in streams:
             streams[name] = _Queues(make_cutters())
-        yield from ((name, tokens) for tokens in streams[name].after(parts))
+        steps = streams.pop(name).rest() if parts is None else streams[name].after(parts)
+        yield from ((name, tokens) for tokens in steps)
     for name, queues in streams.items():
         yield from ((name, tokens) for tokens in queues.rest())
-        yield name, None
 
 
 class _Queues:
@@ -99,10 +104,11 @@ class _Queues:
             self._tokens[port] += self._cutters[port].cut(rows)
         return self._take(all)
 
-    def rest(self) -> Iterator[dict[str, Any]]:
+    def rest(self) -> Iterator[dict[str, Any] | None]:
         for port, cutter in self._cutters.items():
             self._tokens[port] += cutter.finish()
-        return self._take(any)
+        yield from self._take(any)
+        yield None
 
     def _take(self, enough: Callable[[Iterable[Any]], bool]) -> Iterator[dict[str, Any]]:
         while enough(self._tokens.values()):

@@ -170,6 +170,12 @@ def test_a_wav_too_long_for_its_header_is_rf64(succeeds):
     assert soundfile.info("long.wav").frames == 5 << 29
 
 
+def test_a_wav_of_another_duration_is_warned_of(dataflow):
+    soundfile.write("long.wav", noise(16_000), 8000)
+    (warning,) = dataflow("run g.py:blocks long.wav --frame 1000 --hop 500 -o out.wav").problems
+    assert "lasts 4.0 s at 8000 Hz, but its input lasts 2.0 s" in warning
+
+
 def test_clipping_is_warned_of(dataflow):
     (warning,) = dataflow("run g.py:loud ramp.wav --encoding s16le -o out.wav").problems
     assert "4 samples were beyond full scale" in warning
@@ -225,7 +231,7 @@ def test_a_plot_shows_each_port_and_leaves_text_alone(succeeds):
     soundfile.write("$a$.wav", noise(9000, 2), 8000)
     succeeds("run g.py:spectra $a$.wav --channel each --plot p.svg -o out.npz")
     drawn = Path("p.svg").read_text()
-    for text in ("g.py on $a$.wav", "input x", "seconds", "output y (1)", "output y (2)"):
+    for text in ("g.py on $a$.wav", "input 'x'", "seconds", "output 'y' (channel 2)"):
         assert f"<!-- {text} -->" in drawn
 
 

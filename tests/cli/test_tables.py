@@ -36,6 +36,7 @@ sums = lambda: one(running, ())
 frames = lambda: one(lambda x: x.sum(), (2,))
 halved = lambda: one(lambda x: flow.stack(x, 2), ())
 smoothed = lambda: one(lambda x: signal.fir(x, [0.5, 0.5], block=3), (None,))
+failing = lambda: one(df.operator(lambda x: 1 // int(x - 2)), ())
 events = lambda: one(df.operator(lambda x: {"at": x, "kind": "=start"}), ())
 """
 ROWS = [[0.5, -1250.25], [2, 3], [1e-3, 4.75]]
@@ -181,6 +182,12 @@ def test_groups_keep_their_own_state_and_the_tables_order(succeeds, monkeypatch,
     with np.load("out.npz") as archive:
         assert archive["x/y"].tolist() == [1, 3, 6]
         assert archive["=y/Time"].tolist() == ["09:01", "09:03"]
+
+
+@pytest.mark.parametrize("scheduler", ["actors", "static"])
+def test_a_node_that_fails_in_one_group_fails_the_file(fails, scheduler):
+    line = f"run g.py:failing {saved(LOG)} --group-by device --columns value -o out.csv"
+    assert re.search("'t.csv'.*by zero", fails(f"{line} --scheduler {scheduler}"))
 
 
 def test_a_frame_keeps_its_last_row_and_a_chunk_is_a_row_for_each_sample(succeeds):
