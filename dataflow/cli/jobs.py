@@ -79,7 +79,6 @@ class Runner:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.model = open_model(recipe.model_name, recipe.model_options)
-        self.outputs = choose_outputs(self.model, recipe)
         self._compiled = functools.lru_cache(maxsize=8)(self._compile)
         self._noted_rates: set[int] = set()
 
@@ -110,12 +109,11 @@ class Runner:
         with contextlib.ExitStack() as resources:
             spool = resources.enter_context(contextlib.closing(Spool(_room_for(job.target))))
             reader = Reader(self.recipe.audio.raw, self.recipe.table, spool, resources)
+            names = choose_outputs(self.model, self.recipe)
             contents = self._open(job, reader)
             feeds = plan_feeds(contents.sources, self.model, self.recipe.audio)
             program = self._compiled(self._shapes(feeds))
-            results = empty_results(
-                self.model, self.recipe, program, self.outputs, feeds, contents, spool
-            )
+            results = empty_results(self.model, self.recipe, program, names, feeds, contents, spool)
             drawn = {port: Track(spool) for port in feeds} if job.plot else {}
             work = _Work(self.recipe, contents, feeds, bar, drawn)
             printer = self._live_printer(job, work, results)

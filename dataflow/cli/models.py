@@ -43,6 +43,7 @@ class OnnxModel:
         )
         self.inputs = self._operator.inputs
         self.outputs = self._operator.outputs
+        self.state = self._operator.state
         self.files: Sequence[Path] = [
             *self._operator.files,
             *map(Path, filter(_is_npy, options.initial.values())),

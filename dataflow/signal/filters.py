@@ -52,12 +52,14 @@ def resample(
     *,
     passband: float = 0.9,
     attenuation: float = 120,
+    block: int | None = None,
     name: str | None = None,
 ) -> Value:
     """Change the sample rate. n samples give ceil(n * new_rate / rate), with no shift in time.
 
     Up to `passband` of the lower Nyquist frequency is kept, and what lies above that frequency is
-    lowered by about `attenuation` dB. Less of either shortens the wait for later samples.
+    lowered by about `attenuation` dB. Less of either shortens the wait for later samples. It
+    takes about `block` samples at a time, or 10 ms.
     """
     with scope("resample", name, x) as chunks:
         float_chunk_of(chunks.type)
@@ -76,13 +78,14 @@ def resample(
                 f"{_MOST_TAPS:,}; choose rates with a larger common factor, or lower the passband"
             )
         taps = (kaiser_low_pass(max(up, down), passband, attenuation) * up).astype(chunks.dtype)
-        centre, wanted = len(taps) // 2, max(1, rate // _BLOCKS_PER_SECOND)
+        usual = max(1, rate // _BLOCKS_PER_SECOND)
+        centre, wanted = len(taps) // 2, declare_count("block=", usual if block is None else block)
         stride = down * max(1, min(_COLUMNS // up, wanted // down))
         hop = stride * max(1, wanted // stride)
         reach = centre // up + 1
         window, covered = windows(chunks, hop + 2 * reach, hop, lead=reach)
-        block = _convolve(window, taps, hop, stride, up, down, centre + reach * up)
-        return CUT_BLOCKS(block, covered, hop=hop)
+        samples = _convolve(window, taps, hop, stride, up, down, centre + reach * up)
+        return CUT_BLOCKS(samples, covered, hop=hop)
 
 
 def fir(x: Any, taps: Any, *, block: int = 64, name: str | None = None) -> Value:

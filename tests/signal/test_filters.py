@@ -88,6 +88,13 @@ def test_the_bands_beside_soxrs(rate, new_rate):
     assert max(mine.leak, theirs.leak) < -118
 
 
+def test_the_resamplers_block_changes_no_bit():
+    x, usual = noise(1000), streamer(lambda x: signal.resample(x, 8000, 16000))
+    for block in (1, 160):
+        other = streamer(lambda x, block=block: signal.resample(x, 8000, 16000, block=block))
+        np.testing.assert_array_equal(other(x), usual(x))
+
+
 def test_resample_waits_no_longer_than_documented():
     program = df.compile(graph_of(lambda x: signal.resample(x, 8000, 16000), (None,)))
     with program.open_static_stream() as stream:
