@@ -84,6 +84,7 @@ class GraphModel:
         self.path = path
         self.files: Sequence[Path] = (path, *_modules_beside(path))
         self._graph = graph
+        self.state: Mapping[str, str] = {}
         self.input_rates, self.output_rates = graph.input_rates, graph.output_rates
         self.outputs = {port: value.type for port, value in graph.outputs.items()}
         self.inputs = {port: value.type for port, value in graph.inputs.items()}

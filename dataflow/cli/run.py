@@ -15,7 +15,6 @@ from dataflow.cli.bindings import bind_files, read_list
 from dataflow.cli.destination import check_parent, check_targets, find_destination, plan_targets
 from dataflow.cli.jobs import Job, Runner
 from dataflow.cli.ledger import Ledger
-from dataflow.cli.models import OnnxModel
 from dataflow.cli.outputs import choose_outputs
 from dataflow.cli.recipe import Recipe, recipe_options
 from dataflow.errors import InputError
@@ -74,7 +73,7 @@ def command(
     ledger = None if destination.folder is None else Ledger(destination.folder)
     bindings = bind_files(files, listed, runner.model, recipe, ledger.results if ledger else ())
     choose_outputs(runner.model, runner.recipe)  # so that a bad format is refused just once
-    if isinstance(runner.model, OnnxModel) and recipe.model_options.state == "auto":
+    if recipe.model_options.state == "auto":
         pairs = " ".join(f"--state {out}:{in_}" for out, in_ in runner.model.state.items())
         click.echo(f"note: --state auto found {pairs or 'no state'}", err=True)
     targets = plan_targets(destination, bindings, ledger)

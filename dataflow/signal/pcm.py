@@ -93,7 +93,7 @@ def to_bytes(samples: Array, encoding: str) -> bytes:
     clipped[np.isnan(clipped)] = 0
     whole: Array = np.rint(clipped * full).astype(np.int64)
     if is_law:
-        return _codes(encoding)[whole + full].tobytes()
+        return bytes(_codes(encoding)[whole + full])
     if WIDTHS[encoding] == 1:
         return (whole + (full if encoding == "u8" else 0)).astype(np.uint8).tobytes()
     stored = whole.astype(_storage(encoding))
