@@ -70,7 +70,8 @@ def _blocks(file: File, chunk: _DataChunk | None, samples: int) -> Iterator[Arra
                 break
             done += count
             yield block[:count]
-        if done < sound.frames and sound.format != "MP3":  # whose length may be an estimate
+        expected = sound.frames * (0.9 if sound.format == "MP3" else 1)  # which may be an estimate
+        if done < expected < _UNKNOWN_FRAMES or "lacks an end-of-stream" in sound.extra_info:
             _warn_of_end(file, done, "its end is missing")
 
 

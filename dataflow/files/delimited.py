@@ -76,7 +76,8 @@ def _find_delimiter(lines: Sequence[str], candidates: str) -> str:
         except csv.Error:
             return 0
         width = usual_width(rows)
-        cells = [cell for row in rows if len(row) == width for cell in row if cell.strip()]
+        data = [row for row in rows if len(row) == width and any(map(is_number, row))]
+        cells = [cell for row in data for cell in row if cell.strip()]
         return sum(map(is_number, cells)) / len(cells) if width > 1 and cells else 0
 
     scores = {delimiter: score(delimiter) for delimiter in candidates}

@@ -83,13 +83,11 @@ def _first_row(
 
 
 def _is_title(above: Row, below: Row) -> bool:
-    """Of two lines of text, the second could also be a bad row. One column leaves most doubt."""
-    if is_comment(above[1]) or len(below[1]) > 1:
-        return is_comment(above[1])
-    stands_out = below[0] > above[0] + 1 or len(" ".join(above[1]).split()) > 1
-    return stands_out and not any(
-        is_number(unicodedata.normalize("NFKC", w)) for w in below[1][0].split()
-    )
+    """Two full lines of text are a title and a header, or a header and a bad row."""
+    stands_out = below[0] > above[0] + 1 or any(len(cell.split()) > 1 for cell in above[1])
+    words = unicodedata.normalize("NFKC", " ".join(below[1])).split()
+    is_plain = not any(map(is_number, words)) and not any(map(is_gap, words))
+    return is_comment(above[1]) or (stands_out and is_plain)
 
 
 def _are_names(cells: list[str]) -> bool:

@@ -120,6 +120,14 @@ def test_truncated_audio_is_read_with_a_warning(dataflow, kind, endian):
     np.testing.assert_array_equal(np.load("out.npy"), read(io.BytesIO(whole))[0][:length])
 
 
+@pytest.mark.parametrize("kind", ["OGG", "MP3"])
+def test_truncated_lossy_audio_too(dataflow, kind):
+    whole = encoded(noise(40_000), kind, None)
+    Path("cut").write_bytes(whole[: len(whole) * 2 // 3])
+    (warning,) = dataflow("run g.py:same cut -o out.npy").problems
+    assert f"read its first {len(np.load('out.npy')):,} samples" in warning
+
+
 def test_rates(dataflow, succeeds, fails):
     assert re.match("note: file 'ramp.wav' is at 8000 Hz", dataflow("run g.py:same ramp.wav").err)
     assert re.search(

@@ -98,6 +98,8 @@ def numbers(succeeds):
         "Export of 2024\n\n" + NAMED,
         "Export of 2024\n" + PLAIN,
         "Export,\n,\n" + NAMED,
+        "Recording 7, left arm\n" + NAMED,
+        EUROPEAN.replace(";", "\t; "),
         "Rate:,50\n" + NAMED,
         "Messung 7, links\n" + EUROPEAN,
         "# made by hand, today\n# a,b\n" + PLAIN + "# the end\n",
