@@ -45,6 +45,14 @@ from dataflow.kernels.instructions import (
     supports,
 )
 from dataflow.kernels.scanning import Scan
+from dataflow.kernels.views import (
+    as_slices,
+    find_mirror,
+    laid_out_like,
+    memory_order,
+    reshaped_strides,
+    rotated,
+)
 
 __all__ = ["Builder", "Tensor", "supports"]
 
@@ -55,7 +63,8 @@ _FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
 # These fix the order of sums, so they must never depend on the processor.
 _PARTIAL_SUMS = 16
 _UNROLLED_DEPTH = 32
-_COPIED_RUNS = 4
+_LEAST_MIRRORED = 64
+_FEW_COLUMNS, _LONG = 4, 16
 
 
 class Builder:
@@ -80,7 +89,7 @@ class Builder:
         sizes = tuple(x.size // max(rest, 1) if size == -1 else int(size) for size in shape)
         if math.prod(sizes) != x.size:
             raise ValueError(f"shape {x.shape} does not reshape to {tuple(shape)}")
-        strides = _reshaped_strides(x, sizes)
+        strides = reshaped_strides(x, sizes)
         if strides is None:
             x, strides = self.contiguous(x), dense_strides(sizes)
         return Tensor(x.buffer, x.offset, sizes, strides)
@@ -99,7 +108,7 @@ class Builder:
             return x
         if x.known is not None and np.can_cast(x.dtype, dtype):
             return self.constant(x.known, dtype)
-        return self._copy(_laid_out_like([x], x.shape, _held(dtype)), x)
+        return self._copy(laid_out_like([x], x.shape, _held(dtype)), x)
 
     def map(self, function: str, *operands: Tensor | float) -> Tensor:
         """Apply the NumPy ufunc of that name, with broadcasting.
@@ -112,9 +121,10 @@ class Builder:
         dtype = _shared_dtype(function, operands[conditions:])
         tensors = [x if isinstance(x, Tensor) else self.constant(x, dtype) for x in operands]
         tensors[:conditions] = [self.cast(x, BOOL) for x in tensors[:conditions]]
-        shape = np.broadcast_shapes(*(x.shape for x in tensors))
+        shapes = {x.shape for x in tensors if x.shape}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         spread = tuple(x.broadcast_to(shape) for x in tensors)
-        result = _laid_out_like(spread, shape, BOOL if function in PREDICATES else dtype)
+        result = laid_out_like(spread, shape, BOOL if function in PREDICATES else dtype)
         return self._add(Map(self.path, result, spread, function))
 
     def reduce(
@@ -124,7 +134,7 @@ class Builder:
         _shared_dtype(function, [x])
         folded = {range(x.ndim)[axis] for axis in axes}
         kept = [axis for axis in range(x.ndim) if axis not in folded]
-        ordered = x.transpose([*kept, *(axis for axis in _memory_order(x) if axis in folded)])
+        ordered = x.transpose([*kept, *(axis for axis in memory_order(x) if axis in folded)])
         if 0 not in ordered.shape[len(kept) :]:
             result = self._fold_in_parts(_FOLDS[function], ordered, len(kept))
         elif function == "sum":
@@ -160,13 +170,14 @@ class Builder:
         if left.size == 0 or right.size == 0:
             return self.constant(0, dtype).broadcast_to((*outer, *columns))
         if left.is_constant and not right.is_constant:
-            left, right = _rotated(right, batch, depth), _rotated(left, batch, len(outer) - batch)
-            return _rotated(
+            left, right = rotated(right, batch, depth), rotated(left, batch, len(outer) - batch)
+            return rotated(
                 self.contract(left, right, batch=batch, depth=depth), batch, len(columns)
             )
         right = self.reshape(right, (*right.shape[: batch + depth], -1))
         left, right = self._without_zero_terms(left, right, batch, depth)
-        return self.reshape(self._product(left, right, batch, depth), (*outer, *columns))
+        product = self._folded_product(left, right, batch, depth)
+        return self.reshape(product or self._product(left, right, batch, depth), (*outer, *columns))
 
     def concatenate(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
         """As `numpy.concatenate`, for one dtype."""
@@ -176,7 +187,7 @@ class Builder:
         filled = [part for part in parts if part.size]
         if len(filled) == 1:
             return filled[0]
-        result, start = _laid_out_like(parts, shape, dtype), 0
+        result, start = laid_out_like(parts, shape, dtype), 0
         for part in parts:
             place = result.along(axis, slice(start, start + part.shape[axis]))
             if place.shape != part.shape:
@@ -192,7 +203,7 @@ class Builder:
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
         if shape == x.shape:
             return x
-        result = inside = _laid_out_like([x], shape, x.dtype)
+        result = inside = laid_out_like([x], shape, x.dtype)
         filling = self.constant(value, x.dtype)
         for axis, (before, after) in enumerate(widths):
             end = shape[axis] - after
@@ -213,7 +224,7 @@ class Builder:
             spread = x.moveaxis(axis, -1)[(*[slice(None)] * axis, *[None] * indices.ndim)]
             return self._look_up(spread, indices[(..., *[None] * after)], axis)
         table = np.arange(x.shape[axis])[np.asarray(indices, INT64).reshape(-1)]
-        runs = _runs(table)
+        runs = as_slices(table)
         if runs:
             taken = self.concatenate([x.along(axis, run) for run in runs], axis)
         else:
@@ -221,7 +232,7 @@ class Builder:
             offsets = self.constant(table * x.strides[axis], INT64)
             spread = offsets[(slice(None), *[None] * (x.ndim - axis - 1))].broadcast_to(shape)
             source = x.along(axis, slice(1)).broadcast_to(shape) if table.size else spread
-            result = _laid_out_like([x], shape, x.dtype)
+            result = laid_out_like([x], shape, x.dtype)
             taken = self._add(Gather(self.path, result, (source, spread)))
         return self.reshape(taken, (*x.shape[:axis], *np.shape(indices), *x.shape[axis + 1 :]))
 
@@ -355,7 +366,7 @@ class Builder:
         first = x[(..., *[0] * (x.ndim - kept))]
         if first.size == x.size:
             return first
-        result = _laid_out_like([first], first.shape, x.dtype)
+        result = laid_out_like([first], first.shape, x.dtype)
         return self._add(Reduce(self.path, result, (x,), function))
 
     def _without_zero_terms(
@@ -372,17 +383,60 @@ class Builder:
             left, right = left.along(axis, span), right.along(batch + depth + axis, span)
         return left, right
 
+    def _folded_product(self, left: Tensor, right: Tensor, batch: int, depth: int) -> Tensor | None:
+        """Half the work where the weights mirror themselves: a w + b w = (a + b) w."""
+        length, columns = max(right.shape[:-1], default=1), right.shape[-1]
+        is_matrix = right.size == length * columns and math.prod(right.shape[:batch]) == 1
+        if right.known is None or not is_matrix or min(length, columns) < _LEAST_MIRRORED:
+            return None
+        weights = right.known.reshape(length, columns)
+        if not np.isfinite(weights).all() or (mirror := find_mirror(weights)) is None:
+            return None
+        rows, pairs = self.reshape(left, (*left.shape[: left.ndim - depth], length)), mirror.pairs
+        kept = length - (pairs.stop - pairs.start)
+        near, far, halves = rows[..., pairs], rows[..., : kept - 1 : -1], []
+        for function, chosen in ("add", mirror.even), ("subtract", mirror.odd):
+            if chosen.size:
+                folded = self.placeholder((*rows.shape[:-1], kept), rows.dtype)
+                self._add(Map(self.path, folded[..., pairs], (near, far), function))
+                for unpaired in slice(pairs.start), slice(pairs.stop, kept):
+                    self._copy(folded[..., unpaired], rows[..., unpaired])
+                halves.append(self._product(folded, self.constant(weights[:kept, chosen]), 0, 1))
+        order = np.argsort(np.concatenate([mirror.even, mirror.odd]))
+        return self.take(self.concatenate(halves, -1), order, -1)
+
     def _product(self, left: Tensor, right: Tensor, batch: int, depth: int) -> Tensor:
         outer = left.ndim - depth
-        order = [axis - outer for axis in _memory_order(left) if axis >= outer]
+        order = [axis - outer for axis in memory_order(left) if axis >= outer]
         left = left.transpose([*range(outer), *(outer + axis for axis in order)])
         right = right.transpose([*range(batch), *(batch + axis for axis in order), -1])
-        if right.shape[-1] == 1 and math.prod(left.shape[outer:]) <= _UNROLLED_DEPTH:
+        rows, terms, columns = left.shape[batch:outer], left.shape[outer:], right.shape[-1]
+        if columns == 1 and math.prod(terms) <= _UNROLLED_DEPTH:
             return self._weighted_sum(left, right[..., 0], batch, depth)
-        if not right.is_constant and right.shape[-1] > 1 and right.strides[-1] != 1:
-            right = self.contiguous(right)
-        result = self.placeholder((*left.shape[:outer], right.shape[-1]), left.dtype)
+        dense = [n for n in range(batch, outer) if left.strides[n] == 1 and left.shape[n] >= _LONG]
+        if columns <= _FEW_COLUMNS and dense and not left.is_constant:
+            return self._product_along_rows(left, right, batch, depth, dense[-1])
+        is_scattered = not right.is_constant and columns > 1 and right.strides[-1] != 1
+        is_one_row = is_scattered and math.prod(rows) == 1
+        if (columns == 1 or is_one_row) and math.prod(terms) == max(terms) > _UNROLLED_DEPTH:
+            spread = right[(*[slice(None)] * batch, *[None] * len(rows))]
+            summed = range(outer, left.ndim)
+            return self.reduce("sum", self.map("multiply", left[..., None], spread), summed)
+        right = self.contiguous(right) if is_scattered else right
+        result = self.placeholder((*left.shape[:outer], columns), left.dtype)
         return self._add(Product(self.path, result, (left, right), batch, depth))
+
+    def _product_along_rows(
+        self, left: Tensor, right: Tensor, batch: int, depth: int, axis: int
+    ) -> Tensor:
+        """Too few columns to fill a vector change places with a contiguous axis of the rows."""
+        wide, others = left.moveaxis(axis, -1), left.ndim - depth - 1
+        narrow = right.moveaxis(-1, batch)[(*[slice(None)] * batch, *[None] * (others - batch))]
+        narrow = narrow.broadcast_to((*wide.shape[:others], *narrow.shape[others:]))
+        result = self.placeholder((*narrow.shape[: others + 1], wide.shape[-1]), left.dtype)
+        return self._add(Product(self.path, result, (narrow, wide), others, depth)).moveaxis(
+            -1, axis
+        )
 
     def _weighted_sum(self, left: Tensor, weights: Tensor, batch: int, depth: int) -> Tensor:
         """A short product with no columns to fill a vector, as maps, which use any axis."""
@@ -414,58 +468,3 @@ def _shared_dtype(function: str, operands: Sequence[Tensor | float]) -> DType:
     if len(dtypes) != 1 or not supports(function, dtypes[0]):
         raise ValueError(f"{function!r} takes tensors of one dtype that it supports, got {dtypes}")
     return dtypes[0]
-
-
-def _memory_order(x: Tensor) -> list[int]:
-    """Axes from outermost to innermost. Those along which nothing varies come first."""
-    steps = [abs(stride) * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True)]
-    return sorted(range(x.ndim), key=lambda axis: -(steps[axis] or math.inf))
-
-
-def _laid_out_like(operands: Sequence[Tensor], shape: Sequence[int], dtype: DType) -> Tensor:
-    """A new tensor whose axes lie in memory like those of the largest run-time operand."""
-
-    def weight(x: Tensor) -> tuple[bool, int]:
-        distinct = math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride)
-        return not x.is_constant, distinct
-
-    order = _memory_order(max(operands, key=weight))
-    dense = Tensor.whole(Buffer(dtype, math.prod(shape)), [shape[axis] for axis in order])
-    return dense.transpose([order.index(axis) for axis in range(len(order))])
-
-
-def _rotated(x: Tensor, start: int, count: int) -> Tensor:
-    """Move `count` axes from `start` to the end."""
-    return x.transpose([*range(start), *range(start + count, x.ndim), *range(start, start + count)])
-
-
-def _reshaped_strides(x: Tensor, shape: Sequence[int]) -> tuple[int, ...] | None:
-    """Strides that give `x` the new shape, if each new axis lies within one evenly spaced run."""
-    if x.size == 0:
-        return dense_strides(shape)
-    sizes, (steps,) = merge_axes(x.shape, x.strides)
-    runs = zip(sizes, steps, strict=True)
-    strides, left, step = [], 1, 0
-    for size in shape:
-        if left == 1 and size > 1:
-            left, step = next(runs)
-        if left % size:
-            return None
-        left //= size
-        strides.append(left * step)
-    return tuple(strides)
-
-
-def _runs(table: Array) -> list[slice]:
-    """The table as a few slices, or none if it is too irregular."""
-    runs: list[slice] = []
-    while table.size:
-        if len(runs) == _COPIED_RUNS:
-            return []
-        steps = np.diff(table)
-        first, step = int(table[0]), int(steps[0]) if steps.size else 0
-        count = 1 + int(np.argmin(np.append(steps == step, False))) if step else 1
-        stop = first + count * (step or 1)
-        runs.append(slice(first, stop if stop >= 0 else None, step or 1))
-        table = table[count:]
-    return runs

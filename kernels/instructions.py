@@ -48,7 +48,8 @@ def supports(function: str, dtype: DTypeLike) -> bool:
     return np.dtype(dtype) in _OPERAND_DTYPES.get(function, ())
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+@functools.lru_cache(1024)
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -123,9 +124,11 @@ class Tensor:
 
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
         """As `numpy.broadcast_to`."""
-        padded = self[(None,) * (len(shape) - self.ndim)]
-        axes = list(zip(padded.shape, padded.strides, shape, strict=False))
-        if padded.ndim != len(shape) or any(old not in (1, new) for old, _, new in axes):
+        added = len(shape) - self.ndim
+        axes = list(
+            zip((1,) * added + self.shape, (0,) * added + self.strides, shape, strict=False)
+        )
+        if added < 0 or any(old not in (1, new) for old, _, new in axes):
             raise ValueError(f"shape {self.shape} does not broadcast to {tuple(shape)}")
         return self._with_axes([(new, stride if old == new else 0) for old, stride, new in axes])
 
@@ -161,12 +164,12 @@ class Tensor:
                 offset += stride * (picked.start if isinstance(picked, range) else picked)
                 if isinstance(picked, range):
                     axes.append((len(picked), stride * picked.step))
-        return attrs.evolve(self._with_axes([*axes, *remaining]), offset=offset)
+        return self._with_axes([*axes, *remaining], offset)
 
-    def _with_axes(self, axes: Sequence[tuple[int, int]]) -> Tensor:
-        shape = tuple(int(size) for size, _ in axes)
-        strides = tuple(0 if size == 1 else int(stride) for size, stride in axes)
-        return Tensor(self.buffer, self.offset, shape, strides)
+    def _with_axes(self, axes: Sequence[tuple[int, int]], offset: int | None = None) -> Tensor:
+        shape = tuple([int(size) for size, _ in axes])
+        strides = tuple([0 if size == 1 else int(stride) for size, stride in axes])
+        return Tensor(self.buffer, self.offset if offset is None else offset, shape, strides)
 
 
 def merge_axes(

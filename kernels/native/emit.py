@@ -11,14 +11,13 @@ It returns non-zero if some lane's state has turned NaN.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 import attrs
-import numpy as np
 
 from dataflow.kernels.instructions import (
     BOOL,
-    INT64,
     Array,
     Buffer,
     Product,
@@ -26,11 +25,11 @@ from dataflow.kernels.instructions import (
     Tensor,
 )
 from dataflow.kernels.native.functions import Maths
-from dataflow.kernels.native.fusing import Step
-from dataflow.kernels.native.ir import Axis, Function, splat
+from dataflow.kernels.native.fusing import Loop, Step
+from dataflow.kernels.native.ir import Axis, Function, Integer, splat
 from dataflow.kernels.native.jit import ENTRY
 from dataflow.kernels.native.layout import WORD, Schedule
-from dataflow.kernels.native.loops import write_loop
+from dataflow.kernels.native.loops import row_writer, write_loop
 from dataflow.kernels.native.matmul import write_product
 from dataflow.kernels.native.memory import Pool, size_of
 from dataflow.kernels.native.rings import Ring
@@ -38,22 +37,28 @@ from dataflow.kernels.native.target import Target
 
 _CALLS_PER_FUNCTION = 64
 """LLVM's time grows faster than the length of a function."""
-_CLOCK = "call i64 @llvm.readcyclecounter()"
+_TINY = 4
+CLOCK = "call i64 @llvm.readcyclecounter()"
 
 
 @attrs.frozen
-class Stopwatch:
-    laps: list[tuple[str, int]] = attrs.Factory(list)
-    """A node's path, and where among the constants the clock ticks of one of its steps add up."""
+class Lap:
+    """One timed step. At `offset` among the constants it adds up its clock ticks, then its runs."""
+
+    path: str
+    is_product: bool
+    offset: int
 
 
-def emit(
-    schedule: Schedule, target: Target, stopwatch: Stopwatch | None = None
-) -> tuple[str, Array]:
-    """The module's text, and the constants that it is to be given."""
-    module = _Module(schedule, target, stopwatch)
+def emit(schedule: Schedule, target: Target, laps: list[Lap] | None = None) -> tuple[str, Array]:
+    """The module's text, and the constants that it is to be given. With `laps`, it times itself."""
+    module = _Module(schedule, target, laps)
     module.write_entry()
     return module.text(), module.pool.fill()
+
+
+def _is_tiny(step: Step) -> bool:
+    return isinstance(step, Loop) and step.source.size <= _TINY
 
 
 @attrs.frozen
@@ -67,8 +72,8 @@ class _Block:
 
 
 class _Module:
-    def __init__(self, schedule: Schedule, target: Target, stopwatch: Stopwatch | None) -> None:
-        self._schedule, self._target, self._stopwatch = schedule, target, stopwatch
+    def __init__(self, schedule: Schedule, target: Target, laps: list[Lap] | None) -> None:
+        self._schedule, self._target, self._laps = schedule, target, laps
         self._routine, self._layout = schedule.routine, schedule.layout
         self.pool = Pool()
         self._names: dict[tuple[str, str], str] = {}
@@ -153,9 +158,20 @@ class _Module:
         code = self._entry
         age = code.let(f"load i64, ptr {code.advance(lane, WORD)}")
         for ring, place in zip(self._schedule.rings, self._layout.lane.rings, strict=True):
-            for ahead, tap in ring.taps.items():
-                frame = self._frame(ring, code.advance(lane, place.start), age, ahead)
-                code.copy(self._address(code, tap, row), frame, size_of(tap))
+            start, size = code.advance(lane, place.start), size_of(ring.fed)
+            for span in ring.spans:
+                to = code.advance(self._address(code, ring.loaded, row), span.start * size)
+                position = self._position(ring, age, span.start)
+                if len(span) == 1:
+                    code.copy(to, code.advance(start, position, size), size)
+                    continue
+                # The span may go past the ring's end, and on from its start.
+                count = code.integer("smin", code.integer("sub", ring.length, position), len(span))
+                first = code.integer("mul", count, size)
+                code.copy(to, code.advance(start, position, size), first)
+                code.copy(
+                    code.advance(to, first), start, code.integer("sub", len(span) * size, first)
+                )
 
     def _store_states(self, row: str, lane: str, alarm: str) -> None:
         code = self._entry
@@ -164,7 +180,8 @@ class _Module:
         code.do(f"store i64 {code.integer('add', age, 1)}, ptr {counter}")
         for ring, place in zip(self._schedule.rings, self._layout.lane.rings, strict=True):
             fed = self._address(code, ring.fed, row)
-            oldest = self._frame(ring, code.advance(lane, place.start), age, 0)
+            start, position = code.advance(lane, place.start), self._position(ring, age, 0)
+            oldest = code.advance(start, position, size_of(ring.fed))
             if ring.fed.dtype.kind == "f" and ring.fed.size:
                 pointers = ", ".join(f"ptr {name}" for name in (oldest, fed, lane, alarm))
                 code.do(
@@ -173,13 +190,14 @@ class _Module:
             else:
                 code.copy(oldest, fed, size_of(ring.fed))
 
-    def _frame(self, ring: Ring, start: str, age: str, ahead: int) -> str:
-        """The frame that is so far ahead of the oldest, in a lane that has taken `age` steps."""
-        if ring.length == 1:
-            return start
+    def _position(self, ring: Ring, age: str, ahead: int) -> Integer:
+        """Of the frame that is so far ahead of the oldest, in a lane that has taken `age` steps."""
         code = self._entry
-        position = code.integer("urem", code.integer("add", age, ahead), ring.length)
-        return code.advance(start, position, size_of(ring.fed))
+        return (
+            code.integer("urem", code.integer("add", age, ahead), ring.length)
+            if ring.length > 1
+            else 0
+        )
 
     def _checked_copy(self, view: Tensor) -> str:
         """A copy that writes its mark in the lane, and raises the alarm, at a lane's first NaN."""
@@ -203,7 +221,7 @@ class _Module:
         for start in range(0, len(steps), _CALLS_PER_FUNCTION):
             code = Function()
             for step in steps[start : start + _CALLS_PER_FUNCTION]:
-                with self._timed(code, step.path):
+                with self._timed(code, step.path, is_product=isinstance(step, Product)):
                     self._call(code, step)
             name = self._define("i64 %rows, ptr %row, ptr %constants", code)
             self._entry.do(f"call void {name}(i64 {count}, ptr {rows}, ptr %constants)")
@@ -235,24 +253,34 @@ class _Module:
                         place = code.integer("urem", place, cursor.period)
                     stride = cursor.step * buffer.dtype.itemsize
                     self._cursors[buffer] = code.advance(home, place, stride)
-            for step in repeat.body:
-                self._call(code, step)
+            for is_tiny, steps in itertools.groupby(repeat.body, _is_tiny):
+                if is_tiny:
+                    self._inline(code, [step for step in steps if isinstance(step, Loop)])
+                for step in () if is_tiny else steps:
+                    self._call(code, step)
+
+    def _inline(self, code: Function, loops: Sequence[Loop]) -> None:
+        """Steps that take less time than a call, written one after another for each row."""
+        for row in code.loop(0, "%rows"):
+            for loop in loops:
+                views, write_row = row_writer(code, loop, self._target)
+                steps = (0 if view.is_constant else self._schedule.row_bytes for view in views)
+                starts = (self._address(code, view, "%row") for view in views)
+                write_row([code.advance(at, row, n) for at, n in zip(starts, steps, strict=True)])
 
     @contextlib.contextmanager
-    def _timed(self, code: Function, path: str) -> Iterator[None]:
-        if self._stopwatch is None:
+    def _timed(self, code: Function, path: str, *, is_product: bool = False) -> Iterator[None]:
+        if self._laps is None:
             yield
             return
-        offset = self.pool.offset(Buffer(INT64, 1, np.zeros(1, INT64)))
-        self._stopwatch.laps.append((path, offset))
-        start = code.let(_CLOCK)
+        offset = self.pool.reserve(2 * WORD)
+        self._laps.append(Lap(path, is_product, offset))
+        start = code.let(CLOCK)
         yield
-        ticks, total = (
-            code.integer("sub", code.let(_CLOCK), start),
-            code.advance("%constants", offset),
-        )
-        more = code.integer("add", code.let(f"load i64, ptr {total}"), ticks)
-        code.do(f"store i64 {more}, ptr {total}")
+        for word, more in enumerate([code.integer("sub", code.let(CLOCK), start), "1"]):
+            place = code.advance("%constants", offset + word * WORD)
+            total = code.integer("add", code.let(f"load i64, ptr {place}"), more)
+            code.do(f"store i64 {total}, ptr {place}")
 
     def _define(self, parameters: str, code: Function) -> str:
         """A function's name. Steps that differ only in their addresses share one."""

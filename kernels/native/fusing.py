@@ -58,6 +58,11 @@ class Loop:
         return tuple(view for view in dict.fromkeys(read) if view not in self.terms)
 
     @property
+    def gathers(self) -> bool:
+        """If so, it reads outside the views that are its operands."""
+        return any(term.function == "gather" for term in self.terms.values())
+
+    @property
     def results(self) -> tuple[Tensor, ...]:
         return (self.result,)
 

@@ -91,7 +91,7 @@ class Function:
         offset = count * stride if isinstance(count, int) else self.integer("mul", count, stride)
         return self.let(f"getelementptr i8, ptr {pointer}, i64 {offset}")
 
-    def copy(self, destination: str, source: str, size: int) -> None:
+    def copy(self, destination: str, source: str, size: Integer) -> None:
         self.do(
             f"call void @llvm.memcpy.p0.p0.i64(ptr {destination}, ptr {source}, i64 {size}, i1 0)"
         )
@@ -201,6 +201,38 @@ class Function:
         low, high = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
         name = self.let(f"shufflevector {low}, {high}, {_mask(range(2 * low.width))}")
         return Vector(name, low.dtype, 2 * low.width)
+
+    def load_transposed(self, pointer: str, dtype: DType, width: int, stride: int) -> Vector:
+        """Four strided loads that start at neighbouring elements, end to end, by 4 x 4 blocks."""
+        size = stride * dtype.itemsize
+        runs = [self._load_dense(self.advance(pointer, n, size), dtype, 4) for n in range(width)]
+        return self.join(self._transposed([self.join(runs[first::4]) for first in range(4)]))
+
+    def store_transposed(self, pointer: str, parts: Sequence[Vector], stride: int) -> None:
+        """Put back what `load_transposed` reads."""
+        blocks = self._transposed(parts)
+        for lane in range(parts[0].width):
+            start = lane - lane % 4
+            run = self.pick(blocks[lane % 4], range(start, start + 4))
+            self.store(self.advance(pointer, lane, stride * run.dtype.itemsize), run)
+
+    def _transposed(self, rows: Sequence[Vector]) -> list[Vector]:
+        """Four vectors, with each 4 x 4 block of them transposed."""
+        a, b, c, d = rows
+        width = a.width
+
+        def mixed(x: Vector, y: Vector, lanes: Sequence[int]) -> Vector:
+            picks = [block + lane for block in range(0, width, 4) for lane in lanes]
+            return attrs.evolve(x, name=self.let(f"shufflevector {x}, {y}, {_mask(picks)}"))
+
+        columns: list[Vector] = []
+        for half in 0, 2:
+            low, high = (
+                mixed(x, y, [half, width + half, half + 1, width + half + 1])
+                for x, y in ((a, b), (c, d))
+            )
+            columns += (mixed(low, high, [n, n + 1, width + n, width + n + 1]) for n in (0, 2))
+        return columns
 
     def _from_singles(self, singles: Sequence[Vector]) -> Vector:
         joined = Vector("poison", singles[0].dtype, len(singles))

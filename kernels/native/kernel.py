@@ -16,12 +16,14 @@ import numpy as np
 from dataflow.kernels.instructions import Array, Routine, Tensor
 from dataflow.kernels.native import jit, profile
 from dataflow.kernels.native.image import image_of
-from dataflow.kernels.native.layout import CallLayout, RingLayout
+from dataflow.kernels.native.layout import WORD, CallLayout, RingLayout
 from dataflow.kernels.native.memory import aligned_bytes, arena, typed_view
 from dataflow.kernels.native.target import Target, host
 
 Tokens: TypeAlias = Sequence[Sequence[Array]]
 """One lane's tokens: for each port, one for each step."""
+
+_ALARMS = threading.Lock()
 
 
 @attrs.frozen
@@ -101,11 +103,13 @@ class _Desk(threading.local):
             pairs = zip(views, starts, strict=True)
             return [typed_view(block, at, (call.capacity, *view.shape), view) for view, at in pairs]
 
-        self.places = (
-            block.ctypes.data,
-            block[: 8 * call.capacity].view(np.int64).data,
-            staging(inputs, call.inputs),
-            staging(outputs, call.outputs),
+        entering, leaving = staging(inputs, call.inputs), staging(outputs, call.outputs)
+        start = block.ctypes.data, block[: WORD * call.capacity].view(np.int64).data
+        self.places = *start, entering, leaving
+        self.first_places = (
+            *start,
+            [(each[0, ...], each.shape[1:], each.dtype) for each in entering],
+            [(each[0, ...].tobytes, each.shape[1:], each.dtype) for each in leaving],
         )
 
 
@@ -133,25 +137,36 @@ class Kernel:
 
     def run_one(self, lane: Lane, tokens: Tokens) -> list[list[Array]]:
         """`run` for one lane with one step, which is how a live stream mostly comes."""
-        address, lanes, inputs, outputs = self._desk.places
-        for (token,), view, staged in zip(tokens, self.inputs, inputs, strict=True):
-            if token.shape != view.shape or token.dtype != view.buffer.dtype:
-                _check([token], view)
-            staged[0] = token
+        address, lanes, inputs, outputs = self._desk.first_places
+        for port, (staged, shape, dtype) in enumerate(inputs):
+            (token,) = tokens[port]
+            if token.shape != shape or token.dtype is not dtype:
+                _check([token], self.inputs[port])
+            staged[...] = token
         lanes[0] = lane.address
-        self.alarms += self._code.entry(address, self._constants_address, 1, 1)
+        if self._code.entry(address, self._constants_address, 1, 1):
+            self._raise_alarm()
         results = []
-        for staged in outputs:
-            result = staged[0, ...].copy()
-            result.setflags(write=False)
-            results.append([result])
+        for read, shape, dtype in outputs:
+            results.append([np.ndarray(shape, dtype, read())])  # over bytes, and so read-only
         return self._until_fault(lane, results) if self.can_fault else results
 
     def run(self, lanes: Sequence[Lane], tokens: Sequence[Tokens]) -> list[list[list[Array]]]:
         """Each lane's outputs. If any token is refused, no lane has changed."""
+        counts = [len(ports[0]) for ports in tokens]
+        if len(set(counts)) == 1 and 0 < sum(counts) <= self.most_steps:
+            results = self._call(lanes, counts[0], self._gather(tokens, counts[0]))
+        else:
+            results = self._run_in_groups(lanes, tokens, counts)
+        return list(map(self._until_fault, lanes, results)) if self.can_fault else results
+
+    def _run_in_groups(
+        self, lanes: Sequence[Lane], tokens: Sequence[Tokens], counts: Sequence[int]
+    ) -> list[list[list[Array]]]:
+        """The lanes of one call all take the same number of steps."""
         by_steps: dict[int, list[int]] = {}
-        for number, ports in enumerate(tokens):
-            by_steps.setdefault(len(ports[0]), []).append(number)
+        for number, steps in enumerate(counts):
+            by_steps.setdefault(steps, []).append(number)
         calls = []
         for steps, numbers in by_steps.items():
             if not 0 < steps <= self.most_steps:
@@ -163,9 +178,9 @@ class Kernel:
         results: list[Any] = [None] * len(lanes)
         for group, steps, columns in calls:
             outputs = self._call([lanes[number] for number in group], steps, columns)
-            for place, number in enumerate(group):
-                results[number] = [each[place * steps : (place + 1) * steps] for each in outputs]
-        return list(map(self._until_fault, lanes, results)) if self.can_fault else results
+            for number, ports in zip(group, outputs, strict=True):
+                results[number] = ports
+        return results
 
     def _until_fault(self, lane: Lane, results: list[list[Array]]) -> list[list[Array]]:
         *outputs, verdicts = results
@@ -187,21 +202,31 @@ class Kernel:
             columns.append(column)
         return columns
 
-    def _call(self, lanes: Sequence[Lane], steps: int, columns: Tokens) -> list[list[Array]]:
+    def _call(self, lanes: Sequence[Lane], steps: int, columns: Tokens) -> list[list[list[Array]]]:
         address, addresses, inputs, outputs = self._desk.places
         count = len(lanes) * steps
         for staged, column in zip(inputs, columns, strict=True):
             staged[:count] = column
         for number, lane in enumerate(lanes):
             addresses[number] = lane.address
-        self.alarms += self._code.entry(address, self._constants_address, len(lanes), steps)
-        return [_split(staged[:count].copy()) for staged in outputs]
+        if self._code.entry(address, self._constants_address, len(lanes), steps):
+            self._raise_alarm()
+        results: list[list[list[Array]]] = [[] for _ in lanes]
+        for staged in outputs:
+            made = _split(staged[:count].copy())
+            for start, ports in zip(range(0, count, steps), results, strict=True):
+                ports.append(made[start : start + steps])
+        return results
+
+    def _raise_alarm(self) -> None:
+        with _ALARMS:
+            self.alarms += 1
 
 
 def _check(tokens: Sequence[Array], view: Tensor) -> None:
     shape, dtype = view.shape, view.dtype
     for token in tokens:
-        if token.shape != shape or token.dtype != dtype:
+        if token.shape != shape or (token.dtype is not dtype and token.dtype != dtype):
             raise TypeError(
                 f"expected {dtype} of shape {shape}, got {token.dtype} of shape {token.shape}"
             )

@@ -12,9 +12,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import attrs
 
 from dataflow.kernels.instructions import Buffer, Product, Repeat, Routine, Tensor
-from dataflow.kernels.native.fusing import Step, fuse
+from dataflow.kernels.native.fusing import Loop, Step, fuse
 from dataflow.kernels.native.loops import loop_cost
 from dataflow.kernels.native.memory import plan_row, size_of, whole_lines
+from dataflow.kernels.native.pairing import pair_loops
 from dataflow.kernels.native.rings import Ring, as_rings
 
 WORD = 8
@@ -26,6 +27,7 @@ _MOST_CALL_ROWS = 512
 _ELEMENT_COST = 3
 """An instruction on one element of a loop, in multiply-adds of a product."""
 _ROUND_COST = 100
+_SMALL_ROUND = 20_000
 
 
 @attrs.frozen
@@ -88,13 +90,10 @@ def schedule(routine: Routine) -> Schedule:
     rings, instructions = as_rings(routine.states, routine.instructions)
     leaving = [*routine.outputs, *(ring.fed for ring in rings)]
     steps = fuse(instructions, leaving)
-    read = {view.buffer for views in [leaving, *(s.operands for s in steps)] for view in views}
-    rings = [
-        attrs.evolve(ring, taps={n: tap for n, tap in ring.taps.items() if tap.buffer in read})
-        for ring in rings
-    ]
-    taps, fed = [tap for ring in rings for tap in ring.taps.values()], [ring.fed for ring in rings]
-    before, recurrent, after = _phases(steps, taps, fed)
+    read = _views_read(steps, leaving)
+    rings = [ring.loading_only(read.get(ring.loaded.buffer, ())) for ring in rings]
+    taps, fed = [ring.loaded for ring in rings if ring.spans], [ring.fed for ring in rings]
+    before, recurrent, after = (pair_loops(each, _is_small) for each in _phases(steps, taps, fed))
     offsets, row_bytes = plan_row(
         [
             (*routine.inputs, *routine.parameters),
@@ -117,6 +116,18 @@ def schedule(routine: Routine) -> Schedule:
     return Schedule(
         routine, rings, before, recurrent, after, offsets, row_bytes, block_rows, layout
     )
+
+
+def _views_read(steps: Sequence[Step], leaving: Sequence[Tensor]) -> dict[Buffer, list[Tensor]]:
+    read: dict[Buffer, list[Tensor]] = {}
+    for view in leaving:
+        read.setdefault(view.buffer, []).append(view)
+    for step in steps:
+        gathers = isinstance(step, Loop) and step.gathers
+        for view in step.operands:
+            reach = Tensor.whole(view.buffer, [view.buffer.size]) if gathers else view
+            read.setdefault(view.buffer, []).append(reach)
+    return read
 
 
 def _phases(
@@ -150,6 +161,10 @@ def _moments(steps: Sequence[Step]) -> Iterator[Sequence[Tensor]]:
             for views in _moments(step.body):
                 yield [view for view in views if view.buffer not in step.cursors]
             yield touched
+
+
+def _is_small(repeat: Repeat[Step]) -> bool:
+    return _cost(repeat) <= _SMALL_ROUND * repeat.count
 
 
 def _cost(step: Step) -> int:

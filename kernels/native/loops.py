@@ -6,8 +6,10 @@ the processor's, which LLVM then interleaves, or several short runs that togethe
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -17,6 +19,7 @@ from dataflow.kernels.native.functions import Maths
 from dataflow.kernels.native.fusing import Loop, Term
 from dataflow.kernels.native.ir import Axis, Function, Vector, splat
 from dataflow.kernels.native.target import Target
+from dataflow.kernels.views import laid_out_like
 
 _TERM_COSTS = {"exp": 16, "log": 24, "tanh": 24, "sigmoid": 20, "divide": 4, "sqrt": 6}
 _LONG_CHAIN = 10
@@ -30,10 +33,21 @@ def loop_cost(loop: Loop) -> int:
     return sum(_TERM_COSTS.get(term.function, 1) for term in loop.terms.values())
 
 
-def write_loop(code: Function, loop: Loop, row_bytes: int, target: Target) -> list[Tensor]:
+def write_loop(code: Function, loop: Loop, row_bytes: int, target: Target) -> Sequence[Tensor]:
     """Write the body of f(%rows, %p0, %p1, ...), and return the view that each pointer is to."""
-    gathers = any(term.function == "gather" for term in loop.terms.values())
-    loaded = [view for view in loop.operands if gathers or not _is_literal(view)]
+    views, write_row = row_writer(code, loop, target)
+    for row in code.loop(0, "%rows"):
+        steps = (0 if view.is_constant else row_bytes for view in views)
+        write_row([code.advance(f"%p{number}", row, step) for number, step in enumerate(steps)])
+    return views
+
+
+def row_writer(
+    code: Function, loop: Loop, target: Target
+) -> tuple[Sequence[Tensor], Callable[[Sequence[str]], None]]:
+    """Some views, and a function that writes the loop for one row, given a pointer to each."""
+    loop = _with_dense_constants(loop)
+    loaded = [view for view in loop.operands if loop.gathers or not _is_literal(view)]
     # Views that move together share a pointer.
     leaders: dict[tuple[Buffer, tuple[int, ...]], Tensor] = {}
     for view in loaded:
@@ -44,14 +58,12 @@ def write_loop(code: Function, loop: Loop, row_bytes: int, target: Target) -> li
     kept, bundle = _vectorise(kept, loop, views, [*places.values()], target)
     body = _Body(code, loop, bundle, views, places)
     is_short = not folded and loop_cost(loop) + len(loaded) <= _MOST_UNROLLED_WORK
-    for row in code.loop(0, "%rows"):
-        starts = [
-            code.advance(f"%p{number}", row, 0 if view.is_constant else row_bytes)
-            for number, view in enumerate(views)
-        ]
+
+    def write_row(starts: Sequence[str]) -> None:
         for pointers in code.walk(starts, kept, unroll=is_short):
             body.store(pointers[0], body.fold(pointers, folded))
-    return views
+
+    return views, write_row
 
 
 @attrs.frozen
@@ -64,6 +76,14 @@ class _Bundle:
     @property
     def width(self) -> int:
         return self.along.width * self.across.width
+
+    def transposes(self, number: int, view: Tensor) -> bool:
+        """Whether a view that is scattered along each part is contiguous across them."""
+        return (
+            view.dtype.itemsize == self.across.strides[number] == self.across.width == 4
+            and self.along.width >= 4
+            and abs(self.along.strides[number]) > 8
+        )
 
 
 @attrs.frozen
@@ -85,9 +105,13 @@ class _Body:
 
     def store(self, pointer: str, vector: Vector) -> None:
         width = self.bundle.along.width
-        for part, place in enumerate(self._parts(pointer, 0)):
-            lanes = range(part * width, (part + 1) * width)
-            self.code.store(place, self.code.pick(vector, lanes), self._stride(0))
+        starts = range(0, vector.width, width)
+        parts = [self.code.pick(vector, range(start, start + width)) for start in starts]
+        if self.bundle.transposes(0, self.loop.result):
+            self.code.store_transposed(pointer, parts, self._stride(0))
+            return
+        for place, part in zip(self._parts(pointer, 0), parts, strict=True):
+            self.code.store(place, part, self._stride(0))
 
     def _compute(self, pointers: Sequence[str]) -> Vector:
         values: dict[Tensor, Vector] = {}
@@ -112,7 +136,10 @@ class _Body:
             assert view.buffer.data is not None
             return splat(view.buffer.data[view.offset], view.dtype, self.bundle.width)
         number, width = self.places[view], self.bundle.along.width
-        parts = self._parts(self._address(view, pointers), number)
+        start = self._address(view, pointers)
+        if self.bundle.transposes(number, view):
+            return self.code.load_transposed(start, view.dtype, width, self._stride(number))
+        parts = self._parts(start, number)
         return self.code.join(
             [self.code.load(part, view.dtype, width, self._stride(number)) for part in parts]
         )
@@ -149,6 +176,29 @@ def _is_literal(view: Tensor) -> bool:
     return view.is_constant and not moves
 
 
+def _with_dense_constants(loop: Loop) -> Loop:
+    """Lay out afresh the constants that are scattered along the axis where most views are not."""
+    if loop.fold or loop.gathers:
+        return loop
+    varying = [view for view in (loop.result, *loop.operands) if not view.is_constant]
+    votes = Counter(view.strides.index(1) for view in varying if 1 in view.strides)
+    dense = {}
+    for view, (axis, _) in itertools.product(loop.operands, votes.most_common(1)):
+        if view.is_constant and view.strides[axis] not in (0, 1):
+            distinct = view[tuple(slice(None if stride else 1) for stride in view.strides)]
+            like = next(each for each in varying if each.strides[axis] == 1)
+            fresh = laid_out_like([like], distinct.shape, view.dtype)
+            data = np.empty(fresh.size, view.dtype)
+            fresh.view_of(data)[...] = distinct.known
+            filled = attrs.evolve(fresh, buffer=Buffer(view.dtype, data.size, data))
+            dense[view] = filled.broadcast_to(view.shape)
+    terms = {
+        view: Term(term.function, tuple(dense.get(each, each) for each in term.operands))
+        for view, term in loop.terms.items()
+    }
+    return attrs.evolve(loop, terms=terms)
+
+
 def _axes(loop: Loop, views: Sequence[Tensor]) -> tuple[list[Axis], list[Axis]]:
     """The result's axes in their order in memory, and the folded ones in their given order."""
     result, shape = loop.result, loop.source.shape
@@ -173,20 +223,23 @@ def _vectorise(
     native, work = target.vector_bytes // 4, loop_cost(loop) + bool(loop.fold)
     # A long chain of instructions leaves the processor idle, unless others go beside it.
     chains = _CHAINS if loop.fold or work >= _LONG_CHAIN else 1
-    most = native * chains
+
+    def bundle_of(first: int, width: int, second: int, parts: int) -> _Bundle:
+        return _Bundle(
+            Axis(axes[first].size, axes[first].strides, width),
+            Axis(axes[second].size, axes[second].strides, parts),
+        )
 
     def cost(choice: tuple[int, int, int, int]) -> float:
-        first, width, second, parts = choice
-        along, across = axes[first], axes[second]
-        apart = [along.strides[n] // views[n].dtype.itemsize for n in (0, *loads)]
-        each = math.ceil(width / native)
-        moves = sum(each * {0: 1, 1: 1, -1: 2, 2: 4}.get(n, min(width, native)) for n in apart)
-        vectors = math.ceil(width * parts / native)
-        time = work * (vectors + chains) / 2 + moves * parts * (1 + (width < native) / 2) + 1
-        rounds = math.ceil(along.size / width) * math.ceil(across.size / parts)
+        bundle = bundle_of(*choice)
+        along, across = bundle.along, bundle.across
+        moves = sum(_moves(bundle, number, views[number], native) for number in (0, *loads))
+        vectors = math.ceil(bundle.width / native)
+        time = work * max(vectors, (vectors + chains) / 2) + moves * across.width + 1
+        rounds = math.ceil(along.size / along.width) * math.ceil(across.size / across.width)
         return time * rounds / (along.size * across.size)
 
-    inner_first = range(len(axes))[::-1]
+    inner_first, most = range(len(axes))[::-1], native * _CHAINS
     choices = [
         (first, width, second, parts)
         for first in inner_first
@@ -195,10 +248,18 @@ def _vectorise(
         for parts in _powers_of_two(min(most // width, axes[second].size, _MOST_PARTS))
         if second != first or axes[first].size == 1
     ]
-    first, width, second, parts = min(choices, key=cost)
-    axes[first] = attrs.evolve(axes[first], width=width)
-    axes[second] = attrs.evolve(axes[second], width=parts)
-    return axes[:-1], _Bundle(axes[first], axes[second])
+    first, _, second, _ = best = min(choices, key=cost)
+    bundle = bundle_of(*best)
+    axes[first], axes[second] = bundle.along, bundle.across
+    return axes[:-1], bundle
+
+
+def _moves(bundle: _Bundle, number: int, view: Tensor, native: int) -> float:
+    """Roughly the instructions that load or store one part of a view."""
+    width, apart = bundle.along.width, bundle.along.strides[number] // view.dtype.itemsize
+    scattered = 3 if bundle.transposes(number, view) else min(width, native)
+    each = {0: 1, 1: 1, -1: 2, 2: 4}.get(apart, scattered)
+    return each * math.ceil(width / native) * (1 if width >= native else 1.5)
 
 
 def _powers_of_two(most: int) -> list[int]:

@@ -30,7 +30,7 @@ _SUMS_IN_FLIGHT = 8
 
 def write_product(
     code: Function, product: Product, row_bytes: int, most_rows: int, target: Target
-) -> list[Tensor]:
+) -> Sequence[Tensor]:
     """Write the body of f(%rows, %p0, %p1, ...), and return the view that each pointer is to."""
     left, right = product.operands
     width, shared = target.vector_bytes // left.dtype.itemsize, right.is_constant

@@ -8,6 +8,7 @@ from __future__ import annotations
 import bisect
 import threading
 from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -39,19 +40,28 @@ class Pool:
     """The read-only data of one kernel, which all its streams share."""
 
     def __init__(self) -> None:
-        self._offsets: dict[Buffer, int] = {}
+        self._offsets: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()
+        self._contents: dict[bytes, int] = {}
         self._size = 0
 
     def offset(self, buffer: Buffer) -> int:
+        """Equal buffers share a place, so weights that several steps pack are held once."""
         if buffer not in self._offsets:
-            self._offsets[buffer] = self._size
-            self._size += whole_lines(size_of(buffer))
+            assert buffer.data is not None
+            content = buffer.data.tobytes()
+            if content not in self._contents:
+                self._contents[content] = self.reserve(len(content))
+            self._offsets[buffer] = self._contents[content]
         return self._offsets[buffer]
+
+    def reserve(self, size: int) -> int:
+        start, self._size = self._size, self._size + whole_lines(size)
+        return start
 
     def fill(self) -> Array:
         block = aligned_bytes(self._size)
-        for buffer, offset in self._offsets.items():
-            np.ndarray(buffer.size, buffer.dtype, block, offset)[...] = buffer.data
+        for content, offset in self._contents.items():
+            block[offset : offset + len(content)] = np.frombuffer(content, np.uint8)
         return block
 
 

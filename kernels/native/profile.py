@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections import Counter
+import functools
+import time
 from collections.abc import Iterator
 
 import attrs
@@ -12,31 +13,57 @@ import numpy as np
 
 from dataflow.kernels.instructions import Array, Routine
 from dataflow.kernels.native import jit
-from dataflow.kernels.native.emit import Stopwatch, emit
+from dataflow.kernels.native.emit import CLOCK, Lap, emit
 from dataflow.kernels.native.image import Image
+from dataflow.kernels.native.ir import Function
 from dataflow.kernels.native.layout import schedule
-from dataflow.kernels.native.target import Target
+from dataflow.kernels.native.target import Target, host
+
+_READINGS = 1000
 
 
 @attrs.frozen
 class Profile:
-    """The clock ticks of the kernels that were compiled under `profiling`."""
+    """The time taken by the kernels that were compiled under `profiling`."""
 
-    readings: list[tuple[Stopwatch, Array]] = attrs.Factory(list)
+    readings: list[tuple[list[Lap], Array]] = attrs.Factory(list)
 
     def image_of(self, routine: Routine, target: Target) -> Image:
-        planned, stopwatch = schedule(routine), Stopwatch()
-        text, constants = emit(planned, target, stopwatch)
-        self.readings.append((stopwatch, constants))
+        planned = schedule(routine)
+        laps: list[Lap] = []
+        text, constants = emit(planned, target, laps)
+        self.readings.append((laps, constants))
         return Image(jit.assemble(text, target), constants, planned.layout)
 
-    def ticks(self) -> Counter[str]:
-        """By node path. Fused work counts for the last node in it, and plain copying for ""."""
-        total: Counter[str] = Counter()
-        for stopwatch, constants in self.readings:
-            for path, offset in stopwatch.laps:
-                total[path] += int(np.frombuffer(constants, np.int64, 1, offset)[0])
-        return total
+    def take(self) -> list[tuple[Lap, float]]:
+        """Each step's seconds since the last call. Fused work has the path of its last node."""
+        tick, overhead = _clock()
+        found = []
+        for laps, constants in self.readings:
+            for lap in laps:
+                counters = np.frombuffer(constants, np.int64, 2, lap.offset)
+                found.append((lap, tick * max(0.0, float(counters[0] - overhead * counters[1]))))
+                counters[:] = 0
+        return found
+
+
+@functools.cache
+def _clock() -> tuple[float, float]:
+    """The seconds in a tick, and the ticks that it takes to read the clock."""
+    code = Function()
+    for _ in code.loop(0, "%count"):
+        code.let(CLOCK)
+    code.do(f"ret i64 {code.let(CLOCK)}")
+    text = f"define i64 @{jit.ENTRY}(ptr %a, ptr %b, i64 %count, i64 %c) {{\n{code.body}\n}}"
+    loaded = jit.Code(jit.assemble(text, host()), host())
+
+    def read(more: int = 0) -> int:
+        return loaded.entry(0, 0, more, 0)
+
+    start, first = time.perf_counter(), read()
+    time.sleep(0.02)
+    tick = (time.perf_counter() - start) / max(1, read() - first)
+    return tick, min(-read() + read(_READINGS) for _ in range(10)) / _READINGS
 
 
 ACTIVE: contextvars.ContextVar[Profile | None] = contextvars.ContextVar("profile", default=None)

@@ -8,7 +8,7 @@ loads only those that it reads. A state with a delay is a ring too, and any othe
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
@@ -19,7 +19,6 @@ from dataflow.kernels.native.routing import Box, Origins
 
 _LEAST_FRAME_BYTES = 128
 _LEAST_SHIFTED_BYTES = 2048
-_MOST_FRAMES = 64
 _MOST_PIECES = 256
 
 
@@ -29,12 +28,23 @@ class Ring:
     frames: Tensor
     """Where its frames, oldest first, lie among all the values that the state holds."""
     fed: Tensor
-    taps: Mapping[int, Tensor]
-    """Where to load a frame, by its place from the oldest."""
+    loaded: Tensor
+    """Where a step finds the oldest frame, and after it any others that it reads."""
+    spans: Sequence[range] = (range(1),)
+    """The frames that are to be loaded there."""
 
     @property
     def length(self) -> int:
         return self.frames.shape[0]
+
+    def loading_only(self, read: Sequence[Tensor]) -> Ring:
+        """The ring that loads just the frames under these views of `loaded`."""
+        used = np.zeros(self.loaded.size, bool)
+        for view in read:
+            view.view_of(used)[...] = True
+        frames = np.flatnonzero(used.reshape(-1, self.fed.size).any(axis=1)) if used.size else used
+        runs = np.split(frames, np.flatnonzero(np.diff(frames) > 1) + 1)
+        return attrs.evolve(self, spans=[range(run[0], run[-1] + 1) for run in runs if run.size])
 
 
 def as_rings(states: Sequence[State], work: Sequence[Work]) -> tuple[list[Ring], list[Work]]:
@@ -49,13 +59,12 @@ def as_rings(states: Sequence[State], work: Sequence[Work]) -> tuple[list[Ring],
         if not parts:
             held = Buffer(fed.dtype, state.delay * fed.size)
             frames = Tensor.whole(held, (state.delay, *fed.shape))
-            rings.append(Ring(number, frames, fed, {0: previous}))
+            rings.append(Ring(number, frames, fed, previous))
         for frames in parts:
             newest = frames[-1]
             newest = attrs.evolve(newest, buffer=fed.buffer, offset=fed.offset + newest.offset)
-            taps = {place: _like(newest) for place in range(frames.shape[0])}
-            rings.append(Ring(number, frames, _like(newest), taps))
-            first += (Map("", frames[place], (tap,), "cast") for place, tap in taps.items())
+            rings.append(Ring(number, frames, _like(newest), _like(frames)))
+            first.append(Map("", frames, (rings[-1].loaded,), "cast"))
             last.append(Map("", rings[-1].fed, (newest,), "cast"))
     return rings, [*first, *work, *last]
 
@@ -98,9 +107,7 @@ def _shifting(previous: Tensor, box: Box, origin: Tensor) -> Tensor | None:
         windows = span.windows(axis, abs(shift), abs(shift))
         frames = windows.moveaxis(axis, 0).moveaxis(-1, axis + 1)[:: 1 if shift > 0 else -1]
         is_worthwhile = (
-            size_of(frames[0]) >= _LEAST_FRAME_BYTES
-            and size_of(place) >= _LEAST_SHIFTED_BYTES
-            and frames.shape[0] <= _MOST_FRAMES
+            size_of(frames[0]) >= _LEAST_FRAME_BYTES and size_of(place) >= _LEAST_SHIFTED_BYTES
         )
         return frames if is_worthwhile else None
     return None

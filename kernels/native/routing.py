@@ -46,10 +46,11 @@ class Origins:
         pending, found = [tuple(slice(0, size) for size in view.shape)], []
         while pending:
             box = pending.pop()
-            parts = _cut(codes[(*box, ...)], box)
+            inside = np.asarray(codes[box])
+            parts = _cut(inside, box)
             pending += parts[::-1]
             if not parts:
-                found.append((box, self._view(codes[(*box, ...)])))
+                found.append((box, self._view(inside)))
             if len(found) + len(pending) > most:
                 return None
         return found
@@ -121,7 +122,8 @@ def _needed_copies(copy: Map, read: Array | None, origins: Origins) -> list[Map]
 
 def _span(wanted: Array, axis: int) -> slice:
     """The sparsest slice along an axis that holds all that is wanted."""
-    (indices,) = wanted.any(tuple(other for other in range(wanted.ndim) if other != axis)).nonzero()
+    others = tuple(other for other in range(wanted.ndim) if other != axis)
+    indices = np.flatnonzero(wanted.any(others))
     return slice(int(indices[0]), int(indices[-1]) + 1, int(np.gcd.reduce(np.diff(indices))) or 1)
 
 

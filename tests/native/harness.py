@@ -1,9 +1,11 @@
 """Run what a function writes with a builder, as a kernel."""
 
+import attrs
 import numpy as np
 
 from dataflow.kernels.builder import Builder
 from dataflow.kernels.native.kernel import Kernel, Lane
+from dataflow.kernels.native.target import host
 
 
 def routine_of(write, *arrays):
@@ -26,3 +28,17 @@ def evaluate(write, *arrays, target=None):
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).normal(0, 0.5, shape).astype("float32")
+
+
+WIDTHS = [
+    attrs.evolve(host(), vector_bytes=vector_bytes, registers=registers)
+    for vector_bytes, registers in [(16, 32), (32, 16), (64, 32)]
+]
+"""The tiles and loops of Neon, AVX2 and AVX-512. LLVM splits vectors that this processor lacks."""
+
+
+def at_every_width(write, *arrays):
+    first, *others = (evaluate(write, *arrays, target=target) for target in WIDTHS)
+    for outputs in others:
+        assert [each.tobytes() for each in outputs] == [each.tobytes() for each in first]
+    return first

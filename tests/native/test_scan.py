@@ -6,6 +6,7 @@ import pytest
 from dataflow.kernels.builder import Builder
 from dataflow.kernels.instructions import Product, Repeat, State
 from dataflow.kernels.native.kernel import Fault, Kernel, Lane
+from dataflow.kernels.native.layout import schedule
 from tests.native.harness import evaluate, normal, routine_of
 
 
@@ -138,3 +139,23 @@ def test_an_index_out_of_range_fails_its_own_lane_at_its_own_step(bad, in_a_loop
     message = f"index {bad} is out of bounds for axis 0 with size 5"
     assert [lane.fault for lane in lanes] == [Fault("lookup", message), None]
     assert kernel.run_one(lanes[1], [[np.int64([bad, 0])]]) == [[]]
+
+
+def test_independent_loops_run_as_one_and_dependent_ones_do_not():
+    def write(scan, b, rows, h):
+        def layer(sliced, reverse):
+            def body(carried, slices):
+                return [new := b.map("tanh", b.map("add", carried[0], slices[0]))], [new]
+
+            return b.map("negative", scan(b, body, [h], [sliced], reverse=reverse)[1][0])
+
+        both = b.map("add", layer(rows, False), layer(rows, True))
+        return [layer(both, False), layer(rows[:3], False)]
+
+    arrays, looped = (normal(0, 5, 3), normal(1, 3)), functools.partial(write, Builder.scan)
+    loops = [
+        step for step in schedule(routine_of(looped, *arrays)).before if isinstance(step, Repeat)
+    ]
+    assert [(loop.count, len(loop.body)) for loop in loops] == [(5, 2), (5, 1), (3, 1)]
+    plain = evaluate(functools.partial(write, unrolled), *arrays)
+    np.testing.assert_array_equal(np.concatenate(evaluate(looped, *arrays)), np.concatenate(plain))

@@ -1,0 +1,50 @@
+"""Real models give the same bits at every vector width, and compile for aarch64."""
+
+import numpy as np
+import pytest
+
+import dataflow as df
+from dataflow.kernels.native import jit, kernel
+from dataflow.kernels.native.emit import emit
+from dataflow.kernels.native.layout import schedule
+from dataflow.kernels.native.target import Target
+from tests.native.harness import WIDTHS, normal
+from tests.shared import SHARED, needs_shared, packaged_silero
+
+AARCH64 = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32)
+_ELF_AARCH64 = 183
+
+
+def silero():
+    state, constants = {"stateN": "state"}, {"sr": 16000}
+    return df.load_onnx(packaged_silero(), state=state, constants=constants), (1, 576)
+
+
+def gtcrn():
+    return df.load_onnx(SHARED / "models/gtcrn/gtcrn.onnx", state="auto"), (1, 257, 1, 2)
+
+
+@pytest.fixture(scope="module", params=[silero, pytest.param(gtcrn, marks=needs_shared)])
+def routine(request):
+    model, shape = request.param()
+    graph, seen, image_of = df.Graph(), [], kernel.image_of
+    graph.output("y", model(graph.input("x", shape)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel, "image_of", lambda *given: seen.append(given[0]) or image_of(*given))
+        df.compile(graph)
+    (only,) = seen
+    return only
+
+
+def test_every_vector_width_gives_the_same_bits(routine):
+    tokens, results = list(normal(0, 14, *routine.inputs[0].shape)), []
+    for target in WIDTHS:
+        compiled = kernel.Kernel(routine, target)
+        results.append(np.array(compiled.run([kernel.Lane(compiled)], [[tokens]])))
+    assert np.isfinite(results[0]).all()
+    assert len({result.tobytes() for result in results}) == 1
+
+
+def test_it_compiles_for_aarch64(routine):
+    elf = jit.assemble(emit(schedule(routine), AARCH64)[0], AARCH64)
+    assert (elf[:4], elf[18]) == (b"\x7fELF", _ELF_AARCH64)
