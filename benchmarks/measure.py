@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import math
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import attrs
+import numpy as np
 
 
 def pin_to_one_core() -> None:
@@ -54,3 +58,65 @@ def compare(
     theirs()
     pairs = [(seconds(ours), seconds(theirs)) for _ in range(rounds)]
     return Comparison([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+
+
+class Stopwatch:
+    """Times a `with` block, so that each side can leave out its setting up."""
+
+    seconds = math.nan
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds = time.perf_counter() - self._start
+
+
+Side: TypeAlias = Callable[[Stopwatch], Any]
+"""Does one round of work under the stopwatch, and returns the outputs."""
+
+
+def race(
+    ours: Side, peers: Mapping[str, Side], rounds: int, tolerance: float = 1e-4
+) -> dict[str, Comparison]:
+    """Each peer beside us, fastest first. Outputs must agree, relative to the largest of them."""
+    expected = np.ravel(ours(Stopwatch()))
+    for name, peer in peers.items():
+        allowed = tolerance * abs(expected).max()
+        np.testing.assert_allclose(np.ravel(peer(Stopwatch())), expected, 0, allowed, err_msg=name)
+    times = [[_timed(side) for side in (ours, *peers.values())] for _ in range(rounds)]
+    mine, *others = map(list, zip(*times, strict=True))
+    found = {name: Comparison(mine, theirs) for name, theirs in zip(peers, others, strict=True)}
+    return dict(sorted(found.items(), key=lambda entry: entry[1].ratio))
+
+
+def _timed(side: Side) -> float:
+    gc.collect()
+    side(stopwatch := Stopwatch())
+    return stopwatch.seconds
+
+
+def report(title: str, found: Mapping[str, Comparison], units: int, aim: float) -> float:
+    """Print the line for the fastest peer and the times of the others, and return the ratio."""
+    (name, closest), *others = found.items()
+    rest = "".join(f"; {n} {1e6 * statistics.median(c.theirs) / units:.1f} us" for n, c in others)
+    print(f"{closest.line(title, units)}  {verdict(closest.ratio, aim)}  {name}{rest}", flush=True)
+    return closest.ratio
+
+
+def verdict(ratio: float, aim: float) -> str:
+    return f"{'meets' if ratio >= aim else 'MISSES'} {aim:g}x"
+
+
+@contextlib.contextmanager
+def on_cores(count: int) -> Iterator[bool]:
+    """Keep this thread, and those that it starts, to so many cores. False if there are fewer."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield (os.cpu_count() or 1) >= count
+        return
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[-count:])
+    try:
+        yield len(allowed) >= count
+    finally:
+        os.sched_setaffinity(0, allowed)

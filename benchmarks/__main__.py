@@ -1,0 +1,65 @@
+"""`python -m benchmarks [ROW...]`: us and our peers, on the same inputs and the same core."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import os
+import platform
+
+import click
+
+from benchmarks.measure import on_cores
+from benchmarks.models import Unavailable
+from dataflow.kernels.native.target import host
+
+# Each is imported when it is run, so that a missing peer costs only the rows that need it.
+ROWS = {
+    "step": ("steps", "silero_step"),
+    "models": ("steps", "every_model"),
+    "clip": ("steps", "clip"),
+    "live": ("live", "under_trio"),
+    "batch": ("live", "against_one_batch"),
+    "aio": ("live", "under_asyncio"),
+    "calls": ("calls", "whole_calls"),
+    "threads": ("live", "two_threads"),
+    "lstm": ("sequences", "lstm"),
+    "accumulate": ("sequences", "accumulate"),
+    "latency": ("live", "latency"),
+    "hold": ("live", "longest_hold"),
+    "floor": ("floor", "every_model"),
+    "start": ("growth", "start_up"),
+    "length": ("growth", "clips"),
+    "streams": ("growth", "streams"),
+    "nodes": ("growth", "nodes"),
+}
+_CORES = {"threads": 2}
+
+
+@click.command(help=f"Time some rows, or all: {', '.join(ROWS)}.")
+@click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)), metavar="[ROW]...")
+def main(rows: tuple[str, ...]) -> None:
+    os.environ["DATAFLOW_CACHE_DIR"] = ""
+    versions = (
+        f"{each.name} {each.version}"
+        for name in ("onnxruntime", "tract", "aidge_core")
+        for each in importlib.metadata.distributions(name=name)
+    )
+    machine = f"{host().cpu}, {8 * host().vector_bytes}-bit vectors"
+    print(", ".join([machine, f"Python {platform.python_version()}", *versions]))
+    print("Median times, ours against the fastest peer's, and the median ratio with its quartiles.")
+    for row in rows or ROWS:
+        module, function = ROWS[row]
+        try:
+            with on_cores(_CORES.get(row, 1)) as enough:
+                if not enough:
+                    raise Unavailable("it needs more cores")
+                getattr(importlib.import_module(f"benchmarks.{module}"), function)()
+        except Unavailable as reason:
+            print(f"{row}: skipped, as {reason}")
+        except ModuleNotFoundError as error:
+            print(f"{row}: skipped, as {error.name} is missing; pip install -e '.[dev,bench]'")
+
+
+if __name__ == "__main__":
+    main()
