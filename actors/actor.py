@@ -94,7 +94,7 @@ class Actor:
             return None  # it took this turn early, as the network settled
         self.queued = False
         behavior, room = self.behavior, MOST_PER_CLAIM
-        if self.finished or (self.doubted and not self._has_moves_due() and not self._is_needed()):
+        if self.finished or (self.doubted and not self.has_moves_due() and not self._is_needed()):
             self.finish(broken=self.spec.is_source and self.network.failure is not None)
             return None
         if self.awaits_room:
@@ -105,7 +105,7 @@ class Actor:
             self._starve()
             return None
         if self.awaits_room and count and not behavior.in_flight:
-            if not (self.is_wanted() or self._has_moves_due()):
+            if not (self.is_wanted() or self.has_moves_due()):
                 return None
             count = 1
         for channel in self.outgoing:
@@ -198,7 +198,7 @@ class Actor:
             channel.close(broken=broken)
         self.network.retire(self)
 
-    def _has_moves_due(self) -> bool:
+    def has_moves_due(self) -> bool:
         return self.allowance is not None and self.allowance.moves > 0
 
     def _on(self, count: int, room: int) -> Claim:

@@ -167,6 +167,9 @@ class Behavior:
         self.abort()
         self.reset(paths, fresh)
 
+    def refill(self) -> None:
+        """Put any initial tokens back, after a reset that has emptied the channels."""
+
     def export_firing(self) -> list[Any] | None:
         """The tokens that an unfinished firing has still to give, if they can be known."""
         return None

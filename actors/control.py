@@ -50,14 +50,28 @@ def supply(network: Network, variables: Mapping[Any, Any]) -> None:
 
 
 def reset(actors: Sequence[Actor], paths: Collection[str], *, unpaired: bool) -> None:
-    """With `unpaired`, input that waits to be joined with more is dropped too."""
-    for actor in actors:
-        if not actor.finished:
-            for channel in actor.inputs if unpaired else ():
-                if channel.spec.from_input:
-                    channel.drop(len(channel.tokens))
-            actor.behavior.reset(paths, actor.fresh_behavior)
-            actor.wake()
+    """With `unpaired`, the tokens that wait to be joined are dropped too, except a source's."""
+    live = [actor for actor in actors if not actor.finished]
+    renewed = set(live) - _fed_by_sources_alone(actors) if unpaired else set()
+    for channel in (channel for actor in live if unpaired for channel in actor.inputs):
+        if channel.spec.counted and (channel.spec.from_input or channel.producer in renewed):
+            channel.drop(len(channel.tokens))
+    for actor in live:
+        actor.behavior.reset(paths, actor.fresh_behavior)
+        if actor in renewed:
+            actor.behavior.refill()
+        actor.wake()
+
+
+def _fed_by_sources_alone(actors: Sequence[Actor]) -> set[Actor]:
+    frontier = [actor for actor in actors if not any(c.spec.counted for c in actor.inputs)]
+    reached = set(frontier)
+    while frontier:
+        for consumer in (channel.consumer for channel in frontier.pop().outgoing):
+            if isinstance(consumer, Actor) and not (consumer.spec.driven or consumer in reached):
+                reached.add(consumer)
+                frontier.append(consumer)
+    return reached
 
 
 def interrupt(actors: Sequence[Actor], paths: Collection[str]) -> None:
@@ -75,4 +89,5 @@ def interrupt(actors: Sequence[Actor], paths: Collection[str]) -> None:
     for actor in actors:
         if not actor.finished:
             actor.behavior.interrupt(paths, actor.fresh_behavior)
+            actor.behavior.refill()
             actor.wake()

@@ -94,6 +94,7 @@ class Network:
         if tokens:
             for observer in self.observers:
                 observer.on_output(outlet.name, tokens)
+            outlet.delivered += len(tokens)
             outlet.channel.consume(len(tokens))
         return tokens
 

@@ -48,3 +48,4 @@ class Outlet(Port):
     """A graph output."""
 
     channel: Channel
+    delivered: int = 0

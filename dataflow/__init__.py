@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from dataflow.graph.value import Value
     from dataflow.onnx.load import load_onnx
     from dataflow.program import Program, compile, open_supervisor
+    from dataflow.recording.flight import FlightRecorder
+    from dataflow.replaying import replay
     from dataflow.streams.codec import register_codec
     from dataflow.streams.live import Stream
     from dataflow.streams.static import StaticStream
@@ -40,6 +42,7 @@ __all__ = [
     "DataflowError",
     "DataflowWarning",
     "DeadlockError",
+    "FlightRecorder",
     "GenericOperator",
     "Graph",
     "GraphError",
@@ -66,12 +69,14 @@ __all__ = [
     "ops",
     "register_codec",
     "register_kernel",
+    "replay",
     "signal",
 ]
 
 # Exports load on first use, so that the command starts without LLVM or ONNX.
 _SUBPACKAGES = ("aio", "flow", "ops", "signal")
 _HOMES = {
+    "FlightRecorder": "recording.flight",
     "GenericOperator": "graph.generic",
     "Graph": "graph.graph",
     "NOTHING": "actors.behavior",
@@ -90,6 +95,7 @@ _HOMES = {
     "operator": "flow.python",
     "register_codec": "streams.codec",
     "register_kernel": "graph.generic",
+    "replay": "replaying",
     "save": "onnx.saved",
 }
 

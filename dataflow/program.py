@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import os
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Unpack
 
 import trio
 
 from dataflow.actors.loop import Loop, TrioLoop
+from dataflow.actors.observer import Observer
 from dataflow.compiler.plan import Plan, make_plan
+from dataflow.compiler.report import Report, describe
 from dataflow.errors import UsageError, choices
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import TokenType
-from dataflow.streams.core import Options, Outputs
+from dataflow.recording.recorder import Recorder
+from dataflow.recording.trace import Tracer
+from dataflow.streams.core import Options, Outputs, StreamCore
 from dataflow.streams.options import StreamOptions
 from dataflow.streams.parts import check_interrupts
 from dataflow.streams.static import StaticStream
@@ -73,6 +79,10 @@ class Program:
         """A stream whose `step` and `finish` are synchronous."""
         return StaticStream(self._plan, _interpret(options))
 
+    def report(self) -> Report:
+        """The static schedule, the regions and the memory plan. Print it to read it."""
+        return describe(self._plan)
+
     def __repr__(self) -> str:
         return f"<Program of {self._plan.graph!r}, {self.backend}>"
 
@@ -107,4 +117,17 @@ def _interpret(options: StreamOptions) -> Options:
     for name in options.keys() - StreamOptions.__optional_keys__:
         known = sorted(StreamOptions.__optional_keys__)
         raise UsageError(f"a stream has no option {name!r}; {choices(name, known)}")
-    return Options(options.get("parameters"), options.get("context"), options.get("restore"))
+    given = options.get("parameters"), options.get("context"), options.get("restore")
+    return Options(*given, watchers=watchers_for(options.get("record"), options.get("trace")))
+
+
+def watchers_for(record: Any, trace: Any) -> list[Callable[[StreamCore], Observer]]:
+    watchers: list[Callable[[StreamCore], Observer]] = []
+    for name, given, observer in (("record", record, Recorder), ("trace", trace, Tracer)):
+        if isinstance(given, str | os.PathLike):
+            watchers.append(functools.partial(observer, given))
+        elif name == "record" and hasattr(given, "_watch"):
+            watchers.append(given._watch)
+        elif given is not None:
+            raise UsageError(f"{name}= takes the path of a new file, got {type(given).__name__}")
+    return watchers

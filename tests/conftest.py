@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 
+from tests.loops import On
 from tests.running import WAYS
 
 
@@ -16,6 +17,11 @@ def pytest_configure(config):
 @pytest.fixture(params=["numpy", "native"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(params=["trio", "asyncio"])
+def on(request):
+    return On(request.param)
 
 
 @pytest.fixture(params=list(WAYS))

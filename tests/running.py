@@ -12,16 +12,24 @@ import trio
 import trio.testing
 
 import dataflow as df
+from dataflow import aio
 from dataflow.errors import StreamFailure
+from tests.loops import On
 
 
 def graph_of(build, shape=(), dtype="float32", inputs="x"):
     """A graph whose output "y" is `build` of its inputs. A dict from `build` names several."""
     graph = df.Graph()
     built = build(*(graph.input(name, shape, dtype) for name in inputs))
-    for name, value in (built if isinstance(built, dict) else {"y": built}).items():
+    named = {} if built is None else built if isinstance(built, dict) else {"y": built}
+    for name, value in named.items():
         graph.output(name, value)
     return graph
+
+
+def objects(build, inputs="x", backend="numpy", **options):
+    """A program of inputs that take any object."""
+    return df.compile(graph_of(build, None, object, inputs), backend, **options)
 
 
 def floats(count):
@@ -93,6 +101,10 @@ def run_async_feeds(program, feeds, parameters=None):
             return await program.run(sources, parameters=parameters)
 
     return in_trio(main)
+
+
+def run_asyncio(program, feeds, parameters=None):
+    return On("asyncio")(lambda: aio.run(program, feeds, parameters=parameters))
 
 
 def run_static(program, feeds, parameters=None):
@@ -169,5 +181,6 @@ def _keeping_results(program):
 
 
 WAYS = {
-    way.__name__: way for way in (run, run_async_feeds, run_static, step_live, step_static, duplex)
+    way.__name__: way
+    for way in (run, run_async_feeds, run_asyncio, run_static, step_live, step_static, duplex)
 }

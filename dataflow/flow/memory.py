@@ -119,7 +119,7 @@ class _Memory(Behavior):
         unread = min([self._delay, *(len(c.tokens) for c in channels if self._leads_back(c))])
         self._owed = held[unread:]
         for channel in channels:
-            count = min(unread, len(channel.tokens))
+            count = min(unread, len(channel.tokens)) if isinstance(channel.consumer, Actor) else 0
             channel.tokens[len(channel.tokens) - count :] = held[unread - count : unread]
 
     def reset(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
@@ -131,10 +131,10 @@ class _Memory(Behavior):
                 {self._node.path: state | {"held": first * self._delay, "first": first}}
             )
 
-    def interrupt(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
+    def refill(self) -> None:
+        self._owed = []
         for channel in () if self.starting else self._actor.outputs[PREVIOUS]:
             channel.put(self._held)
-        self.reset(paths, fresh)
 
     def _remember(self, fed: list[Any]) -> list[Any]:
         """What `previous` gets for these fed tokens."""

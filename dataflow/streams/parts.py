@@ -24,6 +24,10 @@ def named_paths(plan: Plan, path: str | None) -> set[str]:
     return found
 
 
+def has_node(plan: Plan, path: str | None) -> bool:
+    return path is None or any(_is_within(node.path, path) for node in nested_nodes(_nodes(plan)))
+
+
 def interrupted_paths(plan: Plan, path: str) -> set[str]:
     """The nodes at `path` and all below them, if these can be interrupted alone."""
     nodes, wanted = _nodes(plan), named_paths(plan, path)

@@ -17,8 +17,10 @@ from dataflow.streams.feeding import Deliver, Feeder
 class StaticStream(BaseStream):
     """One stream, from `Program.open_static_stream`. Use it in a `with` block."""
 
-    def __init__(self, plan: Plan, options: Options) -> None:
-        self._scheduler = StaticScheduler(plan.graph.loop)
+    def __init__(
+        self, plan: Plan, options: Options, scheduler: StaticScheduler | None = None
+    ) -> None:
+        self._scheduler = scheduler or StaticScheduler(plan.graph.loop)
         self._core = StreamCore(plan, plan.static_wiring, self._scheduler, lambda: None, options)
         try:
             self._core.start()

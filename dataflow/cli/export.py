@@ -1,0 +1,58 @@
+"""Write one input of a recording as a file that `dataflow run` reads."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dataflow.errors import InputError, choices
+from dataflow.files.results import Results
+from dataflow.files.spool import Spool
+from dataflow.files.write import WRITERS, replacing
+from dataflow.graph.types import ANY, BYTES, TokenType, type_of
+from dataflow.recording.reader import Recording
+
+
+def export_input(file: Path, port: str | None, target: Path, rate: int | None) -> None:
+    kind = target.suffix.lower().removeprefix(".")
+    if kind not in WRITERS:
+        raise InputError(f"-o {target}: there is no format {kind!r}; {choices(kind, WRITERS)}")
+    if target.exists() and file.exists() and target.samefile(file):
+        raise InputError(f"-o {target}: that is the recording itself; choose another name")
+    with Recording(file) as recording, contextlib.closing(Spool()) as spool:
+        header = recording.header
+        if port is None and len(header.inputs) == 1:
+            (port,) = header.inputs
+        if port is None or port not in header.inputs:
+            raise InputError(f"{file}: name an input with --input; {choices(port, header.inputs)}")
+        rate = rate or header.rates.get(port)
+        if kind == "wav" and rate is None:
+            raise InputError(f"{file}: input {port!r} declares no sample rate; give it with --rate")
+        results = Results({port: ANY}, spool, {port: rate})
+        results.add("", {})
+        for tokens in _batches(recording, port):
+            results.outputs = {port: _type(header.inputs[port], tokens[0])}
+            results.add("", {port: tokens})
+        is_chunked = (results.outputs[port].shape or (0,))[0] is None
+        with replacing(target) as written:
+            WRITERS[kind](written, attrs.evolve(results, chunked=[port] if is_chunked else []))
+
+
+def _batches(recording: Recording, port: str) -> Iterator[list[Any]]:
+    for events in recording:
+        mine = [event for event in events if event.kind == "input" and event.fields[0] == port]
+        if tokens := [token for event in mine for token in event.tokens]:
+            yield tokens
+
+
+def _type(declared: str, token: Any) -> TokenType:
+    if not isinstance(token, np.ndarray):
+        return BYTES if isinstance(token, bytes) else ANY
+    return (
+        TokenType((None, *token.shape[1:]), token.dtype) if "(None," in declared else type_of(token)
+    )

@@ -1,0 +1,107 @@
+"""`dataflow replay`: describe a recording, export one of its inputs, or replay it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+import dataflow as df
+from dataflow.cli import options
+from dataflow.cli.export import export_input
+from dataflow.cli.models import open_model
+from dataflow.recording.reader import Recording
+
+
+@click.command("replay")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("model_name", metavar="[MODEL]", required=False)
+@options.model
+@options.frame
+@click.option(
+    "--hop", type=int, hidden=True, expose_value=False
+)  # so `run`'s options can be pasted
+@click.option(
+    "--backend", type=click.Choice(["native", "numpy"]), help="[default: the recorded one]"
+)
+@click.option("--rtol", type=click.FloatRange(0), help="Compare outputs within this relative gap.")
+@click.option("--atol", type=click.FloatRange(0), help="Compare outputs within this absolute gap.")
+@click.option("--live", multiple=True, metavar="NODE", help="Call this impure node.")
+@click.option("--trace", metavar="FILE", help="Write a trace of the replay, for Perfetto.")
+@click.option("--input", "port", metavar="NAME", help="The input to export, if there are several.")
+@click.option("--rate", type=click.IntRange(1), metavar="HZ", help="The exported audio's rate.")
+@click.option("-o", "--output", metavar="FILE", help="Export an input as .npy, or as audio.")
+def command(
+    file: Path,
+    model_name: str | None,
+    model_options: Any,
+    frame: int | None,
+    backend: str | None,
+    rtol: float | None,
+    atol: float | None,
+    live: Sequence[str],
+    trace: str | None,
+    port: str | None,
+    rate: int | None,
+    output: str | None,
+) -> None:
+    """Replay a recording against MODEL, and exit with 1 if they differ.
+
+    MODEL and its options are as for `dataflow run`. With no MODEL, describe the recording.
+    """
+    if output is not None:
+        export_input(file, port, Path(output), rate)
+    if model_name is None:
+        if output is None:
+            _say(_description(file))
+        return
+    with Recording(file) as recording:
+        backend = backend or recording.header.backend
+    program = df.compile(open_model(model_name, model_options).graph(frame=frame), backend)
+    report = df.replay(
+        file, program, live=live, rtol=rtol, atol=atol, keep_outputs=False, trace=trace
+    )
+    _say(str(report).splitlines())
+    if not report.matches:
+        raise click.exceptions.Exit(1)
+
+
+def _say(lines: Any) -> None:
+    """A file's text must not drive the terminal."""
+    for line in lines:
+        click.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+
+
+def _description(file: Path) -> Iterator[str]:
+    counts: collections.Counter[tuple[str, Any]] = collections.Counter()
+    ending = "it was cut short"
+    with Recording(file) as recording, recording.checking():
+        for event in (event for events in recording for event in events):
+            if event.kind in ("input", "output"):
+                counts[event.kind, event.fields[0]] += len(event.tokens)
+            elif event.kind == "close":
+                ended, error, _ = event.fields
+                ending = "it ran to its end" if ended else "it was closed before its end"
+                ending = f"it failed: {error[1]}" if error else ending
+            else:
+                counts[event.kind, None] += 1
+        header, seconds = recording.header, (recording.end_ns - recording.start_ns) / 1e9
+        started = datetime.fromtimestamp(recording.start_ns // 10**9, UTC)
+        yield f"graph {header.graph!r} on {header.backend}, fingerprint {header.fingerprint}"
+        yield f"written at {started:%Y-%m-%d %H:%M:%S} UTC, over {seconds:.1f} s"
+        yield "with " + ", ".join(f"{name} {version}" for name, version in header.versions.items())
+        if header.snapshot is not None:
+            yield "it starts from a snapshot"
+        for kind, ports in (("input", header.inputs), ("output", header.outputs)):
+            for name, type_ in ports.items():
+                yield f"{kind} {name!r}: {counts[kind, name]} tokens of {type_}"
+        if recorded := [actor.name for actor in header.actors if actor.recorded]:
+            yield f"recorded results of {', '.join(map(repr, recorded))}"
+        events = {"choice": "timing choices", "set": "parameter changes", "reset": "resets"}
+        events["interrupt"] = "interrupts"
+        yield ", ".join(f"{counts[kind, None]} {words}" for kind, words in events.items())
+        yield ending

@@ -1,0 +1,133 @@
+"""What a recording says about its program, and about the stream at its start."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+import inspect
+import platform
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from dataflow.actors.actor import Actor
+from dataflow.compiler.plan import Plan
+from dataflow.flow.definition import PythonOperator, is_recorded
+from dataflow.graph.node import nested_nodes
+from dataflow.streams import codec
+from dataflow.streams.core import StreamCore
+
+_FINGERPRINTS: weakref.WeakKeyDictionary[Plan, str] = weakref.WeakKeyDictionary()
+
+
+@attrs.frozen
+class ActorEntry:
+    name: str
+    nodes: list[str]
+    values: list[str]
+    recorded: bool
+    """Its results are in the recording."""
+    stepwise: bool
+    firings: int
+
+
+@attrs.frozen
+class Header:
+    graph: str
+    backend: str
+    fingerprint: str
+    versions: dict[str, str]
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    rates: dict[str, int]
+    actors: list[ActorEntry]
+    """Events refer to these by position."""
+    delivered: dict[str, int]
+    parameters: dict[str, Any]
+    snapshot: bytes | None
+
+    def encode(self, on_opaque: Callable[[codec.Unstorable], None]) -> bytes:
+        actors = codec.Plain([attrs.asdict(actor) for actor in self.actors])
+        fields = attrs.asdict(self, recurse=False) | {"actors": actors}
+        return codec.encode(fields, on_opaque=on_opaque)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Header:
+        fields = codec.decode(data)
+        return cls(**fields | {"actors": [ActorEntry(**actor) for actor in fields["actors"]]})
+
+
+def header_of(core: StreamCore, snapshot: bytes | None) -> Header:
+    plan, network = core.plan, core.network
+    recorded = recorded_actors(core)
+    return Header(
+        graph=str(plan.graph.name),
+        backend=plan.backend,
+        fingerprint=fingerprint(plan),
+        versions=_versions(),
+        inputs={name: str(type_) for name, type_ in plan.inputs.items()},
+        outputs={name: str(value.type) for name, value in plan.graph.outputs.items()},
+        rates=dict(plan.graph.input_rates),
+        actors=[
+            ActorEntry(
+                actor.name,
+                list(actor.spec.nodes),
+                [value.path for value in actor.spec.values],
+                actor in recorded,
+                actor.behavior.stepwise,
+                actor.firings,
+            )
+            for actor in network.actors
+        ],
+        delivered={name: outlet.delivered for name, outlet in network.outlets.items()},
+        parameters=dict(core.parameters),
+        snapshot=snapshot,
+    )
+
+
+def recorded_names(plan: Plan) -> set[str]:
+    return {unit.name for unit in plan.units if unit.node is not None and is_recorded(unit.node)}
+
+
+def recorded_actors(core: StreamCore) -> set[Actor]:
+    names = recorded_names(core.plan)
+    return {actor for actor in core.network.actors if actor.name in names}
+
+
+def fingerprint(plan: Plan) -> str:
+    """A hash of the nodes, their wiring, their constants and their Python source."""
+    if plan not in _FINGERPRINTS:
+        hasher = hashlib.sha256()
+        for node in nested_nodes(plan.graph.nodes):
+            attributes = {key: codec.digest(each) for key, each in sorted(node.attributes.items())}
+            described = node.path, node.operator.name, [v.path for v in node.inputs], attributes
+            hasher.update(repr((described, [str(v.type) for v in node.outputs])).encode())
+            if isinstance(node.operator, PythonOperator):
+                definition = node.operator.definition
+                hasher.update(
+                    f"{_source(definition.code)}{codec.digest(definition.settings)}".encode()
+                )
+        hasher.update(repr({name: v.path for name, v in plan.graph.outputs.items()}).encode())
+        _FINGERPRINTS[plan] = hasher.hexdigest()[:16]
+    return _FINGERPRINTS[plan]
+
+
+def _source(code: Callable[..., Any]) -> str:
+    try:
+        return inspect.getsource(code)
+    except (OSError, TypeError):
+        return getattr(code, "__qualname__", type(code).__qualname__)
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "machine": platform.machine()}
+    for name in ("trio-dataflow", "numpy", "llvmlite"):
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            versions[name] = "unknown"
+    return versions

@@ -1,0 +1,106 @@
+"""A trace in Chrome's JSON format, for Perfetto: a track for each actor, and queue depths."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import IO, Any
+
+from dataflow.actors.actor import Actor
+from dataflow.actors.behavior import Claim
+from dataflow.actors.channel import Channel
+from dataflow.actors.observer import Observer
+from dataflow.errors import InputError, RecordingWarning
+from dataflow.streams.core import StreamCore
+
+
+class Tracer(Observer):
+    def __init__(self, path: str | os.PathLike[str], core: StreamCore) -> None:
+        self._core, self._path, self._start = core, path, perf_counter()
+        try:
+            self._file: IO[str] | None = Path(path).open("x", encoding="utf-8")  # noqa: SIM115
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}; trace to a new file") from None
+        self._separator = "["
+        self._claimed: dict[Actor, float] = {}
+        self._begun: dict[Actor, deque[float]] = {}
+        self._depths: dict[Channel, int] = {}
+        self._changed: list[Channel] = []
+        self._write(ph="M", name="process_name", args={"name": str(core.plan.graph.name)})
+        for actor in core.network.actors:
+            self._write(ph="M", name="thread_name", tid=actor.rank + 1, args={"name": actor.name})
+
+    def on_input(self, name: str, tokens: Sequence[Any]) -> None:
+        self._count(self._core.network.inlets[name].channels, len(tokens))
+
+    def on_output(self, name: str, tokens: Sequence[Any]) -> None:
+        self._count([self._core.network.outlets[name].channel], -len(tokens))
+
+    def on_claim(self, actor: Actor) -> None:
+        self._claimed[actor] = self._now()
+
+    def on_commit(self, actor: Actor, claim: Claim) -> None:
+        start, now = self._claimed.pop(actor, self._now()), self._now()
+        self._changed = [*actor.inputs, *actor.outgoing]
+        args = {
+            "firing": actor.firings,
+            "firings": claim.fired,
+            "tokens": sum(map(len, claim.outputs)),
+        }
+        if not claim.behavior.asynchronous:
+            self._write(
+                ph="X", name=actor.name, tid=actor.rank + 1, ts=start, dur=now - start, args=args
+            )
+            return
+        # Such firings may overlap, which only Chrome's async events can show.
+        begun = self._begun.setdefault(actor, deque())
+        if claim.taken and not (claim.behavior.merging and begun):
+            begun.append(start)
+        if begun and (claim.fired or claim.error):
+            span = {"name": actor.name, "cat": "firing", "id": f"{actor.rank}.{actor.firings}"}
+            self._write(ph="b", tid=actor.rank + 1, ts=begun.popleft(), args=args, **span)
+            self._write(ph="e", tid=actor.rank + 1, ts=now, **span)
+
+    def on_settled(self) -> None:
+        self._count(self._changed)
+
+    def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
+        self._write(ph="i", s="p", name=kind, ts=self._now())
+        for actor in actors if kind == "interrupt" else ():
+            self._begun.pop(actor, None)
+
+    def on_close(self) -> None:
+        self._put("\n]\n")
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def _now(self) -> float:
+        return round((perf_counter() - self._start) * 1e6, 3)
+
+    def _count(self, channels: Iterable[Channel], change: int = 0) -> None:
+        for channel in channels:
+            depth = len(channel.tokens) + change
+            if channel.spec.producer is None and self._depths.get(channel) != depth:
+                self._depths[channel] = depth
+                self._write(ph="C", name=channel.spec.name, ts=self._now(), args={"tokens": depth})
+
+    def _write(self, **event: Any) -> None:
+        self._put(f"{self._separator}\n{json.dumps({'pid': 1, **event})}")
+        self._separator = ","
+
+    def _put(self, text: str) -> None:
+        if (file := self._file) is None:
+            return
+        try:
+            file.write(text)
+        except OSError as error:
+            self._file = None
+            with contextlib.suppress(OSError):
+                file.close()
+            self._core.warn(RecordingWarning(f"the trace {str(self._path)!r} has stopped: {error}"))

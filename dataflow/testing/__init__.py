@@ -1,0 +1,20 @@
+"""Checks for a user's own graph. They load on first use, as pytest imports this package's plugin."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dataflow.testing.invariance import assert_chunk_invariant, assert_schedule_invariant
+
+__all__ = ["assert_chunk_invariant", "assert_schedule_invariant"]
+
+_HOMES = {"assert_chunk_invariant": "invariance", "assert_schedule_invariant": "invariance"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'dataflow.testing' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"dataflow.testing.{_HOMES[name]}"), name)
