@@ -23,9 +23,6 @@ _SUFFIXES = {".svg": "svg", ".mmd": "mermaid", ".mermaid": "mermaid", ".dot": "d
 @click.command("show")
 @click.argument("model_name", metavar="MODEL")
 @options.frame
-@options.state
-@options.settings
-@options.shapes
 @options.backend
 @click.option(
     "-o",

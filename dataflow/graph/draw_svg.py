@@ -61,7 +61,7 @@ def _arrow(arrow: Arrow, layout: Layout) -> Iterator[str]:
         here, heading = (gap.x, leaving), -1 if rises else 1
     route += _curve(here, heading, end, 1)
     ink = _BACK_INK if arrow.initial else _INK
-    dashes = "5 3" if arrow.initial else "1 3" if arrow.enters_body else "none"
+    dashes = "5 3" if arrow.initial else "1 3" if arrow.is_dotted else "none"
     yield f'<path d="{route}" fill="none" stroke="{ink}" stroke-dasharray="{dashes}"/>'
     yield f'<path d="M{_pair(end)} h-3.5 l3.5,6 l3.5,-6 z" fill="{ink}"/>'
     if arrow.initial:

@@ -27,7 +27,7 @@ def _mermaid_members(box: Box) -> Iterator[str]:
 
 
 def _mermaid_arrow(arrow: Arrow) -> str:
-    link = "-.->" if arrow.initial or arrow.enters_body else "-->"
+    link = "-.->" if arrow.initial or arrow.is_dotted else "-->"
     caption = f"|{_mermaid_text(arrow.caption)}|" if arrow.initial else ""
     return f"{arrow.source.key} {link}{caption} {arrow.target.key}"
 
@@ -65,7 +65,7 @@ def _dot_arrow(arrow: Arrow) -> str:
     edge = f"{arrow.source.key} -> {arrow.target.key}"
     if arrow.initial:
         return f"{edge} [label={_dot_text(arrow.caption)}, style=dashed, constraint=false]"
-    return f"{edge} [style=dotted]" if arrow.enters_body else edge
+    return f"{edge} [style=dotted]" if arrow.is_dotted else edge
 
 
 def _dot_text(*lines: str) -> str:

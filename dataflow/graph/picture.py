@@ -45,7 +45,8 @@ class Arrow:
     target: Vertex
     initial: int = 0
     """The tokens that a back edge starts with."""
-    enters_body: bool = False
+    is_dotted: bool = False
+    """Whether it crosses the boundary of a body."""
 
     @property
     def caption(self) -> str:
@@ -73,21 +74,24 @@ class _Painter:
         self._boxes: dict[Label, Box] = {}
         self._collapsed: dict[Label, Vertex] = {}
         self._vertices: dict[Node, Vertex] = {}
+        """Where each node's values leave from."""
         self._nodes = sort_nodes(graph.nodes)
         self._hidden = self._find_hidden()
 
-    def paint(self) -> list[Vertex]:
-        """Return the vertices of the graph's inputs."""
+    def paint(self) -> tuple[list[Vertex], list[Vertex]]:
+        """Return the vertices of the graph's inputs, and those of its outputs."""
         shown = [node for node in self._nodes if node not in self._hidden]
-        for node in shown:
-            self._vertices[node] = self._place(node)
+        entries = {node: self._place(node) for node in shown}
+        self._vertices = entries | self._vertices
         for node in shown:
             for value in node.inputs:
-                self._connect(value, self._vertices[node])
+                self._connect(value, entries[node])
+        outputs = []
         for name, value in self._graph.outputs.items():
-            self._connect(value, self._vertex(self._box, "port", name, value.type.brief))
+            outputs.append(self._vertex(self._box, "port", name, value.type.brief))
+            self._connect(value, outputs[-1])
         inputs = (value.node for value in self._graph.inputs.values())
-        return [self._vertices[node] for node in inputs if node in self._vertices]
+        return [entries[node] for node in inputs if node in entries], outputs
 
     def _find_hidden(self) -> set[Node]:
         """Unnamed constants are written on their readers, and a body's unread inputs left out."""
@@ -118,13 +122,21 @@ class _Painter:
         left = None if self._depth is None else self._depth - len(scopes)
         if not node.bodies or left == 0:
             return self._vertex(box, _kind(node), *self._describe(node))
-        box = self._open(box, node.label.name)
-        vertex = self._vertex(box, "node", *self._describe(node))
-        for body in node.bodies:
-            painter = _Painter(self._picture, body, self._open(box, body.name), left and left - 1)
-            for entry in painter.paint():
-                self._picture.arrows[Arrow(vertex, entry, enters_body=True)] = None
-        return vertex
+        return self._place_bodies(node, self._open(box, node.label.name), left and left - 1)
+
+    def _place_bodies(self, node: Node, box: Box, depth: int | None) -> Vertex:
+        """The node's inputs enter above its bodies, and its results leave below them."""
+        title, types, *literals = self._describe(node)
+        top = self._vertex(box, "node", title, *literals)
+        ports = [
+            _Painter(self._picture, body, self._open(box, body.name), depth).paint()
+            for body in node.bodies
+        ]
+        bottom = self._vertices[node] = self._vertex(box, "node", "results", types)
+        for inputs, outputs in ports:
+            links = [*((top, each) for each in inputs), *((each, bottom) for each in outputs)]
+            self._picture.arrows.update({Arrow(*link, is_dotted=True): None for link in links})
+        return top
 
     def _describe(self, node: Node) -> Iterator[str]:
         name, kind = node.label.name, node.operator.name
