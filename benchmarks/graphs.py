@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import os
-import tempfile
 from collections.abc import Callable
 
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 import dataflow as df
 from benchmarks.measure import pin_to_one_core, seconds
 from dataflow import flow, ops
+from dataflow.kernels.native import cache
 
 Work = Callable[[], object]
 
@@ -60,14 +60,20 @@ def edits(count: int) -> Work:
     return work
 
 
-def compiled_afresh(graph: df.Graph) -> None:
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ["DATAFLOW_CACHE"] = empty
-        df.compile(graph)
-
-
 def native_compile(nodes: int) -> Work:
-    return functools.partial(compiled_afresh, chain(nodes))
+    return functools.partial(df.compile, chain(nodes))
+
+
+def layers_compile(nodes: int) -> Work:
+    """Layers of ten nodes, with weights of their own, a reduction and a skip connection."""
+    graph, rng = df.Graph("layers"), np.random.default_rng(0)
+    x = graph.input("x", (16,))
+    for _ in range(nodes // 10):
+        w, bias = (rng.normal(size=shape).astype(np.float32) for shape in ((16, 16), (16,)))
+        y = ops.relu(x @ w + bias)
+        x = x + ops.tanh(y - y.mean()) * x
+    graph.output("y", x)
+    return functools.partial(df.compile, graph)
 
 
 def scan_compile(steps: int) -> Work:
@@ -77,7 +83,7 @@ def scan_compile(steps: int) -> Work:
         lambda h, x: (ops.tanh(h @ weights + x),) * 2, weights[0], graph.input("x", (steps, 64))
     )
     graph.output("y", ys)
-    return functools.partial(compiled_afresh, graph)
+    return functools.partial(df.compile, graph)
 
 
 def report(title: str, prepare: Callable[[int], Work], size: int, rounds: int) -> None:
@@ -93,11 +99,13 @@ def report(title: str, prepare: Callable[[int], Work], size: int, rounds: int) -
 
 def main() -> None:
     pin_to_one_core()
-    report("build, compile and run a chain (numpy)", whole_life, 10_000, rounds=2)
+    os.environ[cache.VARIABLE] = ""
+    report("build, compile and run a chain (numpy)", whole_life, 10_000, rounds=1)
     report("a path query over diamonds", path_query, 100, rounds=9)
     report("a path query over diamonds", path_query, 1_000, rounds=9)
     report("edits, with a query after each", edits, 1_000, rounds=3)
-    report("compile a chain (native)", native_compile, 1_000, rounds=2)
+    report("compile a chain (native)", native_compile, 1_000, rounds=1)
+    report("compile dense layers (native)", layers_compile, 1_000, rounds=1)
     report("compile a scan of so many steps (native)", scan_compile, 100, rounds=3)
 
 
