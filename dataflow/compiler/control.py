@@ -12,6 +12,7 @@ from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.wiring import Environment
 from dataflow.compiler.line import Line, compile_lines, start_control
 from dataflow.compiler.units import Unit
+from dataflow.compiler.workers import BodyFailure
 from dataflow.flow.control_runs import Firing
 from dataflow.graph.node import Node
 
@@ -34,6 +35,8 @@ class _ControlBehavior(Behavior):
         self.needs = (1,) * len(node.inputs)
         self._width = len(node.outputs)
         self._control = start_control(node, lines, environment)
+        self._due: dict[str, Any] = {}
+        """States that were loaded during a firing, and that apply from the next one."""
 
     def execute(self, claim: Claim) -> None:
         outputs: list[list[Any]] = [[] for _ in range(self._width)]
@@ -42,9 +45,14 @@ class _ControlBehavior(Behavior):
             if not self.busy:
                 self._firing = self._control.fire([given[claim.taken] for given in claim.tokens])
                 claim.taken += 1
-            results = self._advance(claim.deadline)
+            try:
+                results = self._advance(claim.deadline)
+            except BodyFailure as failure:
+                claim.error, claim.culprit = failure.cause, failure.path
+                return
             if results is None:
                 return
+            self._load_due()
             for tokens, token in zip(outputs, results, strict=True):
                 tokens.append(token)
             claim.fired += 1
@@ -68,4 +76,17 @@ class _ControlBehavior(Behavior):
         return self._control.export_state()
 
     def load_state(self, states: dict[str, Any]) -> None:
-        self._control.load_state(states)
+        self._due |= states
+        if not self.busy:
+            self._load_due()
+
+    def abort(self) -> None:
+        if self.busy:
+            self._firing.close()
+        self.busy = False
+        self._load_due()
+
+    def _load_due(self) -> None:
+        if self._due:
+            due, self._due = self._due, {}
+            self._control.load_state(due)

@@ -49,6 +49,11 @@ class Step:
     """The carried values, by position, that stay in this region's memory between iterations."""
     bodies: Sequence[Line] = ()
 
+    @property
+    def node(self) -> Node:
+        """The one that it is named after."""
+        return self.nodes[-1]
+
 
 @attrs.frozen(eq=False)
 class Line:
@@ -105,7 +110,7 @@ class _Compiler:
         previous, current = node.outputs[PREVIOUS], node.outputs[CURRENT]
         recall, store = (functools.partial(make, node) for make in (workers.recall, workers.store))
         yield Step([node], [node.inputs[INITIAL]], [previous], recall)
-        yield Step([], [previous, node.inputs[FED]], [current], store)
+        yield Step([node], [previous, node.inputs[FED]], [current], store)
 
     def _levels(self) -> dict[Step, int]:
         makers = {value: step for step in self._steps for value in step.outputs}
@@ -219,8 +224,7 @@ class Runner:
     def __init__(self, line: Line, environment: Environment) -> None:
         slots = line.slots
         memories: dict[Node, workers.Memory] = {}
-        inner = attrs.evolve(environment, constants=line.fixed)
-        self.workers = [step.make(inner, memories) for step in line.steps]
+        self.workers = [step.make(environment, memories) for step in line.steps]
         self._program = [
             (worker, [slots[v] for v in step.inputs], [slots[v] for v in step.outputs], step)
             for worker, step in zip(self.workers, line.steps, strict=True)
@@ -242,10 +246,11 @@ class Runner:
                     results: Sequence[Any] = yield from worker.fire(operands)
                 else:
                     results = worker(operands)
-            except Exception as error:
-                if len(step.nodes) == 1 and not (step.bodies and hasattr(error, "__notes__")):
-                    error.add_note(f"in {step.nodes[0]}")
+            except workers.BodyFailure:
                 raise
+            except Exception as error:
+                error.add_note(f"in {step.node}")
+                raise workers.BodyFailure(step.node.path, error) from error
             for number, token in zip(outputs, results, strict=True):
                 slots[number] = token
         return [slots[number] for number in self._results]

@@ -124,11 +124,13 @@ def describe(plan: Plan) -> Report:
     order = [number for number in schedule.order if number < len(units)]
     channels = [(v, unit) for unit in units for v in unit.inputs if not v.node.is_producer]
     pieces = list(_pieces(units[number] for number in order))
-    alone = [piece.nodes[0] for piece in pieces if piece.kernel is None and piece.nodes]
+    alone = [piece.nodes[0] for piece in pieces if piece.kernel is None]
+    actors = {spec.name for spec in plan.static_wiring.actors}
+    turns = (Turn(units[number].name, schedule.repetitions[number]) for number in order)
     return Report(
         graph=plan.graph.name,
         backend=plan.backend,
-        schedule=tuple(Turn(units[n].name, schedule.repetitions[n]) for n in order),
+        schedule=tuple(turn for turn in turns if turn.actor in actors),
         buffers=tuple(
             Buffer(value.path, unit.name, value.type, bound)
             for (value, unit), bound in zip(channels, schedule.bounds, strict=True)
@@ -153,7 +155,7 @@ def _reason(node: Node, backend: str) -> str:
 def _region(piece: Unit | Step) -> Region:
     assert piece.kernel is not None
     return Region(
-        name=piece.name if isinstance(piece, Unit) else piece.nodes[-1].path,
+        name=piece.name if isinstance(piece, Unit) else piece.node.path,
         nodes=tuple(node.path for node in piece.nodes),
         operators=dict(Counter(node.operator.name for node in piece.nodes).most_common()),
         stream_bytes=piece.kernel.layout.lane.size,

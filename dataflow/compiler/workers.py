@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 States = dict[str, Any]
 
 
+class BodyFailure(Exception):
+    """Carries the error of the node at `path` out to the actor."""
+
+    def __init__(self, path: str, cause: Exception) -> None:
+        self.path, self.cause = path, cause
+
+
 class Worker:
     def __call__(self, tokens: list[Any]) -> Sequence[Any]:
         raise NotImplementedError
@@ -46,14 +53,13 @@ class _Array(Worker):
 
 
 class _Behaving(Worker):
-    """A node with a behavior of its own, which gets claims of one firing."""
+    """A Python function, whose behavior gets claims of one firing."""
 
     def __init__(self, node: Node, behavior: Behavior) -> None:
         self._width, self._behavior = len(node.outputs), behavior
 
     def __call__(self, tokens: list[Any]) -> Sequence[Any]:
-        # With room for two, a behavior that gives its tokens lazily sees its own end.
-        claim = Claim(self._behavior, 1, self._behavior.needs, [[each] for each in tokens], room=2)
+        claim = Claim(self._behavior, 1, self._behavior.needs, [[each] for each in tokens], room=1)
         self._behavior.execute(claim)
         if claim.error is not None:
             raise claim.error
@@ -66,7 +72,8 @@ class _Behaving(Worker):
         return self._behavior.export_state()
 
     def load_state(self, states: States) -> None:
-        self._behavior.load_state(states)
+        if not states.keys().isdisjoint(self.export_state()):
+            self._behavior.load_state(states)
 
 
 class Memory(Worker):
@@ -93,6 +100,8 @@ class Memory(Worker):
         if self._path in states:
             where = f"Memorize {self._path!r}"
             tokens = [conform(where, self._type, each) for each in states[self._path]["held"]]
+            if len(tokens) not in (0, self._delay):
+                raise ValueError(f"{where}: expected {self._delay} tokens, got {len(tokens)}")
             self.held = deque(tokens, maxlen=self._delay)
 
 
@@ -128,9 +137,7 @@ class Region(Worker):
                 self._bound[number] = token
         results = self._kernel.run_one(self._lane, [(each,) for each in tokens[: self._counted]])
         if (fault := self._lane.fault) is not None:
-            error = IndexError(fault.message)
-            error.add_note(f"in node {fault.path!r}")
-            raise error
+            raise BodyFailure(fault.path, IndexError(fault.message))
         return [given[0] for given in results]
 
     def enter(self, carried: Sequence[Any]) -> None:

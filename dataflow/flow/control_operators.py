@@ -20,15 +20,17 @@ from typing import Any
 
 import attrs
 
+from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.flow.control_runs import CaseRun, CondRun, Firing, Run, ScanRun, WhileRun
+from dataflow.flow.definition import PythonOperator, is_recorded
 from dataflow.flow.memory import MEMORIZE
 from dataflow.flow.regroup import stacked_type
 from dataflow.graph.bodies import Interpreter, working_nodes
-from dataflow.graph.graph import Graph
+from dataflow.graph.graph import INPUT, Graph
 from dataflow.graph.lowering import can_lower_body, lower_body
 from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, as_value
+from dataflow.graph.operator import CONSTANT, Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
@@ -59,7 +61,8 @@ class ControlOperator(Operator):
         return MappingProxyType({**attributes, "bodies": bodies})
 
     def _variant(self, bodies: Bodies) -> ControlOperator:
-        records = [node.operator for body in bodies for node in working_nodes(body)]
+        nodes = [node for body in bodies for node in working_nodes(body)]
+        records = [node.operator for node in nodes]
         ports = [v for body in bodies for v in (*body.inputs.values(), *body.outputs.values())]
         is_maths = all(value.type.is_array for value in ports) and all(
             record.kernel is not None and not record.runs_user_code for record in records
@@ -69,7 +72,7 @@ class ControlOperator(Operator):
             outputs=tuple(f"result{n}" for n in range(len(bodies[-1].outputs))),
             kernel=functools.partial(_interpret, self.run) if is_maths else None,
             runs_user_code=any(record.runs_user_code for record in records),
-            pure=all(record.pure for record in records),
+            pure=not any(map(is_recorded, nodes)),
             binds_late=any(record.binds_late for record in records),
         )
 
@@ -92,14 +95,23 @@ def varying_inputs(node: Node) -> int:
 
 
 def _check_member(node: Node) -> None:
-    rates = node.operator.rates(node)
-    if node.operator is MEMORIZE and not rates.finite:
-        return
-    steady = all(rate == 1 for rate in (*rates.consume, *rates.produce))
-    if not steady or rates.finite or rates.merging or rates.sampled or rates.initial:
-        raise GraphError(
-            f"a body takes one token and gives one, but {node} does not; move it outside"
-        )
+    record = node.operator
+    if isinstance(record, PythonOperator):
+        if record.definition.is_class or record.definition.is_generator:
+            raise _misplaced(node, "is a class or a generator, which may give any number")
+        if record.definition.behavior(node, Environment({}, {})).asynchronous:
+            raise _misplaced(node, "waits: it is async or blocking, or backs off between retries")
+    elif record is MEMORIZE:
+        if record.rates(node).finite:
+            raise _misplaced(node, "ends after its steps=")
+    elif not (record.kernel or node.bodies or record is INPUT or record is CONSTANT):
+        raise _misplaced(node, "steers or regroups tokens")
+
+
+def _misplaced(node: Node, fault: str) -> GraphError:
+    return GraphError(
+        f"a body takes one token and gives one at once, but {node} {fault}; move it outside"
+    )
 
 
 class _Interpreted(Interpreter):

@@ -215,7 +215,34 @@ def test_a_failure_inside_a_body_keeps_its_cause_and_names_the_inner_node(backen
     with pytest.raises(df.NodeError) as caught:
         df.compile(graph, backend).run_static({"x": [1]})
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
-    assert "'cond/true/bad'" in caught.value.__cause__.__notes__[0]
+    assert caught.value.node == "cond/true/bad"
+
+
+@pytest.mark.parametrize("length", [2, None])
+def test_a_bad_index_in_a_body_names_the_same_node_on_both_back_ends(backend, length):
+    def build(x):
+        table = np.arange(3, dtype=np.float32)
+        return flow.scan(lambda _, i: (None, ops.take(table, i, name="look")), None, x)[1]
+
+    with pytest.raises(df.NodeError) as caught:
+        df.compile(graph_of(build, (length,), "int64"), backend).run_static({"x": [[0, 1], [1, 3]]})
+    assert (caught.value.node, listed(caught.value.outputs)) == ("scan/body/look", {"y": [[0, 1]]})
+
+
+def test_a_function_in_a_body_gets_the_context_and_its_fallback(backend):
+    @df.operator(shape=(), fallback=lambda error, x: -1)
+    def look_up(x, *, context):
+        return context[int(x)]
+
+    graph = graph_of(lambda x: flow.scan(lambda _, i: (None, look_up(i)), None, x)[1], (2,))
+    with df.compile(graph, backend).open_static_stream(context={1: 5}) as stream:
+        assert listed(stream.step({"x": [1, 2]})) == {"y": [[5, -1]]}
+
+
+def test_a_function_in_a_body_must_give_a_token():
+    graph = graph_of(lambda x: flow.case(0, [df.operator(lambda x: df.NOTHING)], x))
+    with pytest.raises(df.NodeError, match="one token for each output inside a body"):
+        df.compile(graph).run_static({"x": [1]})
 
 
 def test_a_carried_value_from_python_is_checked(backend):
@@ -246,6 +273,16 @@ def from_another_graph(x):
     return flow.cond(x[0] > 0, lambda: other, lambda: x)
 
 
+@df.operator
+async def waiting(x):
+    return x
+
+
+@df.operator
+def yielding(x):
+    yield x
+
+
 def forever(*_):
     return True
 
@@ -267,6 +304,10 @@ BAD = {
     "axis to scan along": lambda x: flow.scan(lambda c, row: (c, c), 0.0, x[0]),
     "takes one token and gives one.*'pop'": lambda x: flow.cond(True, flow.pop, ops.sum, x),
     "one token.*'stack_tokens'": lambda x: flow.case(0, [lambda: flow.stack(x, 2)]),
+    "'pop'.*regroups": lambda x: flow.case(0, [flow.pop], x[:1]),
+    "'frame'.*regroups": lambda x: flow.case(0, [lambda: df.signal.frame(x, 2)]),
+    "'waiting'.*async": lambda x: flow.case(0, [waiting], x),
+    "'yielding'.*generator": lambda x: flow.case(0, [yielding], x),
     "escapes the body": escaping,
     "'add'.*escapes": from_a_sibling,
     "inside of a branch or loop body with the outside": feeding_from_inside,

@@ -1,0 +1,3 @@
+from tests.cli.conftest import dataflow, fails, succeeds
+
+__all__ = ["dataflow", "fails", "succeeds"]
