@@ -189,7 +189,7 @@ def _infer_branches(given: Types, bodies: Bodies, types: Types) -> Types:
 
 def _remedy(expected: TokenType, actual: TokenType) -> str:
     if expected.dtype != actual.dtype:
-        return "give both one dtype, as with .astype"
+        return "give both one dtype, with .astype or a number such as np.float32(0)"
     return "give both one shape, or pass varying_shapes=True"
 
 

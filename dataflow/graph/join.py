@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
+import numpy as np
+
 from dataflow.errors import GraphError, choices
 from dataflow.graph.edit import is_port
 from dataflow.graph.names import Namespace, Scope, new_label
@@ -43,8 +45,8 @@ class Joins(Nesting):
         """Add a copy of another graph, and return the values of its outputs.
 
         Each of its inputs reads the merge point of that name, but for `new_inputs`, which become
-        inputs here. Its parameters and merge points come along, and its outputs if `outputs` is
-        set. With `name`, its nodes become a meta-operator.
+        inputs here. A parameter of the same name and default is shared, and a merge point of the
+        same name stays as it is here. With `name`, its nodes become a meta-operator.
         """
         with self._editing("join"):
             if not isinstance(other, Ports):
@@ -52,7 +54,7 @@ class Joins(Nesting):
             guest = other.copy()
             self._take_loop(guest)
             fresh = {new_inputs} if isinstance(new_inputs, str) else set(new_inputs)
-            moves = self._meet(guest, fresh)
+            moves = self._meet(guest, fresh) | self._shared_parameters(guest)
             self._take_ports(guest, fresh, moves, outputs)
             self._take_nodes(guest, moves, name)
         return {port: moves.get(value, value) for port, value in guest.outputs.items()}
@@ -85,6 +87,15 @@ class Joins(Nesting):
                 )
         return moves
 
+    def _shared_parameters(self, guest: Ports) -> dict[Value, Value]:
+        return {
+            theirs: ours
+            for port, theirs in guest.parameters.items()
+            if (ours := self._parameters.get(port)) is not None
+            and ours.type == theirs.type
+            and np.array_equal(ours.node.attributes["default"], theirs.node.attributes["default"])
+        }
+
     def _take_ports(
         self, guest: Ports, fresh: set[str], moves: Mapping[Value, Value], outputs: bool
     ) -> None:
@@ -94,12 +105,11 @@ class Joins(Nesting):
                 self._inputs[port] = value
         self._input_rates |= {port: n for port, n in guest.input_rates.items() if port in fresh}
         for port, value in guest.parameters.items():
-            self._check_unused("parameter", port, self._inputs, self._parameters)
-            self._parameters[port] = value
+            if value not in moves:
+                self._check_unused("parameter", port, self._inputs, self._parameters)
+                self._parameters[port] = value
         for port, value in guest._merge_points.items():
-            if self._merge_points.get(port) is not moves.get(value, value):
-                self._check_unused("merge point", port, self._merge_points)
-                self._merge_points[port] = moves.get(value, value)
+            self._merge_points.setdefault(port, moves.get(value, value))
         if outputs:
             for port, value in guest.outputs.items():
                 self._check_unused("output", port, self._outputs)

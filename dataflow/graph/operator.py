@@ -98,6 +98,8 @@ class Operator:
                 label.scope.names.taken.remove(label.name)
             raise GraphError(f"{node}: {error}") from None
         tracer = TRACER.get()
+        for value in node.inputs if label.chosen and label.scope is None else ():
+            value.node.owner.names.check(label)  # before its constants join the graph
         owner = tracer.members if tracer else unite((v.node.owner for v in node.inputs), node)
         owner.add(node)
         return node

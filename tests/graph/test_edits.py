@@ -128,6 +128,28 @@ def test_a_join_brings_inputs_parameters_and_merge_points():
     assert (graph.input_rates, graph.loop) == ({"z": 100}, "trio")
 
 
+def test_a_graph_joins_itself_and_shares_its_parameters():
+    graph = df.Graph()
+    x = graph.input("x", ())
+    graph.output("y", flow.cond(x > 0, lambda: x * graph.parameter("gain", 3.0), lambda: x))
+    graph.merge_point("x", graph.outputs["y"])
+    graph.output("z", graph.join(graph, outputs=False)["y"])
+    got = df.compile(graph).run_static({"x": [1]}, parameters={"gain": 2.0})
+    assert (got, graph.merge_points["x"].path) == ({"y": [2], "z": [4]}, "cond")
+    other = df.Graph()
+    other.parameter("gain", 4.0)
+    with pytest.raises(df.GraphError, match="parameter 'gain'.*taken"):
+        graph.join(other)
+
+
+def test_a_duplicate_name_adds_nothing():
+    graph = chain()
+    before = fingerprint(graph)
+    with pytest.raises(df.GraphError, match=r"already a node named 'plus' here \(.*test_edits"):
+        ops.add(graph.inputs["x"], 1, name="plus")
+    assert fingerprint(graph) == before
+
+
 def test_a_refused_edit_gives_back_what_its_function_made_or_took():
     graph, memory = chain(), flow.memorize(np.zeros(2, np.float32))
     before = fingerprint(graph)
