@@ -66,8 +66,8 @@ def command(
         if output is None:
             click.echo(drawing, nl=False)
             return
-        _write(output, drawing)
-    click.echo("\n\n".join(_describe(model, model_options, frame, backend)))
+        _write(output, drawing, model)
+    click.echo("\n\n".join(_describe(model, frame, backend)))
 
 
 def _format_of(output: Path | None) -> str | None:
@@ -79,7 +79,9 @@ def _format_of(output: Path | None) -> str | None:
     return None if output is None else _SUFFIXES[output.suffix.lower()]
 
 
-def _write(path: Path, drawing: str) -> None:
+def _write(path: Path, drawing: str, model: Model) -> None:
+    if path.exists() and any(map(path.samefile, model.files)):
+        raise InputError(f"-o {str(path)!r} would overwrite the model; choose another name")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(drawing, encoding="utf-8")
@@ -99,13 +101,11 @@ def _build(model: Model, frame: int | None) -> df.Graph:
         ) from error
 
 
-def _describe(
-    model: Model, given: options.ModelOptions, frame: int | None, backend: str
-) -> Iterator[str]:
+def _describe(model: Model, frame: int | None, backend: str) -> Iterator[str]:
     yield section("Inputs", _port_table(model.inputs, model.input_rates))
     yield section("Outputs", _port_table(model.outputs, model.output_rates))
     if isinstance(model, OnnxModel):
-        yield section("State", _state_table(model, given.state))
+        yield section("State", _state_table(model))
     else:
         parameters = {name: value.type for name, value in model.graph().parameters.items()}
         yield section("Parameters", _port_table(parameters, {}))
@@ -124,12 +124,12 @@ def _port_table(ports: Mapping[str, TokenType], rates: Mapping[str, int]) -> lis
     return table(("port", "token"), rows)
 
 
-def _state_table(model: OnnxModel, wired: Mapping[str, str]) -> list[str]:
+def _state_table(model: OnnxModel) -> list[str]:
     try:
         likely = find_state(model.outputs, model.inputs)
     except GraphError:  # there is a choice, so guess
         likely = likely_state(model.outputs, dict(list(model.inputs.items())[1:]))
-    rows = [(output, name, "wired") for output, name in wired.items()]
+    rows = [(output, name, "wired") for output, name in model._operator.state.items()]
     rows += (
         (output, name, f"likely: add --state {shlex.quote(f'{output}:{name}')}")
         for output, name in likely.items()
