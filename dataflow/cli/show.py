@@ -129,7 +129,7 @@ def _state_table(model: OnnxModel) -> list[str]:
         likely = find_state(model.outputs, model.inputs)
     except GraphError:  # there is a choice, so guess
         likely = likely_state(model.outputs, dict(list(model.inputs.items())[1:]))
-    rows = [(output, name, "wired") for output, name in model._operator.state.items()]
+    rows = [(output, name, "wired") for output, name in model.state.items()]
     rows += (
         (output, name, f"likely: add --state {shlex.quote(f'{output}:{name}')}")
         for output, name in likely.items()
