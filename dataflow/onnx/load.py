@@ -127,7 +127,7 @@ class OnnxOperator:
             name: flow.memorize(start, shape=held.get(name), name=node_name(name))
             for name, start in starts.items()
         }
-        previous = {name: memory.previous for name, memory in memories.items()}
+        previous = {name: _held(each.previous, values.values()) for name, each in memories.items()}
         made = translate_model(body, {**wiring.constants, **values, **previous})
         results = {
             output: _once_per_step(value, list(values.values()))
@@ -216,6 +216,11 @@ def _accept(name: str, operand: Any, port: TokenType) -> Value:
     else:
         return value
     raise GraphError(f"input {name!r} takes {port}, got {value.type} ({user_line()}); {remedy}")
+
+
+def _held(previous: Value, inputs: Iterable[Value]) -> Value:
+    """A counter reads no input. Tied to them, it fuses into one region with all that it steers."""
+    return previous if previous.dtype.kind == "f" else _once_per_step(previous, list(inputs))
 
 
 def _once_per_step(result: Value, inputs: Sequence[Value]) -> Value:

@@ -30,6 +30,8 @@ def _words(name: str) -> list[str]:
 def _stem(name: str) -> tuple[str, ...]:
     """What is left of a name without its side and its time. Numbers alone say nothing."""
     stem = tuple(word for word in _words(name) if word not in _SIDES | _TIMES)
+    if not stem and {"past", "present"} & set(_words(name)):
+        return ("past",)
     return () if all(word.isdigit() for word in stem) else stem
 
 
@@ -53,13 +55,14 @@ def _without(ports: Ports, *names: str) -> dict[str, TokenType]:
     return {name: type_ for name, type_ in ports.items() if name not in names}
 
 
-def find_state(outputs: Ports, inputs: Ports) -> dict[str, str]:
+def find_state(outputs: Ports, inputs: Ports, with_defaults: Ports) -> dict[str, str]:
     """Pair by name, and then by type alone. Refuse where there is a choice.
 
     The first input is the model's data, as `wav_in` is beside `wav_out`, unless the names of its
-    pair speak of state or of time.
+    pair speak of state or of time. Inputs `with_defaults` are mostly weights, so only a name
+    pairs one of those.
     """
-    state: dict[str, str] = {}
+    state = _sole_pairs(outputs, with_defaults, _stem)
     for key in (_stem, _stem_from_zero):
         state |= _sole_pairs(_without(outputs, *state), _without(inputs, *state.values()), key)
     first = next(iter(inputs), "")

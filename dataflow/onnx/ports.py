@@ -71,8 +71,10 @@ def wire(
     ports = {**model.inputs}
     ports.update({name: _narrowed(name, ports[name], shape) for name, shape in shapes.items()})
     if isinstance(state, str):
-        free = {n: p.type for n, p in ports.items() if n not in {*constants, *model.body.weights}}
-        state = find_state({name: port.type for name, port in model.outputs.items()}, free)
+        free = {name: port.type for name, port in ports.items() if name not in constants}
+        with_defaults = {name: free.pop(name) for name in model.body.weights if name in free}
+        made = {name: port.type for name, port in model.outputs.items()}
+        state = find_state(made, free, with_defaults)
     for name in initial_state:
         if name not in state.values():
             raise GraphError(

@@ -149,10 +149,11 @@ def _schema(proto: onnx.NodeProto, context: Context) -> onnx.defs.OpSchema | Non
 
 
 def _check_ports(proto: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
+    ports: Iterable[tuple[str, Any]] = zip(proto.input, schema.inputs, strict=False)
     if not (
         schema.min_input <= len(proto.input) <= schema.max_input
         and schema.min_output <= len(proto.output) <= schema.max_output
-        and all(proto.input[: schema.min_input])
+        and all(name or port.option.name != "Single" for name, port in ports)
     ):
         raise GraphError(
             f"expected the ports {[port.name for port in schema.inputs]} -> "

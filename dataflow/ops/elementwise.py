@@ -36,7 +36,7 @@ def _define(kernel: Callable[..., Any], ports: tuple[str, ...], **rules: Any) ->
     return register(Operator(kernel.__name__, ports, infer, kernel=kernel, **rules))
 
 
-def _working_dtype(kernel: Callable[..., Any], operands: Sequence[Value | Tensor]) -> np.dtype[Any]:
+def working_dtype(kernel: Callable[..., Any], operands: Sequence[Value | Tensor]) -> np.dtype[Any]:
     """What NumPy converts the operands to. For a comparison, it is not the result's dtype."""
     dtypes = [operand.dtype for operand in operands]
     if isinstance(kernel, np.ufunc):
@@ -49,11 +49,11 @@ def _lowering(kernel: Callable[..., Any], formula: Formula | None = None) -> dic
     chosen = formula or formulas.direct(kernel.__name__)
 
     def lower(builder: Builder, *operands: Tensor) -> Tensor:
-        dtype = _working_dtype(kernel, operands)
+        dtype = working_dtype(kernel, operands)
         return chosen.write(builder, *(builder.cast(operand, dtype) for operand in operands))
 
     def lowerable(node: Node) -> bool:
-        return supports(chosen.needs, _working_dtype(kernel, node.inputs))
+        return supports(chosen.needs, working_dtype(kernel, node.inputs))
 
     return {"lower": lower, "lowerable": lowerable}
 
@@ -102,8 +102,8 @@ add = _binary(np.add)
 subtract = _binary(np.subtract)
 multiply = _binary(np.multiply)
 divide = _binary(np.divide, widens_integers=True)
-floor_divide = _binary(np.floor_divide)
-remainder = _binary(np.remainder)
+floor_divide = _binary(np.floor_divide, **_lowering(np.floor_divide, formulas.FLOOR_DIVIDE))
+remainder = _binary(np.remainder, **_lowering(np.remainder, formulas.REMAINDER))
 power = _binary(np.power, lower=_lower_power, lowerable=_power_is_lowerable)
 maximum = _binary(np.maximum)
 minimum = _binary(np.minimum)

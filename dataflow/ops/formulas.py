@@ -71,6 +71,28 @@ def _clip(builder: Builder, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return builder.map("minimum", builder.map("maximum", x, low), high)
 
 
+def _divided(a: Term, b: Term) -> tuple[Term, Term]:
+    """The floored quotient and the remainder of integers, both 0 where b is.
+
+    float64 gives a quotient's leading bits, and a second division of what is left gives the rest.
+    """
+    is_zero = b.equals(0)
+    divisor, quotient, rest = is_zero.choose(1, b), a.filled(0), a
+    largest = float(np.nextafter(2.0 ** (8 * a.tensor.dtype.itemsize - 1), 0))
+    for _ in range(2):
+        estimate = rest.astype(np.float64) / divisor.astype(np.float64)
+        part = estimate.map("minimum", largest).map("maximum", -largest).astype(a.tensor.dtype)
+        quotient, rest = quotient + part, rest - part * divisor
+    overshot = ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
+    floored = overshot.choose(quotient - 1, quotient)
+    return is_zero.choose(0, floored), overshot.choose(rest + divisor, rest)
+
+
+def _division(part: int) -> Formula:
+    return Formula("bitwise_and", lambda b, x, y: _divided(Term(b, x), Term(b, y))[part].tensor)
+
+
+FLOOR_DIVIDE, REMAINDER = _division(0), _division(1)
 POSITIVE = Formula("cast", lambda builder, x: x)
 SQUARE = Formula("multiply", lambda builder, x: builder.map("multiply", x, x))
 RECIPROCAL = Formula("divide", lambda builder, x: builder.map("divide", 1, x))

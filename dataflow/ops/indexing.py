@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
-from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
@@ -40,7 +39,7 @@ def _check_indices(indices: TokenType) -> None:
         raise GraphError(f"expected integer indices, got {indices}; {remedy}")
 
 
-def _one_entry_per_axis(index: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+def one_entry_per_axis(index: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
     """Write out the axes that an ellipsis, or the end of the index, leaves whole."""
     used = sum(entry not in (None, ELLIPSIS) for entry in index)
     if used > rank:
@@ -49,7 +48,7 @@ def _one_entry_per_axis(index: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
     return (*index[:at], *[_WHOLE] * (rank - used), *index[at + 1 :])
 
 
-def _indices_lead(index: tuple[Any, ...]) -> bool:
+def indices_lead(index: tuple[Any, ...]) -> bool:
     """NumPy puts an index array's axes first when anything parts it from an integer."""
     places = [i for i, entry in enumerate(index) if entry == INDICES or is_integer(entry)]
     return places[-1] - places[0] >= len(places)
@@ -60,7 +59,7 @@ def _infer_getitem(
 ) -> TokenType:
     shape: Shape = ()
     axes = enumerate(x.dims)
-    for entry in _one_entry_per_axis(index, len(x.dims)):
+    for entry in one_entry_per_axis(index, len(x.dims)):
         if entry is None:
             shape += (1,)
             continue
@@ -70,7 +69,7 @@ def _infer_getitem(
         elif entry == INDICES:
             _check_indices(indices[0])
             _check_range(extremes, axis, size)
-            shape = indices[0].dims + shape if _indices_lead(index) else shape + indices[0].dims
+            shape = indices[0].dims + shape if indices_lead(index) else shape + indices[0].dims
         else:
             _check_range((entry,), axis, size)
     return TokenType(shape, x.dtype)
@@ -91,9 +90,9 @@ def _lower_getitem(
     view = x[_key(index, slice(None))]
     if indices is None:
         return view
-    entries = _one_entry_per_axis(index, x.ndim)
+    entries = one_entry_per_axis(index, x.ndim)
     axis = [entry for entry in entries if not is_integer(entry)].index(INDICES)
-    if _indices_lead(index):
+    if indices_lead(index):
         view, axis = view.moveaxis(axis, 0), 0
     return _lower_take(builder, view, indices, axis=axis)
 
@@ -104,10 +103,6 @@ def _lower_take(builder: Builder, x: Tensor, indices: Tensor, *, axis: int, **_:
     return builder.take(x, table if table is not None and is_safe else indices, axis)
 
 
-def _has_known_indices(node: Node) -> bool:
-    return all(indices.known is not None for indices in node.inputs[1:])
-
-
 GETITEM = register(
     Operator(
         "getitem",
@@ -115,7 +110,6 @@ GETITEM = register(
         _infer_getitem,
         kernel=_getitem,
         lower=_lower_getitem,
-        lowerable=_has_known_indices,
     )
 )
 
@@ -140,7 +134,6 @@ TAKE = register(
         _infer_take,
         kernel=_take,
         lower=_lower_take,
-        lowerable=_has_known_indices,
     )
 )
 

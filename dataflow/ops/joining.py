@@ -111,7 +111,7 @@ def _parts(function: str, values: Any) -> Sequence[Operand]:
     return values
 
 
-def _piece(size: int, cuts: int | tuple[int, ...], part: int) -> slice:
+def piece(size: int, cuts: int | tuple[int, ...], part: int) -> slice:
     if isinstance(cuts, int):
         return slice(part * size // cuts, (part + 1) * size // cuts)
     return slice(*(0, *cuts, size)[part : part + 2])
@@ -127,7 +127,7 @@ def _infer_split(x: TokenType, *, cuts: Any, axis: Any, part: int) -> TokenType:
             f"expected a multiple of {cuts} on axis {axis}, got {x}; "
             "for unequal parts, list the places to cut"
         )
-    return TokenType(resized(x.dims, axis, len(range(size)[_piece(size, cuts, part)])), x.dtype)
+    return TokenType(resized(x.dims, axis, len(range(size)[piece(size, cuts, part)])), x.dtype)
 
 
 SPLIT = register(
@@ -136,7 +136,7 @@ SPLIT = register(
         ("x",),
         _infer_split,
         kernel=lambda x, cuts, axis, part: np.split(np.asarray(x), cuts, axis)[part],
-        lower=lambda builder, x, cuts, axis, part: x.along(axis, _piece(x.shape[axis], cuts, part)),
+        lower=lambda builder, x, cuts, axis, part: x.along(axis, piece(x.shape[axis], cuts, part)),
     )
 )
 """One part of a split. With a node for each, the operator's ports do not depend on its use."""
@@ -162,7 +162,7 @@ def split(
     )
 
 
-def _widths(rank: int, pad_width: Any) -> list[list[int]]:
+def pad_widths(rank: int, pad_width: Any) -> list[list[int]]:
     """How many elements go before and after each axis."""
     for row in pad_width if isinstance(pad_width, tuple) else (pad_width,):
         integers("pad_width", row, least=0)
@@ -180,7 +180,7 @@ def _infer_pad(x: TokenType, *, pad_width: Any, mode: Any, fill: Any) -> TokenTy
     if mode not in _PAD_MODES:
         raise GraphError(f"expected a known mode, got {mode!r}; choose from {listed(_PAD_MODES)}")
     _check_fill(fill, x.dtype)
-    pairs = list(zip(x.dims, map(sum, _widths(len(x.dims), pad_width)), strict=True))
+    pairs = list(zip(x.dims, map(sum, pad_widths(len(x.dims), pad_width)), strict=True))
     if mode != "constant" and any(size == 0 and extra for size, extra in pairs):
         raise GraphError(f"expected elements to repeat, got {x}; use mode='constant'")
     return TokenType(tuple(None if n is None else n + extra for n, extra in pairs), x.dtype)
@@ -206,7 +206,7 @@ def _pad(x: Any, *, pad_width: Any, mode: Any, fill: Any) -> Any:
 
 
 def _lower_pad(builder: Builder, x: Tensor, *, pad_width: Any, mode: Any, fill: Any) -> Tensor:
-    widths = [(before, after) for before, after in _widths(x.ndim, pad_width)]
+    widths = [(before, after) for before, after in pad_widths(x.ndim, pad_width)]
     if mode == "constant":
         return builder.pad(x, widths, fill)
     for axis, width in enumerate(widths):

@@ -10,7 +10,7 @@ from dataflow.errors import GraphError, choices
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
-from dataflow.graph.types import TokenType
+from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value, as_indices
 from dataflow.kernels.builder import Builder, Tensor, supports
 from dataflow.ops.rules import Operand
@@ -18,6 +18,7 @@ from dataflow.ops.rules import Operand
 _COMBINATIONS = (None, "add", "multiply", "maximum", "minimum")
 _MOST_ROUNDS = 64
 """Native code passes over the array once for each update that its busiest row gets."""
+_MOST_COMPARISONS = 2**20
 
 
 def _infer(x: TokenType, rows: TokenType, updates: TokenType, *, combine: Any) -> TokenType:
@@ -42,9 +43,47 @@ def _scatter(x: Any, rows: Any, updates: Any, *, combine: str | None) -> Any:
 def _lower(
     builder: Builder, x: Tensor, rows: Tensor, updates: Tensor, *, combine: str | None
 ) -> Tensor:
-    assert rows.known is not None
     count = x.shape[0]
-    targets, pending = rows.known % count, np.arange(rows.size)
+    if not _is_table(rows.known, count, combine):
+        targets = builder.take(builder.constant(np.arange(count)), rows)
+        return _by_comparing(builder, x, targets, updates, combine)
+    assert rows.known is not None
+    return _by_table(builder, x, rows.known % count, updates, combine)
+
+
+def _is_table(rows: Array | None, count: int, combine: str | None) -> bool:
+    """Whether the rows are constant and in range, and none is hit too often."""
+    if rows is None or not ((-count <= rows) & (rows < count)).all():
+        return False
+    return combine is None or np.bincount(rows % count).max(initial=0) <= _MOST_ROUNDS
+
+
+def _where_rows(builder: Builder, chosen: Tensor, new: Tensor, x: Tensor) -> Tensor:
+    return builder.map("select", chosen[(..., *[None] * (x.ndim - 1))], new, x)
+
+
+def _by_comparing(
+    builder: Builder, x: Tensor, targets: Tensor, updates: Tensor, combine: str | None
+) -> Tensor:
+    """Each row looks for itself among the targets, since native code only gathers."""
+    hits = builder.map("equal", targets[:, None], builder.constant(np.arange(x.shape[0])))
+    if combine is None:
+        numbers = builder.constant(np.arange(targets.size))[:, None]
+        last = builder.reduce("max", builder.map("select", hits, numbers, -1), [0])
+        return _where_rows(
+            builder, builder.map("greater", last, -1), builder.take(updates, last), x
+        )
+
+    def update(held: list[Tensor], given: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return [_where_rows(builder, given[0], builder.map(combine, *held, given[1]), *held)], []
+
+    return builder.scan(update, [x], [hits, updates])[0][0]
+
+
+def _by_table(
+    builder: Builder, x: Tensor, targets: Array, updates: Tensor, combine: str | None
+) -> Tensor:
+    count, pending = x.shape[0], np.arange(targets.size)
     if combine is None:
         sources = np.arange(count)
         sources[targets] = count + pending
@@ -54,21 +93,18 @@ def _lower(
         sources, is_hit = np.zeros(count, np.int64), np.zeros(count, bool)
         sources[hit], is_hit[hit] = pending[firsts], True
         combined = builder.map(combine, x, builder.take(updates, sources))
-        x = builder.map(
-            "select", builder.constant(is_hit)[(..., *[None] * (x.ndim - 1))], combined, x
-        )
+        x = _where_rows(builder, builder.constant(is_hit), combined, x)
         pending = np.delete(pending, firsts)
     return x
 
 
 def _lowerable(node: Node) -> bool:
-    """Native code cannot raise, so it takes only constant rows that are in range."""
-    x, rows, combine = node.inputs[0], node.inputs[1].known, node.attributes["combine"]
-    count = x.type.sizes[0]
-    if rows is None or not count or not ((-count <= rows) & (rows < count)).all():
+    (x, rows, _), combine = node.inputs, node.attributes["combine"]
+    if not (x.size and rows.size and supports(combine or "cast", x.dtype)):
         return False
-    rounds = np.bincount(rows % count).max(initial=0)
-    return combine is None or (supports(combine, x.dtype) and rounds <= _MOST_ROUNDS)
+    count = x.type.sizes[0]
+    work = rows.size * (count if combine is None else x.size)
+    return _is_table(rows.known, count, combine) or work <= _MOST_COMPARISONS
 
 
 SCATTER = register(

@@ -71,3 +71,10 @@ def graph_of(model, **shapes):
     for name, value in zip(model.outputs, results, strict=True):
         graph.output(name, value)
     return graph
+
+
+def save_text(path, text, opset=18):
+    """A model in ONNX's own syntax. Its functions are in the domain `local`."""
+    header = f'<ir_version: 9, opset_import: ["": {opset}, "local": 1]>'
+    onnx.save(onnx.parser.parse_model(header + text), path)
+    return path

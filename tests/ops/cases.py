@@ -53,6 +53,23 @@ NATIVE = {
         *each(BINARY, BITWISE, BITS),
     ],
     "binary edges": each(EDGE_PAIRS, f"{ARITHMETIC} {ORDER} {LOGIC}", "i32 i64 f32 f64"),
+    "division edges": [
+        *each(EDGE_PAIRS, "floor_divide remainder", INTS),
+        *each(BINARY, "floor_divide remainder", INTS),
+        *(
+            f"(i64(37) * 3**37 + i64(37)) {f} (i64(37) * 7**{n} + 1)"
+            for f in ("//", "%")
+            for n in (0, 3, 20)
+        ),
+    ],
+    "run-time indices": [
+        "f32(7, 3)[i64(4) % 14 - 7], ops.take(f32(3, 7), i32() % 7, 1)",
+        *(
+            f"scatter(f32(5, 3), {rows}, f32(4, 3), {combine!r})"
+            for rows in ("i64(4) % 10 - 5", "np.array([1, -1, 1, 0])")
+            for combine in (None, "add", "maximum")
+        ),
+    ],
     "broadcasting": [
         *(f"f32({size}) * f32({size}) + 1" for size in (0, 1, 2, 7, 8, 9, 15, 16, 17, 65, 577)),
         *lines("""
@@ -274,6 +291,5 @@ FALLBACK = {
         ops.tanh(ops.sin(f32(19) * 2) + 1)
         f32(19).astype("float16") * 2, i32(19).astype("int8") + 1
         b(3, 5) @ b(5, 2)
-        f32(7, 3)[i64(4) % 7], ops.take(f32(3, 7), i32() % 7, 1)
     """),
 }

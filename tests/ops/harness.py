@@ -15,6 +15,7 @@ import numpy as np
 import dataflow as df
 from dataflow import ops
 from dataflow.graph.operator import Operator
+from dataflow.ops.scatter import scatter
 from dataflow.ops.shape import along
 from tests.ops import reference
 
@@ -62,15 +63,15 @@ def evaluate(case, supply, **functions):
 
 
 def on_values(case, supply):
-    return evaluate(case, supply, ops=ops)
+    return evaluate(case, supply, ops=ops, scatter=scatter)
 
 
 def on_arrays(case, supply):
     with np.errstate(all="ignore"):
-        return evaluate(case, supply, ops=reference.OPS)
+        return evaluate(case, supply, ops=reference.OPS, scatter=reference.scatter)
 
 
-def _build(cases, varying):
+def build(cases, varying):
     graph, feeds, expected = df.Graph(), {}, {}
     for case in cases:
         tokens = [on_arrays(case, _token(feeds, number)) for number in range(TOKENS)]
@@ -116,7 +117,7 @@ def _fault(value, tokens, expected):
 
 def check(cases, backend, *, all_native=False, varying=False):
     """Each case has its inferred type and NumPy's values, whether tokens queue or come singly."""
-    graph, feeds, expected = _build(cases, varying)
+    graph, feeds, expected = build(cases, varying)
     program = df.compile(graph, backend)
     spy = mock.patch.object(Operator, "evaluate", autospec=True, side_effect=Operator.evaluate)
     with spy as kernels:

@@ -35,6 +35,13 @@ def softmax(x, axis=-1):
     return weights / weights.sum(axis, keepdims=True)
 
 
+def scatter(x, rows, updates, combine):
+    y = x.copy()
+    for row, update in zip(rows, updates, strict=True):
+        y[row] = update if combine is None else getattr(np, combine)(y[row], update)
+    return y
+
+
 def on_pairs(transform):
     def function(x, n=None):
         y = transform(x if transform is np.fft.rfft else x[..., 0] + 1j * x[..., 1], n)

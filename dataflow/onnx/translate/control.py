@@ -64,7 +64,7 @@ def _scan(
         results = _tensors_only(body(*state, *rows))
         return results[: len(state)], results[len(state) :]
 
-    layouts = functools.partial(itertools.zip_longest, fillvalue=0)
+    layouts: Any = functools.partial(itertools.zip_longest, fillvalue=0)
     carried = len(operands) - num_scan_inputs
     inputs = layouts(operands[carried:], scan_input_axes, scan_input_directions)
     xs = tuple(_directed(moved(x, axis, 0), backwards) for x, axis, backwards in inputs)

@@ -146,7 +146,7 @@ def _window_coordinates(
         for a, (s, n) in enumerate(zip(sweeps, counts, strict=True))
     ]
     nearest = tuple(place.clip(0, size - 1) for place, size in zip(places, space, strict=True))
-    return nearest, np.equal(places, nearest).all(0)
+    return nearest, np.asarray(np.equal(places, nearest).all(0))
 
 
 @translates("Col2Im")

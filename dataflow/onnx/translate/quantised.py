@@ -26,7 +26,9 @@ def _wide(x: Value) -> Value:
     """As int32, from before `_narrowed` if that made it."""
     if x.node.operator.name == "astype" and x.dtype.kind in "iu":
         clip = x.node.inputs[0].node
-        bounds = [each.known for each in clip.inputs[1:]] if clip.operator.name == "clip" else []
+        bounds: list[Any] = (
+            [each.known for each in clip.inputs[1:]] if clip.operator.name == "clip" else []
+        )
         extremes = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
         if bounds and all(map(np.array_equal, bounds, extremes)):
             x = x.node.inputs[0]

@@ -37,6 +37,7 @@ Integers: TypeAlias = Value | Sequence[int]
 
 TRANSLATORS: dict[str, Translator] = {}
 
+_Vector = TypeVar("_Vector", Value, Array)
 _T = TypeVar("_T", bound=Translator)
 
 
@@ -134,7 +135,7 @@ def sliced(x: Value, axis: int, index: int | slice) -> Value:
     return x[(*[slice(None)] * axis_of(x, axis), index)]
 
 
-def along_axis(vector: Any, axis: int, rank: int) -> Any:
+def along_axis(vector: _Vector, axis: int, rank: int) -> _Vector:
     """A vector, as a value or an array, shaped to broadcast along one axis of `rank`."""
     return vector.reshape((-1, *[1] * (rank - 1 - axis % rank)))
 

@@ -45,7 +45,7 @@ class _Stretch:
     size: int
     count: int
     scale: float
-    crop: tuple[float, float] = (0, 1)
+    crop: Sequence[float] = (0, 1)
 
     def sources(self, mode: str) -> Array:
         """Where each output lies among the inputs."""

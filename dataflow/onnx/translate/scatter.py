@@ -151,8 +151,8 @@ def _tensor_scatter(
     batch, length = size_of(cache, 0), size_of(cache, axis_of(cache, axis))
     first = constant(np.zeros(batch, np.int64)) if starts is None else starts
     places = first[:, None] + np.arange(size_of(update, axis))
-    coordinates = [np.arange(batch)[:, None], places % length if mode == "circular" else places]
-    positions = _flat_positions((batch, length), coordinates)
+    wrapped = places % length if mode == "circular" else places
+    positions = _flat_positions((batch, length), [np.arange(batch)[:, None], wrapped])
     written = _scattered(moved(cache, axis, 1), 2, positions, moved(update, axis, 1), "none")
     return moved(written, 1, axis)
 

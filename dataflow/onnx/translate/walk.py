@@ -99,6 +99,7 @@ class _Walk:
         limits.check_nodes(self.nodes)
         if node.standard is not None:
             _check_inputs(node.standard, inputs)
+        results: Sequence[Any]
         if node.operator in node.context.functions:
             results = self._expanded(node, inputs)
         elif node.standard is not None and is_supported(node.standard):

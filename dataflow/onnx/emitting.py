@@ -1,0 +1,341 @@
+"""Each array operator as standard ONNX nodes.
+
+A rule takes a `Sheet`, the node, its inputs as wires and its attributes by keyword. It may give
+its result in a wider dtype than the node's, since runtimes lack many kernels for narrow ones.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from dataflow.errors import GraphError
+from dataflow.graph.node import Node
+from dataflow.graph.value import INDICES
+from dataflow.onnx.sheet import LAST, OPSET, Sheet, Wire
+from dataflow.ops import indexing, joining
+from dataflow.ops.elementwise import working_dtype
+from dataflow.ops.rules import axes_in, is_integer
+
+Rule = Callable[..., Wire]
+RULES: dict[str, Rule] = {}
+
+
+def _emits(*operators: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return register
+
+
+def _remainder(s: Sheet, a: Wire, b: Wire) -> Wire:
+    if a.dtype.kind != "f":  # NumPy gives 0 where a runtime would stop
+        return s("Mod", a, s.choose(s.test("Not", s.test("Equal", b, 0)), b, 1))
+    rest = s("Mod", a, b, fmod=1)
+    return s.choose(s.test("Less", s("Mul", s("Sign", rest), b), 0), s("Add", rest, b), rest)
+
+
+def _floor_divide(s: Sheet, a: Wire, b: Wire) -> Wire:
+    exact = s("Sub", a, _remainder(s, a, b))
+    if a.dtype.kind == "f":
+        return s("Round", s("Div", exact, b))
+    divides = s.test("Not", s.test("Equal", b, 0))
+    return s.choose(divides, s("Div", exact, s.choose(divides, b, 1)), 0)
+
+
+def _log1p(s: Sheet, x: Wire) -> Wire:
+    """The quotient undoes the rounding of 1 + x."""
+    rounded = s("Add", x, 1)
+    kept, plain = s("Sub", rounded, 1), s("Log", rounded)
+    corrected = s.choose(s.test("Equal", kept, x), plain, s("Mul", plain, s("Div", x, kept)))
+    return s.choose(s.test("Equal", kept, 0), x, corrected)
+
+
+def _expm1(s: Sheet, x: Wire) -> Wire:
+    t = s("Tanh", s("Mul", x, 0.5))
+    near = s("Div", s("Add", t, t), s("Add", s("Neg", t), 1))
+    return s.choose(s.test("Less", s("Abs", x), 1), near, s("Sub", s("Exp", x), 1))
+
+
+def _of_floats(operator: str) -> Rule:
+    return lambda s, x: s(operator, x) if x.dtype.kind == "f" else x
+
+
+def _shift(s: Sheet, x: Wire, places: Wire, direction: str) -> Wire:
+    """BitShift takes unsigned integers, so a negative one goes right as its complement."""
+    signs = s("Neg", s.cast(s.test("Less", x, 0), x.dtype)) if direction == "RIGHT" else 0
+    unsigned = (s.cast(each, np.uint64) for each in (s("BitwiseXor", x, signs), places))
+    return s("BitwiseXor", s.cast(s("BitShift", *unsigned, direction=direction), x.dtype), signs)
+
+
+_SAME = {
+    **{name.lower(): name for name in ("Add", "Sqrt", "Reciprocal", "Exp", "Log", "Tanh", "Sin")},
+    **{name.lower(): name for name in ("Cos", "Erf", "Sign", "Sigmoid")},
+    **{f"bitwise_{name.lower()}": f"Bitwise{name}" for name in ("And", "Or", "Xor")},
+    **{"subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow", "maximum": "Max"},
+    **{"minimum": "Min", "negative": "Neg", "absolute": "Abs", "positive": "Identity"},
+    "arctan": "Atan",
+}
+_TESTS = {
+    **{name.lower(): name for name in ("Equal", "Less", "Greater")},
+    **{"less_equal": "LessOrEqual", "greater_equal": "GreaterOrEqual"},
+}
+_FORMULAS: dict[str, Rule] = {
+    "ceil": _of_floats("Ceil"),
+    "clip": lambda s, x, low, high: s("Min", s("Max", x, low), high),
+    "expm1": _expm1,
+    "floor": _of_floats("Floor"),
+    "floor_divide": _floor_divide,
+    "isfinite": lambda s, x: s.test("Less", s("Abs", s.cast(x, np.float64)), np.inf),
+    "isnan": lambda s, x: s.test("IsNaN", s.cast(x, np.float32)),
+    "left_shift": lambda s, x, places: _shift(s, x, places, "LEFT"),
+    "log10": lambda s, x: s("Div", s("Log", x), math.log(10)),
+    "log1p": _log1p,
+    "not_equal": lambda s, a, b: s.test("Not", s.test("Equal", a, b)),
+    "relu": lambda s, x: s("Max", x, 0),
+    "remainder": _remainder,
+    "right_shift": lambda s, x, places: _shift(s, x, places, "RIGHT"),
+    "rint": _of_floats("Round"),
+    "square": lambda s, x: s("Mul", x, x),
+    "trunc": lambda s, x: s("Mul", s("Sign", x), _of_floats("Floor")(s, s("Abs", x))),
+}
+
+
+@_emits(*_SAME, *_TESTS, *_FORMULAS)
+def _elementwise(s: Sheet, node: Node, *operands: Wire) -> Wire:
+    assert node.operator.kernel is not None
+    name, dtype = node.operator.name, working_dtype(node.operator.kernel, node.inputs)
+    wide = [s.wide(x, dtype) for x in operands]
+    if name in _FORMULAS:
+        return _FORMULAS[name](s, *wide)
+    return s.test(_TESTS[name], *wide) if name in _TESTS else s(_SAME[name], *wide)
+
+
+@_emits("logical_and", "logical_or", "logical_xor", "logical_not")
+def _logic(s: Sheet, node: Node, *operands: Wire) -> Wire:
+    operator = node.operator.name.removeprefix("logical_").title()
+    return s(operator, *(s.cast(x, bool) for x in operands))
+
+
+@_emits("invert")
+def _invert(s: Sheet, node: Node, x: Wire) -> Wire:
+    return s("Not" if x.dtype == bool else "BitwiseNot", x)
+
+
+def _promoted(s: Sheet, node: Node, operands: Sequence[Wire]) -> list[Wire]:
+    return [s.wide(x, node.outputs[0].dtype) for x in operands]
+
+
+@_emits("where")
+def _where(s: Sheet, node: Node, condition: Wire, *choices: Wire) -> Wire:
+    return s.choose(s.cast(condition, bool), *_promoted(s, node, choices))
+
+
+@_emits("identity", "along", "astype")
+def _unchanged(s: Sheet, node: Node, x: Wire, *_: Wire, dtype: Any = None) -> Wire:
+    return x
+
+
+@_emits("zeros_like", "ones_like")
+def _filled(s: Sheet, node: Node, x: Wire, *, dtype: Any) -> Wire:
+    fill = s.constant(node.operator.name == "ones_like", node.outputs[0].dtype)
+    return s("Expand", fill, s("Shape", x, gives=np.int64))
+
+
+@_emits("shape", "size")
+def _measure(s: Sheet, node: Node, x: Wire) -> Wire:
+    return s(node.operator.name.title(), x, gives=np.int64)
+
+
+@_emits("reshape")
+def _reshape(s: Sheet, node: Node, x: Wire, *, shape: Any) -> Wire:
+    result = node.outputs[0].type
+    return s.reshaped(x, result.sizes if result.is_fixed else np.atleast_1d(shape).tolist())
+
+
+@_emits("squeeze", "expand_dims")
+def _unit_axes(s: Sheet, node: Node, x: Wire, *, axis: Any) -> Wire:
+    before, after = node.inputs[0], node.outputs[0]
+    if after.type.is_fixed:
+        return s.reshaped(x, after.type.sizes)
+    operator = "Squeeze" if before.ndim > after.ndim else "Unsqueeze"
+    return s(operator, x, axes_in(max(before.ndim, after.ndim), axis))
+
+
+def _transposed(s: Sheet, x: Wire, order: Sequence[int]) -> Wire:
+    return x if list(order) == sorted(order) else s("Transpose", x, perm=list(order))
+
+
+@_emits("transpose", "swapaxes")
+def _permuted(s: Sheet, node: Node, x: Wire, **stated: Any) -> Wire:
+    """The kernel shows the order, on an empty array whose axis n has size n."""
+    probe = np.empty(range(node.inputs[0].ndim))
+    return _transposed(s, x, node.operator.evaluate([probe], stated)[0].shape)
+
+
+@_emits("broadcast_to")
+def _broadcast(s: Sheet, node: Node, x: Wire, *, shape: Any) -> Wire:
+    return s("Expand", x, node.outputs[0].type.sizes)
+
+
+@_emits("getitem")
+def _getitem(
+    s: Sheet, node: Node, x: Wire, *indices: Wire, index: tuple[Any, ...], extremes: Any
+) -> Wire:
+    sizes = node.inputs[0].shape
+    entries, axis, gathered = indexing.one_entry_per_axis(index, len(sizes)), 0, 0
+    remaining = iter(sizes)
+    for entry in entries:
+        size = None if entry is None else next(remaining)
+        if entry is None:
+            x = s("Unsqueeze", x, [axis])
+        elif is_integer(entry):
+            x = s("Gather", x, s.constant(entry, np.int64), axis=axis)
+        elif entry == INDICES:
+            gathered = axis
+        elif entry != (None, None, None):
+            x = s.sliced(x, axis, size, slice(*entry))
+        axis += not is_integer(entry)
+    if indices and indexing.indices_lead(index):
+        x, gathered = _transposed(s, x, sorted(range(axis), key=lambda a: a != gathered)), 0
+    return _take(s, node, x, *indices, axis=gathered) if indices else x
+
+
+@_emits("take")
+def _take(s: Sheet, node: Node, x: Wire, indices: Wire, *, axis: int, extremes: Any = ()) -> Wire:
+    return s("Gather", x, s.cast(indices, np.int64), axis=axis)
+
+
+@_emits("flip")
+def _flip(s: Sheet, node: Node, x: Wire, *, axis: Any) -> Wire:
+    sizes = node.inputs[0].shape
+    for each in axes_in(len(sizes), axis):
+        x = s.sliced(x, each, sizes[each], slice(None, None, -1))
+    return x
+
+
+@_emits("scatter")
+def _scatter(s: Sheet, node: Node, x: Wire, rows: Wire, updates: Wire, *, combine: Any) -> Wire:
+    places = s("Unsqueeze", s.cast(rows, np.int64), [1])
+    return s(
+        "ScatterND",
+        s.wide(x),
+        places,
+        s.wide(updates),
+        reduction=combine[:3] if combine else "none",
+    )
+
+
+@_emits("concatenate", "stack")
+def _joined(s: Sheet, node: Node, *parts: Wire, axis: int) -> Wire:
+    alike = [s.cast(part, node.outputs[0].dtype) for part in parts]
+    if node.operator.name == "stack":
+        alike = [s("Unsqueeze", part, [axis]) for part in alike]
+    return s("Concat", *alike, axis=axis)
+
+
+@_emits("split")
+def _split(s: Sheet, node: Node, x: Wire, *, cuts: Any, axis: int, part: int) -> Wire:
+    size = node.inputs[0].shape[axis]
+    if size is not None or not is_integer(cuts):
+        return s.sliced(x, axis, size, joining.piece(LAST if size is None else size, cuts, part))
+    parts = [s.fresh(x.dtype) for _ in range(cuts)]
+    s.add("Split", [x], parts, axis=axis, num_outputs=cuts)
+    return parts[part]
+
+
+@_emits("pad")
+def _pad(s: Sheet, node: Node, x: Wire, *, pad_width: Any, mode: str, fill: Any) -> Wire:
+    sizes = node.inputs[0].shape
+    widths = joining.pad_widths(len(sizes), pad_width)
+    if mode == "constant" or None in sizes:
+        wide, amounts = s.wide(x), np.transpose(widths).ravel().tolist()
+        return s("Pad", wide, amounts, s.constant(fill, wide.dtype), mode=mode) if sizes else x
+    for axis, (size, width) in enumerate(zip(node.inputs[0].type.sizes, widths, strict=True)):
+        if any(width):  # by table, since runtimes refuse to reflect more than an axis holds
+            x = s("Gather", x, s.constant(np.pad(np.arange(size), width, mode)), axis=axis)  # type: ignore[call-overload]
+    return x
+
+
+@_emits("matmul")
+def _matmul(s: Sheet, node: Node, *operands: Wire) -> Wire:
+    return s("MatMul", *_promoted(s, node, operands))
+
+
+@_emits("conv")
+def _conv(s: Sheet, node: Node, *operands: Wire, groups: int, pads: Any, **sweep: Any) -> Wire:
+    edges = pads and np.transpose(pads).ravel().tolist()
+    if node.outputs[0].dtype.kind == "f":
+        return s("Conv", *_promoted(s, node, operands), group=groups, pads=edges, **sweep)
+    raise GraphError("ONNX has no convolution of wide integers; convert its inputs to floats")
+
+
+@_emits("sum", "prod", "mean", "max", "min", "any", "all")
+def _reduce(s: Sheet, node: Node, x: Wire, *, axis: Any, keepdims: bool) -> Wire:
+    name, axes = node.operator.name, axes_in(node.inputs[0].ndim, axis)
+    operator = "Reduce" + {"any": "sum", "all": "prod"}.get(name, name).title()
+    (wide,) = _promoted(s, node, [x])
+    return s(operator, wide, axes, keepdims=int(keepdims)) if axes else wide
+
+
+@_emits("argmax", "argmin")
+def _position(s: Sheet, node: Node, x: Wire, *, axis: int | None, keepdims: bool) -> Wire:
+    operator = "ArgMax" if node.operator.name == "argmax" else "ArgMin"
+    if axis is not None:
+        return s(operator, s.wide(x), gives=np.int64, axis=axis, keepdims=int(keepdims))
+    flat = s(operator, s.reshaped(s.wide(x), [-1]), gives=np.int64)
+    return s.reshaped(flat, node.outputs[0].type.sizes)
+
+
+@_emits("softmax")
+def _softmax(s: Sheet, node: Node, x: Wire, *, axis: Any) -> Wire:
+    axes, (wide,) = axes_in(node.inputs[0].ndim, axis), _promoted(s, node, [x])
+    if len(axes) == 1:
+        return s("Softmax", wide, axis=axes[0])
+    weights = s("Exp", s("Sub", wide, s("ReduceMax", wide, axes, noop_with_empty_axes=1)))
+    return s("Div", weights, s("ReduceSum", weights, axes, noop_with_empty_axes=1))
+
+
+@_emits("rfft", "irfft", "fft", "ifft")
+def _fourier(s: Sheet, node: Node, x: Wire, *, n: int | None) -> Wire:
+    """Under a new first axis, which DFT takes for the batch."""
+    name, rank = node.operator.name, node.inputs[0].ndim
+    x = s("Unsqueeze", s.wide(x), [0, -1] if name == "rfft" else [0])
+    axis = rank if name == "rfft" else rank - 1
+    if name == "irfft":
+        bins, n = node.inputs[0].shape[-2], node.outputs[0].shape[-1]
+        if bins is None or n is None:
+            raise GraphError("expected a fixed number of bins; declare the input's shape")
+        counts = np.where(2 * np.arange(bins) % n, 2, 1) * (np.arange(bins) <= n // 2)
+        x = s("Mul", x, s.constant(counts[:, None], x.dtype))
+    length = [] if n is None else [s.constant(n, np.int64)]
+    y = s("DFT", x, *length, axis=axis, inverse=int(name[0] == "i"), onesided=int(name == "rfft"))
+    y = s("Squeeze", y, [0])
+    return s("Gather", y, s.constant(0, np.int64), axis=-1) if name == "irfft" else y
+
+
+@_emits("onnx_node")
+def _deferred(
+    s: Sheet, source: Node, *operands: Wire, node: bytes, opset: int, part: int, type: Any
+) -> Wire:
+    """The node that was imported, if this opset writes it the same way."""
+    proto = onnx.NodeProto.FromString(node)
+    known = onnx.defs.has(proto.op_type, OPSET) and not ("max" in proto.op_type and opset < 13)
+    old, new = (onnx.defs.get_schema(proto.op_type, v if known else opset) for v in (opset, OPSET))
+    ports = [[port.name for port in schema.inputs][: len(proto.input)] for schema in (old, new)]
+    if not known or ports[0] != ports[1] or {a.name for a in proto.attribute} - set(new.attributes):
+        raise GraphError(
+            f"its {proto.op_type} of opset {opset} has no like in opset {OPSET}; "
+            "give the model inputs of fixed shape"
+        )
+    given, results = iter(operands), [s.fresh(type.dtype) for _ in proto.output]
+    proto.input[:] = [name and next(given).name for name in proto.input]
+    proto.output[:] = [name and wire.name for name, wire in zip(proto.output, results, strict=True)]
+    proto.name = results[part].name
+    s.nodes.append(proto)
+    return results[part]

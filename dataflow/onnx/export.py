@@ -1,0 +1,284 @@
+"""`export_onnx`: one step of a graph of array nodes as a plain model, with its state as ports."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import onnx
+from onnx import helper
+
+from dataflow.errors import GraphError
+from dataflow.flow.memory import CURRENT, FED, INITIAL, MEMORIZE, PREVIOUS
+from dataflow.graph.bodies import live_nodes
+from dataflow.graph.graph import INPUT, PARAMETER, Graph
+from dataflow.graph.node import Node
+from dataflow.graph.operator import CONSTANT
+from dataflow.graph.types import Array, TokenType
+from dataflow.graph.value import Value
+from dataflow.onnx.emitting import RULES
+from dataflow.onnx.model import type_proto
+from dataflow.onnx.sheet import OPSET, Sheet, Wire
+from dataflow.onnx.storing import check_arguments, store
+from dataflow.onnx.translate.folding import fold
+
+_IR_VERSION = 9
+_FLAG, _COUNT = TokenType((), np.dtype(bool)), TokenType((), np.dtype(np.int64))
+
+
+def export_onnx(graph: Graph, path: str | os.PathLike[str]) -> dict[str, str]:
+    """Write a standard model that takes one token for each input, and gives one for each output.
+
+    Each Memorize becomes an input and an output. The result pairs them as `load_onnx` takes them.
+    A parameter becomes an input with a default, as does a state that does not start as zeros.
+    """
+    check_arguments("export_onnx", graph, path)
+    try:
+        step = _Step()
+        model = helper.make_model(
+            step.write(graph),
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=_IR_VERSION,
+            producer_name="dataflow",
+        )
+        try:
+            onnx.checker.check_model(model, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise GraphError(f"standard ONNX cannot express it ({error}); use df.save") from None
+        store(model, path)
+    except GraphError as error:
+        raise GraphError(f"cannot export graph {graph.name!r}: {error}") from None
+    return step.state
+
+
+def _info(name: str, type_: TokenType) -> onnx.ValueInfoProto:
+    return helper.make_value_info(name, type_proto(type_))
+
+
+@attrs.define
+class _Writer:
+    """Writes the nodes of a graph or of a body."""
+
+    sheet: Sheet = attrs.Factory(Sheet)
+    wires: dict[Value, Wire] = attrs.Factory(dict)
+    constants: set[Value] = attrs.Factory(set)
+    """What constants alone decide. It is folded if something else reads it."""
+
+    def read(self, value: Value) -> Wire:
+        if value not in self.wires:
+            self.wires[value] = self.sheet.constant(_folded(value))
+        return self.wires[value]
+
+    def add(self, node: Node) -> None:
+        _check_exportable(node)
+        is_steady = all(value in self.constants for value in node.inputs)
+        if is_steady or all(value.known is not None for value in node.outputs):
+            self.constants.update(node.outputs)
+            return
+        self.sheet.path = node.path
+        operands = [self.read(value) for value in node.inputs]
+        try:
+            if node.bodies:
+                results = _CONTROL[node.operator.name](self.sheet, node, operands)
+            else:
+                results = [
+                    RULES[node.operator.name](self.sheet, node, *operands, **node.attributes)
+                ]
+        except GraphError as error:
+            raise GraphError(f"{node}: {error}") from None
+        for value, wire in zip(node.outputs, results, strict=True):
+            self.wires[value] = self.sheet.cast(wire, value.dtype)
+
+
+def _folded(value: Value) -> Array:
+    array = fold(value)
+    if array is None:
+        raise GraphError(f"expected a constant array from {value.node}; give it one")
+    return array
+
+
+def _check_exportable(node: Node) -> None:
+    is_maths = not node.operator.binds_late and node.operator.kernel is not None
+    if not (
+        node.operator is CONSTANT or (is_maths and (node.bodies or node.operator.name in RULES))
+    ):
+        raise GraphError(
+            f"{node} is {node.operator.name}, which is not array maths on one token at a time; "
+            "export the part of the graph without it, or keep all of it with df.save"
+        )
+    for value in node.outputs:
+        if not value.type.is_array or value.dtype.kind == "c":
+            raise GraphError(f"expected an array of real numbers from {node}, got {value.type}")
+
+
+@attrs.define
+class _Step:
+    """The main graph, and its ports."""
+
+    writer: _Writer = attrs.Factory(_Writer)
+    state: dict[str, str] = attrs.Factory(dict)
+    _inputs: dict[str, TokenType] = attrs.Factory(dict)
+    _outputs: dict[str, TokenType] = attrs.Factory(dict)
+
+    def write(self, graph: Graph) -> onnx.GraphProto:
+        if not graph.outputs:
+            raise GraphError("it has no output; add one with graph.output(name, value)")
+        writer, nodes = self.writer, live_nodes(graph)
+        for name, value in (*graph.inputs.items(), *graph.parameters.items()):
+            writer.wires[value] = self._input(
+                name, value.type, value.node.attributes.get("default")
+            )
+        memories = {node: self._open(node) for node in nodes if node.operator is MEMORIZE}
+        for node in nodes:
+            if node.operator is MEMORIZE:
+                writer.wires[node.outputs[CURRENT]] = writer.read(node.inputs[FED])
+            elif node.operator not in (INPUT, PARAMETER):
+                writer.add(node)
+        for name, value in graph.outputs.items():
+            self._output(name, value.type, writer.read(value))
+        for node, held in memories.items():
+            self._close(node, held)
+        ports = ([_info(*port) for port in side.items()] for side in (self._inputs, self._outputs))
+        title, sheet = str(graph.name) or "graph", writer.sheet
+        return helper.make_graph(sheet.nodes, title, next(ports), next(ports), sheet.weights)
+
+    def _check_port(self, name: str, type_: TokenType) -> None:
+        if type_.shape is None:
+            raise GraphError(f"port {name!r} is {type_}; declare it as an array with a shape")
+        if name in self._inputs or name in self._outputs:
+            raise GraphError(f"two ports are named {name!r}, which ONNX forbids; rename one")
+
+    def _input(self, name: str, type_: TokenType, default: Array | None) -> Wire:
+        self._check_port(name, type_)
+        self._inputs[name] = type_
+        if default is not None:
+            self.writer.sheet.weights.append(onnx.numpy_helper.from_array(default, name))
+        return Wire(name, type_.dtype)
+
+    def _output(self, name: str, type_: TokenType, wire: Wire) -> None:
+        self._check_port(name, type_)
+        self._outputs[name] = type_
+        self.writer.sheet.add("Identity", [wire], [Wire(name, wire.dtype)])
+
+    def _open(self, memory: Node) -> Wire:
+        """With a delay of k, the state is the last k tokens, oldest first."""
+        type_, delay, sheet = (
+            memory.attributes["type"],
+            memory.attributes["delay"],
+            self.writer.sheet,
+        )
+        start = fold(memory.inputs[INITIAL])
+        is_whole = len(memory.inputs) > FED and memory.attributes["steps"] is None
+        if start is None or not is_whole or (delay > 1 and not type_.is_fixed):
+            raise GraphError(
+                f"{memory} must start from a constant array, be fed, and have no steps=, and with "
+                "delay= its shape must be fixed; change it, or keep the graph with df.save"
+            )
+        if delay > 1:
+            start = np.stack([start] * delay)
+            type_ = TokenType(start.shape, start.dtype)
+        name = memory.path.replace("/", ".")
+        default = start if start.any() or not type_.is_fixed else None
+        held = self._input(f"{name}.state_in", type_, default)
+        self.state[f"{name}.state_out"] = held.name
+        oldest = held if delay == 1 else sheet("Gather", held, sheet.constant(0, np.int64))
+        self.writer.wires[memory.outputs[PREVIOUS]] = oldest
+        return held
+
+    def _close(self, memory: Node, held: Wire) -> None:
+        sheet, fed = self.writer.sheet, self.writer.read(memory.inputs[FED])
+        if memory.attributes["delay"] > 1:
+            kept = sheet.sliced(held, 0, None, slice(1, None))
+            fed = sheet("Concat", kept, sheet("Unsqueeze", fed, [0]), axis=0)
+        self._output(held.name.removesuffix("in") + "out", self._inputs[held.name], fed)
+
+
+def _inlined(sheet: Sheet, body: Graph, operands: Sequence[Wire]) -> list[Wire]:
+    writer = _Writer(sheet, dict(zip(body.inputs.values(), operands, strict=True)))
+    for node in live_nodes(body):
+        if node.operator is not INPUT:
+            writer.add(node)
+    return [writer.read(value) for value in body.outputs.values()]
+
+
+def _subgraph(
+    outer: Sheet, types: Iterable[TokenType], build: Callable[[Sheet, list[Wire]], list[Wire]]
+) -> onnx.GraphProto:
+    """A graph with inputs of these types. It reads the outer graph's wires by name."""
+    sheet = Sheet(counter=outer.counter, path=outer.path)
+    inputs = {sheet.fresh(type_.dtype): type_ for type_ in types}
+    results = [sheet("Identity", wire) for wire in build(sheet, list(inputs))]
+    return helper.make_graph(
+        sheet.nodes,
+        outer.path,
+        [_info(wire.name, type_) for wire, type_ in inputs.items()],
+        [_info(wire.name, TokenType(None, wire.dtype)) for wire in results],
+        sheet.weights,
+    )
+
+
+def _results(sheet: Sheet, node: Node, operator: str, *inputs: Wire, **stated: Any) -> list[Wire]:
+    results = [sheet.fresh(value.dtype) for value in node.outputs]
+    sheet.add(operator, inputs, results, **stated)
+    return results
+
+
+def _branches(sheet: Sheet, node: Node, given: list[Wire], first: int = 0) -> list[Wire]:
+    """A chain of Ifs from body `first` on. An index out of range takes the last."""
+    selector, *operands = given
+    if first == len(node.bodies) - 1:
+        return _inlined(sheet, node.bodies[first], operands)
+    if node.operator.name == "case":
+        selector = sheet.test("Equal", sheet.cast(selector, np.int64), first)
+    taken = _subgraph(sheet, (), lambda inner, _: _inlined(inner, node.bodies[first], operands))
+    others = _subgraph(sheet, (), lambda inner, _: _branches(inner, node, given, first + 1))
+    return _results(sheet, node, "If", selector, then_branch=taken, else_branch=others)
+
+
+def _while_loop(sheet: Sheet, node: Node, given: list[Wire]) -> list[Wire]:
+    (test, body), carried = node.bodies, node.attributes["carried"]
+
+    def goes_on(inner: Sheet, state: Sequence[Wire]) -> Wire:
+        return inner.reshaped(_inlined(inner, test, [*state, *given[carried:]])[0], [])
+
+    def step(inner: Sheet, wires: list[Wire]) -> list[Wire]:
+        state = _inlined(inner, body, [*wires[2:], *given[carried:]])
+        return [goes_on(inner, state), *state]
+
+    graph = _subgraph(sheet, [_COUNT, _FLAG, *(value.type for value in node.outputs)], step)
+    limit = sheet.constant(node.attributes["max_iterations"], np.int64)
+    first = goes_on(sheet, given[:carried])
+    return _results(sheet, node, "Loop", limit, first, *given[:carried], body=graph)
+
+
+def _scan(sheet: Sheet, node: Node, given: list[Wire]) -> list[Wire]:
+    (body,), stated = node.bodies, node.attributes
+    varying = stated["carried"] + stated["scanned"]
+    types, inputs = [value.type for value in body.inputs.values()][:varying], given[:varying]
+    if not stated["scanned"]:  # Scan takes its length from a sequence
+        types.append(_COUNT)
+        inputs.append(sheet.constant(np.arange(stated["length"])))
+    sequences, stacks = len(inputs) - stated["carried"], len(node.outputs) - stated["carried"]
+    return _results(
+        sheet,
+        node,
+        "Scan",
+        *inputs,
+        body=_subgraph(
+            sheet, types, lambda inner, now: _inlined(inner, body, now[:varying] + given[varying:])
+        ),
+        num_scan_inputs=sequences,
+        scan_input_directions=[int(stated["reverse"])] * sequences,
+        scan_output_directions=[int(stated["reverse"])] * stacks or None,
+    )
+
+
+_CONTROL: dict[str, Callable[[Sheet, Node, list[Wire]], list[Wire]]] = {
+    "cond": _branches,
+    "case": _branches,
+    "while_loop": _while_loop,
+    "scan": _scan,
+}

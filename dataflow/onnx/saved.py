@@ -1,0 +1,294 @@
+"""`save` and `load`: a whole graph as an ONNX file, in a domain of our own.
+
+Every node is written one way. Its operator's registered name is the op_type, its path is the name,
+and each attribute is a tensor, a list of graphs, or JSON (see `plain`). Five more kinds of node
+hold the rest, and keep the file free of cycles:
+
+| op_type | Inputs | Holds |
+| --- | --- | --- |
+| Generic | the node's | its declaration |
+| Python | the node's | its name, its output types and a class's settings |
+| Feed | a Memorize's `previous`, and the value fed | nothing |
+| Output | the value | the port's name and sample rate |
+| MergePoint | the value | its name |
+
+The domain's version is the format's. A change to any built-in operator's name or attributes needs
+a new version, a step here that reads the old one, and a sample file in tests/onnx/saved/.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import onnx
+from onnx import helper
+
+import dataflow.onnx.translate
+import dataflow.signal  # noqa: F401  (both register operators that a file may name)
+from dataflow.errors import GraphError
+from dataflow.flow.definition import PythonOperator
+from dataflow.flow.memory import FED, MEMORIZE, PREVIOUS, Memorize
+from dataflow.graph import generic
+from dataflow.graph.bodies import BodySet
+from dataflow.graph.graph import INPUT, PARAMETER, Graph
+from dataflow.graph.names import CURRENT_SCOPE, Scope, new_label, user_line
+from dataflow.graph.node import Node, unite
+from dataflow.graph.operator import CONSTANT, constant
+from dataflow.graph.order import sort_nodes, topological
+from dataflow.graph.registry import OPERATORS
+from dataflow.graph.tokens import seal
+from dataflow.graph.value import Value
+from dataflow.onnx import limits, plain
+from dataflow.onnx.model import DAMAGED, SAVED_DOMAIN, blaming
+from dataflow.onnx.parse import check_extent, load_external_data, parse_file, subgraphs
+from dataflow.onnx.python_nodes import Descriptions, Supplied
+from dataflow.onnx.storing import check_arguments, store
+
+FORMAT_VERSION = 1
+_IR_VERSION = 10
+
+
+def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+    """Write all of a graph to a file that `load` reads. Python nodes are saved by name."""
+    check_arguments("save", graph, path)
+    try:
+        model = helper.make_model(
+            _Writer().graph(graph),
+            opset_imports=[helper.make_opsetid(SAVED_DOMAIN, FORMAT_VERSION)],
+            ir_version=_IR_VERSION,
+            producer_name="dataflow",
+        )
+        helper.set_model_props(model, {"loop": graph.loop} if graph.loop else {})
+        store(model, path)
+    except GraphError as error:
+        raise GraphError(f"cannot save graph {graph.name!r}: {error}") from None
+
+
+@attrs.define
+class _Writer:
+    _names: dict[Value, str] = attrs.Factory(dict)
+    _python: Descriptions = attrs.Factory(Descriptions)
+
+    def graph(self, graph: Graph, depth: int = 0) -> onnx.GraphProto:
+        limits.check_nesting(depth)
+        ports = [value.node for value in (*graph.inputs.values(), *graph.parameters.values())]
+        nodes = _feeding_order([*dict.fromkeys([*ports, *graph.nodes])])
+        written = [self._node(node, graph, depth) for node in nodes]
+        for node in nodes:
+            if node.operator is MEMORIZE and len(node.inputs) > FED:
+                written.append(self._proto("Feed", [node.outputs[PREVIOUS], node.inputs[FED]], {}))
+        for port, value in graph.outputs.items():
+            stated = {"port": port, "sample_rate": graph.output_rates.get(port)}
+            written.append(self._proto("Output", [value], stated))
+        for point, value in graph.merge_points.items():
+            written.append(self._proto("MergePoint", [value], {"port": point}))
+        return helper.make_graph(written, str(graph.name), [], [])
+
+    def _node(self, node: Node, graph: Graph, depth: int) -> onnx.NodeProto:
+        operator, stated = node.operator.name, dict(node.attributes)
+        if (declaration := generic.declaration_of(node)) is not None:
+            operator, stated = "Generic", declaration
+        elif isinstance(node.operator, PythonOperator):
+            operator, stated = "Python", self._python.describe(node)
+        elif node.operator is INPUT:
+            stated["sample_rate"] = graph.input_rates.get(stated["port"])
+        if node.bodies:
+            stated["bodies"] = [self.graph(body, depth + 1) for body in node.bodies]
+        try:
+            proto = self._proto(operator, _given_at_first(node), stated)
+        except GraphError as error:
+            raise GraphError(f"{node}: {error}") from None
+        proto.name = node.label.path
+        chosen = "".join(str(int(label.chosen)) for label in node.label.lineage)
+        proto.metadata_props.add(key="chosen", value=chosen)
+        for value in node.outputs:
+            proto.output.append(self._names.setdefault(value, f"v{len(self._names)}"))
+        return proto
+
+    def _proto(
+        self, operator: str, inputs: Sequence[Value], stated: Mapping[str, Any]
+    ) -> onnx.NodeProto:
+        proto = helper.make_node(
+            operator, [self._names[v] for v in inputs], [], domain=SAVED_DOMAIN
+        )
+        proto.attribute.extend(helper.make_attribute(n, _written(n, a)) for n, a in stated.items())
+        return proto
+
+
+def _given_at_first(node: Node) -> tuple[Value, ...]:
+    return node.inputs[:FED] if node.operator is MEMORIZE else node.inputs
+
+
+def _feeding_order(nodes: Sequence[Node]) -> list[Node]:
+    """Each node after those that it is made from. A Memorize is fed later."""
+    sort_nodes(nodes)  # refuses a cycle with no Memorize
+    return topological(nodes, lambda node: [value.node for value in _given_at_first(node)])
+
+
+def _written(name: str, attribute: Any) -> Any:
+    if name == "bodies":
+        return attribute
+    is_tensor = isinstance(attribute, np.ndarray) and attribute.dtype.char in "?bBhHiIlLqQefdFD"
+    return onnx.numpy_helper.from_array(attribute) if is_tensor else plain.to_text(attribute)
+
+
+def is_saved_graph(path: str | os.PathLike[str]) -> bool:
+    """False for a plain model, and for a file that cannot be read as either."""
+    try:
+        return _format_version(parse_file(Path(path))) is not None
+    except GraphError:
+        return False
+
+
+def _format_version(model: onnx.ModelProto) -> int | None:
+    return next((each.version for each in model.opset_import if each.domain == SAVED_DOMAIN), None)
+
+
+def load(
+    path: str | os.PathLike[str],
+    operators: Mapping[str, Callable[..., Any]] | Iterable[Callable[..., Any]] = (),
+) -> Graph:
+    """Read a graph that `save` wrote.
+
+    `operators` supplies its Python nodes: a list of what `df.operator` made, or a dict of those by
+    operator name or by node path. A class gets the settings that were saved, unless it has some.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise GraphError(f"load ({user_line()}): expected a path, got {type(path).__name__}")
+    with blaming(f"saved graph {os.fspath(path)!r}"):
+        model = parse_file(Path(path))
+        if (version := _format_version(model)) is None:
+            raise GraphError("it is a plain ONNX model; open it with df.load_onnx")
+        if not 1 <= version <= FORMAT_VERSION:
+            raise GraphError(
+                f"expected a format version up to {FORMAT_VERSION}, got {version}; "
+                "upgrade trio-dataflow"
+            )
+        check_extent(model)
+        load_external_data(model, None)
+        supplied = Supplied.checked(operators, _python_nodes(model.graph, ""))
+        properties = {each.key: each.value for each in model.metadata_props}
+        graph = Graph(model.graph.name, loop=properties.get("loop"))
+        _Reader(supplied, "", graph).read(model.graph)
+    return graph
+
+
+def _python_nodes(graph: onnx.GraphProto, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for node in graph.node:
+        if node.op_type == "Python":
+            yield prefix + node.name, _attributes(node)
+        for body in subgraphs(node):
+            yield from _python_nodes(body, f"{prefix}{node.name}/{body.name}/")
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    def read(attribute: onnx.AttributeProto) -> Any:
+        if attribute.HasField("t"):
+            return seal(onnx.numpy_helper.to_array(attribute.t))
+        return attribute.graphs or plain.from_text(attribute.s)
+
+    return {attribute.name: read(attribute) for attribute in node.attribute}
+
+
+@attrs.define
+class _Reader:
+    """Reads the main graph into `_graph`, or a body whose inputs are `_operands`."""
+
+    _supplied: Supplied
+    _prefix: str
+    _graph: Graph | None = None
+    _operands: list[Value] = attrs.Factory(list)
+    _values: dict[str, Value] = attrs.Factory(dict)
+    _scopes: dict[tuple[str, ...], Scope] = attrs.Factory(dict)
+
+    def read(self, graph: onnx.GraphProto) -> list[Value]:
+        results = []
+        for proto in graph.node:
+            inputs, stated = [self._values[name] for name in proto.input], _attributes(proto)
+            if proto.op_type == "Feed":
+                Memorize(inputs[0].node, inputs[0]).feed(inputs[1])
+            elif proto.op_type == "Output":
+                results += inputs
+                if self._graph is not None:
+                    self._graph.output(stated["port"], *inputs, sample_rate=stated["sample_rate"])
+            elif proto.op_type == "MergePoint" and self._graph is not None:
+                self._graph.merge_point(stated["port"], *inputs)
+            elif proto.op_type in (INPUT.name, PARAMETER.name):
+                self._values[proto.output[0]] = self._port(proto.op_type, stated)
+            else:
+                self._values.update(
+                    zip(proto.output, self._node(proto, inputs, stated), strict=True)
+                )
+        return results
+
+    def _port(self, kind: str, stated: Mapping[str, Any]) -> Value:
+        name, type_ = stated["port"], stated["type"]
+        if self._graph is None:
+            return self._operands.pop(0)
+        if kind == PARAMETER.name:
+            return self._graph.parameter(name, stated["default"], type_.dtype)
+        return self._graph.input(name, type_.shape, type_.dtype, sample_rate=stated["sample_rate"])
+
+    def _node(
+        self, proto: onnx.NodeProto, inputs: list[Value], stated: dict[str, Any]
+    ) -> tuple[Value, ...]:
+        *outer, name = proto.name.split("/")
+        if "bodies" in stated:
+            stated["bodies"] = self._bodies(proto, inputs, stated)
+        with self._inside(tuple(outer)):
+            if proto.op_type == "Generic":
+                node = generic.restore(stated, inputs, name)
+            elif proto.op_type == "Python":
+                node = self._supplied.add(self._prefix + proto.name, stated, inputs, name)
+            elif proto.op_type == CONSTANT.name:
+                node = constant(stated["token"], object, name=name).node
+            elif proto.op_type in OPERATORS:
+                node = OPERATORS[proto.op_type].apply(inputs, stated, name)
+            else:
+                raise GraphError(
+                    f"node {proto.name!r} is of an unknown operator, {proto.op_type!r}; "
+                    f"upgrade trio-dataflow, or {DAMAGED}"
+                )
+        if self._graph is not None:
+            unite([self._graph._members, node.owner], node)
+        for label, chosen in zip(node.label.lineage, proto.metadata_props[0].value, strict=True):
+            label.chosen = chosen == "1"
+        for value in node.outputs:
+            if value.type.shape is not None:
+                limits.check_tensor(str(node), value.shape, value.dtype.itemsize)
+        return node.outputs
+
+    def _bodies(
+        self, proto: onnx.NodeProto, inputs: list[Value], stated: Mapping[str, Any]
+    ) -> tuple[Graph, ...]:
+        """Inputs that change with each iteration have the saved types. Others are the values."""
+        ports = [node for node in stated["bodies"][0].node if node.op_type == INPUT.name]
+        varying = stated.get("carried", 0) + stated.get("scanned", 0)
+        steady = inputs[len(inputs) - len(ports) + varying :]
+        traced = BodySet([*(_attributes(port)["type"] for port in ports[:varying]), *steady])
+        for body in stated["bodies"]:
+            prefix = f"{self._prefix}{proto.name}/{body.name}/"
+            traced.trace(body.name, functools.partial(self._body, body, prefix))
+        return traced.close()[0]
+
+    def _body(self, body: onnx.GraphProto, prefix: str, operands: list[Value]) -> list[Value]:
+        return _Reader(self._supplied, prefix, None, list(operands)).read(body)
+
+    @contextlib.contextmanager
+    def _inside(self, path: tuple[str, ...]) -> Iterator[None]:
+        """In the call of the meta-operator at `path`."""
+        if path and path not in self._scopes:
+            with self._inside(path[:-1]):
+                self._scopes[path] = Scope(new_label(path[-1], path[-1]))
+        entered = CURRENT_SCOPE.set(self._scopes.get(path))
+        try:
+            yield
+        finally:
+            CURRENT_SCOPE.reset(entered)

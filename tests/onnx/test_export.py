@@ -1,0 +1,113 @@
+"""`export_onnx`, with onnxruntime as the judge."""
+
+import re
+
+import numpy as np
+import pytest
+import soundfile
+
+import dataflow as df
+from dataflow import flow, ops, signal
+from dataflow.graph.registry import OPERATORS
+from dataflow.onnx.emitting import RULES
+from tests.onnx.models import graph_of, session, silero_loop, windows
+from tests.ops import harness
+from tests.ops.cases import FALLBACK, NATIVE
+from tests.shared import CLIP, packaged_silero
+
+ROWS = list(np.random.default_rng(0).uniform(-1, 1, (6, 4, 3)).astype(np.float32))
+# onnxruntime differs on NaN, empty axes and sigmoid's far tail, and lacks some kernels in float64.
+UNPORTABLE = r"edges|\(0| 0\)|1e18|(conv|arctan|erf|cos)\((f64|i32|i64)"
+
+
+def stepped(path, state, tokens, **fixed):
+    """A plain loop around onnxruntime. A state with no default starts as zeros."""
+    runtime = session(path)
+    names = [output.name for output in runtime.get_outputs()]
+    ports = [port for port in runtime.get_inputs() if port.name in state.values()]
+    held = {port.name: np.zeros(port.shape, np.float32) for port in ports}
+    found = {name: [] for name in names if name not in state}
+    for row in zip(*tokens.values(), strict=True):
+        results = runtime.run(None, {**dict(zip(tokens, row, strict=True)), **held, **fixed})
+        for name, result in zip(names, results, strict=True):
+            held.update({state[name]: result}) if name in state else found[name].append(result)
+    return found
+
+
+def assert_exports(graph, tokens, path, **parameters):
+    state = df.export_onnx(graph, path)
+    expected = df.compile(graph, "numpy").run_static(tokens, parameters=parameters)
+    for name, found in stepped(path, state, tokens, **parameters).items():
+        for got, wanted in zip(found, expected[name], strict=True):
+            np.testing.assert_allclose(got, wanted, 1e-3, 1e-3, err_msg=name, strict=True)
+    return state
+
+
+def test_every_array_operator_has_a_rule():
+    families = ("dataflow.ops", "numpy", "dataflow.kernels")
+    kernels = {name: op.kernel for name, op in OPERATORS.items() if op.kernel}
+    ours = {n for n, k in kernels.items() if getattr(k, "__module__", "numpy").startswith(families)}
+    assert ours - set(RULES) == set()
+
+
+@pytest.mark.parametrize("family", [name for name in NATIVE | FALLBACK if "edges" not in name])
+def test_the_table_of_operators(family, tmp_path):
+    cases = [c for c in (NATIVE | FALLBACK)[family] if not re.search(UNPORTABLE, c)]
+    graph, feeds, _ = harness.build(cases, varying=False)
+    assert_exports(graph, feeds, tmp_path / "m.onnx")
+
+
+def test_state_parameters_and_delays(tmp_path):
+    graph, path = df.Graph(), tmp_path / "m.onnx"
+    x, gain = graph.input("x", (4, 3)), graph.parameter("gain", 0.5)
+    total = flow.memorize(np.zeros((4, 3), np.float32), name="total")
+    echo = flow.memorize(np.ones((4, 3), np.float32), delay=3, name="echo")
+    cache = flow.memorize(np.zeros((0, 3), np.float32), shape=(None, 3), name="cache")
+    graph.output("sum", total.feed(x + gain * total.previous))
+    graph.output("echoed", echo.feed(x - echo.previous))
+    graph.output("mean", cache.feed(ops.concatenate([cache.previous, x])).mean(0))
+    assert_exports(graph, {"x": ROWS}, path, gain=np.array(2, np.float32))
+    state = assert_exports(graph, {"x": ROWS}, path)
+    assert state["total.state_out"] == "total.state_in"
+    again = df.load_onnx(path, state="auto")
+    assert again.state == state
+    results = [df.compile(g).run_static({"x": ROWS}) for g in (graph, graph_of(again))]
+    for name in graph.outputs:
+        np.testing.assert_allclose(results[0][name], results[1][name], atol=1e-6)
+
+
+def test_branches_and_loops(tmp_path):
+    graph = df.Graph()
+    x = graph.input("x", (4, 3))
+    graph.output("cond", flow.cond(x.sum() > 0, lambda a: a * x, lambda a: a, x + 1))
+    graph.output("case", flow.case(ops.argmax(x[0]), [ops.tanh, ops.exp, lambda a: a - x], x))
+    graph.output("while", *flow.while_loop(lambda a: a.max() < 9, lambda a: a + abs(x), x))
+    last, ys = flow.scan(lambda h, row: (h * row + x[0], h), x[1], x, reverse=True)
+    graph.output("scan", ys + last)
+    graph.output("count", flow.scan(lambda h, _: (h * x, None), x, length=3)[0])
+    assert_exports(graph, {"x": ROWS}, tmp_path / "m.onnx")
+
+
+def test_an_imported_model_comes_out_again(tmp_path):
+    model = df.load_onnx(packaged_silero(), state="auto", constants={"sr": 16000})
+    state = df.export_onnx(graph_of(model, input=(1, 576)), tmp_path / "m.onnx")
+    audio = soundfile.read(CLIP, dtype="float32", frames=20_000)[0]
+    found = stepped(tmp_path / "m.onnx", state, {"input": windows(audio, 576, 512)[:, None]})
+    np.testing.assert_allclose(found["output"], silero_loop(packaged_silero(), audio), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda x: signal.frame(x, 2), "is frame, which is not array maths.*df.save"),
+        (df.operator(abs), "is abs, which is not array maths"),
+        (lambda x: flow.memorize(x).feed(x), "must start from a constant"),
+        (lambda x: x * 1j, "real numbers"),
+    ],
+)
+def test_what_is_not_one_step_of_array_maths_is_refused(build, message, tmp_path):
+    graph = df.Graph()
+    graph.output("y", build(graph.input("x", (4,))))
+    with pytest.raises(df.GraphError, match=message):
+        df.export_onnx(graph, tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
