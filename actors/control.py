@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 from dataflow.actors.actor import MOST_PER_CLAIM, Actor
@@ -12,7 +13,7 @@ from dataflow.actors.channel import Supply
 from dataflow.actors.network import Network
 
 
-def settle(network: Network) -> None:
+def settle(network: Network, seconds: float) -> None:
     """Take the turns that are due, so that an event comes after the tokens sent before it.
 
     The work is bounded, and nothing is awaited: what is held up stays queued.
@@ -20,12 +21,12 @@ def settle(network: Network) -> None:
     due = deque(actor for actor in network.actors if actor.queued)
     network.pending += len(due)  # their places in the scheduler's queue still count
     enqueue, network.enqueue = network.enqueue, due.append
-    budget = 4 * MOST_PER_CLAIM * len(network.actors)
+    budget, deadline = 4 * MOST_PER_CLAIM * len(network.actors), perf_counter() + seconds
     try:
-        while due and budget > 0:
+        while due and budget > 0 and perf_counter() < deadline:
             actor = due.popleft()
             before = actor.firings
-            actor.fire(math.inf)
+            actor.fire(deadline)
             budget -= max(1, actor.firings - before)
     finally:
         network.enqueue = enqueue

@@ -228,8 +228,9 @@ def _has_input(actor: Actor) -> bool:
 
 def _node_error(actor: Actor, cause: Exception, when: str | None, node: str) -> NodeError:
     when = f"its {when or 'flush'}" if when or actor.flushed else f"firing {actor.firings}"
+    origin = actor.spec.origin if node == actor.name else f"within {actor.name!r}"
     error = NodeError(
-        f"node {node!r} ({actor.spec.origin}) failed in {when}: "
+        f"node {node!r} ({origin}) failed in {when}: "
         + "; ".join([f"{type(cause).__name__}: {cause}", *getattr(cause, "__notes__", ())]),
         node,
         actor.firings,

@@ -79,4 +79,5 @@ class Wiring:
     channels: tuple[ChannelSpec, ...]
     inputs: Mapping[str, tuple[int, ...]]
     outputs: Mapping[str, int]
+    capacity: int
     max_capacity: int

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Unpack
 
@@ -118,7 +118,12 @@ def _interpret(options: StreamOptions) -> Options:
         known = sorted(StreamOptions.__optional_keys__)
         raise UsageError(f"a stream has no option {name!r}; {choices(name, known)}")
     given = options.get("parameters"), options.get("context"), options.get("restore")
-    return Options(*given, watchers=watchers_for(options.get("record"), options.get("trace")))
+    watchers = watchers_for(options.get("record"), options.get("trace"))
+    tapes = options.get("tapes") or ()
+    if not isinstance(tapes, Sequence) or not all(hasattr(tape, "_watch") for tape in tapes):
+        raise UsageError(f"tapes= takes a list of df.Tape, got {tapes!r}")
+    watchers += (tape._watch for tape in tapes)
+    return Options(*given, watchers=watchers, unfused=bool(tapes))
 
 
 def watchers_for(record: Any, trace: Any) -> list[Callable[[StreamCore], Observer]]:

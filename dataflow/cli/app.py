@@ -17,6 +17,7 @@ _SUBCOMMANDS = {
     "run": "Run a model on audio, array or table files.",
     "show": "Describe or draw a model.",
     "replay": "Describe a recording, or replay it against a model.",
+    "serve": "Serve models over WebSocket and the KServe protocol.",
     "bench": "Time a model on this machine.",
 }
 

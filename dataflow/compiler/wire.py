@@ -56,7 +56,7 @@ class Layout:
         }
         actors = [self._actor(number, inputs[number], carrying) for number in self._order()]
         inlets = {name: tuple(carrying.get(v, ())) for name, v in self._graph.inputs.items()}
-        return Wiring(tuple(actors), tuple(channels), inlets, outputs, max_capacity)
+        return Wiring(tuple(actors), tuple(channels), inlets, outputs, capacity, max_capacity)
 
     def _order(self) -> list[int]:
         order = (number for number in self.schedule.order if number < len(self._units))

@@ -126,8 +126,6 @@ class Definition:
 
     def rates(self, node: Node) -> Rates:
         """Any firing may give `NOTHING`, so no output has a fixed rate."""
-        if node.owner.is_body and not (self.is_class or self.is_generator or self.streaming):
-            return Rates((1,) * len(node.inputs), (1,) * len(node.outputs))  # checked as it fires
         consume = (None if self.streaming else 1,) * len(node.inputs)
         finite = self.streaming or _is_source(node)
         return Rates(consume, (None,) * len(node.outputs), finite=finite, merging=self.streaming)

@@ -76,6 +76,7 @@ class _Flight(Journal):
         super().__init__(core)
         snapshot.check_declared(core.network, self.recorded)
         self._owner = owner
+        self.batch_bytes = min(self.batch_bytes, owner._max_bytes / _SEGMENTS / 2)
         self._segments: deque[_Segment] = deque()
         self._closing: bytes | None = None
         self._reported = False

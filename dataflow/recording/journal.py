@@ -20,8 +20,7 @@ from dataflow.recording.header import header_of, recorded_actors
 from dataflow.streams import codec
 from dataflow.streams.core import StreamCore
 
-_BATCH_EVENTS = 768
-_BATCH_BYTES = 1 << 20
+_EVENT_BYTES = 32
 
 
 def input_key(name: str) -> str:
@@ -36,6 +35,8 @@ RESULTS = "results"
 
 
 class Journal(Observer):
+    batch_bytes: float = 256 << 10
+
     def __init__(self, core: StreamCore) -> None:
         self.core = core
         self.recorded = recorded_actors(core)
@@ -91,7 +92,7 @@ class Journal(Observer):
             self._add_commit(actor, claim, moves)
 
     def on_settled(self) -> None:
-        if self._bytes > _BATCH_BYTES or len(self._events) > _BATCH_EVENTS:
+        if self._bytes > self.batch_bytes:
             self.on_full()
 
     def _add_commit(self, actor: Actor, claim: Claim, moves: int) -> None:
@@ -142,7 +143,7 @@ class Journal(Observer):
         stored: Sequence[Any] = (),
         digested: Sequence[Sequence[Any]] = (),
     ) -> None:
-        size, kept, marks = 0, [], []
+        size, kept, marks = _EVENT_BYTES, [], []
         for token in stored:
             if type(token) is np.ndarray and not token.dtype.hasobject:
                 size += token.nbytes

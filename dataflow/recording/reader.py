@@ -45,10 +45,11 @@ class Recording:
             self.header = Header.decode(first.data)
 
     def __iter__(self) -> Iterator[list[Event]]:
+        classes: codec.Classes = {}
         for message in self._messages:
             self.end_ns = message.log_time
             with self.checking():
-                events = _events(codec.decode(message.data))
+                events = _events(codec.decode(message.data, classes))
             yield events
 
     @contextlib.contextmanager

@@ -88,7 +88,7 @@ class _Replay(StreamCore):
         self._scheduler = StaticScheduler(plan.graph.loop)
         parameters = _usable(plan, self._header.parameters)
         options = attrs.evolve(options, parameters=parameters, restore=self._header.snapshot)
-        super().__init__(plan, plan.static_wiring, self._scheduler, lambda: None, options)
+        super().__init__(plan, self._scheduler, lambda: None, options)
         self._judge = Judge(self._header, self.network, tolerance, keep=keep)
         self._by_name = {actor.name: actor for actor in self.network.actors}
         self._followers: list[list[Actor]] = [[] for _ in self._header.actors]

@@ -17,7 +17,7 @@ import types
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -28,6 +28,7 @@ _LENGTH = struct.Struct("<Q")
 _DTYPE = re.compile(r"[<>|][biufcSU][1-9]\d{0,7}")
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 NO_DIGEST = 0
+Classes: TypeAlias = dict[tuple[str, str], list[type]]
 
 
 class Unstorable(TypeError):
@@ -119,10 +120,13 @@ def digest(token: Any) -> int:
         return NO_DIGEST
 
 
-def decode(data: bytes | memoryview) -> Any:
-    """Raises `ValueError` for anything that `encode` did not make."""
+def decode(data: bytes | memoryview, classes: Classes | None = None) -> Any:
+    """Raises `ValueError` for anything that `encode` did not make.
+
+    Finding a class is slow, so the calls for one file should share `classes`.
+    """
     try:
-        return _Decoder(memoryview(data)).value
+        return _Decoder(memoryview(data), {} if classes is None else classes).value
     except (
         TypeError,
         LookupError,
@@ -236,12 +240,12 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, data: memoryview) -> None:
+    def __init__(self, data: memoryview, classes: Classes) -> None:
         (length,) = _LENGTH.unpack_from(data)
         end = _LENGTH.size + length
         self._blobs = data[end:]
         self._unread = len(self._blobs)
-        self._classes: dict[tuple[str, str], list[type]] = {}
+        self._classes = classes
         self.value = self._build(json.loads(bytes(data[_LENGTH.size : end])))
 
     def _blob(self, start: int, length: int) -> memoryview:
@@ -280,7 +284,7 @@ class _Decoder:
             case "bytes" | "bytearray":
                 return (bytes if tag == "bytes" else bytearray)(self._blob(*body))
             case "packed":
-                return _Decoder(self._blob(*body)).value
+                return _Decoder(self._blob(*body), self._classes).value
             case "dict":
                 return {self._build(key): self._build(item) for key, item in body}
             case "deque":

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias
 
@@ -15,8 +17,8 @@ from dataflow.actors.hosts import Host
 from dataflow.actors.network import Network
 from dataflow.actors.observer import Observer
 from dataflow.actors.ports import Inlet
-from dataflow.actors.wiring import ActorSpec, Environment, Wiring
-from dataflow.compiler.plan import Plan
+from dataflow.actors.wiring import ActorSpec, Environment
+from dataflow.compiler.plan import Plan, make_plan
 from dataflow.errors import (
     LOG,
     GraphError,
@@ -33,6 +35,10 @@ from dataflow.streams import parts, snapshot
 Outputs: TypeAlias = dict[str, list[Any]]
 Offer: TypeAlias = list[tuple[Inlet, Any]]
 
+_UNFUSED: weakref.WeakKeyDictionary[Plan, Plan] = weakref.WeakKeyDictionary()
+_SETTLE_SECONDS = 0.25
+"""The longest that a control event holds the event loop, should a firing be very slow."""
+
 
 @attrs.frozen
 class Options:
@@ -42,6 +48,8 @@ class Options:
     context: Any = None
     restore: bytes | None = None
     watchers: Sequence[Callable[[StreamCore], Observer]] = ()
+    unfused: bool = False
+    """Each node must be an actor of its own, whatever the program's back end."""
     defaults: Mapping[str, Any] = {}
     """Checked parameter values that stand in for the graph's own defaults."""
 
@@ -58,11 +66,12 @@ class StreamCore:
     def __init__(
         self,
         plan: Plan,
-        wiring: Wiring,
         scheduler: Scheduler,
         notify: Callable[[], None],
         options: Options,
     ) -> None:
+        plan = _unfused(plan) if options.unfused else plan
+        wiring = plan.static_wiring if scheduler.host.is_static else plan.wiring
         self.plan, self.options, self.now = plan, options, scheduler.now
         self._snapshot = None if options.restore is None else snapshot.parse(options.restore)
         stored = {} if self._snapshot is None else self._snapshot.parameters
@@ -81,6 +90,7 @@ class StreamCore:
             self.warn,
         )
         self.network = Network(wiring, environment, scheduler.enqueue, notify, self._behavior)
+        self._is_static = scheduler.host.is_static
         self.closed = False
         self._concluded = self._warned_of_nan = False
         self._warnings: list[Warning] = []
@@ -301,7 +311,7 @@ class StreamCore:
         network.review()
 
     def _settle(self) -> None:
-        control.settle(self.network)
+        control.settle(self.network, math.inf if self._is_static else _SETTLE_SECONDS)
 
     def _announce(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
         for observer in self.network.observers:
@@ -313,6 +323,14 @@ class StreamCore:
             f"a stream of graph {self.plan.graph.name!r} ended with leftover tokens: {listed}. "
             "Give joined inputs equal lengths, and each Stack a multiple of its size."
         )
+
+
+def _unfused(plan: Plan) -> Plan:
+    if plan.backend != "numpy" and plan not in _UNFUSED:
+        _UNFUSED[plan] = make_plan(
+            plan.graph, "numpy", plan.wiring.capacity, plan.wiring.max_capacity
+        )
+    return _UNFUSED.get(plan, plan)
 
 
 def check_parameters(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:

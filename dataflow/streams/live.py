@@ -34,7 +34,7 @@ class Stream(BaseStream):
         self._dispatcher = dispatcher
         self._loop = dispatcher.loop
         self._changed = Signal(self._loop)
-        self._core = StreamCore(plan, plan.wiring, dispatcher, self._changed.notify, options)
+        self._core = StreamCore(plan, dispatcher, self._changed.notify, options)
         self._network = self._core.network
         self._turns = deque(self._network.outlets.values())
         """The outputs that iteration reads: all but those that `read` has taken."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 if TYPE_CHECKING:
@@ -28,3 +28,5 @@ class StreamOptions(TypedDict, total=False):
     """A new file for a recording, or a `FlightRecorder`."""
     trace: str | os.PathLike[str] | None
     """A file for a trace that Perfetto opens."""
+    tapes: Sequence[Watcher]
+    """Gradient tapes. The stream then runs on the NumPy back end."""

@@ -21,7 +21,7 @@ class StaticStream(BaseStream):
         self, plan: Plan, options: Options, scheduler: StaticScheduler | None = None
     ) -> None:
         self._scheduler = scheduler or StaticScheduler(plan.graph.loop)
-        self._core = StreamCore(plan, plan.static_wiring, self._scheduler, lambda: None, options)
+        self._core = StreamCore(plan, self._scheduler, lambda: None, options)
         try:
             self._core.start()
         except BaseException:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, Unpack
 
@@ -93,11 +92,9 @@ class Supervisor:
 
     def statistics(self) -> statistics.SupervisorStatistics:
         """The streams' counts, and each node's summed over all streams."""
-        live = [stream.statistics().nodes for stream in self._streams]
-        nodes = {
-            name: functools.reduce(operator.add, (each[name] for each in live), total)
-            for name, total in self._totals.items()
-        }
+        live, nodes = self._streams, dict(self._totals)
+        for stream in live:
+            _add_counts(nodes, stream)
         failed = self._failed + sum(s._network.failure is not None for s in self._streams)
         return statistics.SupervisorStatistics(
             nodes, len(live), self._opened, failed, self._refused
@@ -121,8 +118,7 @@ class Supervisor:
     def _forget(self, stream: Stream) -> None:
         del self._streams[stream]
         self._failed += stream._network.failure is not None
-        for name, counts in stream.statistics().nodes.items():
-            self._totals[name] += counts
+        _add_counts(self._totals, stream)
         self._stream_closed.notify()
 
     async def _drain(self) -> None:
@@ -136,6 +132,11 @@ class Supervisor:
         self._closed = True
         for stream in self._streams:
             stream._core.close()
+
+
+def _add_counts(totals: dict[str, statistics.NodeStatistics], stream: Stream) -> None:
+    for name, counts in stream.statistics().nodes.items():
+        totals[name] = totals[name] + counts if name in totals else counts
 
 
 @contextlib.asynccontextmanager

@@ -10,7 +10,11 @@ if TYPE_CHECKING:
 
 __all__ = ["assert_chunk_invariant", "assert_schedule_invariant"]
 
-_HOMES = {"assert_chunk_invariant": "invariance", "assert_schedule_invariant": "invariance"}
+_HOMES = {
+    "assert_chunk_invariant": "invariance",
+    "assert_schedule_invariant": "invariance",
+    "check_gradients": "gradients",
+}
 
 if not TYPE_CHECKING:
 

@@ -155,12 +155,12 @@ def test_a_recording_never_overwrites(windows, tmp_path):
 
 
 def test_a_torn_file_replays_up_to_its_last_whole_record(tmp_path):
-    program, file = df.compile(graph_of(accumulate)), tmp_path / "whole"
+    program, file = df.compile(graph_of(accumulate, (256,))), tmp_path / "whole"
     with program.open_static_stream(record=file) as stream:
         for _ in range(1000):
-            stream.step({"x": 1.0})
+            stream.step({"x": np.ones(256)})
     data, counts = file.read_bytes(), []
-    for length in range(2000, len(data) - 400, 4001):
+    for length in range(2000, len(data) - 400, 200_001):
         file.write_bytes(data[:length])
         report = df.replay(file, program)
         assert (report.matches, report.cut_short, "cut short" in str(report)) == (True,) * 3
@@ -200,10 +200,10 @@ import resource, signal, sys, warnings, dataflow as df
 from tests.recording.test_files import accumulate, graph_of
 program = df.compile(graph_of(accumulate), "numpy")
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 with warnings.catch_warnings(record=True) as caught:
     with program.open_static_stream(record=sys.argv[1]) as stream:
-        print([stream.step({"x": 1.0}) for _ in range(3000)][-1]["y"][0])
+        print([stream.step({"x": 1.0}) for _ in range(9000)][-1]["y"][0])
 print(*(f"{each.category.__name__}: {each.message}" for each in caught))
 """
 
@@ -212,7 +212,7 @@ print(*(f"{each.category.__name__}: {each.message}" for each in caught))
 def test_a_full_disk_ends_the_recording_and_not_the_stream(tmp_path):
     command = [sys.executable, "-c", FULL, tmp_path / "full"]
     last, warned = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
-    assert last == "3000.0"
+    assert last == "9000.0"
     assert warned.count("RecordingWarning") == warned.count("the stream goes on") == 1
     report = df.replay(tmp_path / "full", df.compile(graph_of(accumulate), "numpy"))
     assert (report.matches, report.cut_short, report.compared > 0) == (True, True, True)

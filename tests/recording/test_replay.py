@@ -148,7 +148,9 @@ def test_impure_nodes_and_sinks_are_not_called_unless_live(file):
         store = df.operator(outputs=())(lambda x: calls.append("store"))
         known = df.operator(pure=True, blocking=True)(lambda x: calls.append("pure") or x)
         shift = df.operator(lambda x: x + before)
-        return objects(lambda x: store(x) or known(ask(shift(x) if before else x, name="ask")))
+        return objects(
+            lambda x: store(x) or known(ask(shift(x, name="shift") if before else x, name="ask"))
+        )
 
     program().run_static({"x": [1]}, context=10, record=file)
     assert b"context" not in file.read_bytes()

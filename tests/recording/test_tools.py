@@ -85,7 +85,7 @@ def test_the_fixture_fails_until_the_flag_rewrites_the_expected_outputs(folder):
     (folder / "test_call.py").write_text(USERS_TEST)
 
     def run(*flags):
-        command = [sys.executable, "-m", "pytest", "-q", *flags]
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:hypothesispytest", *flags]
         return subprocess.run(command, capture_output=True, text=True)
 
     failed = run()
@@ -110,6 +110,6 @@ def test_chunk_invariance_reports_the_smallest_case():
 def test_schedule_invariance_reports_the_smallest_case():
     double = df.operator(lambda x: 2 * x)
     assert_schedule_invariant(objects(lambda x: flow.stack(double(x), 3)), {"x": range(30)})
-    racing = objects(lambda x: flow.merge(double(x, name="a"), df.operator(str)(x, name="b")))
+    racing = objects(lambda x: flow.merge(double(x, name="a"), df.operator(repr)(x, name="b")))
     with pytest.raises(AssertionError, match=r"first 1 tokens, fired in the order \['b'"):
         assert_schedule_invariant(racing, {"x": range(30)})

@@ -112,7 +112,7 @@ def test_stuck_threads_are_abandoned_and_starve_no_other_node(on):
         started.append(x)
         release.wait()
 
-    program = objects(lambda x: {"a": stuck(x), "b": df.operator(blocking=True)(str)(x)})
+    program = objects(lambda x: {"a": stuck(x), "b": df.operator(blocking=True)(repr)(x)})
 
     async def main():
         async with on.stream(program) as stream:
