@@ -20,6 +20,7 @@ from dataflow.cli.options import ModelOptions
 from dataflow.errors import DataflowError, GraphError, InputError, choices
 from dataflow.graph.types import TokenType
 from dataflow.onnx.pairing import likely_state
+from dataflow.onnx.saved import is_saved_graph
 
 Sizes: TypeAlias = tuple[int, ...]
 
@@ -82,7 +83,7 @@ class GraphModel:
             option = "--state" if options.state else "--initial"
             raise InputError(f"{option} is for ONNX models; a graph wires its own, so leave it out")
         self.path = path
-        self.files: Sequence[Path] = (path, *_modules_beside(path))
+        self.files: Sequence[Path] = [path, *_modules_beside(path)]
         self._graph = graph
         self.state: Mapping[str, str] = {}
         self.input_rates, self.output_rates = graph.input_rates, graph.output_rates
@@ -116,6 +117,8 @@ def open_model(argument: str, options: ModelOptions) -> Model:
         return GraphModel(Path(file), _load_graph(Path(file), name), options)
     if argument.endswith(".py"):
         raise InputError(f"model {argument!r}: name a graph in it, as in {argument}:graph")
+    if is_saved_graph(argument):
+        return GraphModel(Path(argument), df.load(argument), options)
     return OnnxModel(Path(argument), options)
 
 
@@ -172,6 +175,8 @@ def _array(text: str) -> Any:
 
 def _modules_beside(path: Path) -> list[Path]:
     """The user's own modules that a Python file has imported."""
+    if path.suffix != ".py":
+        return []
     folder = path.resolve().parent
     files = (getattr(module, "__file__", None) for module in list(sys.modules.values()))
     found = (Path(file) for file in files if isinstance(file, str) and "site-packages" not in file)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 
+import dataflow as df
 from dataflow import signal
 from dataflow.files import spool, write_audio
 from tests.shared import SHARED, needs_shared
@@ -138,6 +139,19 @@ def test_rates(dataflow, succeeds, fails):
     for graph in ("wide", "same"):
         assert dataflow(f"run g.py:{graph} ramp.wav --rate 16000 -o out.wav").err == ""
         np.testing.assert_equal(read("out.wav"), (expected, 16000))
+
+
+def test_a_saved_graph_keeps_its_signal_nodes_rates_and_parameters(succeeds, fails):
+    graph = df.Graph()
+    x = graph.input("x", (None,), sample_rate=8000)
+    wide = signal.biquad(signal.resample(x, 8000, 16000), [1, 1, 0, 2, 1, 0])
+    spectrum = signal.stft(wide, 64, 16, center=True) * graph.parameter("gain", 1.0)
+    graph.output("y", signal.istft(spectrum, 64, 16, center=True, like=wide), sample_rate=16000)
+    df.save(graph, "saved.onnx")
+    expected = df.compile(graph).run_static({"x": [RAMP]}, parameters={"gain": 2.0})["y"]
+    succeeds("run saved.onnx ramp.wav --set gain=2 -o out.wav")
+    np.testing.assert_equal(read("out.wav"), (np.concatenate(expected), 16000))
+    assert "takes audio at 8000 Hz" in fails("run saved.onnx ramp.wav --rate 16000")
 
 
 def test_channels(samples, succeeds):

@@ -12,7 +12,10 @@ import numpy as np
 import pytest
 import soundfile
 
+import dataflow as df
 from dataflow.cli import progress
+from dataflow.cli.models import open_model
+from dataflow.cli.options import ModelOptions
 from dataflow.files import write
 from tests.onnx.models import node, port, save_accumulator, save_model
 
@@ -183,6 +186,18 @@ def test_an_archive_feeds_inputs_by_name(succeeds, fails, save):
     assert "--columns x=NAME" in fails(f"{SUM} both.npz")
     Path("cut.npz").write_bytes(Path("one.npz").read_bytes()[:-30])
     assert "truncated" in fails(f"{SUM} cut.npz")
+
+
+@pytest.mark.parametrize("scheduler", ["actors", "static"])
+def test_a_recording_replays_and_is_not_overwritten_unasked(succeeds, fails, scheduler):
+    line = f"{SUM} --scheduler {scheduler} --record r.mcap"
+    succeeds(f"{line} rows.npy")
+    assert "add --force" in fails(f"{line} even.npy")
+    assert "No such file" in fails(f"{line} gone.npy --force")
+    succeeds(f"{line} even.npy --force")
+    model = open_model("sum.onnx", ModelOptions({"total_out": "total"}, {"gain": "10"}, {}))
+    report = df.replay("r.mcap", df.compile(model.graph()))
+    assert (report.matches, np.array(report.outputs["y"]).tolist()) == (True, SUMS[:2])
 
 
 def test_text_stays_text(succeeds):
