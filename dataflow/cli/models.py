@@ -20,7 +20,7 @@ from dataflow.cli.options import ModelOptions
 from dataflow.errors import DataflowError, GraphError, InputError, choices
 from dataflow.graph.types import TokenType
 from dataflow.onnx.pairing import likely_state
-from dataflow.onnx.saved import is_saved_graph
+from dataflow.onnx.saved import is_saved_graph, load
 
 Sizes: TypeAlias = tuple[int, ...]
 
@@ -118,7 +118,7 @@ def open_model(argument: str, options: ModelOptions) -> Model:
     if argument.endswith(".py"):
         raise InputError(f"model {argument!r}: name a graph in it, as in {argument}:graph")
     if is_saved_graph(argument):
-        return GraphModel(Path(argument), df.load(argument), options)
+        return GraphModel(Path(argument), load(argument), options)
     return OnnxModel(Path(argument), options)
 
 

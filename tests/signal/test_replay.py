@@ -20,7 +20,8 @@ from dataflow import ops, signal
 def graph():
     graph = df.Graph("call")
     narrow = signal.decode_pcm(graph.input("packets", dtype=bytes), "mulaw")
-    audio = signal.biquad(signal.resample(narrow, 8000, 16000), [0.98, -1.96, 0.98, 1, -1.956, 0.957])
+    hum = [0.98, -1.96, 0.98, 1, -1.956, 0.957]
+    audio = signal.biquad(signal.resample(narrow, 8000, 16000), hum)
     shape = dict(size=512, hop=256, window="sqrt_hann", center=True)
     spectrum = signal.stft(audio, **shape)
     clean = signal.istft({denoised}, like=audio, **shape)
