@@ -46,6 +46,8 @@ class Network:
         self.holding = 0
         """No firing may start outside the scheduler, so that a snapshot gets its chance."""
         self.relieve: Callable[[Network], None] = deadlock.relieve
+        self.is_quiet = False
+        """Nothing has touched it since its owner found it at rest, with empty channels."""
         self.executing = False
         self.deferred: list[Callable[[], None]] = []
         """Control events that came from within a firing, and wait for its commit."""
@@ -85,6 +87,7 @@ class Network:
     def accept(self, inlet: Inlet, tokens: Sequence[Any]) -> None:
         for observer in self.observers:
             observer.on_input(inlet.name, tokens)
+        self.is_quiet = False
         inlet.accepted += len(tokens)
         for channel in inlet.channels:
             channel.put(tokens)
@@ -102,6 +105,7 @@ class Network:
         if not inlet.closed:
             for observer in self.observers:
                 observer.on_input_end(inlet.name)
+            self.is_quiet = False
             self.open_inlets -= 1
             self.set_waiting(inlet, False)
             inlet.close()

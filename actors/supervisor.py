@@ -13,6 +13,7 @@ import functools
 from collections import deque
 from concurrent.futures import Executor, ThreadPoolExecutor
 from time import perf_counter
+from typing import Any
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Batcher, Claim
@@ -34,6 +35,8 @@ class Dispatcher:
             self.host = PrivateHost(self._post_from_thread, str(node_loop), is_static=False)
         self._threads = threads
         self._helpers = ThreadPoolExecutor(threads - 1, "dataflow lanes") if threads > 1 else None
+        self.shortcuts: dict[Any, Any] = {}
+        """Steps that wait for company outside the queue, and their tokens."""
         self._last_stepper = 0
         self._yield_by = 0.0
         self._ready: deque[Actor | Batcher] = deque()

@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from dataflow.graph.meta import meta_operator
     from dataflow.graph.node import Node
     from dataflow.graph.value import Value
+    from dataflow.onnx.export import export_onnx
     from dataflow.onnx.load import load_onnx
+    from dataflow.onnx.saved import load, save
     from dataflow.program import Program, compile, open_supervisor
     from dataflow.recording.flight import FlightRecorder
     from dataflow.replaying import replay
@@ -61,7 +63,9 @@ __all__ = [
     "Value",
     "aio",
     "compile",
+    "export_onnx",
     "flow",
+    "load",
     "load_onnx",
     "meta_operator",
     "open_supervisor",
@@ -70,6 +74,7 @@ __all__ = [
     "register_codec",
     "register_kernel",
     "replay",
+    "save",
     "signal",
 ]
 

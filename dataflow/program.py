@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -33,7 +34,13 @@ def compile(
 
     A channel holds `capacity` tokens. One that would cause a deadlock grows, up to `max_capacity`.
     """
-    plan = make_plan(graph, backend, capacity, max_capacity)
+    was_collecting = gc.isenabled()
+    gc.disable()  # nearly all that is made here stays, so collecting would only rescan it
+    try:
+        plan = make_plan(graph, backend, capacity, max_capacity)
+    finally:
+        if was_collecting:
+            gc.enable()
     check_interrupts(plan)
     return Program(plan)
 

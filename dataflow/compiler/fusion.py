@@ -82,7 +82,7 @@ class _Region:
             inputs,
             self.outputs,
             rates,
-            lambda env: _Lane(self, env),
+            lambda env: RegionBehavior(self, env),
             kernel=self.kernel,
         )
 
@@ -92,7 +92,7 @@ class _Region:
         try:
             tokens = [claim.tokens for claim in claims]
             if self.parameters:
-                tokens = list(map(_Lane.take_parameters, behaviors, tokens))
+                tokens = list(map(RegionBehavior.take_parameters, behaviors, tokens))
             results = kernel.run([behavior.lane for behavior in behaviors], tokens)
         except Exception as error:
             if len(claims) == 1:
@@ -110,13 +110,13 @@ class _Region:
                 behavior.inspect(claim)
 
 
-class _Lane(Behavior):
+class RegionBehavior(Behavior):
     """One stream's part in a region."""
 
     regular = True
 
     def __init__(self, region: _Region, environment: Environment) -> None:
-        self.batcher = self._region = region
+        self.batcher = self.region = region
         self.needs = (1,) * (len(region.inputs) + len(region.parameters))
         self.lane = Lane(region.kernel)
         self._warn, self._warned = environment.warn, False
@@ -126,7 +126,7 @@ class _Lane(Behavior):
             self.lane.set_state(number, [initial] * memory.attributes["delay"])
 
     def ready(self, inputs: Sequence[Channel]) -> int:
-        count = self._region.limit
+        count = self.region.limit
         for channel in inputs:
             if len(channel.tokens) < count:
                 count = len(channel.tokens)
@@ -134,9 +134,9 @@ class _Lane(Behavior):
 
     def execute(self, claim: Claim) -> None:
         if claim.count > 1:
-            self._region.execute([claim])
+            self.region.execute([claim])
             return
-        kernel = self._region.kernel
+        kernel = self.region.kernel
         alarms, tokens = kernel.alarms, claim.tokens
         if self._parameters:
             tokens = self.take_parameters(tokens)
@@ -147,19 +147,22 @@ class _Lane(Behavior):
 
     def inspect(self, claim: Claim) -> None:
         """Look for what the machine code can only leave a mark of."""
-        if self.lane.first_nan is not None and not self._warned:
-            self._warned = True
-            self._warn(NaNWarning.at(self._region.memories[self.lane.first_nan].path))
+        self.look_for_nan()
         if (fault := self.lane.fault) is not None:
             claim.taken = claim.fired = len(claim.outputs[0]) if claim.outputs else 0
             claim.error, claim.culprit = IndexError(fault.message), fault.path
 
+    def look_for_nan(self) -> None:
+        if self.lane.first_nan is not None and not self._warned:
+            self._warned = True
+            self._warn(NaNWarning.at(self.region.memories[self.lane.first_nan].path))
+
     def export_state(self) -> dict[str, Any]:
-        memories = enumerate(self._region.memories)
+        memories = enumerate(self.region.memories)
         return {memory.path: {"held": self.lane.get_state(number)} for number, memory in memories}
 
     def load_state(self, states: dict[str, Any]) -> None:
-        for number, memory in enumerate(self._region.memories):
+        for number, memory in enumerate(self.region.memories):
             if held := states.get(memory.path, {}).get("held"):
                 if len(held) != memory.attributes["delay"]:
                     raise ValueError(
@@ -170,7 +173,7 @@ class _Lane(Behavior):
 
     def take_parameters(self, tokens: list[list[Any]]) -> list[list[Any]]:
         """Write the parameters that have changed, and return the other inputs' tokens."""
-        counted = len(self._region.inputs)
+        counted = len(self.region.inputs)
         for slot, supplied in enumerate(tokens[counted:]):
             if supplied[0] is not self._parameters[slot]:
                 self.lane.set_parameter(slot, supplied[0])

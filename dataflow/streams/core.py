@@ -93,7 +93,7 @@ class StreamCore:
         self._is_static = scheduler.host.is_static
         self.closed = False
         self._concluded = self._warned_of_nan = False
-        self._warnings: list[Warning] = []
+        self.warnings: list[Warning] = []
         self._closing: list[Observer] = []
         self._ports = {name: f"input {name!r}" for name in plan.inputs}
 
@@ -181,7 +181,7 @@ class StreamCore:
     def collect(self) -> Outputs:
         """All waiting output of a stream at rest, or its failure."""
         network = self.network
-        if self._warnings or network.failure is not None or not network.open_inlets:
+        if self.warnings or network.failure is not None or not network.open_inlets:
             self.conclude()
         return {name: network.deliver(outlet) for name, outlet in network.outlets.items()}
 
@@ -228,17 +228,17 @@ class StreamCore:
 
     def warn(self, warning: Warning) -> None:
         """Log it now. It is given in the owner's next call, as another task may have the turn."""
-        if any(earlier.args == warning.args for earlier in self._warnings) or (
+        if any(earlier.args == warning.args for earlier in self.warnings) or (
             isinstance(warning, NaNWarning) and self._warned_of_nan
         ):
             return
         self._warned_of_nan |= isinstance(warning, NaNWarning)
         LOG.warning("%s", warning)
-        self._warnings.append(warning)
+        self.warnings.append(warning)
 
     def give_warnings(self) -> None:
-        while self._warnings:
-            warnings.warn(self._warnings.pop(0), stacklevel=frames_to_user())
+        while self.warnings:
+            warnings.warn(self.warnings.pop(0), stacklevel=frames_to_user())
 
     def set(self, given: Mapping[str, Any], *, own: bool = True) -> None:
         self.check_open("set a parameter")
@@ -302,6 +302,7 @@ class StreamCore:
 
     def _control(self, apply: Callable[[], None], *, settle: bool) -> None:
         network = self.network
+        network.is_quiet = False
         if network.executing:
             network.deferred.append(apply)
             return

@@ -20,6 +20,7 @@ from dataflow.errors import LOG, StreamFailure, UsageError, choices
 from dataflow.streams.base import BaseStream
 from dataflow.streams.core import Offer, Options, Outputs, StreamCore
 from dataflow.streams.feeding import Deliver, Feeder
+from dataflow.streams.shortcut import Shortcut
 
 _COPY_IN_THREAD_BYTES = 8 << 20
 
@@ -39,6 +40,7 @@ class Stream(BaseStream):
         self._turns = deque(self._network.outlets.values())
         """The outputs that iteration reads: all but those that `read` has taken."""
         self._stepped = self._iterated = False
+        self._shortcut: Shortcut | None = None
 
     async def step(self, feeds: Mapping[str, Any]) -> Outputs:
         """Send one token to each input named, and return all the output that follows.
@@ -48,13 +50,17 @@ class Stream(BaseStream):
         core, network, dispatcher = self._core, self._network, self._dispatcher
         if core.closed or network.collecting or self._iterated:
             self._check_collecting("step")
+        if network.is_quiet and self._shortcut is not None:
+            if (outputs := await self._shortcut.step(feeds)) is not None:
+                return outputs
+            core.check_open("step")
         network.set_collecting(True)
         try:
             offer = await self._check(feeds) if _is_bulky(feeds) else core.check(feeds)
             self._stepped = True
             if network.failure is not None or not core.try_accept(offer):
                 await self._accept(offer)
-            if dispatcher.should_yield(self):
+            if dispatcher.should_yield(core):
                 await self._loop.checkpoint()
             else:
                 await self._loop.check_cancelled()
@@ -62,7 +68,10 @@ class Stream(BaseStream):
                 dispatcher.work(network)
             if network.pending or network.working or core.closed:
                 await self._until(lambda: network.is_at_rest)
-            return core.collect()
+            outputs = core.collect()
+            if self._shortcut is not None:
+                self._shortcut.open()
+            return outputs
         finally:
             network.set_collecting(False)
             dispatcher.kick()
@@ -224,6 +233,7 @@ class Stream(BaseStream):
 
     def _start(self) -> None:
         self._core.start()
+        self._shortcut = Shortcut.find(self._core, self._dispatcher)
         self._dispatcher.kick()
 
     async def _close(self, grace: float | None) -> None:
