@@ -68,7 +68,8 @@ def _of_floats(operator: str) -> Rule:
 
 def _shift(s: Sheet, x: Wire, places: Wire, direction: str) -> Wire:
     """BitShift takes unsigned integers, so a negative one goes right as its complement."""
-    signs = s("Neg", s.cast(s.test("Less", x, 0), x.dtype)) if direction == "RIGHT" else 0
+    extends_sign = direction == "RIGHT" and x.dtype.kind == "i"
+    signs = s("Neg", s.cast(s.test("Less", x, 0), x.dtype)) if extends_sign else 0
     unsigned = (s.cast(each, np.uint64) for each in (s("BitwiseXor", x, signs), places))
     return s("BitwiseXor", s.cast(s("BitShift", *unsigned, direction=direction), x.dtype), signs)
 
