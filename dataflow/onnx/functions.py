@@ -19,8 +19,8 @@ def has_function(schema: Any) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def function_body(node: OnnxNode, types: Sequence[TokenType | None]) -> Body:
-    """With the node's attributes put in. A schema may shape its body to the input `types`."""
+def function_body(node: OnnxNode, types: Sequence[TokenType | None]) -> Body | None:
+    """With the node's attributes put in. A schema's body depends on `types`, and may not exist."""
     if node.standard is None:
         function = node.context.functions[node.operator]
         defaults = {each.name: each for each in function.attribute_proto}
@@ -28,6 +28,8 @@ def function_body(node: OnnxNode, types: Sequence[TokenType | None]) -> Body:
         context = attrs.evolve(node.context, opset=opset, declared={})
     else:
         function, opset = _schema_function(node, types)
+        if not function.output:
+            return None
         stated = node.standard.attributes.items()
         defaults = {name: each.default_value for name, each in stated if each.default_value.type}
         context = Context(opset)
@@ -67,8 +69,6 @@ def _schema_function(
         )
     else:
         text = schema.get_function_with_opset_version(opset)
-    if not text:
-        raise GraphError("ONNX does not define it for these inputs and attributes; check them")
     function = onnx.FunctionProto.FromString(text)
     return function, standard_opset(function.opset_import) or opset
 

@@ -32,6 +32,13 @@ def check_tensor(what: str, shape: Iterable[int | None], itemsize: int = 8) -> N
         )
 
 
+def check_weights(total: int) -> None:
+    if total > WEIGHT_BYTES:
+        raise GraphError(
+            f"its weights take {total:,} bytes, past the limit of {WEIGHT_BYTES:,}; {_REMEDY}"
+        )
+
+
 def check_nodes(count: int) -> None:
     if count > NODES:
         raise GraphError(f"it expands to more than the limit of {NODES:,} nodes; {_REMEDY}")

@@ -103,11 +103,7 @@ def load_external_data(proto: onnx.ModelProto, path: Path | None) -> list[Path]:
     """Check every tensor's size, and then read in those kept in other files. Return the files."""
     nodes = [*proto.graph.node, *(node for each in proto.functions for node in each.node)]
     tensors = [*proto.graph.initializer, *_tensors(nodes)]
-    if (total := sum(map(_bytes_of, tensors))) > limits.WEIGHT_BYTES:
-        raise GraphError(
-            f"its weights take {total:,} bytes, past the limit of {limits.WEIGHT_BYTES:,}; "
-            "export a smaller model"
-        )
+    limits.check_weights(sum(map(_bytes_of, tensors)))
     external = [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
     if external and path is None:
         raise GraphError("it has external data; load that first, as onnx.load does")

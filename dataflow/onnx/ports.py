@@ -14,7 +14,6 @@ from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type
 from dataflow.onnx import limits
 from dataflow.onnx.model import Model, Port
 from dataflow.onnx.pairing import find_state
-from dataflow.onnx.pairing import likely_state as likely_state
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 

@@ -99,6 +99,11 @@ HUGE = """<int64[3] n = {1, 1000000, 1000000}, int64[6] pads = {0, 0, 0, 0, 0, 9
         (HUGE + '{ y = Resize(x, "", scales) }', "for one tensor"),
         ("{ y = MaxPool<kernel_shape = [9000000000], pads = [0, 9000000000]>(x) }", "one tensor"),
         ("{ y = ConvTranspose<strides = [9000000000]>(x, x) }", "for one tensor"),
+        (
+            "<int64[1] n = {500000000}> { a = ConstantOfShape(n) b = Neg(a) c = Neg(b) d = Neg(c)"
+            "  e = Neg(d)  y = Add(e, x) }",
+            "its weights take",
+        ),
         (doubling(20), "limit of 200,000 nodes"),
         ("{ y = local.F(x) }" + FUNCTION + "F(p) => (q) { q = local.F(p) }", "calls itself"),
         (nested(26), "nest deeper"),

@@ -305,6 +305,7 @@ def others():
     yield Case("Tile", X, ints(2, 1, 3), varying=[0])
     yield Case("ScatterND", X, Fixed([[1, 1], [1, 2]]), f(2, 4))
     yield Case("ScatterND", X, np.array([[1, -1], [0, 2], [1, 2]]), f(3, 4), reduction="add")
+    yield Case("ReverseSequence", X, ints(2, 1, 2), varying=[0])
     yield Case("Reshape", X, np.array([4, -1]))
     yield Case("Squeeze", f(1, 3), varying=[0])
     yield Case("Slice", X, np.array([1]), np.array([3]), ints(2))

@@ -90,3 +90,11 @@ async def test_an_index_out_of_range_fails_its_stream_alone(operator, tmp_path, 
         with pytest.raises(df.NodeError, match="out of bounds"):
             await bad.step({"i": [2**40]})
         assert (await good.step({"i": [-1]}))["y"][0].flat[-1] in (6, 7)
+
+
+def test_fixed_sizes_stay_known_beside_one_that_varies(tmp_path):
+    text = """m (float[n, 3, 2] x) => (y) <int64[2] order = {2, 0}, int64[1] three = {3}> {
+        shape = Shape(x)  picked = Gather(shape, order)  wanted = Concat<axis = 0>(picked, three)
+        y = Reshape(x, wanted) }"""
+    y = graph_of(df.load_onnx(save_text(tmp_path / "m.onnx", text))).outputs["y"]
+    assert (y.shape, y.node.operator.name) == ((2, None, 3), "reshape")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ _REARRANGING = frozenset(
     ("getitem", "take", "concatenate", "stack", "split", "reshape", "squeeze", "expand_dims")
 )
 _LONGEST_SHAPE = 64
+_FARTHEST = 16
+"""Nodes back from a value. Shape arithmetic is short."""
 
 
 def fold(value: Value) -> Array | None:
@@ -36,11 +39,22 @@ def fold(value: Value) -> Array | None:
     return arrays[value]
 
 
-def known_elements(value: Value, depth: int = 16) -> Array | None:
+def known_elements(value: Value) -> Array | None:
     """A small integer token as objects, with None for each element that varies.
 
     So the fixed sizes in a shape stay known, though they travel beside one that varies.
     """
+    found: dict[Value, Array | None] = {}
+
+    def look(each: Value, depth: int) -> Array | None:
+        if each not in found:
+            found[each] = _elements(each, lambda inner: look(inner, depth - 1) if depth else None)
+        return found[each]
+
+    return look(value, _FARTHEST)
+
+
+def _elements(value: Value, look: Callable[[Value], Array | None]) -> Array | None:
     if not value.type.is_fixed or value.dtype.kind != "i" or (value.size or 0) > _LONGEST_SHAPE:
         return None
     if value.known is not None:
@@ -49,13 +63,13 @@ def known_elements(value: Value, depth: int = 16) -> Array | None:
     if name == "shape":
         return np.array(node.inputs[0].shape, object)
     if (
-        depth
-        and name == "astype"
-        and (same := known_elements(node.inputs[0], depth - 1)) is not None
+        name == "astype"
+        and value.dtype.itemsize >= 4
+        and (same := look(node.inputs[0])) is not None
     ):
         return same
-    if depth and name in _REARRANGING:
-        operands: list[Any] = [known_elements(each, depth - 1) for each in node.inputs]
+    if name in _REARRANGING:
+        operands: list[Any] = list(map(look, node.inputs))
         if name in ("getitem", "take"):
             operands[1:] = [each.known for each in node.inputs[1:]]
         if all(operand is not None for operand in operands):

@@ -68,6 +68,7 @@ class _Walk:
 
     nodes: int = 0
     depth: int = 0
+    folded_bytes: int = 0
 
     def body(self, body: Body, names: Names) -> list[Any]:
         self.depth += 1
@@ -83,7 +84,10 @@ class _Walk:
         try:
             with open_scope(node_name(node.proto.name or node.proto.op_type), None, ()):
                 results = self.node(node, [_look_up(names, name) for name in node.inputs], names)
-                return {name: _checked(result) for name, result in results.items()}
+                checked = {name: _checked(result) for name, result in results.items()}
+                self.folded_bytes += sum(map(_folded_bytes, checked.values()))
+                limits.check_weights(self.folded_bytes)
+                return checked
         except _Located:
             raise
         except GraphError as error:
@@ -111,27 +115,34 @@ class _Walk:
         return {name: result for name, result in zip(node.outputs, results, strict=False) if name}
 
     def _standard(self, node: OnnxNode, inputs: Operands, names: Names) -> Sequence[Any]:
-        can_wait = not (node.bodies or "Sequence" in node.operator.removeprefix("Reverse"))
-        can_wait = can_wait and not any(isinstance(each, Tensors) for each in inputs)
+        can_wait = not (node.bodies or _has_sequences(node, inputs))
         if can_wait and any(isinstance(x, Value) and x.type.shape is None for x in inputs):
             return _deferred(node, _tensors(inputs), None)
-        if node.operator not in TRANSLATORS:
-            return self._expanded(node, inputs)
+        try:
+            if node.operator not in TRANSLATORS:
+                return self._expanded(node, inputs)
+            return self._translated(node, inputs, names)
+        except Undecided as error:
+            if not can_wait:
+                raise
+            return _deferred(node, _tensors(inputs), error.shape)
+
+    def _translated(self, node: OnnxNode, inputs: Operands, names: Names) -> Sequence[Operand]:
         translator = TRANSLATORS[node.operator]
         attributes = {
             name: functools.partial(self._call, each, names) if isinstance(each, Body) else each
             for name, each in _covered_attributes(node, translator).items()
         }
-        try:
-            made = translator(node, *inputs, **attributes)
-        except Undecided as error:
-            if not can_wait:
-                raise
-            return _deferred(node, _tensors(inputs), error.shape)
+        made = translator(node, *inputs, **attributes)
         return [made] if isinstance(made, Value | Tensors) else made
 
     def _expanded(self, node: OnnxNode, inputs: Operands) -> list[Any]:
         body = function_body(node, [x.type if isinstance(x, Value) else None for x in inputs])
+        if body is None:
+            is_fixed = all(x.type.is_fixed for x in inputs if isinstance(x, Value))
+            raise (GraphError if is_fixed else Undecided)(
+                "ONNX does not define it for these inputs and attributes; check them"
+            )
         absent = [None] * (len(body.inputs) - len(inputs))
         try:
             made = iter(self._call(body, {}, *inputs, *absent))
@@ -162,6 +173,11 @@ def is_supported(schema: onnx.defs.OpSchema) -> bool:
     return schema.name in TRANSLATORS or has_function(schema)
 
 
+def _has_sequences(node: OnnxNode, inputs: Operands) -> bool:
+    gives_one = all(each.startswith("seq") for each in node.schema.outputs[0].types)
+    return gives_one or any(isinstance(each, Tensors) for each in inputs)
+
+
 def _look_up(names: Names, name: str) -> Operand | None:
     found = names[name] if name else None
     if isinstance(found, np.ndarray):
@@ -188,6 +204,13 @@ def _checked(result: Operand | None) -> Operand:
         if elements is None or None in elements
         else constant(elements.tolist(), result.dtype).reshape(elements.shape)
     )
+
+
+def _folded_bytes(result: Operand) -> int:
+    """What compiling will allocate for it, if constants alone decide it."""
+    if not isinstance(result, Value) or not result.node.is_producer:
+        return 0
+    return int((result.size or 0) * result.dtype.itemsize)
 
 
 def _deferred(node: OnnxNode, inputs: Sequence[Value | None], shape: Any) -> list[Value | None]:
