@@ -21,7 +21,10 @@ from dataflow.kernels.native.rings import Ring, as_rings
 WORD = 8
 _BLOCK_BYTES = 384 << 10
 """The rows that are worked on together should stay in the second-level cache."""
+_MOST_BLOCK_BYTES = 8 << 20
 _MOST_BLOCK_ROWS = 48
+_WHOLE_TILES = 12
+"""Rows that tiles of any usual height divide."""
 _STAGING_BYTES = 4 << 20
 _MOST_CALL_ROWS = 512
 _ELEMENT_COST = 3
@@ -105,8 +108,7 @@ def schedule(routine: Routine) -> Schedule:
             routine.outputs,
         ]
     )
-    block_rows = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_BYTES // row_bytes))
-    block_rows -= block_rows % 12 if block_rows > 12 else 0  # whole tiles of a product
+    block_rows = _block_rows(routine, row_bytes)
     moved = [*routine.inputs, *routine.parameters, *routine.outputs, *fed]
     layout = Layout(
         _lane_layout(routine, rings),
@@ -116,6 +118,16 @@ def schedule(routine: Routine) -> Schedule:
     return Schedule(
         routine, rings, before, recurrent, after, offsets, row_bytes, block_rows, layout
     )
+
+
+def _block_rows(routine: Routine, row_bytes: int) -> int:
+    """As many as stay in the cache, or more if weights that they share are the greater load."""
+    products = (each for each in routine.instructions if isinstance(each, Product))
+    weights = sum(size_of(each.operands[1]) for each in products if each.operands[1].is_constant)
+    rows = min(_MOST_BLOCK_ROWS, _BLOCK_BYTES // row_bytes)
+    if weights > max(_BLOCK_BYTES, 2 * row_bytes):
+        rows = max(rows, min(_WHOLE_TILES, _MOST_BLOCK_BYTES // row_bytes))
+    return max(1, rows) if rows < _WHOLE_TILES else rows - rows % _WHOLE_TILES
 
 
 def _views_read(steps: Sequence[Step], leaving: Sequence[Tensor]) -> dict[Buffer, list[Tensor]]:

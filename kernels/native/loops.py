@@ -6,20 +6,18 @@ the processor's, which LLVM then interleaves, or several short runs that togethe
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 import numpy as np
 
 from dataflow.kernels.instructions import Buffer, DType, Tensor, merge_axes
+from dataflow.kernels.native.constants import is_number, with_dense_constants, with_tabled_numbers
 from dataflow.kernels.native.functions import Maths
 from dataflow.kernels.native.fusing import Loop, Term
 from dataflow.kernels.native.ir import Axis, Function, Vector, splat
 from dataflow.kernels.native.target import Target
-from dataflow.kernels.views import laid_out_like
 
 _TERM_COSTS = {"exp": 16, "log": 24, "tanh": 24, "sigmoid": 20, "divide": 4, "sqrt": 6}
 _LONG_CHAIN = 10
@@ -46,8 +44,12 @@ def row_writer(
     code: Function, loop: Loop, target: Target
 ) -> tuple[Sequence[Tensor], Callable[[Sequence[str]], None]]:
     """Some views, and a function that writes the loop for one row, given a pointer to each."""
-    loop = _with_dense_constants(loop)
-    loaded = [view for view in loop.operands if loop.gathers or not _is_literal(view)]
+    loop, table = with_tabled_numbers(with_dense_constants(loop))
+    loaded = [
+        view
+        for view in loop.operands
+        if loop.gathers or view.buffer is table or not is_number(view)
+    ]
     # Views that move together share a pointer.
     leaders: dict[tuple[Buffer, tuple[int, ...]], Tensor] = {}
     for view in loaded:
@@ -169,34 +171,6 @@ class _Body:
         number = self.places[view]
         ahead = view.offset - self.views[number].offset
         return self.code.advance(pointers[number], ahead * view.dtype.itemsize)
-
-
-def _is_literal(view: Tensor) -> bool:
-    moves = any(stride and size > 1 for size, stride in zip(view.shape, view.strides, strict=True))
-    return view.is_constant and not moves
-
-
-def _with_dense_constants(loop: Loop) -> Loop:
-    """Lay out afresh the constants that are scattered along the axis where most views are not."""
-    if loop.fold or loop.gathers:
-        return loop
-    varying = [view for view in (loop.result, *loop.operands) if not view.is_constant]
-    votes = Counter(view.strides.index(1) for view in varying if 1 in view.strides)
-    dense = {}
-    for view, (axis, _) in itertools.product(loop.operands, votes.most_common(1)):
-        if view.is_constant and view.strides[axis] not in (0, 1):
-            distinct = view[tuple(slice(None if stride else 1) for stride in view.strides)]
-            like = next(each for each in varying if each.strides[axis] == 1)
-            fresh = laid_out_like([like], distinct.shape, view.dtype)
-            data = np.empty(fresh.size, view.dtype)
-            fresh.view_of(data)[...] = distinct.known
-            filled = attrs.evolve(fresh, buffer=Buffer(view.dtype, data.size, data))
-            dense[view] = filled.broadcast_to(view.shape)
-    terms = {
-        view: Term(term.function, tuple(dense.get(each, each) for each in term.operands))
-        for view, term in loop.terms.items()
-    }
-    return attrs.evolve(loop, terms=terms)
 
 
 def _axes(loop: Loop, views: Sequence[Tensor]) -> tuple[list[Axis], list[Axis]]:
