@@ -11,7 +11,7 @@ import click
 import dataflow as df
 from dataflow.cli import options
 from dataflow.cli.models import Model, OnnxModel, open_model
-from dataflow.compiler.report import describe, section, table
+from dataflow.compiler.report import section, table
 from dataflow.errors import GraphError, InputError
 from dataflow.graph.graph import FORMATS
 from dataflow.graph.types import TokenType
@@ -111,7 +111,7 @@ def _describe(model: Model, frame: int | None, backend: str) -> Iterator[str]:
         yield section("Parameters", _port_table(parameters, {}))
     # The ports are what a user needs in order to mend the options, so they print in any case.
     try:
-        yield str(describe(df.compile(_build(model, frame), backend)._plan))
+        yield str(df.compile(_build(model, frame), backend).report())
     except GraphError as error:
         yield section("No report, since it does not compile as it stands", str(error).splitlines())
 

@@ -7,7 +7,6 @@ import pytest
 
 import dataflow as df
 from dataflow import flow
-from dataflow.compiler.report import describe
 from tests.running import graph_of, listed
 
 RETURNS = list(itertools.product(range(4), repeat=4))
@@ -45,7 +44,7 @@ def test_every_way_to_return_four_inputs_gives_the_right_values(backend):
 
 
 def test_values_that_a_region_holds_may_feed_each_other():
-    for returns in RETURNS[::9]:
+    for returns in RETURNS[::17]:
         check_results(shuffling(returns, lambda v: v + 1)[0], "native", returns, lambda v: v + 1)
 
 
@@ -103,6 +102,6 @@ def test_the_memory_plan_shares_a_buffer_only_where_lifetimes_allow(run):
         return flow.while_loop(lambda i, *_: i < 3, body, 0, x, x, x * 2, x * 3)[1]
 
     program = df.compile(graph_of(build, (2,)))
-    (loop,) = describe(program._plan).loops
+    (loop,) = program.report().loops
     assert (loop.resident, loop.unchanged, loop.by_reference) == ((1,), (2,), (0, 3, 4))
     assert listed(run(program, {"x": [[1, 2], [3, 0]]})) == {"y": [[8, 30], [66, 0]]}

@@ -9,7 +9,6 @@ import pytest
 
 import dataflow as df
 from dataflow import flow, ops
-from dataflow.compiler.report import describe
 from dataflow.graph.draw_layout import Layout
 from dataflow.graph.picture import picture_of
 from tests.running import graph_of
@@ -34,7 +33,7 @@ def sample():
 
 
 def test_the_report_has_the_schedule_the_bounds_and_the_regions():
-    report = describe(df.compile(sample())._plan)
+    report = df.compile(sample()).report()
     assert [turn.repetitions for turn in report.schedule] == [2, 6, 6, 3]
     assert [buffer.bound for buffer in report.buffers] == [2, 6, 6, 6, 6]
     assert set(report.regions[0].nodes) >= {"echo/add", "echo/memory", "greater"}
@@ -44,7 +43,7 @@ def test_the_report_has_the_schedule_the_bounds_and_the_regions():
 
 
 def test_on_the_numpy_back_end_every_node_is_an_actor():
-    report = describe(df.compile(sample(), "numpy")._plan)
+    report = df.compile(sample(), "numpy").report()
     assert (report.regions, len(report.schedule)) == ((), 8)
     assert {b.bound for b in report.buffers if b.source == "echo/memory.previous"} == {2}
 
@@ -72,7 +71,7 @@ REASONS = {
 
 @pytest.mark.parametrize("reason", REASONS)
 def test_the_report_says_why_a_node_stayed_out(reason):
-    assert reason in describe(df.compile(graph_of(REASONS[reason], (2,)))._plan).unfused["it"]
+    assert reason in df.compile(graph_of(REASONS[reason], (2,))).report().unfused["it"]
 
 
 def texts(svg):
@@ -116,7 +115,7 @@ def test_names_stay_text():
     assert texts(graph.draw()).count(shown) == 4
     assert not re.search(r"<b>|`|\x1b", graph.draw("mermaid"))
     assert graph.draw("dot").count(r'"\"]<b>&amp;amp;`a`\\N\\x1b\\n') == 4
-    assert "\x1b" not in str(describe(df.compile(graph)._plan))
+    assert "\x1b" not in str(df.compile(graph).report())
 
 
 def test_a_graph_that_cannot_compile_can_be_drawn():

@@ -109,3 +109,41 @@ async def test_an_interrupt_drops_the_loop_in_hand(backend):
         stream.interrupt("loop")
         await stream.send({"x": 2})
         assert await drained(stream) == [2]
+
+
+def test_a_recording_with_control_events_replays_on_either_back_end(programs, tmp_path):
+    for number, first in enumerate(programs):
+        with first.open_static_stream(record=tmp_path / f"{number}.mcap") as stream:
+            steps(stream, TOKENS[:3])
+            stream.set(gain=2.0)
+            steps(stream, TOKENS[3:])
+            stream.reset("loop")
+            steps(stream, TOKENS)
+            stream.finish()
+        for second in programs:
+            report = df.replay(tmp_path / f"{number}.mcap", second)
+            assert report.matches
+            assert len(report.outputs["loop"]) == 2 * len(TOKENS)
+
+
+def test_replay_does_not_call_an_impure_function_in_a_body(backend, tmp_path):
+    calls = itertools.count()
+    ticket = df.operator(lambda x: x + next(calls), shape=(), pure=False)
+    program = df.compile(graph_of(lambda x: flow.cond(x > 0, ticket, abs, x)), backend)
+    with program.open_static_stream(record=tmp_path / "run.mcap") as stream:
+        assert steps(stream, [1, -1, 1]) == [{"y": [1]}, {"y": [1]}, {"y": [2]}]
+        stream.finish()
+    assert df.replay(tmp_path / "run.mcap", program).matches
+    assert next(calls) == 2
+
+
+@pytest.mark.parametrize("event", ["reset", "interrupt"])
+async def test_an_event_in_mid_loop_replays(backend, event, tmp_path):
+    program = long_count(backend)
+    async with open_stream(program, record=tmp_path / "run.mcap") as stream:
+        await begin(stream, 3000)
+        getattr(stream, event)("loop")
+        await stream.send({"x": 2})
+        delivered = await drained(stream)
+    report = df.replay(tmp_path / "run.mcap", program)
+    assert (report.matches, report.outputs["y"]) == (True, delivered)
