@@ -126,7 +126,7 @@ def _port_table(ports: Mapping[str, TokenType], rates: Mapping[str, int]) -> lis
 
 def _state_table(model: OnnxModel) -> list[str]:
     try:
-        likely = find_state(model.outputs, model.inputs)
+        likely = find_state(model.outputs, model.inputs, with_defaults={})
     except GraphError:  # there is a choice, so guess
         likely = likely_state(model.outputs, dict(list(model.inputs.items())[1:]))
     rows = [(output, name, "wired") for output, name in model.state.items()]
