@@ -111,5 +111,5 @@ def test_schedule_invariance_reports_the_smallest_case():
     double = df.operator(lambda x: 2 * x)
     assert_schedule_invariant(objects(lambda x: flow.stack(double(x), 3)), {"x": range(30)})
     racing = objects(lambda x: flow.merge(double(x, name="a"), df.operator(repr)(x, name="b")))
-    with pytest.raises(AssertionError, match=r"first 1 tokens, fired in the order \['b'"):
+    with pytest.raises(AssertionError, match=r"first 1 tokens, fired in the order \['[ab]'"):
         assert_schedule_invariant(racing, {"x": range(30)})

@@ -1,0 +1,226 @@
+"""What a long-running service asks of the supervisor: python -m benchmarks.services"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import trio
+
+import dataflow as df
+from benchmarks import peers
+from benchmarks.measure import Stopwatch, compare, pin_to_one_core, race
+from benchmarks.models import HOP, RATE, SIZE, silero, speech
+
+CHAIN = 20
+
+
+@functools.cache
+def chunked() -> df.Program:
+    graph = df.Graph()
+    graph.output("y", silero()(df.signal.frame(graph.input("x", (None,)), SIZE, HOP)[None]))
+    return df.compile(graph)
+
+
+@functools.cache
+def chain() -> df.Program:
+    graph = df.Graph()
+    value = graph.input("x", dtype=object)
+    for _ in range(CHAIN):
+        value = df.operator(lambda token: token + 1)(value)
+    graph.output("y", value)
+    return df.compile(graph)
+
+
+async def trio_chain(count: int, *, one_at_a_time: bool) -> None:
+    async def relay(inward: Any, outward: Any) -> None:
+        async with outward:
+            async for token in inward:
+                await outward.send((lambda token: token + 1)(token))
+
+    async def feed() -> None:
+        for token in range(count):
+            await ends[0][0].send(token)
+
+    ends = [trio.open_memory_channel[int](64) for _ in range(CHAIN + 1)]
+    async with trio.open_nursery() as nursery:
+        for link in range(CHAIN):
+            nursery.start_soon(relay, ends[link][1], ends[link + 1][0])
+        if not one_at_a_time:
+            nursery.start_soon(feed)
+        for token in range(count):
+            if one_at_a_time:
+                await ends[0][0].send(token)
+            await ends[-1][1].receive()
+        await ends[0][0].aclose()
+
+
+async def steps(
+    program: df.Program, tokens: Any, watch: Any = None, idle: int = 0, **options: Any
+) -> list[Any]:
+    async with df.open_supervisor(program) as supervisor, contextlib.AsyncExitStack() as stack:
+        for _ in range(idle):
+            await stack.enter_async_context(supervisor.open_stream())
+        with watch or Stopwatch():
+            async with supervisor.open_stream(**options) as stream:
+                return [(await stream.step({"x": token}))["y"] for token in tokens]
+
+
+def hops() -> None:
+    count = 2000
+    flowing = compare(
+        lambda: trio.run(chain().run, {"x": range(count)}),
+        lambda: trio.run(functools.partial(trio_chain, count, one_at_a_time=False)),
+        rounds=7,
+    )
+    print(flowing.line("a hop, with tokens flowing", count * CHAIN))
+    lone = compare(
+        lambda: trio.run(steps, chain(), range(300)),
+        lambda: trio.run(functools.partial(trio_chain, 300, one_at_a_time=True)),
+        rounds=7,
+    )
+    print(lone.line("a hop, of one token at a time", 300 * CHAIN))
+
+
+async def open_and_close(program: df.Program, count: int) -> None:
+    async with df.open_supervisor(program) as supervisor:
+        for _ in range(count):
+            async with supervisor.open_stream():
+                pass
+
+
+def openings() -> None:
+    program, tokens = silero().program, silero().tokens(1000)
+    cost = compare(
+        lambda: trio.run(open_and_close, program, 1000), lambda: trio.run(steps, program, tokens), 7
+    )
+    print(f"opening and closing a Silero stream: {1 / cost.ratio:.1f} of its steps")
+
+    def among(idle: int) -> Callable[[Stopwatch], Any]:
+        return lambda watch: trio.run(steps, program, tokens, watch, idle)
+
+    (crowd,) = race(among(10_000), {"10 idle": among(10)}, rounds=5).values()
+    print(crowd.line("a step among 10,000 idle streams, against 10", len(tokens)))
+
+
+def beside_an_hour() -> None:
+    hour, chunk, waits = np.resize(speech(RATE * 6), RATE * 3600), speech(HOP), []
+
+    async def main() -> None:
+        async def flood() -> None:
+            async with supervisor.open_stream() as stream:
+                await stream.step({"x": hour})
+            nursery.cancel_scope.cancel()
+
+        async with df.open_supervisor(chunked()) as supervisor, trio.open_nursery() as nursery:
+            nursery.start_soon(flood)
+            async with supervisor.open_stream() as stream:
+                while True:
+                    start = time.perf_counter()
+                    await stream.step({"x": chunk})
+                    waits.append(time.perf_counter() - start)
+
+    trio.run(main)
+    print(
+        f"the longest of {len(waits)} steps beside an hour in one chunk: {max(waits) * 1e3:.1f} ms"
+    )
+
+
+def held() -> int:
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
+
+
+async def growth(title: str, work: Callable[[], Awaitable[object]], rounds: int = 10) -> None:
+    await work()
+    before = held()
+    for _ in range(rounds - 1):
+        await work()
+    print(f"memory growth {title}: {(held() - before) / 1e3:.1f} KB")
+
+
+async def memory() -> None:
+    graph = df.Graph()
+    graph.output("y", df.flow.pop(graph.input("x", (None,))) + 1)
+    block, program, chunk = np.zeros(10_000, np.float32), df.compile(graph), speech(700)
+
+    async def send_until_held_up() -> None:
+        with trio.move_on_after(0.05):
+            while True:
+                await deaf.send({"x": chunk})
+
+    async def churn() -> None:
+        for _ in range(1000):
+            async with supervisor.open_stream() as stream:
+                await stream.step({"x": chunk})
+
+    async with df.open_supervisor(program) as supervisor, supervisor.open_stream() as stream:
+        await growth("over a million tokens", lambda: stream.step({"x": block}), rounds=100)
+    async with df.open_supervisor(chunked()) as supervisor, contextlib.AsyncExitStack() as stack:
+        await growth("over 10,000 streams", churn)
+        deaf = await stack.enter_async_context(supervisor.open_stream())
+        for _ in range(10):
+            await send_until_held_up()
+        await growth("with no reader", send_until_held_up)
+        before = held()
+        for _ in range(1000):
+            await (await stack.enter_async_context(supervisor.open_stream())).step({"x": chunk})
+        print(f"an idle Silero stream holds {(held() - before) / 1e6:.1f} KB")
+
+
+def recording(folder: Path) -> None:
+    program, tokens, file = silero().program, silero().tokens(2000), folder / "steps.mcap"
+
+    def recorded(watch: Stopwatch) -> Any:
+        file.unlink(missing_ok=True)
+        return trio.run(functools.partial(steps, program, tokens, watch, record=file))
+
+    def peer(watch: Stopwatch) -> Any:
+        step = peers.plain(silero())
+        with watch:
+            return [step(token) for token in tokens]
+
+    sides = {"plain": lambda watch: trio.run(steps, program, tokens, watch), "peer": peer}
+    found = race(recorded, sides, rounds=11)
+    added = np.subtract(found["plain"].ours, found["plain"].theirs)
+    share = np.median(added / found["peer"].theirs)
+    print(
+        f"recording adds {np.median(added) / len(tokens) * 1e6:.1f} us, {share:.2f} of onnxruntime's step"
+    )
+
+
+def replay_memory(folder: Path) -> None:
+    second = speech(RATE)
+    for minutes in (6, 60):
+        file = folder / f"{minutes}.mcap"
+        chunked().run_static({"x": [second] * 60 * minutes}, record=file)
+        tracemalloc.start()
+        assert df.replay(file, chunked(), keep_outputs=False).matches
+        print(
+            f"replaying {minutes} minutes peaks at {tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB"
+        )
+        tracemalloc.stop()
+
+
+def main() -> None:
+    pin_to_one_core()
+    hops()
+    openings()
+    beside_an_hour()
+    with tempfile.TemporaryDirectory() as folder:
+        recording(Path(folder))
+        replay_memory(Path(folder))
+    tracemalloc.start()
+    trio.run(memory)
+
+
+if __name__ == "__main__":
+    main()
