@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
 from dataflow.actors.actor import MOST_PER_CLAIM, Actor
-from dataflow.actors.channel import Supply
+from dataflow.actors.behavior import Expanding, Filtering
+from dataflow.actors.channel import Channel, Supply
 from dataflow.actors.network import Network
 
 
@@ -58,10 +59,29 @@ def reset(actors: Sequence[Actor], paths: Collection[str], *, unpaired: bool) ->
         if channel.spec.counted and (channel.spec.from_input or channel.producer in renewed):
             channel.drop(len(channel.tokens))
     for actor in live:
-        actor.behavior.reset(paths, actor.fresh_behavior)
+        if actor in renewed or not _holds_a_loops_tokens(actor):
+            actor.behavior.reset(paths, actor.fresh_behavior)
         if actor in renewed:
             actor.behavior.refill()
         actor.wake()
+
+
+def _holds_a_loops_tokens(actor: Actor) -> bool:
+    """A Stack or a Frame on a cycle holds tokens that the cycle needs back, or it would run dry."""
+    behavior = actor.behavior
+    regroups = isinstance(behavior, Expanding | Filtering) or max(behavior.needs, default=0) > 1
+    return regroups and actor in downstream(actor.outgoing)
+
+
+def downstream(channels: Iterable[Channel]) -> set[Actor]:
+    """The unfinished actors that these channels lead to."""
+    reached, frontier = set(), list(channels)
+    while frontier:
+        consumer = frontier.pop().consumer
+        if isinstance(consumer, Actor) and not (consumer.finished or consumer in reached):
+            reached.add(consumer)
+            frontier += consumer.outgoing
+    return reached
 
 
 def _fed_by_sources_alone(actors: Sequence[Actor]) -> set[Actor]:

@@ -77,4 +77,10 @@ class StaticScheduler:
 
 
 def _is_ending(network: Network) -> bool:
-    return not (network.unfinished and network.open_inlets)
+    """Whether only tasks are left: those that close nodes, or that read and yield at will."""
+    if not network.unfinished:
+        return True
+    streaming = (a for a in network.actors if a.behavior.asynchronous and a.behavior.merging)
+    return not network.open_inlets and any(
+        a.behavior.in_flight and not a.allowance for a in streaming
+    )

@@ -1,5 +1,7 @@
+import contextlib
 import itertools
 import os
+import random
 import subprocess
 import sys
 
@@ -12,10 +14,11 @@ import dataflow as df
 from dataflow import flow, ops
 from tests.random_graphs import random_recipe
 from tests.recording.graphs import Note, converse, timing_graph
-from tests.running import bits, floats, graph_of, in_trio, objects
+from tests.running import bits, floats, graph_of, in_trio, objects, open_stream, rounds
 from tests.services.test_isolation import chunks, vad  # noqa: F401
 from tests.shared import ROOT
 from tests.test_memorize_in_meta_operator import accumulate
+from tests.test_random_graphs import SEEDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::dataflow.LeftoverWarning")
 
@@ -68,6 +71,75 @@ def test_random_graphs_replay_on_either_back_end(seed, backend, file):
     assert bits(report.outputs) == bits(outputs)
     other = df.compile(recipe.graph(), "numpy" if backend == "native" else "native")
     assert (report := df.replay(file, other, rtol=1e-4, atol=1e-5)).matches, str(report)
+
+
+def meddled_run(program, recipe, record):
+    """A duplex run with a slow reader, and control events at random moments."""
+    rng, read = random.Random(recipe.seed), {name: [] for name in program.outputs}
+    paths = [node.path for node in recipe.graph().nodes]
+
+    def meddle(stream):
+        with contextlib.suppress(df.GraphError):  # many nodes cannot be interrupted alone
+            match rng.randrange(8):
+                case 0:
+                    stream.set(**{n: v * rng.random() for n, v in recipe.parameters().items()})
+                case 1:
+                    stream.reset(rng.choice([None, rng.choice(paths)]))
+                case 2:
+                    stream.interrupt(rng.choice(paths))
+
+    async def send(stream):
+        for tokens in rounds(recipe.feeds()):
+            await stream.send(tokens)
+            meddle(stream)
+        await stream.end()
+
+    async def main():
+        async with open_stream(program, record=record) as stream, trio.open_nursery() as nursery:
+            nursery.start_soon(send, stream)
+            async for name, token in stream:
+                read[name].append(token)
+                await trio.sleep(rng.choice([0, 1]))
+                meddle(stream)
+
+    in_trio(main)
+    return read
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_control_events_replay_where_they_fell(seed, backend, file):
+    recipe = random_recipe(seed)
+    program = df.compile(recipe.graph(), backend, capacity=2)
+    read = meddled_run(program, recipe, file)
+    report = df.replay(file, program)
+    assert report.matches, str(report)
+    assert bits(report.outputs) == bits(read)
+    meddled_run(program, recipe, flight := df.FlightRecorder(file, seconds=3))
+    assert (report := df.replay(flight.save(), program)).matches, str(report)
+
+
+@pytest.mark.parametrize("options", [{}, {"live": ["slow"]}], ids=["pure", "live"])
+def test_an_async_class_can_be_called_in_replay(options, file, on):
+    @df.operator(pure=not options)
+    class Sum:
+        total = 0
+
+        async def __call__(self, x):
+            self.total += x
+            yield self.total
+
+    program = objects(lambda x: Sum()(x, name="slow"), capacity=1)
+
+    async def main():
+        async with on.stream(program, record=file) as stream:
+            for number in (1, 2):
+                await stream.send({"x": number})
+            await stream.end()
+            await anext(stream)
+
+    on(main)
+    report = df.replay(file, program, **options)
+    assert (report.matches, report.outputs["y"][0]) == (True, 1)
 
 
 async def test_a_stream_recorded_among_batch_mates_replays_alone(vad, file):  # noqa: F811
@@ -272,8 +344,7 @@ def test_a_flight_recording_replays_its_last_seconds(seed, backend, file):
     assert not file.exists()
     report = df.replay(flight.save(), program)
     assert report.matches, str(report)
-    replayed = report.outputs["total"]
-    assert report.compared == 0 or len(replayed) < len(read) + 4
+    assert len(report.outputs["total"]) <= len(read) + 4  # the unread ones too
 
 
 def test_a_flight_recorder_is_bounded_and_writes_when_its_stream_fails(file):
