@@ -1,14 +1,14 @@
 """Turn what a stream does into batches of events. docs/formats.md lists the events.
 
-Arrays are immutable, so they are turned into bytes only when their batch is sealed, many at a time.
-Any other token is encoded at once.
+Arrays are immutable, so the observer's calls only note them. They become bytes and digests when
+their batch is sealed, many at a time. Any other token is encoded at once.
 """
 
 from __future__ import annotations
 
-import threading
+from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,7 +20,11 @@ from dataflow.recording.header import header_of, recorded_actors
 from dataflow.streams import codec
 from dataflow.streams.core import StreamCore
 
+RESULTS = "results"
 _EVENT_BYTES = 32
+
+_Entry: TypeAlias = tuple[list[Any], str, Sequence[Any], Sequence[Any]]
+"""An event, the list that its tokens go to, those tokens, and its marks."""
 
 
 def input_key(name: str) -> str:
@@ -31,19 +35,14 @@ def output_key(name: str) -> str:
     return f"output:{name}"
 
 
-RESULTS = "results"
-
-
 class Journal(Observer):
     batch_bytes: float = 256 << 10
 
     def __init__(self, core: StreamCore) -> None:
         self.core = core
         self.recorded = recorded_actors(core)
-        self._lock = threading.RLock()
-        self._events: list[list[Any]] = []
-        self._tokens: dict[str, list[Any]] = {}
-        self._digested: list[Any] = []
+        self._entries: deque[Sequence[_Entry]] = deque()
+        """In groups that no batch may part. A deque needs no lock between its two ends."""
         self._bytes = 0
         self._opaque: set[str] = set()
 
@@ -55,11 +54,10 @@ class Journal(Observer):
         return header_of(self.core, snapshot).encode(self.note_opaque)
 
     def seal(self) -> bytes | None:
-        """The events since the last batch. Any thread may call this."""
-        with self._lock:
-            events, tokens, digested = self._events, self._tokens, self._digested
-            self._events, self._tokens, self._digested, self._bytes = [], {}, [], 0
-        return self._encode(events, tokens, digested) if events else None
+        """The events since the last batch. Any thread may call this, but only one at a time."""
+        self._bytes = 0
+        groups = [self._entries.popleft() for _ in range(len(self._entries))]
+        return self._encode([entry for group in groups for entry in group]) if groups else None
 
     def closing_batch(self) -> bytes:
         """How the stream stands, for the end of a recording."""
@@ -67,7 +65,7 @@ class Journal(Observer):
         error = None if failure is None else [type(failure).__name__, str(failure)]
         unread = {name: len(outlet.channel.tokens) for name, outlet in network.outlets.items()}
         ended = not (network.unfinished or network.open_inlets)
-        return self._encode([["close", ended, error, unread]], {}, [])
+        return self._encode([(["close", ended, error, unread], "", (), ())])
 
     def note_opaque(self, error: codec.Unstorable) -> None:
         if str(error) not in self._opaque:
@@ -76,97 +74,101 @@ class Journal(Observer):
 
     def on_input(self, name: str, tokens: Sequence[Any]) -> None:
         self.on_settled()
-        self._add(["input", name, len(tokens)], input_key(name), tokens)
+        self._entries.append(
+            [(["input", name, len(tokens)], input_key(name), self._keep(tokens), ())]
+        )
 
     def on_input_end(self, name: str) -> None:
-        self._add(["end", name])
+        self._note(["end", name])
 
     def on_output(self, name: str, tokens: Sequence[Any]) -> None:
-        self._add(["output", name, len(tokens)], output_key(name), tokens)
+        self._entries.append(
+            [(["output", name, len(tokens)], output_key(name), self._keep(tokens), ())]
+        )
 
     def on_commit(self, actor: Actor, claim: Claim) -> None:
         outputs, moves = claim.outputs, claim.moves
         if claim.released or not (moves or claim.fired or any(outputs)):
             return
-        with self._lock:  # so that no batch ends between the events of one commit
-            self._add_commit(actor, claim, moves)
+        event = ["fire", actor.rank, actor.firings, claim.fired, moves, list(map(len, outputs))]
+        group: list[_Entry] = [(event, "", (), self._mark(outputs))]
+        if isinstance(claim.behavior, Choosing):
+            group.insert(0, (["choice", actor.rank, claim.behavior.choice], "", (), ()))
+        elif actor in self.recorded:
+            group.insert(0, self._result(actor, claim))
+        if claim.error is not None:
+            where = claim.culprit or actor.name, actor.firings + claim.fired
+            group.append((["fail", *where], "", (), ()))
+        self._entries.append(group)
 
     def on_settled(self) -> None:
         if self._bytes > self.batch_bytes:
             self.on_full()
 
-    def _add_commit(self, actor: Actor, claim: Claim, moves: int) -> None:
-        outputs = claim.outputs
-        if isinstance(claim.behavior, Choosing):
-            self._add(["choice", actor.rank, claim.behavior.choice])
-        elif actor in self.recorded:
-            self._add_result(actor, claim)
-        event = ["fire", actor.rank, actor.firings, claim.fired, moves, list(map(len, outputs))]
-        self._add(event, digested=outputs)
-        if claim.error is not None:
-            self._add(["fail", claim.culprit or actor.name, actor.firings + claim.fired])
-
     def on_flush(self, actor: Actor) -> None:
-        self._add(["flush", actor.rank])
+        self._note(["flush", actor.rank])
 
     def on_finish(self, actor: Actor, broken: bool) -> None:
         if actor in self.recorded:
-            self._add(["finish", actor.rank, broken])
+            self._note(["finish", actor.rank, broken])
 
     def on_fault(self, actor: Actor, cause: Exception, when: str) -> None:
-        with self._lock:
-            self._add(["fail", actor.name, actor.firings])
-            if actor in self.recorded:
-                self._add(["fault", actor.rank, when, _describe(cause)])
+        told = [["fault", actor.rank, when, _describe(cause)]] if actor in self.recorded else []
+        self._note(["fail", actor.name, actor.firings], *told)
 
     def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
         if kind == "set":
-            self._add(["set", list(argument)], RESULTS, list(argument.values()))
+            values = self._keep(list(argument.values()))
+            self._entries.append([(["set", list(argument)], RESULTS, values, ())])
         else:
-            self._add([kind, argument, {actor.name: actor.firings for actor in actors}])
+            self._note([kind, argument, {actor.name: actor.firings for actor in actors}])
 
-    def _add_result(self, actor: Actor, claim: Claim) -> None:
+    def _note(self, *events: list[Any]) -> None:
+        self._bytes += _EVENT_BYTES
+        self._entries.append([(event, "", (), ()) for event in events])
+
+    def _result(self, actor: Actor, claim: Claim) -> _Entry:
         error = None if claim.error is None else _describe(claim.error)
         read = zip(claim.tokens, claim.needs, strict=True)
         counts = [claim.taken, claim.fired, claim.advances]
-        self._add(
+        return (
             ["result", actor.rank, list(claim.needs), counts, list(map(len, claim.outputs)), error],
             RESULTS,
-            [token for tokens in claim.outputs for token in tokens],
-            [tokens[: claim.taken * need] for tokens, need in read],
+            self._keep([token for tokens in claim.outputs for token in tokens]),
+            self._mark([tokens[: claim.taken * need] for tokens, need in read]),
         )
 
-    def _add(
-        self,
-        event: list[Any],
-        key: str = "",
-        stored: Sequence[Any] = (),
-        digested: Sequence[Sequence[Any]] = (),
-    ) -> None:
-        size, kept, marks = _EVENT_BYTES, [], []
-        for token in stored:
+    def _keep(self, tokens: Sequence[Any]) -> list[Any]:
+        size, kept = _EVENT_BYTES, []
+        for token in tokens:
             if type(token) is np.ndarray and not token.dtype.hasobject:
                 size += token.nbytes
             else:
                 token = codec.Packed(codec.encode(token, on_opaque=self.note_opaque))
                 size += len(token.data)
             kept.append(token)
-        for tokens in digested:
-            for token in tokens:
-                marks.append(codec.digest(token))
-        with self._lock:
-            self._events.append(event)
-            if kept:
-                self._tokens.setdefault(key, []).extend(kept)
-            self._digested += marks
-            self._bytes += size
+        self._bytes += size
+        return kept
 
-    def _encode(self, events: list[Any], tokens: dict[str, Any], digests: list[int]) -> bytes:
-        batch = {
-            "events": codec.Plain(events),
-            "tokens": tokens,
-            "digests": np.array(digests, "<u4"),
-        }
+    def _mark(self, ports: Sequence[Sequence[Any]]) -> list[Any]:
+        """Each token's digest, or a small array itself, whose digest can wait."""
+        marks = []
+        for tokens in ports:
+            for token in tokens:
+                waits = type(token) is np.ndarray and token.nbytes <= _EVENT_BYTES * 8
+                marks.append(token if waits and not token.dtype.hasobject else codec.digest(token))
+        self._bytes += _EVENT_BYTES * (1 + len(marks))
+        return marks
+
+    def _encode(self, entries: Sequence[_Entry]) -> bytes:
+        tokens: dict[str, list[Any]] = {}
+        for _, key, kept, _ in entries:
+            if kept:
+                tokens.setdefault(key, []).extend(kept)
+        marks = (mark for entry in entries for mark in entry[3])
+        digests = [mark if type(mark) is int else codec.digest(mark) for mark in marks]
+        events = codec.Plain([entry[0] for entry in entries])
+        batch = {"events": events, "tokens": tokens, "digests": np.array(digests, "<u4")}
         return codec.encode(batch, on_opaque=self.note_opaque)
 
 

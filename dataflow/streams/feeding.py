@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dataflow.actors.ports import Inlet
-from dataflow.errors import InputError
+from dataflow.errors import InputError, StreamFailure
 from dataflow.graph.tokens import conform
 from dataflow.streams.core import Outputs, StreamCore
 
@@ -23,7 +23,8 @@ class Feeder:
         self, core: StreamCore, feeds: Mapping[str, Any] | None, deliver: Deliver | None
     ) -> None:
         """`deliver` takes the output as it comes, so that a long run needs bounded memory."""
-        self._deliver = deliver
+        self._kept: Outputs = {name: [] for name in core.network.outlets}
+        self._deliver = deliver or self._keep
         feeds = {} if feeds is None else feeds
         _check_feeds(core, feeds)
         self._core = core
@@ -42,7 +43,7 @@ class Feeder:
 
     def feed(self) -> None:
         network = self._core.network
-        if self._deliver is not None:
+        if network.failure is None:
             self._deliver({name: network.deliver(o) for name, o in network.outlets.items()})
         for inlet, tokens in self._open.items():
             if not inlet.closed:
@@ -50,6 +51,20 @@ class Feeder:
         for inlet in self._open:
             network.set_waiting(inlet, not inlet.closed and inlet.room <= 0)
         network.review()
+
+    def conclude(self, finish: Callable[[], Outputs]) -> Outputs:
+        """What `finish` gives, or its failure holds, after the output that was kept so far."""
+        try:
+            self._keep(finish())
+        except StreamFailure as failure:
+            self._keep(failure.outputs)
+            failure.outputs = self._kept
+            raise
+        return self._kept
+
+    def _keep(self, outputs: Outputs) -> None:
+        for name, tokens in outputs.items():
+            self._kept[name] += tokens
 
     def _fill(self, inlet: Inlet, tokens: Iterator[Any]) -> None:
         network, expected = self._core.network, self._core.plan.inputs[inlet.name]

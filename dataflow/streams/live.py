@@ -223,7 +223,7 @@ class Stream(BaseStream):
                 self._dispatcher.work()
                 await self._loop.checkpoint()
                 await self._until(lambda: feeder.can_feed or self._is_over())
-        return self._core.collect()
+        return feeder.conclude(self._core.collect)
 
     async def _send_all(self, name: str, tokens: AsyncIterable[Any]) -> None:
         with contextlib.suppress(StreamFailure):  # `_run` raises it

@@ -66,7 +66,7 @@ class StaticStream(BaseStream):
         while self._core.network.open_inlets:
             feeder.feed()
             self._work()
-        return self.finish()
+        return feeder.conclude(self.finish)
 
     def _close(self, *, cleanly: bool) -> None:
         try:
