@@ -10,8 +10,10 @@ its own stream may work a slice itself, which saves the two task switches of a h
 from __future__ import annotations
 
 import functools
+import math
 from collections import deque
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
 
@@ -24,6 +26,8 @@ from dataflow.actors.network import Network
 SLICE_SECONDS = 0.001
 _THREADED_SLICES = 2
 """Batches are this much longer when they are shared out, as a hand-off costs about 100 us."""
+_LEAST_SHARED_SLICES = 0.5
+_PARTS_FOR_A_THREAD = 2
 
 
 class Dispatcher:
@@ -121,7 +125,7 @@ class Dispatcher:
         actors: list[Actor] = []
         claims: list[Claim] = []
         firings, start = 0, perf_counter()
-        limit = batcher.limit * (1 if self._helpers is None else _THREADED_SLICES * self._threads)
+        limit = self.most_firings(batcher)
         while waiting and firings < limit:
             actor = waiting.popleft()
             claim = actor.claim()
@@ -135,21 +139,42 @@ class Dispatcher:
             self._ready.append(batcher)
         else:
             del self._groups[batcher]
-        if self._helpers is not None and firings > batcher.limit:
-            self._execute_in_threads(self._helpers, batcher, claims)
-        elif claims:
-            batcher.execute(claims)
+        if claims:
+            slices = firings / batcher.limit
+            self.share_out(lambda part: batcher.execute(claims[part]), len(claims), slices)
         each = (perf_counter() - start) / (firings or 1)
         for actor, claim in zip(actors, claims, strict=True):
             actor.seconds += each * claim.count
             actor.commit(claim)
             actor.network.turn_taken()
 
-    def _execute_in_threads(self, pool: Executor, batcher: Batcher, claims: list[Claim]) -> None:
-        mine, *others = (claims[n :: self._threads] for n in range(self._threads))
-        futures = [pool.submit(batcher.execute, share) for share in others if share]
+    def most_firings(self, batcher: Batcher) -> int:
+        """In one turn."""
+        return batcher.limit * (1 if self._helpers is None else _THREADED_SLICES * self._threads)
+
+    def share_out(self, work: Callable[[slice], None], lanes: int, slices: float) -> None:
+        """Do `work` on all the lanes, in parts on several threads if it is so many `slices` long.
+
+        Threads take parts as they come free, so a helper that has no core holds nothing up.
+        """
+        if self._helpers is None or slices < _LEAST_SHARED_SLICES:
+            work(slice(lanes))
+            return
+        size = math.ceil(lanes / (self._threads * _PARTS_FOR_A_THREAD))
+        parts = deque(slice(start, start + size) for start in range(0, lanes, size))
+
+        def take_parts() -> None:
+            while True:
+                try:
+                    part = parts.popleft()
+                except IndexError:
+                    return
+                work(part)
+
+        futures = [self._helpers.submit(take_parts) for _ in range(self._threads - 1)]
         try:
-            batcher.execute(mine)
+            take_parts()
         finally:
             for future in futures:
-                future.result()
+                if not future.cancel():
+                    future.result()

@@ -46,7 +46,7 @@ class Shortcut:
     @classmethod
     def find(cls, core: StreamCore, dispatcher: Dispatcher) -> Shortcut | None:
         network = core.network
-        if len(network.actors) != 1 or network.observers or dispatcher.has_threads:
+        if len(network.actors) != 1 or network.observers:
             return None
         (actor,) = network.actors
         behavior = actor.behavior
@@ -96,7 +96,8 @@ class Shortcut:
             await self._dispatcher.loop.checkpoint()
             if self in waiting:
                 given = {self: waiting.pop(self)}
-                for other in list(itertools.islice(waiting, self._behavior.region.limit - 1)):
+                most = self._dispatcher.most_firings(self._behavior.region)
+                for other in list(itertools.islice(waiting, most - 1)):
                     given[other] = waiting.pop(other)
                 if lanes := [each for each in given if each._network.is_quiet]:
                     self._run(lanes, [given[each] for each in lanes])
@@ -115,7 +116,14 @@ class Shortcut:
         if len(lanes) == 1:
             results = [kernel.run_one(lanes[0]._behavior.lane, tokens[0])]
         else:
-            results = kernel.run([each._behavior.lane for each in lanes], tokens)
+            results = [[]] * len(lanes)
+
+            def run(part: slice) -> None:
+                results[part] = kernel.run(
+                    [each._behavior.lane for each in lanes[part]], tokens[part]
+                )
+
+            self._dispatcher.share_out(run, len(lanes), len(lanes) / self._behavior.region.limit)
         seconds = (perf_counter() - start) / len(lanes)
         for each, outputs in zip(lanes, results, strict=True):
             each._results = outputs
