@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 class Observer:
     """Each method is called on the scheduler's thread, just before the event takes effect."""
 
+    watches_channels = True
+    """If not, a step may go round the channels, and give it only inputs, commits and outputs."""
+
     def on_input(self, name: str, tokens: Sequence[Any]) -> None:
         """The stream accepts tokens."""
 

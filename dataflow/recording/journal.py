@@ -1,6 +1,6 @@
 """Turn what a stream does into batches of events. docs/formats.md lists the events.
 
-Arrays are immutable, so the observer's calls only note them. They become bytes and digests when
+Arrays are immutable, so the observer's calls only note those of fixed size. They become bytes and digests when
 their batch is sealed, many at a time. Any other token is encoded at once.
 """
 
@@ -16,6 +16,7 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Choosing, Claim
 from dataflow.actors.observer import Observer
 from dataflow.errors import RecordingWarning
+from dataflow.graph.types import TokenType
 from dataflow.recording.header import header_of, recorded_actors
 from dataflow.streams import codec
 from dataflow.streams.core import StreamCore
@@ -24,7 +25,7 @@ RESULTS = "results"
 _EVENT_BYTES = 32
 
 _Entry: TypeAlias = tuple[list[Any], str, Sequence[Any], Sequence[Any]]
-"""An event, the list that its tokens go to, those tokens, and its marks."""
+"""An event, the list that its tokens go to, those tokens, and its digests."""
 
 
 def input_key(name: str) -> str:
@@ -36,13 +37,19 @@ def output_key(name: str) -> str:
 
 
 class Journal(Observer):
-    batch_bytes: float = 256 << 10
+    batch_bytes: float = 512 << 10
 
     def __init__(self, core: StreamCore) -> None:
         self.core = core
         self.recorded = recorded_actors(core)
-        self._entries: deque[Sequence[_Entry]] = deque()
-        """In groups that no batch may part. A deque needs no lock between its two ends."""
+        self._entries: deque[Any] = deque()
+        """Lists of entries that no batch may part, or tuples of a function that makes one and its
+        arguments. A deque needs no lock between its two ends."""
+        self._claim_bytes = {
+            a: _claim_bytes(a) for a in core.network.actors if a not in self.recorded
+        }
+        self._input_bytes = {name: _size(type_) for name, type_ in core.plan.inputs.items()}
+        self._output_bytes = {name: _size(v.type) for name, v in core.plan.graph.outputs.items()}
         self._bytes = 0
         self._opaque: set[str] = set()
 
@@ -57,7 +64,8 @@ class Journal(Observer):
         """The events since the last batch. Any thread may call this, but only one at a time."""
         self._bytes = 0
         groups = [self._entries.popleft() for _ in range(len(self._entries))]
-        return self._encode([entry for group in groups for entry in group]) if groups else None
+        made = (group[0](*group[1:]) if type(group) is tuple else group for group in groups)
+        return self._encode([entry for group in made for entry in group]) if groups else None
 
     def closing_batch(self) -> bytes:
         """How the stream stands, for the end of a recording."""
@@ -74,32 +82,39 @@ class Journal(Observer):
 
     def on_input(self, name: str, tokens: Sequence[Any]) -> None:
         self.on_settled()
-        self._entries.append(
-            [(["input", name, len(tokens)], input_key(name), self._keep(tokens), ())]
-        )
+        if size := self._input_bytes[name]:
+            self._bytes += size * len(tokens)
+        self._entries.append((_input, name, tokens if size else self._keep(tokens)))
 
     def on_input_end(self, name: str) -> None:
         self._note(["end", name])
 
     def on_output(self, name: str, tokens: Sequence[Any]) -> None:
-        self._entries.append(
-            [(["output", name, len(tokens)], output_key(name), self._keep(tokens), ())]
-        )
+        if size := self._output_bytes[name]:
+            self._bytes += size * len(tokens)
+        self._entries.append((_output, name, tuple(tokens) if size else self._keep(tokens)))
 
     def on_commit(self, actor: Actor, claim: Claim) -> None:
+        if size := self._claim_bytes.get(actor):
+            self._bytes += size * (claim.count + claim.advances or 1)
+            self._entries.append((self._commit, actor, actor.firings, claim))
+        else:
+            self._bytes += _EVENT_BYTES * (1 + sum(map(len, claim.outputs)))
+            self._entries.append(self._commit(actor, actor.firings, claim))
+
+    def _commit(self, actor: Actor, firing: int, claim: Claim) -> list[_Entry]:
         outputs, moves = claim.outputs, claim.moves
         if claim.released or not (moves or claim.fired or any(outputs)):
-            return
-        event = ["fire", actor.rank, actor.firings, claim.fired, moves, list(map(len, outputs))]
-        group: list[_Entry] = [(event, "", (), self._mark(outputs))]
+            return []
+        event = ["fire", actor.rank, firing, claim.fired, moves, list(map(len, outputs))]
+        group: list[_Entry] = [(event, "", (), _digests(outputs))]
         if isinstance(claim.behavior, Choosing):
             group.insert(0, (["choice", actor.rank, claim.behavior.choice], "", (), ()))
         elif actor in self.recorded:
             group.insert(0, self._result(actor, claim))
         if claim.error is not None:
-            where = claim.culprit or actor.name, actor.firings + claim.fired
-            group.append((["fail", *where], "", (), ()))
-        self._entries.append(group)
+            group.append((["fail", claim.culprit or actor.name, firing + claim.fired], "", (), ()))
+        return group
 
     def on_settled(self) -> None:
         if self._bytes > self.batch_bytes:
@@ -135,7 +150,7 @@ class Journal(Observer):
             ["result", actor.rank, list(claim.needs), counts, list(map(len, claim.outputs)), error],
             RESULTS,
             self._keep([token for tokens in claim.outputs for token in tokens]),
-            self._mark([tokens[: claim.taken * need] for tokens, need in read]),
+            _digests([tokens[: claim.taken * need] for tokens, need in read]),
         )
 
     def _keep(self, tokens: Sequence[Any]) -> list[Any]:
@@ -150,26 +165,39 @@ class Journal(Observer):
         self._bytes += size
         return kept
 
-    def _mark(self, ports: Sequence[Sequence[Any]]) -> list[Any]:
-        """Each token's digest, or a small array itself, whose digest can wait."""
-        marks = []
-        for tokens in ports:
-            for token in tokens:
-                waits = type(token) is np.ndarray and token.nbytes <= _EVENT_BYTES * 8
-                marks.append(token if waits and not token.dtype.hasobject else codec.digest(token))
-        self._bytes += _EVENT_BYTES * (1 + len(marks))
-        return marks
-
     def _encode(self, entries: Sequence[_Entry]) -> bytes:
         tokens: dict[str, list[Any]] = {}
         for _, key, kept, _ in entries:
             if kept:
                 tokens.setdefault(key, []).extend(kept)
-        marks = (mark for entry in entries for mark in entry[3])
-        digests = [mark if type(mark) is int else codec.digest(mark) for mark in marks]
+        digests = [digest for entry in entries for digest in entry[3]]
         events = codec.Plain([entry[0] for entry in entries])
         batch = {"events": events, "tokens": tokens, "digests": np.array(digests, "<u4")}
         return codec.encode(batch, on_opaque=self.note_opaque)
+
+
+def _input(name: str, tokens: Sequence[Any]) -> list[_Entry]:
+    return [(["input", name, len(tokens)], input_key(name), tokens, ())]
+
+
+def _output(name: str, tokens: Sequence[Any]) -> list[_Entry]:
+    return [(["output", name, len(tokens)], output_key(name), tokens, ())]
+
+
+def _digests(ports: Sequence[Sequence[Any]]) -> list[int]:
+    return [codec.digest(token) for tokens in ports for token in tokens]
+
+
+def _size(type_: TokenType) -> int:
+    """The memory that one token holds, or 0 if its type does not tell."""
+    return _EVENT_BYTES + (type_.size or 0) * type_.dtype.itemsize if type_.is_fixed else 0
+
+
+def _claim_bytes(actor: Actor) -> int:
+    """The size of a firing's tokens, or 0 if its commits must be written up at once."""
+    read = (channel.spec.value for channel in actor.inputs if channel.spec.producer is None)
+    sizes = [_size(value.type) for value in (*read, *actor.spec.values)]
+    return sum(sizes) if all(sizes) and not isinstance(actor.behavior, Choosing) else 0
 
 
 def _describe(error: Exception) -> list[Any]:

@@ -16,6 +16,8 @@ FLUSH_SECONDS = 0.4
 
 
 class Recorder(Journal):
+    watches_channels = False
+
     def __init__(self, path: str | os.PathLike[str], core: StreamCore) -> None:
         super().__init__(core)
         self._path = path

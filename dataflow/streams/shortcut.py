@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.actors.behavior import Claim
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.compiler.fusion import RegionBehavior
 from dataflow.streams.core import Outputs, StreamCore
@@ -46,7 +47,7 @@ class Shortcut:
     @classmethod
     def find(cls, core: StreamCore, dispatcher: Dispatcher) -> Shortcut | None:
         network = core.network
-        if len(network.actors) != 1 or network.observers:
+        if len(network.actors) != 1 or any(each.watches_channels for each in network.observers):
             return None
         (actor,) = network.actors
         behavior = actor.behavior
@@ -75,8 +76,11 @@ class Shortcut:
             if type(token) is not np.ndarray or token.dtype is not dtype or token.shape != shape:
                 return None
             tokens.append((token,))
-        if self._dispatcher.should_yield(self._core):
-            await self._run_in_company([(token.copy(),) for (token,) in tokens])
+        in_company = self._dispatcher.should_yield(self._core)
+        if in_company or self._network.observers:
+            tokens = [(token.copy(),) for (token,) in tokens]
+        if in_company:
+            await self._run_in_company(tokens)
         else:
             await self._dispatcher.loop.check_cancelled()
             self._run([self], [tokens])
@@ -86,6 +90,9 @@ class Shortcut:
         if self._core.warnings:
             self._keep(results)
             return self._core.collect()
+        for observer in self._network.observers:
+            for name, port in self._outputs:
+                observer.on_output(name, results[port])
         return {name: results[port][:] for name, port in self._outputs}
 
     async def _run_in_company(self, tokens: list[Any]) -> None:
@@ -125,7 +132,9 @@ class Shortcut:
 
             self._dispatcher.share_out(run, len(lanes), len(lanes) / self._behavior.region.limit)
         seconds = (perf_counter() - start) / len(lanes)
-        for each, outputs in zip(lanes, results, strict=True):
+        for each, given, outputs in zip(lanes, tokens, results, strict=True):
+            if each._network.observers:
+                each._announce(given, outputs)
             each._results = outputs
             each._actor.firings += 1
             each._actor.seconds += seconds
@@ -134,6 +143,15 @@ class Shortcut:
                 channel.produced += 1
             if kernel.alarms != alarms:
                 each._behavior.look_for_nan()
+
+    def _announce(self, given: Any, outputs: Any) -> None:
+        claim = Claim(
+            self._behavior, 1, self._behavior.needs, [], 1, taken=1, fired=1, outputs=outputs
+        )
+        for observer in self._network.observers:
+            for (name, *_), tokens in zip(self._inputs, given, strict=True):
+                observer.on_input(name, tokens)
+            observer.on_commit(self._actor, claim)
 
     def _keep(self, results: Any) -> None:
         """Leave the output for the next call."""

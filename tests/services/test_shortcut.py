@@ -23,10 +23,10 @@ def program(backend):
     return df.compile(graph, backend)
 
 
-async def random_calls(on, supervisor, seed):
+async def random_calls(on, supervisor, seed, record=None):
     rng, got = random.Random(seed), {"total": [], "again": []}
     cancels = random.Random(seed)
-    async with supervisor.open_stream() as stream:
+    async with supervisor.open_stream(record=record) as stream:
         for number in range(60):
             token, dice = np.full(2, number, rng.choice(["f4"] * 9 + ["f8"])), rng.random()
             if dice < 0.05:
@@ -65,6 +65,21 @@ def test_it_gives_what_the_channels_give(streams, on, monkeypatch):
     assert (max(lanes) > 1) == (streams > 1)
     for seed in range(streams):
         assert results["native", seed] == results["numpy", seed]
+
+
+def test_its_steps_are_recorded(on, tmp_path):
+    async def main():
+        async with on.open_supervisor(program("native")) as supervisor:
+            calls = (
+                functools.partial(random_calls, on, supervisor, n, tmp_path / str(n))
+                for n in range(3)
+            )
+            await on.gather(*calls)
+
+    on(main)
+    for file in tmp_path.iterdir():
+        report = df.replay(file, program("native"))
+        assert (report.matches, report.compared >= 120) == (True, True)
 
 
 async def test_it_warns_of_nan_counts_firings_and_refuses_bad_tokens():
