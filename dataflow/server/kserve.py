@@ -1,0 +1,91 @@
+"""The routes of the KServe v2 HTTP protocol."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import time
+
+from prometheus_client import Histogram
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from dataflow.server.bodies import json_response, length_header, read_body
+from dataflow.server.inference import VERSION, Signature
+from dataflow.server.refusal import known
+from dataflow.server.sequences import Sequences
+from dataflow.server.service import Service
+
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_EXTENSIONS = ["binary_tensor_data", "model_configuration", "sequence", "sequence(string_id)"]
+
+
+class KServe:
+    def __init__(self, service: Service, durations: Histogram) -> None:
+        self._service, self._sequences = service, Sequences(service)
+        self._signatures = {name: Signature(name, model) for name, model in service.models.items()}
+        self._durations = {name: durations.labels(name) for name in service.models}
+
+    def routes(self) -> list[Route]:
+        routes = []
+        for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+            routes += [
+                Route(f"{model}/infer", self._infer, methods=["POST"]),
+                Route(model, self._metadata),
+                Route(f"{model}/config", self._config),
+                Route(f"{model}/ready", self._model_ready),
+            ]
+        return [
+            *routes,
+            Route("/v2", self._server),
+            Route("/v2/health/live", self._live),
+            Route("/v2/health/ready", self._ready),
+            Route("/v2/repository/index", self._index, methods=["POST"]),
+        ]
+
+    def _signature(self, request: Request) -> Signature:
+        name = known(request.path_params["model"], self._signatures, "model", 404)
+        known(request.path_params.get("version", VERSION), [VERSION], "version", 404)
+        return self._signatures[name]
+
+    async def _live(self, request: Request) -> Response:
+        return Response()
+
+    async def _ready(self, request: Request) -> Response:
+        """The protocol says false with a 4xx status."""
+        return Response(status_code=200 if self._service.is_ready else 400)
+
+    async def _model_ready(self, request: Request) -> Response:
+        if request.path_params["model"] not in self._signatures:
+            return Response(status_code=404)  # with no list of models, as this needs no token
+        self._signature(request)
+        return await self._ready(request)
+
+    async def _server(self, request: Request) -> Response:
+        version = importlib.metadata.version("trio-dataflow")
+        return json_response({"name": "dataflow", "version": version, "extensions": _EXTENSIONS})
+
+    async def _index(self, request: Request) -> Response:
+        state = "READY" if self._service.is_ready else "UNAVAILABLE"
+        return json_response(
+            [{"name": name, "version": VERSION, "state": state} for name in self._signatures]
+        )
+
+    async def _metadata(self, request: Request) -> Response:
+        return json_response(self._signature(request).metadata())
+
+    async def _config(self, request: Request) -> Response:
+        return json_response(self._signature(request).config(self._service.limits))
+
+    async def _infer(self, request: Request) -> Response:
+        signature = self._signature(request)
+        body = await read_body(request, self._service.limits)
+        started = time.perf_counter()
+        inference = signature.read(body, length_header(request, _JSON_LENGTH))
+        outputs = await self._sequences.infer(signature.name, inference, request.scope)
+        reply, json_length = signature.reply(inference, outputs)
+        self._durations[signature.name].observe(time.perf_counter() - started)
+        if json_length is None:
+            return Response(reply, media_type="application/json")
+        headers = {_JSON_LENGTH: str(json_length)}
+        return Response(reply, headers=headers, media_type="application/octet-stream")

@@ -1,0 +1,89 @@
+"""What a server's owner decides: the models, and the limits on clients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from dataflow.errors import UsageError
+from dataflow.program import Program
+from dataflow.streams.core import check_parameters
+
+
+def _count(owner: object, field: attrs.Attribute[Any], value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise UsageError(f"{field.name}= must be a whole number from 1 up, got {value!r}")
+
+
+def _seconds(owner: object, field: attrs.Attribute[Any], value: Any) -> None:
+    if not isinstance(value, int | float) or not 0 < value < float("inf"):
+        raise UsageError(f"{field.name}= must be a positive number of seconds, got {value!r}")
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    streams: int = attrs.field(default=1000, validator=_count)
+    """Open streams, over all models and both protocols."""
+    message_bytes: int = attrs.field(default=4 << 20, validator=_count)
+    """A WebSocket message, or a request's body, before and after it is decompressed."""
+    idle_seconds: float = attrs.field(default=60.0, validator=_seconds)
+    """How long a stream may go with no message either way, and a request may take."""
+    drain_seconds: float = attrs.field(default=20.0, validator=_seconds)
+    """How long open streams may go on once the server is stopping."""
+    recording_bytes: int = attrs.field(default=1000 << 20, validator=_count)
+    """All recordings together. The oldest are deleted to make room."""
+
+
+_optional_count = attrs.validators.optional(_count)
+
+
+@attrs.frozen(eq=False)
+class Model:
+    """A program, and how clients' data reaches it."""
+
+    program: Program = attrs.field()
+    frame: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
+    """PCM is cut into frames of this many samples, for an input of fixed shape."""
+    hop: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
+    rate: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
+    """PCM is resampled to this rate, for an input that declares none."""
+    parameters: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
+    """Values in place of the graph's defaults. A client may still set its own."""
+    constants: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
+    """Inputs that were fixed when the model was loaded. A request may repeat them."""
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.program, Program):
+            raise UsageError(
+                f"expected a program to serve, got {type(self.program).__name__}; "
+                "pass df.compile(graph)"
+            )
+        plan = self.program._plan
+        check_parameters(plan, self.parameters)
+        if self.hop is not None and self.hop > (self.frame or 0):
+            raise UsageError(
+                f"a hop of {self.hop} needs a frame at least as long, got {self.frame}"
+            )
+        if self.frame is not None and not any(map(self.takes_frames, plan.inputs)):
+            listed = "; ".join(f"{name!r} takes {type_}" for name, type_ in plan.inputs.items())
+            raise UsageError(
+                f"no input holds a frame of {self.frame} samples: {listed}. Set the frame to an "
+                "input's size, or leave it out"
+            )
+        for name, declared in plan.graph.input_rates.items():
+            if self.rate not in (None, declared):
+                raise UsageError(
+                    f"input {name!r} takes audio at {declared} Hz, but the rate given is "
+                    f"{self.rate}; leave it out, as clients state their own"
+                )
+
+    def takes_frames(self, name: str) -> bool:
+        port = self.program._plan.inputs[name]
+        if self.frame is None or not port.is_array:
+            return False
+        return port.size == self.frame or port.admits_shape((self.frame,))
+
+    def input_rate(self, name: str) -> int | None:
+        return self.program._plan.graph.input_rates.get(name, self.rate)

@@ -1,0 +1,10 @@
+export const byId = (id) => document.getElementById(id);
+
+/** Children that are strings become text, never markup. */
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+export const brief = (number) => String(Number(number.toPrecision(3)));

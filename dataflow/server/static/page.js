@@ -1,0 +1,117 @@
+// The token, the choice of model, and the live view of the server.
+import { brief, byId, element } from "./dom.js";
+import { Trial } from "./trial.js";
+
+const POLL_MS = 500;
+const SVG = "http://www.w3.org/2000/svg";
+
+let token = ""; // in memory alone: never in a URL, and never stored
+let shown = null; // the model on display: its name, and the label of each actor
+let earlier = null;
+const trial = new Trial(() => token);
+
+class NeedsToken extends Error {}
+
+async function get(path) {
+  const headers = token ? { Authorization: `Bearer ${token}` } : {};
+  const response = await fetch(path, { headers, cache: "no-store" });
+  const body = await response.json();
+  if (response.status === 401) throw new NeedsToken(token ? body.error : "");
+  if (!response.ok) throw new Error(body.error);
+  return body;
+}
+
+async function showModel(name) {
+  const model = await get(`status/${encodeURIComponent(name)}`);
+  const drawing = new DOMParser().parseFromString(model.svg, "image/svg+xml").documentElement;
+  const labels = new Map();
+  for (const [actor, [x, y]] of Object.entries(model.places)) {
+    const label = document.createElementNS(SVG, "text");
+    label.setAttribute("x", x);
+    label.setAttribute("y", y);
+    labels.set(actor, drawing.appendChild(label));
+  }
+  byId("graph").replaceChildren(drawing);
+  shown = { name, labels };
+  trial.offer(name, model);
+}
+
+function showCounts(status) {
+  const nodes = status.nodes[shown.name] ?? {};
+  for (const [actor, label] of shown.labels) {
+    const now = nodes[actor];
+    if (!now) continue;
+    const before = earlier?.nodes[shown.name]?.[actor] ?? now;
+    const rate = Math.max(0, (now.firings - before.firings) / (status.time - earlier?.time) || 0);
+    const shortRate = rate < 1000 ? brief(rate) : `${brief(rate / 1000)}k`;
+    label.textContent = `${shortRate}/s, ${now.queued} queued`;
+    const states = [rate > 0 && "busy", now.errors > before.errors && "failing"];
+    label.setAttribute("class", ["counts", ...states.filter(Boolean)].join(" "));
+  }
+}
+
+function showStreams(status) {
+  const rows = status.streams.map((each) => {
+    const words = [each.stream, each.model, each.protocol, each.client ?? "", each.sequence ?? ""];
+    const numbers = [`${each.seconds.toFixed(0)} s`, each.accepted, each.queued];
+    return element(
+      "tr",
+      {},
+      ...words.map((word) => element("td", {}, word)),
+      ...numbers.map((number) => element("td", { className: "number" }, String(number))),
+    );
+  });
+  byId("streams").replaceChildren(...rows);
+  const unlisted = status.open - rows.length;
+  byId("unlisted").textContent = unlisted ? `And ${unlisted} older.` : rows.length ? "" : "None.";
+}
+
+function showHealth(text, isBad) {
+  Object.assign(byId("health"), { textContent: text, className: isBad ? "error" : "" });
+}
+
+async function refresh() {
+  const status = await get("status");
+  const chooser = byId("model");
+  const names = Object.keys(status.nodes);
+  if (names.join() !== [...chooser.options].map((option) => option.value).join()) {
+    chooser.replaceChildren(...names.map((name) => new Option(name, name)));
+  }
+  if (!names.length) return showHealth("The application has not started", true);
+  if (shown?.name !== chooser.value) await showModel(chooser.value);
+  byId("main").hidden = byId("chooser").hidden = false;
+  showCounts(status);
+  showStreams(status);
+  const state = status.ready ? "Ready" : "Shutting down";
+  showHealth(`${state}, with ${status.open} of ${status.limit} streams open`, !status.ready);
+  earlier = status;
+}
+
+function askForToken(problem) {
+  byId("main").hidden = byId("chooser").hidden = true;
+  byId("login").hidden = false;
+  byId("login-error").textContent = problem;
+  byId("token").focus();
+  showHealth("", false);
+}
+
+async function poll() {
+  try {
+    if (!document.hidden || !shown) await refresh();
+  } catch (error) {
+    if (error instanceof NeedsToken) return askForToken(error.message);
+    showHealth(`The server does not answer: ${error.message}`, true);
+  }
+  setTimeout(poll, POLL_MS);
+}
+
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  token = byId("token").value.trim();
+  byId("token").value = "";
+  if (!/^[!-~]+$/.test(token)) return askForToken("a token is ASCII text with no spaces");
+  byId("login").hidden = true;
+  poll();
+});
+
+poll();

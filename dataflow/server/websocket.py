@@ -1,0 +1,317 @@
+"""The WebSocket protocol: one stream for each connection."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
+
+from dataflow.errors import DataflowError
+from dataflow.server import messages
+from dataflow.server.decoding import Decoder, Decoders, Format
+from dataflow.server.duplex import Duplex
+from dataflow.server.guard import Guard
+from dataflow.server.refusal import (
+    LONGEST_NAME,
+    Refusal,
+    expect,
+    known,
+    optional,
+    parse_object,
+    too_large,
+)
+from dataflow.server.service import LAST_WORDS_SECONDS, Service, Session
+
+START_SECONDS = 10.0
+_FORMAT = ("encoding", "rate", "channels", "shape")
+_START = ("type", "token", "input", "parameters", "outputs", *_FORMAT)
+_FIELDS = {
+    "select": ("type", "input", *_FORMAT),
+    "send": ("type", "inputs"),
+    "set": ("type", "parameters"),
+    "reset": ("type", "node"),
+    "interrupt": ("type", "node"),
+    "end": ("type", "input"),
+}
+_SHUTTING_DOWN = 1001
+
+
+class _Gone(Exception):
+    """The client has disconnected."""
+
+
+class Endpoint:
+    """An ASGI application for one route."""
+
+    def __init__(self, service: Service, guard: Guard) -> None:
+        self._service, self._guard, self._decoders = service, guard, Decoders()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        # An ASGI server raises OSError on a send to a client that has gone.
+        with contextlib.suppress(_Gone, OSError):
+            await send({"type": "websocket.accept"})
+            try:
+                await self._serve(scope, receive, send)
+            except (Refusal, DataflowError) as error:
+                self._service.note_refusal(Refusal.of(error), scope)
+                for message in messages.farewell(Refusal.of(error)):
+                    await send(message)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, name = self._service, scope["path_params"]["model"]
+        start = await self._start_message(receive)
+        self._guard.check_token(Headers(scope=scope), optional(start, "token", str))
+        service.find(name)
+        service.check_room()
+        parameters = service.check_parameters(name, optional(start, "parameters", dict) or {})
+        conversation = _Conversation(service, name, self._decoders, start, receive, send)
+        with contextlib.closing(conversation):
+            await conversation.prepare()
+            opening = service.open_session(name, "websocket", scope, parameters, conversation.stop)
+            async with opening as session:
+                await conversation.run(session)
+            await conversation.take_leave()
+
+    async def _start_message(self, receive: Receive) -> dict[str, Any]:
+        limits = self._service.limits
+        seconds = min(START_SECONDS, limits.idle_seconds)
+        example = '{"type": "start", "encoding": "s16le", "rate": 16000}'
+        try:
+            async with asyncio.timeout(seconds):
+                message = await receive()
+        except TimeoutError:
+            raise Refusal(408, f"no message came in {seconds:g} s; begin with {example}") from None
+        start = _parse(message, limits.message_bytes) if message.get("bytes") is None else {}
+        if start.get("type") != "start":
+            raise Refusal(400, f"the first message must be text such as {example}")
+        _check_fields(start, _START)
+        return start
+
+
+class _Conversation:
+    """A reader and a writer. Whichever ends first, or `stop`, ends both."""
+
+    _session: Session
+    _duplex: Duplex
+
+    def __init__(
+        self,
+        service: Service,
+        name: str,
+        decoders: Decoders,
+        start: dict[str, Any],
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        self._service, self._name, self._model = service, name, service.models[name]
+        self._receive, self._send, self._start = receive, send, start
+        self._inputs = self._model.program.inputs
+        chosen = known(start.get("outputs", "json"), messages.OUTPUT_FORMATS, "output format")
+        self._encode = messages.OUTPUT_FORMATS[chosen]
+        self._factory = decoders
+        self._decoders: dict[str, Decoder] = {}
+        self._formats: dict[str, Format] = {}
+        self._selected: str | None = None
+        self._outbox: deque[Message] = deque()
+        self._sending = asyncio.Lock()
+        self._verdict: asyncio.Future[BaseException | None] = asyncio.Future()
+        self._spare: Refusal | None = None
+
+    async def prepare(self) -> None:
+        """Check the start message's format before a stream is spent on it."""
+        self._default = Format().updated(self._start)
+        if self._start.get("input") is not None:
+            await self._select(self._start)
+        elif len(self._inputs) == 1:
+            await self._select({"input": next(iter(self._inputs))})
+
+    async def run(self, session: Session) -> None:
+        self._session = session
+        self._duplex = Duplex(session.stream, self._service.limits.message_bytes)
+        ports = messages.describe_ports(self._model)
+        self._outbox.append(messages.notice("ready", stream=session.client.stream, **ports))
+        reader, writer = (asyncio.create_task(self._guarded(w)) for w in (self._read, self._write))
+        try:
+            verdict = await self._verdict
+            reader.cancel()
+            if isinstance(verdict, Refusal) and verdict.close_code == _SHUTTING_DOWN:
+                await self._flush_tail(writer)
+        finally:
+            reader.cancel()
+            writer.cancel()
+            await asyncio.wait([reader, writer])
+        self._conclude(verdict)
+
+    async def take_leave(self) -> None:
+        """The stream's place is free by now, so a client may reconnect as soon as it hears."""
+        limits, is_whole = self._service.limits, self._session.outcome == "ended"
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limits.idle_seconds if is_whole else LAST_WORDS_SECONDS):
+                await self._flush()
+
+    def stop(self, verdict: BaseException | None) -> None:
+        if not self._verdict.done():
+            self._verdict.set_result(verdict)
+
+    def close(self) -> None:
+        while self._decoders:
+            self._decoders.popitem()[1].close()
+
+    def _conclude(self, verdict: BaseException | None) -> None:
+        session = self._session
+        if isinstance(verdict, _Gone | OSError):
+            self._outbox.clear()
+            return
+        if verdict is not None and not isinstance(verdict, Refusal | DataflowError):
+            raise verdict
+        self._collect()
+        refusal = self._spare if verdict is None else Refusal.of(verdict)
+        if refusal is None:
+            session.outcome = "ended"
+            self._outbox.append(messages.notice("end", leftovers=session.stream.leftovers))
+        else:
+            session.conclude(refusal)
+        self._outbox += messages.farewell(refusal)
+
+    async def _flush_tail(self, writer: asyncio.Task[None]) -> None:
+        with contextlib.suppress(TimeoutError, Refusal, DataflowError):
+            async with asyncio.timeout(LAST_WORDS_SECONDS):
+                await self._end(self._inputs)
+                await asyncio.wait([writer])
+
+    async def _guarded(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await work()
+        except Exception as error:
+            self.stop(error)
+        else:
+            self.stop(None)
+
+    async def _write(self) -> None:
+        await self._flush()
+        while await self._duplex.wait_for_output():
+            self._collect()
+            await self._flush()
+
+    def _collect(self) -> None:
+        for name, token in self._duplex.take():
+            self._outbox.append(self._encode(name, token))
+
+    async def _flush(self) -> None:
+        async with self._sending:
+            outbox = self._outbox
+            while outbox:
+                await self._send(outbox[0])  # if this is cancelled, the message is not lost
+                outbox.popleft()
+                self._session.active = True
+
+    async def _read(self) -> None:
+        session, limit = self._session, self._service.limits.message_bytes
+        try:
+            while True:
+                message = await self._receive()
+                session.active = True
+                if (data := message.get("bytes")) is None:
+                    await self._obey(_parse(message, limit))
+                elif len(data) > limit:
+                    raise too_large("a message", limit)
+                elif (name := self._selected) is None:
+                    raise Refusal(400, f"'select' an input first, from {list(self._inputs)}")
+                else:
+                    await self._feed(name, self._decoders[name].decode(data))
+        except (Refusal, DataflowError):
+            await self._duplex.settle()  # what came before the bad message is still answered
+            raise
+
+    async def _feed(self, name: str, tokens: Iterable[Any]) -> None:
+        for token in tokens:
+            if (waiting := self._duplex.offer(name, token)) is not None:
+                await self._duplex.wait_to_send(waiting)
+                self._session.active = True
+
+    async def _obey(self, order: dict[str, Any]) -> None:
+        kind = known(order.get("type"), _FIELDS, "message type")
+        _check_fields(order, _FIELDS[kind])
+        if kind == "select":
+            await self._select(order)
+        elif kind == "send":
+            for name, token in expect(order.get("inputs"), dict, "'inputs'").items():
+                await self._feed(known(name, self._inputs, "input"), [token])
+        elif kind == "end":
+            name = order.get("input")
+            await self._end(self._inputs if name is None else [known(name, self._inputs, "input")])
+        else:
+            await self._control(kind, order)
+        await asyncio.sleep(0)  # a burst of these must not hold up other clients
+
+    async def _select(self, order: dict[str, Any]) -> None:
+        name = known(order.get("input"), self._inputs, "input")
+        given = self._formats.get(name, self._default).updated(order)
+        if given != self._formats.get(name):
+            await self._flush_decoder(name)
+            await self._open_decoder(name, given)
+        self._selected = name
+
+    async def _open_decoder(self, name: str, given: Format) -> None:
+        decoder = await self._factory.open(self._model, name, given)
+        if name in self._decoders:
+            self._decoders[name].close()
+        self._decoders[name], self._formats[name] = decoder, given
+
+    async def _flush_decoder(self, name: str) -> None:
+        if (decoder := self._decoders.get(name)) is None:
+            return
+        await self._feed(name, decoder.flush())
+        if decoder.spare:
+            self._spare = Refusal(
+                400,
+                f"input {name!r} ended {len(decoder.spare)} byte(s) into a sample or a token; "
+                "check the encoding, the channels and the shape",
+            )
+
+    async def _end(self, names: Iterable[str]) -> None:
+        for name in names:
+            await self._flush_decoder(name)
+            if name in self._decoders:
+                self._decoders[name].close()
+            self._decoders[name] = Decoder()
+            await self._session.stream.end(name)
+
+    async def _control(self, kind: str, order: dict[str, Any]) -> None:
+        """The answer parts the outputs from before the event from those after it."""
+        stream, node = self._session.stream, optional(order, "node", str)
+        node = node and node[:LONGEST_NAME]
+        if kind == "interrupt":
+            stream.interrupt(expect(node, str, "'node'"))
+        elif kind == "set":
+            given = expect(order.get("parameters"), dict, "'parameters'")
+            await self._duplex.settle()
+            stream.set(**self._service.check_parameters(self._name, given))
+        else:
+            await self._duplex.settle()
+            stream.reset(node)
+        self._collect()
+        self._outbox.append(messages.notice(kind))
+        if kind == "reset" and node is None:
+            for name, given_format in self._formats.items():
+                await self._open_decoder(name, given_format)
+        await self._flush()
+
+
+def _parse(message: Message, limit: int) -> dict[str, Any]:
+    if message["type"] == "websocket.disconnect":
+        raise _Gone
+    if len(message["text"]) > limit:
+        raise too_large("a message", limit)
+    return parse_object(message["text"], "a text message")
+
+
+def _check_fields(order: dict[str, Any], fields: tuple[str, ...]) -> None:
+    for field in order:
+        known(field, fields, f"{order['type']!r} field")

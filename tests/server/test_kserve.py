@@ -1,0 +1,213 @@
+import copy
+import gzip
+import json
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+
+import dataflow as df
+from dataflow import flow, signal
+from dataflow.server.pace import paced_outputs
+from tests.server.serving import eventually, serving
+
+X = {"x": np.array([1, 2], np.float32)}
+TENSOR = {"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2]}
+INFER = "/v2/models/total/infer"
+
+
+def floats(name, *values):
+    return {name: np.array(values, np.float32)}
+
+
+def output(reply):
+    assert reply.status_code == 200, reply.text
+    (tensor,) = reply.json()["outputs"]
+    return np.array(tensor["data"]).reshape(tensor["shape"]).tolist()
+
+
+def error(reply, status=400):
+    assert reply.status_code == status, reply.text
+    return reply.json()["error"]
+
+
+def test_a_request_with_no_sequence_is_a_whole_stream(server):
+    assert [output(server.infer("total", X)) for _ in range(2)] == [[1, 2], [1, 2]]
+    assert output(server.infer("frames", floats("audio", 1, 2, 3, 4, 5))) == [4, 5]
+    reply = server.http.post(INFER, json={"id": "r1", "inputs": [TENSOR]}).json()
+    assert (reply["id"], reply["model_name"], reply["model_version"]) == ("r1", "total", "1")
+
+
+def test_other_outputs_are_stacked_and_the_end_adds_the_tail(server):
+    (described,) = server.http.get("/v2/models/frames").json()["outputs"]
+    assert (described["shape"], described["parameters"]) == ([-1], {"stacked": True})
+    with server.triton() as client:
+
+        def peaks(*samples, **edges):
+            tensor = triton.InferInput("audio", [len(samples)], "FP32")
+            tensor.set_data_from_numpy(np.array(samples, np.float32))
+            return (
+                client.infer("frames", [tensor], sequence_id=5, **edges).as_numpy("peak").tolist()
+            )
+
+        assert peaks(1, 2, sequence_start=True) == []
+        assert peaks(*range(3, 10)) == [4, 8]
+        assert peaks(10, 11, 12, 13, sequence_end=True) == [12, 13]
+
+
+def test_tokens_of_different_shapes_are_joined(server):
+    reply = server.infer("ragged", floats("x", 1, 2, 3))
+    assert output(reply) == [[1, 2, 3]]
+    assert reply.json()["outputs"][0]["parameters"] == {"token_shapes": "[[1],[2]]"}
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_bytes_and_objects(server, binary):
+    tensor = triton.InferInput("data", [1], "BYTES")
+    tensor.set_data_from_numpy(np.array([b"abc"], object), binary)
+    wanted = [triton.InferRequestedOutput(name, binary) for name in ("described", "backwards")]
+    with server.triton() as client:
+        result = client.infer("words", [tensor], outputs=wanted, headers={"X-Tenant": "acme"})
+    assert result.as_numpy("backwards").tolist() == [b"cba" if binary else "cba"]
+    assert json.loads(result.as_numpy("described")[0]) == {"text": "abc", "tenant": "acme"}
+
+
+def test_parameters_come_as_tensors_or_request_parameters(server):
+    assert output(server.infer("total", X, sequence_id="p", sequence_start=True, gain=2)) == [2, 4]
+    assert output(server.infer("total", X | floats("gain", 10), sequence_id="p")) == [12, 24]
+    assert output(server.infer("total", X, sequence_id="p", sequence_end=True)) == [22, 44]
+
+
+def test_the_life_of_a_sequence(server):
+    assert "sequence 9 is not open: it is unknown" in error(server.infer("total", X, sequence_id=9))
+    for _ in range(2):  # a second start begins again
+        assert output(server.infer("total", X, sequence_id=9, sequence_start=True)) == [1, 2]
+    assert "unknown" in error(server.infer("total", X, sequence_id="9"))
+    assert server.infer("total", {}, sequence_id=9, sequence_end=True).json()["outputs"] == []
+    assert "it has ended" in error(server.infer("total", X, sequence_id=9))
+
+
+def test_requests_that_overlap_take_turns(server):
+    server.infer("total", {}, sequence_id="busy", sequence_start=True)
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda _: server.infer("total", X, sequence_id="busy"), range(32)))
+    assert sorted(output(reply)[0] for reply in replies) == list(range(1, 33))
+
+
+def test_a_failure_ends_the_sequence(server):
+    reply = server.infer("fragile", floats("x", 500), sequence_id=3, sequence_start=True)
+    assert "500.0 is too much" in error(reply, 500)
+    assert "is too much" in error(server.infer("fragile", floats("x", 1), sequence_id=3))
+
+
+def test_an_expired_sequence_is_never_restarted_silently():
+    with serving("total", "slow", limits={"idle_seconds": 0.3}) as server:
+        server.infer("total", X, sequence_id=1, sequence_start=True)
+        assert "took over 0.3 s" in error(server.infer("slow", floats("x", 0)), 504)
+        eventually(lambda: server.status()["open"] == 0)
+        assert "expired after 0.3 s" in error(server.infer("total", X, sequence_id=1))
+
+
+def changed(**fields):
+    return {"inputs": [{k: v for k, v in (TENSOR | fields).items() if v is not None}]}
+
+
+def binary(size):
+    return changed(data=None, parameters={"binary_data_size": size})
+
+
+BAD = [
+    (changed(shape=[1, 2]), b"", "has the shape [2], got [1, 2]"),
+    (changed(shape=[3]), b"", "has 3 elements, but 'data' has 2"),
+    (changed(shape=[-2]), b"", "must list sizes from 0 up"),
+    (changed(shape=[0, *[2**30] * 4], data=[]), b"", "is too large"),
+    (changed(datatype="FP64"), b"", "has the datatype FP32, got FP64"),
+    (changed(datatype="float"), b"", "no datatype 'float'"),
+    (changed(datatype="INT8", data=[1, 300]), b"", "outside INT8's range"),
+    (changed(data=[1, "2"]), b"", "holds '2', which is not FP32"),
+    (changed(data=[1, [2]]), b"", "holds [2]"),
+    (changed(data=[1, None]), b"", "holds None"),
+    (changed(data=None), b"", "'data' must be an array, got nothing"),
+    (changed(name="y"), b"", "no input 'y'"),
+    (changed(parameters={"shared_memory_region": "a"}), b"", "no extension"),
+    (binary(8), bytes(7), "is 8, but the body has 7 bytes left"),
+    (binary(8), bytes(9), "1 bytes that no 'binary_data_size' covers"),
+    (binary(4), bytes(4), "takes 8 bytes, but 'binary_data_size' is 4"),
+    ({"inputs": [TENSOR, TENSOR]}, b"", "given twice"),
+    ({"inputs": []}, b"", "lacks the input 'x'"),
+    ({"inputs": 1}, b"", "'inputs' must be an array"),
+    ({"inputs": [TENSOR], "outputs": [{"name": "z"}]}, b"", "no output 'z'"),
+    ({"inputs": [TENSOR], "parameters": {"gain": "loud"}}, b"", "parameter 'gain'"),
+    (changed(shape=[3]) | {"parameters": {"gain": 5, "sequence_start": True}}, b"", "elements"),
+    (changed(shape=[3]) | {"parameters": {"sequence_end": True}}, b"", "elements"),
+]
+
+
+@pytest.mark.parametrize(("bad", "data", "cause"), BAD, ids=range(len(BAD)))
+def test_a_refused_request_leaves_its_stream_as_it_was(server, bad, data, cause):
+    server.infer("total", X, sequence_id="kept", sequence_start=True)
+    request = copy.deepcopy(bad)
+    request.setdefault("parameters", {})["sequence_id"] = "kept"
+    head = json.dumps(request).encode()
+    headers = {"Inference-Header-Content-Length": str(len(head))}
+    assert cause in error(server.http.post(INFER, content=head + data, headers=headers))
+    assert output(server.infer("total", X, sequence_id="kept", sequence_end=True)) == [2, 4]
+
+
+def test_bad_envelopes(server):
+    def post(body, **headers):
+        named = {name.replace("_", "-"): value for name, value in headers.items()}
+        return server.http.post(INFER, content=body, headers=named)
+
+    good = json.dumps({"inputs": [TENSOR]}).encode()
+    assert "malformed JSON" in error(post(good[:-1]))
+    assert "malformed JSON" in error(post(b"\xff\xfe\xfd"))
+    assert "but the body has" in error(post(good, Inference_Header_Content_Length="999"))
+    assert "a number of bytes" in error(post(good, Inference_Header_Content_Length="-1"))
+    assert output(post(zlib.compress(good), Content_Encoding="deflate")) == [1, 2]
+    assert "not valid gzip" in error(post(good, Content_Encoding="gzip"))
+    assert "one whole gzip" in error(post(gzip.compress(good)[:-4], Content_Encoding="gzip"))
+    assert "gzip or deflate" in error(post(good, Content_Encoding="br"), 415)
+    large = good + b" " * (1 << 20)
+    assert "the body is over" in error(post(large), 413)
+    assert "the body is over" in error(post(iter([large])), 413)
+    assert "decompressed body" in error(post(gzip.compress(large), Content_Encoding="gzip"), 413)
+    for key in (-1, 2**64, 1.5, True, "s" * 257):
+        assert "'sequence_id' must be" in error(server.infer("total", X, sequence_id=key))
+    assert "need a 'sequence_id'" in error(server.infer("total", X, sequence_start=True))
+    assert "lacks the input 'b'" in error(server.infer("pair", floats("a", 1)))
+    assert "use the WebSocket" in error(server.infer("endless", {}))
+    assert "no model 'other'" in error(server.infer("other", X), 404)
+    assert "no version '2'" in error(server.http.get("/v2/models/total/versions/2"), 404)
+    assert "Method Not Allowed" in error(server.http.get(INFER), 405)
+    assert "Not Found" in error(server.http.get("/v1"), 404)
+
+
+def test_the_rates_tell_which_outputs_keep_pace():
+    graph = df.Graph("paces")
+    x, y = graph.input("x", (6,)), graph.input("y", (None,))
+    held, late = flow.memorize(np.zeros(6, np.float32)), flow.memorize(np.zeros(6, np.float32))
+    bursts = flow.pop(flow.stack(x, 3))
+    late.feed(bursts)
+    outputs = {
+        "same": x,
+        "scaled": x * graph.parameter("gain", 2.0),
+        "loop": held.feed(held.previous * 2 + x),
+        "regrouped": flow.stack(flow.pop(x), 6),
+        "framed": signal.frame(x, 8, 6),
+        "previous": held.previous,
+        "popped": flow.pop(x),
+        "stacked": flow.stack(x, 2),
+        "bursts": bursts,
+        "waits": late.previous + x,
+        "chunks": signal.frame(y, 4),
+    }
+    for name, value in outputs.items():
+        graph.output(name, value)
+    assert paced_outputs(graph) == {name: {"x"} for name in list(outputs)[:5]}
+    with df.compile(graph, "numpy").open_static_stream() as stream:
+        steps = [stream.step({"x": np.ones(6), "y": np.ones(3)}) for _ in range(6)]
+    steady = [name for name in outputs if all(len(step[name]) == 1 for step in steps)]
+    assert steady == list(outputs)[:5]
