@@ -7,8 +7,8 @@ demo: .venv/.product .venv/.silero
 	@$(BIN)/python examples/speech_segments.py $(if $(AUDIO),"$(AUDIO)")
 
 test: lint .venv/.silero
-	$(BIN)/python .ci/check_wheel.py
-	$(BIN)/pytest -q
+	$(BIN)/python .ci/check_install.py
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

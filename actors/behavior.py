@@ -87,6 +87,8 @@ class Behavior:
     needs: Sequence[int] = (1,)
     """The tokens that the next firing takes from each input."""
     batcher: Batcher | None = None
+    relay: Callable[[Any], Any] | None = None
+    """With one input and one output: a whole firing, from a token to a token or `NOTHING`."""
     busy = False
     """A firing or a flush has more to give, and needs no further input."""
     done = False
@@ -187,6 +189,7 @@ class Mapping(Behavior):
         self.function = function
         self.needs = (1,) * inputs
         self.width = outputs
+        self.relay = function if inputs == outputs == 1 else None
 
     def execute(self, claim: Claim) -> None:
         results: list[Any] = []

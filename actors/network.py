@@ -131,10 +131,13 @@ class Network:
     def after_commit(self, actor: Actor, claim: Claim) -> None:
         if actor.allowance is not None:
             actor.allowance.moves -= claim.moves
-        while self.deferred:
-            self.deferred.pop(0)()
+        self.run_deferred()
         for observer in self.observers:
             observer.on_settled()
+
+    def run_deferred(self) -> None:
+        while self.deferred:
+            self.deferred.pop(0)()
 
     def turn_taken(self) -> None:
         self.pending -= 1

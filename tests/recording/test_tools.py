@@ -85,7 +85,7 @@ def test_the_fixture_fails_until_the_flag_rewrites_the_expected_outputs(folder):
     (folder / "test_call.py").write_text(USERS_TEST)
 
     def run(*flags):
-        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:hypothesispytest", *flags]
+        command = [sys.executable, "-m", "pytest", "-q", *flags]
         return subprocess.run(command, capture_output=True, text=True)
 
     failed = run()
