@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 import attrs
 
 from dataflow.actors.behavior import Behavior, Claim
-from dataflow.actors.wiring import Environment
-from dataflow.compiler.line import Line, compile_lines, start_control
+from dataflow.compiler.line import compile_lines, start_control
 from dataflow.compiler.units import Unit
-from dataflow.compiler.workers import BodyFailure
+from dataflow.compiler.workers import BodyFailure, Control
 from dataflow.flow.control_runs import Firing
 from dataflow.graph.node import Node
 
@@ -23,18 +21,20 @@ def compile_bodies(unit: Unit, backend: str) -> Unit:
     if node is None or not node.bodies:
         return unit
     lines = compile_lines(node, backend)
-    return attrs.evolve(unit, bodies=lines, make=lambda env: _ControlBehavior(node, lines, env))
+    return attrs.evolve(
+        unit, bodies=lines, make=lambda env: ControlBehavior(node, start_control(node, lines, env))
+    )
 
 
-class _ControlBehavior(Behavior):
+class ControlBehavior(Behavior):
     """A loop that outlasts its claim's deadline stays `busy`, and goes on in the next claim."""
 
     _firing: Firing
 
-    def __init__(self, node: Node, lines: Sequence[Line], environment: Environment) -> None:
+    def __init__(self, node: Node, control: Control) -> None:
         self.needs = (1,) * len(node.inputs)
         self._width = len(node.outputs)
-        self._control = start_control(node, lines, environment)
+        self._control = control
         self._due: dict[str, Any] = {}
         """States that were loaded during a firing, and that apply from the next one."""
 

@@ -18,6 +18,7 @@ from dataflow.actors.calling import Inline
 from dataflow.actors.policy import Code, Methods, OutputError, Policy
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError, InputError
+from dataflow.graph.gradient import Declared, declare_gradient
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.tokens import conform
@@ -38,9 +39,25 @@ class Definition:
     pure: bool | None
     streaming: bool
     settings: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    gradient: Declared | None = None
 
     def configured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Definition:
         return attrs.evolve(self, settings=(args, kwargs))
+
+    def with_gradient(self, where: str, gradient: Any) -> Definition:
+        if gradient is None:
+            return self
+        has_state = self.is_class and (self.state != () or "flush" in self.functions)
+        if has_state or self.is_generator or self.streaming or self.policy.fallback:
+            raise GraphError(
+                f"{where}: gradient= needs each result to be a function of one firing's inputs, "
+                "so no generator, flush, fallback= or state; keep the state in a flow.memorize, "
+                "and give a class state=()"
+            )
+        ports = list(self.ports.parameters)
+        return attrs.evolve(
+            self, gradient=declare_gradient(where, gradient, ports, [*self.outputs])
+        )
 
     @functools.cached_property
     def is_class(self) -> bool:
@@ -221,6 +238,12 @@ class _Plain(Filtering):
         super().__init__(lambda *tokens: to_row(call(*tokens)), inputs, len(definition.outputs))
         self._call, self._to_row = call, to_row
         self._is_simple = inputs == 1 and list(definition.outputs.values()) == [ANY]
+        if self._is_simple:
+            self.relay = self._pass_on
+
+    def _pass_on(self, token: Any) -> Any:
+        result = self._call(token)
+        return self._to_row(result)[0] if isinstance(result, _NEEDS_A_LOOK) else result
 
     def execute(self, claim: Claim) -> None:
         if not self._is_simple:

@@ -9,6 +9,7 @@ from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.flow.regroup import stacked, stacked_type
 from dataflow.flow.steering import check_single
+from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
@@ -61,6 +62,7 @@ WINDOW = register(
         ("x",),
         _window_type,
         behavior=_Window,
+        gradient=Movement.COPIES,
         rates=lambda node: Rates((1,), (None,)),
     )
 )
@@ -108,6 +110,7 @@ COLLECT = register(
         ("x", "until"),
         _collected_type,
         behavior=_Collect,
+        gradient=Movement.COPIES,
         rates=lambda node: Rates((1, 1), (None,)),
     )
 )

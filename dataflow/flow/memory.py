@@ -12,15 +12,17 @@ from dataflow import ops
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Claim, Mapping
 from dataflow.actors.channel import Channel
+from dataflow.actors.control import downstream
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError, NaNWarning
 from dataflow.flow.steering import check_single
+from dataflow.graph.gradient import Movement
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Node, unite
 from dataflow.graph.operator import Operator, Rates, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.tokens import conform
-from dataflow.graph.types import TokenType, declare_count, declare_type
+from dataflow.graph.types import TokenType, declare_count, declare_type, type_of
 from dataflow.graph.value import Value
 
 INITIAL, FED = 0, 1
@@ -103,6 +105,9 @@ class _Memory(Behavior):
             for tokens in (state["held"], state.get("owed", ()), state.get("first", self._first))
         )
         self._steps_left = state.get("steps_left", self._steps_left)
+        self._hold(held)
+
+    def _hold(self, held: list[Any]) -> None:
         if not held:
             return
         if len(held) != self._delay:
@@ -116,7 +121,9 @@ class _Memory(Behavior):
                 channel.put(held)
             return
         # A round that has read its token goes on with it, and what it feeds back is replaced.
-        unread = min([self._delay, *(len(c.tokens) for c in channels if self._leads_back(c))])
+        unread = min(
+            [self._delay, *(len(c.tokens) for c in channels if self._actor in downstream([c]))]
+        )
         self._owed = held[unread:]
         for channel in channels:
             count = min(unread, len(channel.tokens)) if isinstance(channel.consumer, Actor) else 0
@@ -126,10 +133,14 @@ class _Memory(Behavior):
         if not self.starting:
             start = self._node.inputs[INITIAL]
             first = [self._environment.token(start)] if start.node.is_producer else self._first
-            state = fresh().export_state()[self._node.path]
             self.load_state(
-                {self._node.path: state | {"held": first * self._delay, "first": first}}
+                {self._node.path: fresh().export_state()[self._node.path] | {"first": []}}
             )
+            # The very token, and no copy, so that a tape knows where it came from.
+            self._first = [
+                t if self._type.admits(type_of(t)) else self._checked(INITIAL, t) for t in first
+            ]
+            self._hold(self._first * self._delay)
 
     def refill(self) -> None:
         self._owed = []
@@ -147,15 +158,6 @@ class _Memory(Behavior):
         self._held = (self._held + previous)[-self._delay :]
         return previous
 
-    def _leads_back(self, channel: Channel) -> bool:
-        seen, frontier = set(), [channel]
-        while frontier:
-            consumer = frontier.pop().consumer
-            if isinstance(consumer, Actor) and not consumer.finished and consumer not in seen:
-                seen.add(consumer)
-                frontier += consumer.outgoing
-        return self._actor in seen
-
     def _checked(self, port: int, token: Any) -> Any:
         return conform("this Memorize", self._type, token) if self._checks[port] else token
 
@@ -167,6 +169,7 @@ MEMORIZE = register(
         outputs=("current", "previous"),
         infer=_infer,
         behavior=_Memory,
+        gradient=Movement.CONFORMS,
         rates=_rates,
         delayed_output=PREVIOUS,
     )
@@ -195,7 +198,13 @@ class _Restarting(Mapping):
 
 
 RESTART = register(
-    Operator("restart", ("previous", "reset"), lambda x, reset, delay: x, behavior=_Restarting)
+    Operator(
+        "restart",
+        ("previous", "reset"),
+        lambda x, reset, delay: x,
+        behavior=_Restarting,
+        gradient=Movement.PASSES,
+    )
 )
 
 

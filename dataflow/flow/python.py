@@ -37,6 +37,7 @@ def operator(
     backoff: float = 0.1,
     fallback: Callable[..., Any] | None = None,
     restarts: int = 0,
+    gradient: Callable[..., Any] | Mapping[Any, Callable[..., Any]] | None = None,
 ) -> Any:
     """Make a function, generator, `async def`, async generator or class usable as a node.
 
@@ -50,6 +51,9 @@ def operator(
     `blocking` runs it in one of its own `threads`, and `concurrency` overlaps its firings. A firing
     that fails or exceeds `timeout` seconds gets `retries`, after `backoff` seconds that double each
     time. Then it gives `fallback(error, *inputs)`, and the node is remade up to `restarts` times.
+
+    `gradient` takes a gradient for each output, then any inputs and outputs that it needs, by their
+    port names, and returns a gradient for each input. It may be a dict of such functions by input.
     """
 
     def decorate(code: Callable[..., Any]) -> Any:
@@ -74,6 +78,7 @@ def operator(
         names = None if state is None else _names(f"{where}: state=", state)
         definition = Definition(title, code, types, policy, names, pure, streaming)
         definition.check(where)
+        definition = definition.with_gradient(where, gradient)
         return _configurable(definition) if inspect.isclass(code) else _callable(definition)
 
     return decorate if code is None else decorate(code)
@@ -109,6 +114,7 @@ def _callable(definition: Definition) -> Callable[..., Any]:
         outputs=tuple(definition.outputs),
         behavior=definition.behavior,
         rates=definition.rates,
+        gradient=definition.gradient,
         runs_user_code=True,
         pure=definition.is_pure(as_source=False),
         definition=definition,

@@ -11,6 +11,7 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Claim, Expanding
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
+from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
@@ -36,7 +37,7 @@ class _Pop(Expanding):
 
     def expand(self, token: Any) -> Iterator[Any]:
         if isinstance(token, np.ndarray) and token.dtype != object:
-            rows = (token[row, ...] for row in range(len(token)))
+            rows = iter(token) if token.ndim > 1 else (token[n, ...] for n in range(len(token)))
         elif isinstance(token, list | tuple | np.ndarray):
             rows = (seal(item) for item in tuple(token))
         else:
@@ -44,7 +45,9 @@ class _Pop(Expanding):
         return rows
 
 
-POP = register(Operator("pop", ("x",), _popped_type, behavior=_Pop, rates=_pop_rates))
+POP = register(
+    Operator("pop", ("x",), _popped_type, behavior=_Pop, gradient=Movement.COPIES, rates=_pop_rates)
+)
 
 
 def pop(x: Any, *, name: str | None = None) -> Value:
@@ -60,9 +63,12 @@ def stacked_type(x: TokenType, n: int | None) -> TokenType:
 
 def stacked(tokens: Sequence[Any]) -> Any:
     """Arrays along a new axis 0; any other tokens as a tuple."""
-    if not all(isinstance(token, np.ndarray | np.generic) for token in tokens):
+    if set(map(type, tokens)) == {np.ndarray}:
+        array = np.array(tokens)  # the same as np.stack, in a fraction of its time
+    elif all(isinstance(token, np.ndarray | np.generic) for token in tokens):
+        array = np.stack(tokens)
+    else:
         return tuple(tokens)
-    array = np.stack(tokens)
     array.setflags(write=False)
     return array
 
@@ -100,6 +106,7 @@ STACK = register(
         ("x",),
         stacked_type,
         behavior=_Stack,
+        gradient=Movement.COPIES,
         rates=lambda node: Rates((node.attributes["n"],), (1,)),
     )
 )

@@ -12,6 +12,7 @@ from dataflow.actors.behavior import NOTHING, Behavior, Claim, Expanding, Filter
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
+from dataflow.graph.gradient import Movement
 from dataflow.graph.meta import open_scope
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates, as_value
@@ -65,7 +66,16 @@ def _keeping(node: Node, environment: Environment) -> Behavior:
     return Filtering(lambda x, condition: (x if bool(condition) == when else NOTHING,), 2, 1)
 
 
-KEEP = register(Operator("keep", ("x", "condition"), _kept_type, behavior=_keeping, rates=_varying))
+KEEP = register(
+    Operator(
+        "keep",
+        ("x", "condition"),
+        _kept_type,
+        behavior=_keeping,
+        gradient=Movement.PASSES,
+        rates=_varying,
+    )
+)
 
 
 def keep(x: Any, condition: Any, *, name: str | None = None) -> Value:
@@ -91,7 +101,14 @@ def _routing(node: Node, environment: Environment) -> Behavior:
 
 
 BRANCH = register(
-    Operator("branch", ("x", "index"), _routed_type, behavior=_routing, rates=_varying)
+    Operator(
+        "branch",
+        ("x", "index"),
+        _routed_type,
+        behavior=_routing,
+        gradient=Movement.PASSES,
+        rates=_varying,
+    )
 )
 
 
@@ -136,6 +153,7 @@ SELECT = register(
         ("index", "*branches"),
         _selected_type,
         behavior=_Select,
+        gradient=Movement.PASSES,
         rates=lambda node: Rates((1,) + (None,) * (len(node.inputs) - 1), (1,)),
     )
 )
@@ -167,7 +185,14 @@ class _Repeat(Expanding):
 
 
 REPEAT = register(
-    Operator("repeat_tokens", ("x", "n"), _repeated_type, behavior=_Repeat, rates=_repeat_rates)
+    Operator(
+        "repeat_tokens",
+        ("x", "n"),
+        _repeated_type,
+        behavior=_Repeat,
+        gradient=Movement.PASSES,
+        rates=_repeat_rates,
+    )
 )
 
 
@@ -207,6 +232,7 @@ TAKE = register(
         ("x",),
         lambda x, n: x,
         behavior=_Take,
+        gradient=Movement.PASSES,
         rates=lambda node: Rates((1,), (1,), finite=True),
     )
 )
@@ -223,6 +249,7 @@ BUFFER = register(
         ("x",),
         lambda x, capacity: x,
         behavior=lambda node, environment: Mapping(lambda token: token, 1, 1),
+        gradient=Movement.PASSES,
     )
 )
 

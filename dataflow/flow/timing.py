@@ -12,6 +12,7 @@ from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.flow.steering import check_single, common_type
+from dataflow.graph.gradient import Movement
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates, as_value
@@ -82,6 +83,7 @@ MERGE = register(
         ("*values",),
         lambda *types: common_type(types),
         behavior=_Merge,
+        gradient=Movement.PASSES,
         rates=lambda node: Rates((None,) * len(node.inputs), (None,), merging=True),
     )
 )
@@ -136,6 +138,7 @@ LATEST = register(
         ("x", "at", "*default"),
         lambda x, at, *default: common_type([x, *default]),
         behavior=_Latest,
+        gradient=Movement.PASSES,
         rates=lambda node: Rates((None, 1, None)[: len(node.inputs)], (1,), sampled=(_SAMPLED,)),
     )
 )
@@ -196,6 +199,7 @@ DROP_OLDEST = register(
         ("x",),
         lambda x, keep: x,
         behavior=_DropOldest,
+        gradient=Movement.PASSES,
         rates=lambda node: Rates((1,), (None,)),
     )
 )

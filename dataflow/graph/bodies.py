@@ -32,7 +32,8 @@ class BodySet:
         """Add the body that `build` makes, from its operands to its results."""
         body = Graph(name)
         body._members.is_body = True
-        tracer = Tracer(body._members, TRACER.get(), lambda outer: _add_input(body, outer))
+        given = [operand for operand in self.operands if isinstance(operand, Value)]
+        tracer = Tracer(body._members, TRACER.get(), lambda outer: _add_input(body, outer), given)
         with traced_by(tracer):
             results = build([_add_input(body, operand) for operand in self.operands])
             body._outputs = {f"result{n}": as_value(each) for n, each in enumerate(results)}

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import attrs
 
 from dataflow.errors import GraphError, choices
+from dataflow.graph.gradient import declare_gradient
 from dataflow.graph.graph import Graph
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Node
@@ -53,6 +54,8 @@ class GenericOperator:
 
     `shape_rule(*input_shapes, **attributes)` returns a list with a shape for each output. These
     have the first input's dtype, unless `dtype` gives one for all or a list with one for each.
+
+    `gradient` is as for `df.operator`, and its functions may also name attributes.
     """
 
     same_as_inputs: TypeRule = SameAsInputs()
@@ -73,6 +76,7 @@ class GenericOperator:
         attributes: Mapping[str, Any] | None = None,
         shape_rule: Callable[..., Any] | TypeRule | None = None,
         dtype: Any = None,
+        gradient: Any = None,
     ) -> None:
         _check_type_name("GenericOperator", type_name)
         where = f"generic operator {type_name!r} ({user_line()})"
@@ -86,6 +90,9 @@ class GenericOperator:
         _declare_ports(where, "inputs and parameters", (*self.inputs, *self.parameters))
         self.attributes = _declare_attributes(where, attributes or {})
         self._rule = ShapeRule.declare(where, shape_rule, dtype, len(self.outputs))
+        self._gradient = declare_gradient(
+            where, gradient, self.ports, self.outputs, tuple(self.attributes)
+        )
 
     @classmethod
     def from_node(cls, node: Node | Value) -> GenericOperator:
@@ -146,6 +153,7 @@ class GenericOperator:
             infer=_unbound,
             outputs=self.outputs,
             kernel=_unbound,
+            gradient=self._gradient,
             runs_user_code=not self.outputs,
             pure=bool(self.outputs),
             binds_late=True,

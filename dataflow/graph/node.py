@@ -18,6 +18,7 @@ from dataflow.graph.names import Label, Namespace
 if TYPE_CHECKING:
     from dataflow.graph.graph import Graph
     from dataflow.graph.operator import Operator
+    from dataflow.graph.ports import Ports
     from dataflow.graph.value import Value
 
 
@@ -79,6 +80,7 @@ class NodeSet:
     graph_name: str | None = None
     nodes: dict[Node, int] = attrs.Factory(dict)
     """Each with a number that grows in the order of joining."""
+    graph: Ports | None = attrs.field(default=None, kw_only=True)
     is_body: bool = False
     holder: Node | None = None
     """The branch or loop whose body this is, once the body is complete."""

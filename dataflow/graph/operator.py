@@ -67,6 +67,8 @@ class Operator:
     rates: Callable[[Node], Rates] = lambda node: Rates(
         (1,) * len(node.inputs), (1,) * len(node.outputs)
     )
+    gradient: Any = None
+    """How a gradient passes back through a firing; `gradient.py` describes the forms."""
     runs_user_code: bool = False
     """If so, a node is kept even when nothing reads its outputs."""
     pure: bool = True

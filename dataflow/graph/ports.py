@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import attrs
 
-from dataflow.errors import GraphError, choices
+from dataflow.errors import GraphError, InputError, choices
 from dataflow.graph.names import Label, Scope, user_line
 from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.operator import Operator, as_token, as_value, constant
 from dataflow.graph.registry import register
+from dataflow.graph.tokens import conform
 from dataflow.graph.tracing import traced_by
 from dataflow.graph.types import TokenType, declare_count, declare_type, type_of
 from dataflow.graph.value import Value
@@ -30,7 +31,7 @@ class Ports:
             raise GraphError(f"graph {name!r}: there is no loop {loop!r}; {choices(loop, LOOPS)}")
         self.name = name
         self.loop = loop
-        self._members = NodeSet(str(name))
+        self._members = NodeSet(str(name), graph=self)
         self._inputs: dict[str, Value] = {}
         self._parameters: dict[str, Value] = {}
         self._outputs: dict[str, Value] = {}
@@ -45,6 +46,11 @@ class Ports:
     @property
     def parameters(self) -> Mapping[str, Value]:
         return MappingProxyType(self._parameters)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The value that each parameter has unless a stream sets it."""
+        return {name: value.node.attributes["default"] for name, value in self._parameters.items()}
 
     @property
     def outputs(self) -> Mapping[str, Value]:
@@ -89,6 +95,12 @@ class Ports:
         declared = TokenType(None, object) if dtype is object else type_of(token)
         self._parameters[name] = self._add_port(PARAMETER, name, declared, default=token)
         return self._parameters[name]
+
+    def set_defaults(self, parameters: Mapping[str, Any]) -> None:
+        """Change parameters' defaults, for whatever is compiled, saved or exported from now on."""
+        for name, token in self._check_parameters(parameters).items():
+            node = self._parameters[name].node
+            node.attributes = MappingProxyType({**node.attributes, "default": token})
 
     def constant(self, data: Any, dtype: Any = None, *, name: str | None = None) -> Value:
         """A producer of a private copy of `data`. Python's floats become float32."""
@@ -142,6 +154,17 @@ class Ports:
         node.is_producer = operator is PARAMETER
         self._members.add(node)
         return node.outputs[0]
+
+    def _check_parameters(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        declared = self._parameters
+        if not isinstance(given, Mapping):
+            raise InputError(f"expected parameters in a dict by name, got {type(given).__name__}")
+        for name in given:
+            if name not in declared:
+                raise InputError(
+                    f"graph {self.name!r} has no parameter {name!r}; {choices(name, declared)}"
+                )
+        return {n: conform(f"parameter {n!r}", declared[n].type, v) for n, v in given.items()}
 
     def _check_unused(self, kind: str, name: str, *taken: Mapping[str, Value]) -> None:
         where = f"{kind} {name!r} of graph {self.name!r} ({user_line()})"

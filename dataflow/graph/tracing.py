@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 import attrs
@@ -20,6 +20,8 @@ class Tracer:
     members: NodeSet
     parent: Tracer | None
     make_input: Callable[[Value], Value]
+    operands: Sequence[Value] = ()
+    """The values of the level just outside that the body's node is given."""
     captures: dict[Value, Value] = attrs.Factory(dict)
     """From a value of the level just outside to the input that stands for it."""
 

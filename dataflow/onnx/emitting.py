@@ -137,7 +137,7 @@ def _where(s: Sheet, node: Node, condition: Wire, *choices: Wire) -> Wire:
     return s.choose(s.cast(condition, bool), *_promoted(s, node, choices))
 
 
-@_emits("identity", "along", "astype")
+@_emits("identity", "stop_gradient", "along", "astype")
 def _unchanged(s: Sheet, node: Node, x: Wire, *_: Wire, dtype: Any = None) -> Wire:
     return x
 

@@ -24,6 +24,7 @@ from dataflow.onnx.pairing import likely_state
 from dataflow.onnx.ports import Wiring, wire
 from dataflow.onnx.read import read_model
 from dataflow.onnx.translate import node_name, translate_model
+from dataflow.onnx.weights import Lifter, find_weights, matching, save_weights
 from dataflow.ops.shape import along
 
 
@@ -34,6 +35,7 @@ def load_onnx(
     initial_state: Mapping[str, Any] | None = None,
     constants: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Iterable[int | None]] | None = None,
+    trainable: Iterable[str] | str | None = None,
 ) -> OnnxOperator:
     """Read an ONNX model as a meta-operator with the model's ports, less those bound here.
 
@@ -41,6 +43,7 @@ def load_onnx(
     A state starts as zeros, or as `initial_state` gives it by the input's name.
     `constants` fixes inputs to numbers or arrays. `shapes` settles dimensions that the file leaves
     open; in a state they are otherwise 1, or the size that the caller's values give their symbol.
+    `trainable` has shell patterns for weights, which become parameters of the caller's graph.
     """
     if not isinstance(path, str | os.PathLike):
         raise GraphError(f"load_onnx ({user_line()}): expected a path, got {type(path).__name__}")
@@ -53,7 +56,9 @@ def load_onnx(
     model = read_model(os.fspath(path))
     try:
         return OnnxOperator(
-            model, wire(model, state or {}, **{k: v or {} for k, v in by_port.items()})
+            model,
+            wire(model, state or {}, **{k: v or {} for k, v in by_port.items()}),
+            matching(model, trainable),
         )
     except GraphError as error:
         raise GraphError(f"model {model.path!r}: {error}") from None
@@ -66,7 +71,8 @@ class _Grows(Exception):
 class OnnxOperator:
     """A loaded model. Each call translates it for the types given, with a state of its own."""
 
-    def __init__(self, model: Model, wiring: Wiring) -> None:
+    def __init__(self, model: Model, wiring: Wiring, trainable: Mapping[str, Array] = {}) -> None:
+        self._trainable = trainable
         self._model = model
         self._wiring = wiring
 
@@ -89,6 +95,15 @@ class OnnxOperator:
     def files(self) -> tuple[Path, ...]:
         """The model's file, and those of its external data."""
         return self._model.files
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """Copies of the file's weights of floats, by the names that `trainable=` matches."""
+        return {name: each.array.copy() for name, each in find_weights(self._model).items()}
+
+    def save(self, path: str | os.PathLike[str], weights: Mapping[str, Any]) -> None:
+        """Write the model as it was read, but for these weights, as one ONNX file."""
+        save_weights(self._model, path, weights)
 
     def __call__(self, /, *operands: Any, name: str | None = None, **by_port: Any) -> Any:
         """Add the model's nodes. It returns one value, or a tuple in port order."""
@@ -128,7 +143,11 @@ class OnnxOperator:
             for name, start in starts.items()
         }
         previous = {name: _held(each.previous, values.values()) for name, each in memories.items()}
-        made = translate_model(body, {**wiring.constants, **values, **previous})
+        made = translate_model(
+            body,
+            {**wiring.constants, **values, **previous},
+            Lifter(self._trainable, values.values()),
+        )
         results = {
             output: _once_per_step(value, list(values.values()))
             for output, value in zip(body.outputs, made, strict=True)

@@ -92,6 +92,7 @@ class Model:
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
     body: Body
+    proto: onnx.ModelProto
     files: tuple[Path, ...] = ()
 
     def without_defaults(self, inputs: Collection[str]) -> Model:

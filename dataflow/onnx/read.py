@@ -53,7 +53,7 @@ def read_model(source: str | onnx.ModelProto) -> Model:
             raise GraphError(
                 f"it reads {list(body.captures)}, which nothing in it makes; {DAMAGED}"
             )
-    return Model(name, inputs, outputs, body, (path, *files) if path else ())
+    return Model(name, inputs, outputs, body, proto, (path, *files) if path else ())
 
 
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dataflow.graph.gradient import flat, unchanged
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
@@ -77,9 +79,13 @@ def _publish(function: Callable[..., Value], operator: Operator, doc: str | None
 
 
 def _unary(
-    kernel: Callable[..., Any], formula: Formula | None = None, doc: str | None = None
+    kernel: Callable[..., Any],
+    formula: Formula | None = None,
+    doc: str | None = None,
+    gradient: Callable[[Value, Value, Value], Value | None] | None = None,
 ) -> Unary:
-    operator = _define(kernel, ("x",), **_lowering(kernel, formula))
+    rule = gradient and (lambda g, y, x: (gradient(g, y, x),))
+    operator = _define(kernel, ("x",), gradient=rule, **_lowering(kernel, formula))
 
     def function(x: Operand, *, name: str | None = None) -> Value:
         return operator(x, name=name)
@@ -98,41 +104,88 @@ def _binary(kernel: Callable[..., Any], **rules: Any) -> Binary:
     return function
 
 
-add = _binary(np.add)
-subtract = _binary(np.subtract)
-multiply = _binary(np.multiply)
-divide = _binary(np.divide, widens_integers=True)
-floor_divide = _binary(np.floor_divide, **_lowering(np.floor_divide, formulas.FLOOR_DIVIDE))
-remainder = _binary(np.remainder, **_lowering(np.remainder, formulas.REMAINDER))
-power = _binary(np.power, lower=_lower_power, lowerable=_power_is_lowerable)
-maximum = _binary(np.maximum)
-minimum = _binary(np.minimum)
+def _power_gradient(g: Value, y: Value, x: Value, exponent: Value) -> tuple[Value, Value]:
+    """Where the base is 0, the limits stand in for 0 times infinity."""
+    x, exponent = x.astype(y.dtype), exponent.astype(y.dtype)
+    base = where((x == 0) & (exponent == 0), 1, x)
+    return g * exponent * base ** (exponent - 1), g * y * log(where(x == 0, 1, x))
 
-negative = _unary(np.negative)
-positive = _unary(np.positive, formulas.POSITIVE)
-absolute = _unary(np.absolute)
-square = _unary(np.square, formulas.SQUARE)
-sqrt = _unary(np.sqrt)
-reciprocal = _unary(np.reciprocal, formulas.RECIPROCAL)
-exp = _unary(np.exp)
-log = _unary(np.log)
-log10 = _unary(np.log10, formulas.LOG10)
-log1p = _unary(np.log1p, formulas.LOG1P)
-tanh = _unary(np.tanh)
-expm1 = _unary(np.expm1, formulas.curve(curves.expm1))
-sin = _unary(np.sin, formulas.curve(curves.sin))
-cos = _unary(np.cos, formulas.curve(curves.cos))
-arctan = _unary(np.arctan, formulas.curve(curves.arctan))
-erf = _unary(activations.erf, formulas.curve(curves.erf), doc="The error function.")
-rint = _unary(np.rint)
-trunc = _unary(np.trunc, formulas.rounding("trunc"))
-floor = _unary(np.floor, formulas.rounding("floor"))
-ceil = _unary(np.ceil, formulas.rounding("ceil"))
-sign = _unary(np.sign, formulas.SIGN)
+
+def _choice_gradient(g: Value, y: Value, x1: Value, x2: Value) -> tuple[Value, Value]:
+    """At a tie, each gets half."""
+    share = where(x1 == x2, g / 2, g)
+    return where(x1 == y, share, 0), where(x2 == y, share, 0)
+
+
+def _root_gradient(g: Value, y: Value, x: Value) -> Value:
+    """It is 0 at 0, as for `abs`, so that the magnitude of silence does not give NaN."""
+    return where(y == 0, 0, g / (2 * where(y == 0, 1, y)))
+
+
+def _clip_gradient(g: Value, y: Value, x: Value, low: Value, high: Value) -> tuple[Value, ...]:
+    raised, lowered = x < low, maximum(x, low) > high
+    return where(raised | lowered, 0, g), where(raised & ~lowered, g, 0), where(lowered, g, 0)
+
+
+def _steps(g: Value, y: Value, x: Value) -> None:
+    """Flat between its jumps."""
+
+
+add = _binary(np.add, gradient=lambda g, y, a, b: (g, g))
+subtract = _binary(np.subtract, gradient=lambda g, y, a, b: (g, -g))
+multiply = _binary(np.multiply, gradient=lambda g, y, a, b: (g * b, g * a))
+divide = _binary(np.divide, widens_integers=True, gradient=lambda g, y, a, b: (g / b, -g * y / b))
+floor_divide = _binary(
+    np.floor_divide, **_lowering(np.floor_divide, formulas.FLOOR_DIVIDE), gradient=flat
+)
+remainder = _binary(
+    np.remainder,
+    **_lowering(np.remainder, formulas.REMAINDER),
+    gradient=lambda g, y, a, b: (g, -g * (a // b)),
+)
+power = _binary(
+    np.power, lower=_lower_power, lowerable=_power_is_lowerable, gradient=_power_gradient
+)
+maximum = _binary(np.maximum, gradient=_choice_gradient)
+minimum = _binary(np.minimum, gradient=_choice_gradient)
+
+negative = _unary(np.negative, gradient=lambda g, y, x: -g)
+positive = _unary(np.positive, formulas.POSITIVE, gradient=lambda g, y, x: g)
+absolute = _unary(np.absolute, gradient=lambda g, y, x: g * sign(x))
+square = _unary(np.square, formulas.SQUARE, gradient=lambda g, y, x: g * (x + x))
+sqrt = _unary(np.sqrt, gradient=_root_gradient)
+reciprocal = _unary(np.reciprocal, formulas.RECIPROCAL, gradient=lambda g, y, x: -g * y * y)
+exp = _unary(np.exp, gradient=lambda g, y, x: g * y)
+log = _unary(np.log, gradient=lambda g, y, x: g / x)
+log10 = _unary(np.log10, formulas.LOG10, gradient=lambda g, y, x: g / (x * math.log(10)))
+log1p = _unary(np.log1p, formulas.LOG1P, gradient=lambda g, y, x: g / (1 + x))
+tanh = _unary(np.tanh, gradient=lambda g, y, x: g * (1 - y * y))
+expm1 = _unary(np.expm1, formulas.curve(curves.expm1), gradient=lambda g, y, x: g * exp(x))
+sin = _unary(np.sin, formulas.curve(curves.sin), gradient=lambda g, y, x: g * cos(x))
+cos = _unary(np.cos, formulas.curve(curves.cos), gradient=lambda g, y, x: -g * sin(x))
+arctan = _unary(np.arctan, formulas.curve(curves.arctan), gradient=lambda g, y, x: g / (1 + x * x))
+erf = _unary(
+    activations.erf,
+    formulas.curve(curves.erf),
+    doc="The error function.",
+    gradient=lambda g, y, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)),
+)
+rint = _unary(np.rint, gradient=_steps)
+trunc = _unary(np.trunc, formulas.rounding("trunc"), gradient=_steps)
+floor = _unary(np.floor, formulas.rounding("floor"), gradient=_steps)
+ceil = _unary(np.ceil, formulas.rounding("ceil"), gradient=_steps)
+sign = _unary(np.sign, formulas.SIGN, gradient=_steps)
 isnan = _unary(np.isnan)
 isfinite = _unary(np.isfinite, formulas.ISFINITE)
-relu = _unary(activations.relu, formulas.RELU, doc="`maximum(x, 0)`.")
-sigmoid = _unary(activations.sigmoid, doc="`1 / (1 + exp(-x))`.")
+relu = _unary(
+    activations.relu,
+    formulas.RELU,
+    doc="`maximum(x, 0)`.",
+    gradient=lambda g, y, x: where(y > 0, g, 0),
+)
+sigmoid = _unary(
+    activations.sigmoid, doc="`1 / (1 + exp(-x))`.", gradient=lambda g, y, x: g * y * (1 - y)
+)
 
 equal = _binary(np.equal, widens_integers=True)
 not_equal = _binary(np.not_equal, widens_integers=True)
@@ -152,8 +205,15 @@ left_shift = _binary(np.left_shift)
 right_shift = _binary(np.right_shift)
 invert = _unary(np.invert)
 
-WHERE = _define(np.where, ("condition", "x", "y"), lower=_lower_where)
-CLIP = _define(np.clip, ("x", "min", "max"), **_lowering(np.clip, formulas.CLIP))
+WHERE = _define(
+    np.where,
+    ("condition", "x", "y"),
+    lower=_lower_where,
+    gradient=lambda g, y, mask, *_: (None, where(mask, g, 0), where(mask, 0, g)),
+)
+CLIP = _define(
+    np.clip, ("x", "min", "max"), gradient=_clip_gradient, **_lowering(np.clip, formulas.CLIP)
+)
 
 
 def where(condition: Operand, x: Operand, y: Operand, *, name: str | None = None) -> Value:
@@ -181,11 +241,20 @@ def _filler(kernel: Callable[..., Any], fill: int) -> Operator:
     def lower(builder: Builder, x: Tensor, *, dtype: Any) -> Tensor:
         return builder.constant(fill, x.dtype if dtype is None else dtype).broadcast_to(x.shape)
 
-    return register(Operator(kernel.__name__, ("x",), infer, kernel=kernel, lower=lower))
+    return register(
+        Operator(kernel.__name__, ("x",), infer, kernel=kernel, lower=lower, gradient=flat)
+    )
 
 
 IDENTITY = register(
-    Operator("identity", ("x",), lambda x: x, kernel=np.asarray, lower=lambda builder, x: x)
+    Operator(
+        "identity",
+        ("x",),
+        lambda x: x,
+        kernel=np.asarray,
+        lower=lambda builder, x: x,
+        gradient=unchanged,
+    )
 )
 ASTYPE = register(
     Operator(
@@ -194,6 +263,17 @@ ASTYPE = register(
         _retyped,
         kernel=lambda x, dtype: np.asarray(x).astype(dtype, copy=False),
         lower=Builder.cast,
+        gradient=unchanged,
+    )
+)
+STOP_GRADIENT = register(
+    Operator(
+        "stop_gradient",
+        ("x",),
+        lambda x: x,
+        kernel=lambda x: np.asarray(x).view(),  # a tape would know the array itself
+        lower=lambda builder, x: x,
+        gradient=flat,
     )
 )
 ZEROS_LIKE = _filler(np.zeros_like, 0)
@@ -203,6 +283,11 @@ ONES_LIKE = _filler(np.ones_like, 1)
 def identity(x: Operand, *, name: str | None = None) -> Value:
     """Each token, unchanged."""
     return IDENTITY(x, name=name)
+
+
+def stop_gradient(x: Operand, *, name: str | None = None) -> Value:
+    """Each token, unchanged. No gradient passes back through it."""
+    return STOP_GRADIENT(x, name=name)
 
 
 def astype(x: Operand, dtype: DTypeLike, *, name: str | None = None) -> Value:

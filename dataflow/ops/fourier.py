@@ -22,6 +22,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value, plain
 from dataflow.kernels.builder import Builder, Tensor, supports
+from dataflow.ops.indexing import placed_along
 from dataflow.ops.rules import Operand, integers
 
 _DIRECT_POINTS = 64
@@ -98,9 +99,19 @@ def _lower_ifft(builder: Builder, x: Tensor, n: int) -> Tensor:
     return builder.map("multiply", _lower_fft(builder, x, n, sign=1), 1 / n)
 
 
+def _rfft_gradient(g: Value, n: int) -> Value:
+    return ifft(g, n)[..., 0] * n
+
+
+def _irfft_gradient(g: Value, n: int) -> Value:
+    counts = np.where(2 * np.arange(n // 2 + 1) % n, 2, 1)
+    return rfft(g) * (counts[:, None] / n).astype(g.dtype)
+
+
 def _define(
     function: Callable[..., Any],
     lower: Callable[[Builder, Tensor, int], Tensor],
+    adjoint: Callable[[Value, int], Value],
     *,
     real_input: bool = False,
     real_output: bool = False,
@@ -136,6 +147,12 @@ def _define(
         count = points(x.shape[axis], node.attributes["n"]) or 1
         return bool(x.size) and supports("matmul", x.dtype) and _is_smooth(count)
 
+    def gradient(g: Value, y: Value, x: Value, *, n: int | None) -> tuple[Value]:
+        """The input was cut or padded to fit the transform, and so this is padded or cut."""
+        size, last = x.type.sizes[axis], [slice(None)] * (-1 - axis)
+        cut = adjoint(g, points(size, n) or 1)[(..., slice(size), *last)]
+        return (placed_along(cut, axis, slice(cut.shape[axis]), x.shape),)
+
     return register(
         Operator(
             function.__name__,
@@ -144,14 +161,15 @@ def _define(
             kernel=kernel,
             lower=lambda builder, x, n: lower(builder, x, points(x.shape[axis], n) or 1),
             lowerable=lowerable,
+            gradient=gradient,
         )
     )
 
 
-RFFT = _define(np.fft.rfft, _lower_rfft, real_input=True)
-IRFFT = _define(np.fft.irfft, _lower_irfft, real_output=True)
-FFT = _define(np.fft.fft, _lower_fft)
-IFFT = _define(np.fft.ifft, _lower_ifft)
+RFFT = _define(np.fft.rfft, _lower_rfft, _rfft_gradient, real_input=True)
+IRFFT = _define(np.fft.irfft, _lower_irfft, _irfft_gradient, real_output=True)
+FFT = _define(np.fft.fft, _lower_fft, lambda g, n: ifft(g) * n)
+IFFT = _define(np.fft.ifft, _lower_ifft, lambda g, n: fft(g) / n)
 
 
 def rfft(x: Operand, n: int | None = None, *, name: str | None = None) -> Value:

@@ -75,19 +75,19 @@ def _infer_getitem(
     return TokenType(shape, x.dtype)
 
 
-def _key(index: tuple[Any, ...], indices: Any) -> tuple[Any, ...]:
+def numpy_key(index: tuple[Any, ...], indices: Any) -> tuple[Any, ...]:
     meanings = {ELLIPSIS: ..., INDICES: indices}
     return tuple(slice(*e) if isinstance(e, tuple) else meanings.get(e, e) for e in index)
 
 
 def _getitem(x: Any, indices: Any = None, *, index: tuple[Any, ...], **_: Any) -> Any:
-    return np.asarray(x)[_key(index, indices)]
+    return np.asarray(x)[numpy_key(index, indices)]
 
 
 def _lower_getitem(
     builder: Builder, x: Tensor, indices: Tensor | None = None, *, index: tuple[Any, ...], **_: Any
 ) -> Tensor:
-    view = x[_key(index, slice(None))]
+    view = x[numpy_key(index, slice(None))]
     if indices is None:
         return view
     entries = one_entry_per_axis(index, x.ndim)
@@ -103,6 +103,43 @@ def _lower_take(builder: Builder, x: Tensor, indices: Tensor, *, axis: int, **_:
     return builder.take(x, table if table is not None and is_safe else indices, axis)
 
 
+def _place(part: Any, indices: Any = None, *, index: tuple[Any, ...], shape: Any) -> Any:
+    whole = np.zeros(shape, part.dtype)
+    if indices is None:
+        whole[numpy_key(index, None)] = part
+    else:
+        np.add.at(whole, numpy_key(index, indices), part)
+    return whole
+
+
+def _place_gradient(
+    g: Value, y: Value, part: Value, *indices: Value, index: Any, shape: Any
+) -> Any:
+    return GETITEM(g, *indices, index=index, extremes=()), *[None] * len(indices)
+
+
+PLACE = Operator(
+    "place",
+    ("part", "*indices"),
+    lambda part, *indices, index, shape: TokenType(shape, part.dtype),
+    kernel=_place,
+    gradient=_place_gradient,
+)
+"""Zeros, with `part` added where the index picks. Only gradient rules use it."""
+
+
+def placed_along(part: Value, axis: int, where: Any, shape: Shape) -> Value:
+    """The gradient of a slice, or of `take` with some indices, along one axis of `shape`."""
+    before = (_WHOLE,) * (axis % len(shape))
+    if isinstance(where, slice):
+        return PLACE(part, index=(*before, (where.start, where.stop, where.step)), shape=shape)
+    return PLACE(part, where, index=(*before, INDICES), shape=shape)
+
+
+def _getitem_gradient(g: Value, y: Value, x: Value, *indices: Value, index: Any, **_: Any) -> Any:
+    return PLACE(g, *indices, index=index, shape=x.shape), *[None] * len(indices)
+
+
 GETITEM = register(
     Operator(
         "getitem",
@@ -110,6 +147,7 @@ GETITEM = register(
         _infer_getitem,
         kernel=_getitem,
         lower=_lower_getitem,
+        gradient=_getitem_gradient,
     )
 )
 
@@ -134,6 +172,10 @@ TAKE = register(
         _infer_take,
         kernel=_take,
         lower=_lower_take,
+        gradient=lambda g, y, x, indices, axis, **_: (
+            placed_along(g, axis, indices, x.shape),
+            None,
+        ),
     )
 )
 
@@ -158,7 +200,16 @@ def _lower_flip(builder: Builder, x: Tensor, *, axis: Any) -> Tensor:
     return x[tuple(slice(None, None, -1 if each in flipped else 1) for each in range(x.ndim))]
 
 
-FLIP = register(Operator("flip", ("x",), _infer_flip, kernel=np.flip, lower=_lower_flip))
+FLIP = register(
+    Operator(
+        "flip",
+        ("x",),
+        _infer_flip,
+        kernel=np.flip,
+        lower=_lower_flip,
+        gradient=lambda g, y, x, axis: (flip(g, axis),),
+    )
+)
 
 
 def flip(x: Operand, axis: Axes | None = None, *, name: str | None = None) -> Value:

@@ -14,6 +14,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
 from dataflow.graph.value import Value, plain
 from dataflow.kernels.builder import Builder, Tensor
+from dataflow.ops.indexing import placed_along
 from dataflow.ops.rules import (
     Operand,
     axis_in,
@@ -67,6 +68,16 @@ def _lower_stack(builder: Builder, *parts: Tensor, axis: int) -> Tensor:
     return _lower_concatenate(builder, *(part[None].moveaxis(0, axis) for part in parts), axis=axis)
 
 
+def _concatenate_gradient(g: Value, y: Value, *parts: Value, axis: int) -> list[Value]:
+    ends = np.cumsum([part.type.sizes[axis] for part in parts]).tolist()
+    before = (slice(None),) * (axis % g.ndim)
+    return [g[(*before, span)] for span in map(slice, [0, *ends], ends)]
+
+
+def _stack_gradient(g: Value, y: Value, *parts: Value, axis: int) -> list[Value]:
+    return [g[(*[slice(None)] * (axis % g.ndim), number)] for number in range(len(parts))]
+
+
 CONCATENATE = register(
     Operator(
         "concatenate",
@@ -74,6 +85,7 @@ CONCATENATE = register(
         _infer_concatenate,
         kernel=lambda *parts, axis: np.concatenate(parts, axis),
         lower=_lower_concatenate,
+        gradient=_concatenate_gradient,
     )
 )
 STACK = register(
@@ -83,6 +95,7 @@ STACK = register(
         _infer_stack,
         kernel=lambda *parts, axis: np.stack(parts, axis),
         lower=_lower_stack,
+        gradient=_stack_gradient,
     )
 )
 
@@ -130,6 +143,10 @@ def _infer_split(x: TokenType, *, cuts: Any, axis: Any, part: int) -> TokenType:
     return TokenType(resized(x.dims, axis, len(range(size)[piece(size, cuts, part)])), x.dtype)
 
 
+def _split_gradient(g: Value, y: Value, x: Value, *, cuts: Any, axis: int, part: int) -> Any:
+    return (placed_along(g, axis, piece(x.type.sizes[axis], cuts, part), x.shape),)
+
+
 SPLIT = register(
     Operator(
         "split",
@@ -137,6 +154,7 @@ SPLIT = register(
         _infer_split,
         kernel=lambda x, cuts, axis, part: np.split(np.asarray(x), cuts, axis)[part],
         lower=lambda builder, x, cuts, axis, part: x.along(axis, piece(x.shape[axis], cuts, part)),
+        gradient=_split_gradient,
     )
 )
 """One part of a split. With a node for each, the operator's ports do not depend on its use."""
@@ -215,7 +233,20 @@ def _lower_pad(builder: Builder, x: Tensor, *, pad_width: Any, mode: Any, fill: 
     return x
 
 
-PAD = register(Operator("pad", ("x",), _infer_pad, kernel=_pad, lower=_lower_pad))
+def _pad_gradient(g: Value, y: Value, x: Value, *, pad_width: Any, mode: Any, fill: Any) -> Any:
+    edges = list(zip(x.type.sizes, pad_widths(x.ndim, pad_width), strict=True))
+    if mode == "constant":
+        return (g[tuple(slice(before, before + size) for size, (before, _) in edges)],)
+    for axis, (size, (before, after)) in enumerate(edges):
+        if before or after:
+            sources = np.pad(np.arange(size), (before, after), mode)
+            g = placed_along(g, axis, sources, resized(g.shape, axis, size))
+    return (g,)
+
+
+PAD = register(
+    Operator("pad", ("x",), _infer_pad, kernel=_pad, lower=_lower_pad, gradient=_pad_gradient)
+)
 
 
 def pad(

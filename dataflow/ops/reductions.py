@@ -16,7 +16,10 @@ from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain
 from dataflow.kernels.builder import Builder, Tensor
 from dataflow.kernels.numpy import activations
+from dataflow.ops.elementwise import ones_like
+from dataflow.ops.joining import concatenate, split
 from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, computes_with, result_dtype
+from dataflow.ops.shape import broadcast_to, transpose
 
 
 class Reduction(Protocol):
@@ -33,11 +36,13 @@ class Reduction(Protocol):
 def _reduction(
     kernel: Callable[..., Any],
     fold: Callable[[Builder, Tensor, tuple[int, ...]], Tensor],
+    spread: Callable[[Value, Value, Value, tuple[int, ...]], Value] | None = None,
     *,
     picks: bool = False,
     one_axis: bool = False,
 ) -> Reduction:
     """`fold` lowers it: over the given axes of a tensor, which it may keep or drop.
+    `spread` gives the gradient of `x` from `g`, `y`, `x` and the axes, which `g` and `y` keep.
 
     One that `picks` an element needs there to be some; any other works in its result's dtype.
     """
@@ -55,7 +60,15 @@ def _reduction(
         folded = fold(builder, x if picks else builder.cast(x, result.dtype), axes_in(x.ndim, axis))
         return builder.reshape(folded, [size or 0 for size in result.dims])
 
-    operator = register(Operator(kernel.__name__, ("x",), infer, kernel=kernel, lower=lower))
+    def gradient(g: Value, y: Value, x: Value, *, axis: Any, keepdims: bool) -> tuple[Value]:
+        assert spread is not None
+        kept = infer(x.type, axis=axis, keepdims=True).shape
+        return (spread(g.reshape(kept), y.reshape(kept), x, axes_in(x.ndim, axis)),)
+
+    rule = spread and gradient
+    operator = register(
+        Operator(kernel.__name__, ("x",), infer, kernel=kernel, lower=lower, gradient=rule)
+    )
 
     def function(
         x: Operand, axis: Axes | None = None, *, keepdims: bool = False, name: str | None = None
@@ -108,11 +121,47 @@ def _position(function: str, builder: Builder, x: Tensor, axes: tuple[int, ...])
     return builder.reduce("min", places, [-1])
 
 
-sum = _reduction(np.sum, lambda builder, x, axes: builder.reduce("sum", x, axes))
-prod = _reduction(np.prod, _prod)
-mean = _reduction(np.mean, _mean)
-max = _reduction(np.max, lambda builder, x, axes: builder.reduce("max", x, axes), picks=True)
-min = _reduction(np.min, lambda builder, x, axes: builder.reduce("min", x, axes), picks=True)
+def _spread_sum(g: Value, y: Value, x: Value, axes: tuple[int, ...]) -> Value:
+    return broadcast_to(g, x.type.sizes)
+
+
+def _spread_mean(g: Value, y: Value, x: Value, axes: tuple[int, ...]) -> Value:
+    return broadcast_to(g / math.prod(x.type.sizes[axis] for axis in axes), x.type.sizes)
+
+
+def _spread_extreme(g: Value, y: Value, x: Value, axes: tuple[int, ...]) -> Value:
+    """Elements that tie share it evenly."""
+    chosen = (x == y).astype(g.dtype)
+    return g / chosen.sum(axes, keepdims=True) * chosen
+
+
+def _spread_prod(g: Value, y: Value, x: Value, axes: tuple[int, ...]) -> Value:
+    order = [*axes, *(axis for axis in range(x.ndim) if axis not in axes)]
+    moved, count = transpose(x, order), math.prod(x.type.sizes[axis] for axis in axes)
+    others = _other_rows(moved.reshape(count, *moved.shape[len(axes) :]))
+    return g * transpose(others.reshape(moved.shape), np.argsort(order).tolist())
+
+
+def _other_rows(rows: Value) -> Value:
+    """For each row, the product of all the others. It never divides, so zeros do no harm."""
+    count = rows.type.sizes[0]
+    if count < 2:
+        return ones_like(rows)
+    even = concatenate([rows, ones_like(rows[:1])]) if count % 2 else rows
+    first, second = split(even, 2)
+    beyond = _other_rows(first * second)
+    return concatenate([beyond * second, beyond * first])[:count]
+
+
+sum = _reduction(np.sum, lambda builder, x, axes: builder.reduce("sum", x, axes), _spread_sum)
+prod = _reduction(np.prod, _prod, _spread_prod)
+mean = _reduction(np.mean, _mean, _spread_mean)
+max = _reduction(
+    np.max, lambda builder, x, axes: builder.reduce("max", x, axes), _spread_extreme, picks=True
+)
+min = _reduction(
+    np.min, lambda builder, x, axes: builder.reduce("min", x, axes), _spread_extreme, picks=True
+)
 any = _reduction(np.any, partial(_truth, "max"))
 all = _reduction(np.all, partial(_truth, "min"))
 argmax = _reduction(np.argmax, partial(_position, "max"), picks=True, one_axis=True)
@@ -141,6 +190,7 @@ SOFTMAX = register(
         kernel=activations.softmax,
         lower=_lower_softmax,
         lowerable=computes_with("exp"),
+        gradient=lambda g, y, x, axis: (y * (g - (g * y).sum(axis, keepdims=True)),),
     )
 )
 

@@ -13,6 +13,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value, as_indices
 from dataflow.kernels.builder import Builder, Tensor, supports
+from dataflow.ops.elementwise import where, zeros_like
 from dataflow.ops.rules import Operand
 
 _COMBINATIONS = (None, "add", "multiply", "maximum", "minimum")
@@ -107,6 +108,41 @@ def _lowerable(node: Node) -> bool:
     return _is_table(rows.known, count, combine) or work <= _MOST_COMPARISONS
 
 
+def _gradient(
+    g: Value, y: Value, x: Value, rows: Value, updates: Value, *, combine: str | None
+) -> tuple[Value, None, Value]:
+    if combine == "add":
+        return g, None, g[rows]
+    if combine is None:
+        numbers = np.arange(rows.type.sizes[0])
+        is_last = scatter(np.zeros(x.type.sizes[0], numbers.dtype), rows, numbers)[rows] == numbers
+        kept = where(is_last[(..., *[None] * (x.ndim - 1))], g[rows], 0)
+        return scatter(g, rows, zeros_like(updates)), None, kept
+    if combine == "multiply":
+        for_x, for_updates = _other_factors(x, rows, updates)
+        return g * for_x, None, g[rows] * for_updates
+    stays, enters = (x == y).astype(y.dtype), (updates == y[rows]).astype(y.dtype)
+    share = g / scatter(stays, rows, enters, "add")
+    return share * stays, None, share[rows] * enters
+
+
+def _other_factors(x: Value, rows: Value, updates: Value) -> list[Value]:
+    """For each factor, the product of the rest. Zeros are set apart, as they cannot divide."""
+
+    def parts(factor: Value) -> list[Value]:
+        is_zero = factor == 0
+        return [where(is_zero, 1, factor), is_zero.astype(x.dtype), where(is_zero, factor, 0)]
+
+    def rest(totals: list[Value], own: list[Value]) -> Value:
+        count, zeros = totals[1] - own[1], totals[2] - own[2]
+        return totals[0] / own[0] * where(count == 0, 1, where(count == 1, zeros, 0))
+
+    mine, theirs = parts(x), parts(updates)
+    ways = zip(mine, theirs, ("multiply", "add", "add"), strict=True)
+    totals = [scatter(held, rows, given, combine) for held, given, combine in ways]
+    return [rest(totals, mine), rest([total[rows] for total in totals], theirs)]
+
+
 SCATTER = register(
     Operator(
         "scatter",
@@ -115,6 +151,7 @@ SCATTER = register(
         kernel=_scatter,
         lower=_lower,
         lowerable=_lowerable,
+        gradient=_gradient,
     )
 )
 

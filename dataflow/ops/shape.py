@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.gradient import unchanged
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
@@ -45,6 +46,7 @@ ALONG = register(
         lambda x, *_: x,
         kernel=lambda x, *_: x,
         lower=lambda builder, x, *_: x,
+        gradient=unchanged,
     )
 )
 
@@ -71,7 +73,10 @@ def _reshaping(name: str, infer: Callable[..., TokenType], kernel: Callable[...,
         result = infer(TokenType(x.shape, x.dtype), **attributes)
         return builder.reshape(x, [size or 0 for size in result.dims])
 
-    return register(Operator(name, ("x",), infer, kernel=kernel, lower=lower))
+    def gradient(g: Value, y: Value, x: Value, **_: Any) -> tuple[Value]:
+        return (g.reshape(x.shape),)
+
+    return register(Operator(name, ("x",), infer, kernel=kernel, lower=lower, gradient=gradient))
 
 
 def _infer_reshape(x: TokenType, *, shape: Any) -> TokenType:
@@ -158,6 +163,7 @@ TRANSPOSE = register(
         lambda x, axes: _permuted(x, _order(len(x.dims), axes)),
         kernel=np.transpose,
         lower=lambda builder, x, axes: x.transpose(_order(x.ndim, axes)),
+        gradient=lambda g, y, x, axes: (transpose(g, np.argsort(_order(x.ndim, axes)).tolist()),),
     )
 )
 SWAPAXES = register(
@@ -167,6 +173,7 @@ SWAPAXES = register(
         lambda x, axis1, axis2: _permuted(x, _swapped(len(x.dims), axis1, axis2)),
         kernel=np.swapaxes,
         lower=lambda builder, x, axis1, axis2: x.transpose(_swapped(x.ndim, axis1, axis2)),
+        gradient=lambda g, y, x, axis1, axis2: (swapaxes(g, axis1, axis2),),
     )
 )
 
@@ -199,6 +206,7 @@ BROADCAST_TO = register(
         _infer_broadcast_to,
         kernel=np.broadcast_to,
         lower=lambda builder, x, shape: x.broadcast_to(integers("the shape", shape)),
+        gradient=unchanged,
     )
 )
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from dataflow.actors.behavior import Behavior, Claim, Expanding, Mapping
 from dataflow.actors.wiring import Environment
+from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
@@ -93,6 +94,7 @@ WINDOWS = register(
         _window_types,
         outputs=("window", "count"),
         behavior=_Windows,
+        gradient=Movement.COPIES,
         rates=lambda node: Rates((1,), (None, None)),
     )
 )
@@ -121,7 +123,13 @@ def _cutter(node: Node, environment: Environment) -> Behavior:
 
 
 CUT_BLOCKS = register(
-    Operator("cut_blocks", ("block", "count"), lambda x, count, hop: chunk_of(x), behavior=_cutter)
+    Operator(
+        "cut_blocks",
+        ("block", "count"),
+        lambda x, count, hop: chunk_of(x),
+        behavior=_cutter,
+        gradient=Movement.COPIES,
+    )
 )
 
 
@@ -153,6 +161,7 @@ HOPS = register(
         ("x",),
         lambda x, **_: chunk_of(x),
         behavior=_Hops,
+        gradient=Movement.COPIES,
         rates=lambda node: Rates((1,), (None,)),
     )
 )

@@ -11,6 +11,7 @@ import numpy as np
 from dataflow.actors.behavior import Expanding
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
+from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
@@ -43,6 +44,12 @@ def _rates(node: Node) -> Rates:
     return Rates((1,), (None if length is None else Fraction(length, node.attributes["hop"]),))
 
 
+def _checked(expected: TokenType, token: Any) -> Any:
+    """An array is converted by its own method, which a tape can follow."""
+    copy = conform("frame", expected, token)
+    return token.astype(copy.dtype, copy=False) if isinstance(token, np.ndarray) else copy
+
+
 class _Frame(Expanding):
     def __init__(self, node: Node, environment: Environment) -> None:
         self._size: int = node.attributes["size"]
@@ -53,7 +60,7 @@ class _Frame(Expanding):
         self._held = self._zeros(self._size - self._hop)
 
     def expand(self, token: Any) -> Iterator[Array]:
-        chunk = token if self._unchecked is None else conform("frame", self._unchecked, token)
+        chunk = token if self._unchecked is None else _checked(self._unchecked, token)
         size, hop, held = self._size, self._hop, len(self._held)
         # Only windows that start in the held samples need a copy; the rest are views of the chunk.
         head = np.concatenate((self._held, chunk[:size]))
@@ -86,7 +93,9 @@ class _Frame(Expanding):
         return np.zeros((length, *self._window.type.sizes[1:]), self._window.dtype)
 
 
-FRAME = register(Operator("frame", ("x",), _infer, behavior=_Frame, rates=_rates))
+FRAME = register(
+    Operator("frame", ("x",), _infer, behavior=_Frame, gradient=Movement.COPIES, rates=_rates)
+)
 
 
 def frame(x: Any, size: int, hop: int | None = None, *, name: str | None = None) -> Value:

@@ -8,6 +8,7 @@ from typing import Any
 from dataflow.actors.behavior import Claim, Expanding
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
+from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
@@ -94,11 +95,19 @@ PAD = register(
         ("x",),
         lambda x, **_: chunk_of(x),
         behavior=_Pad,
+        gradient=Movement.COPIES,
         rates=lambda node: Rates((1,), (None,)),
     )
 )
 TRIM = register(
-    Operator("trim_samples", ("x", "*like"), _trimmed_type, behavior=_Trim, rates=_trim_rates)
+    Operator(
+        "trim_samples",
+        ("x", "*like"),
+        _trimmed_type,
+        behavior=_Trim,
+        gradient=Movement.COPIES,
+        rates=_trim_rates,
+    )
 )
 
 

@@ -32,7 +32,7 @@ FOLDS = "sum prod mean max min any all argmax argmin"
 NATIVE = {
     "unary": [
         *each(UNARY, EXACT, NUMBERS),
-        *each(UNARY, "identity logical_not zeros_like ones_like shape size", ALL),
+        *each(UNARY, "identity stop_gradient logical_not zeros_like ones_like shape size", ALL),
         *each(UNARY, "invert", BITS),
         *each(UNARY, "reciprocal rint trunc", FLOATS),
     ],

@@ -57,6 +57,7 @@ _OWN = {
     "clip": lambda x, min=None, max=None: x if min is max is None else np.clip(x, min, max),
     "conv": conv,
     "identity": lambda x: x,
+    "stop_gradient": lambda x: x,
     "relu": lambda x: np.maximum(x, np.zeros_like(x)),
     "shape": lambda x: np.array(x.shape, np.int64),
     "sigmoid": sigmoid,

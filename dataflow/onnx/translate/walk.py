@@ -11,7 +11,7 @@ import contextvars
 import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 
 from dataflow.errors import GraphError
+from dataflow.graph.gradient import Expansion
 from dataflow.graph.meta import open_scope
 from dataflow.graph.operator import Operator, as_value, constant
 from dataflow.graph.registry import register
@@ -54,9 +55,11 @@ def node_name(onnx_name: str) -> str:
     return ".".join(filter(None, str(onnx_name).split("/"))) or "node"
 
 
-def translate_model(body: Body, given: Mapping[str, Value | Array]) -> list[Value]:
+def translate_model(
+    body: Body, given: Mapping[str, Value | Array], lift: Callable[[Array], Value] = constant
+) -> list[Value]:
     """Add the nodes of a model's graph to the current scope, and return its outputs."""
-    results = _Walk().body(body, {**body.weights, **given})
+    results = _Walk(lift).body(body, {**body.weights, **given})
     if not all(isinstance(result, Value) for result in results):
         raise unsupported("an output that is a sequence")
     return [as_value(result) for result in results]
@@ -66,6 +69,8 @@ def translate_model(body: Body, given: Mapping[str, Value | Array]) -> list[Valu
 class _Walk:
     """One translation, and how much of the limits it has used."""
 
+    lift: Callable[[Array], Value] = constant
+    """Makes a value of a weight."""
     nodes: int = 0
     depth: int = 0
     folded_bytes: int = 0
@@ -78,12 +83,20 @@ class _Walk:
                 names.update(self._located(node, names))
         finally:
             self.depth -= 1
-        return [_look_up(names, name) for name in body.outputs]
+        return [self._look_up(names, name) for name in body.outputs]
+
+    def _look_up(self, names: Names, name: str) -> Operand | None:
+        found = names[name] if name else None
+        if isinstance(found, np.ndarray):
+            found = names[name] = self.lift(found)
+        return found
 
     def _located(self, node: OnnxNode, names: Names) -> dict[str, Operand]:
         try:
             with open_scope(node_name(node.proto.name or node.proto.op_type), None, ()):
-                results = self.node(node, [_look_up(names, name) for name in node.inputs], names)
+                results = self.node(
+                    node, [self._look_up(names, name) for name in node.inputs], names
+                )
                 checked = {name: _checked(result) for name, result in results.items()}
                 self.folded_bytes += sum(map(_folded_bytes, checked.values()))
                 limits.check_weights(self.folded_bytes)
@@ -104,7 +117,9 @@ class _Walk:
         if node.standard is not None:
             _check_inputs(node.standard, inputs)
         results: Sequence[Any]
-        if node.operator in node.context.functions:
+        if node.operator == "Constant" and isinstance(node.attributes.get("value"), np.ndarray):
+            results = [self.lift(node.attributes["value"])]
+        elif node.operator in node.context.functions:
             results = self._expanded(node, inputs)
         elif node.standard is not None and is_supported(node.standard):
             results = self._standard(node, inputs, names)
@@ -178,13 +193,6 @@ def _has_sequences(node: OnnxNode, inputs: Operands) -> bool:
     return gives_one or any(isinstance(each, Tensors) for each in inputs)
 
 
-def _look_up(names: Names, name: str) -> Operand | None:
-    found = names[name] if name else None
-    if isinstance(found, np.ndarray):
-        found = names[name] = constant(found)
-    return found
-
-
 def _tensors(inputs: Operands) -> list[Value | None]:
     if any(isinstance(each, Tensors) for each in inputs):
         raise unsupported("a sequence as its input")
@@ -231,13 +239,18 @@ def _parsed(text: bytes, opset: int) -> OnnxNode:
     return read_node(onnx.NodeProto.FromString(text), Context(opset))
 
 
+def _expand_deferred(*given: Value, node: bytes, opset: int, part: int, **_: Any) -> Operand:
+    parsed, values = _parsed(node, opset), iter(given)
+    inputs = [next(values) if name else None for name in parsed.inputs]
+    return _checked(_Walk().node(parsed, inputs, {})[parsed.outputs[part]])
+
+
 def _run_deferred(*tokens: Any, node: bytes, opset: int, part: int, type: TokenType) -> Array:
     parsed = _parsed(node, opset)
 
     def translate() -> Array:
-        values = map(constant, tokens)
-        inputs = [next(values) if name else None for name in parsed.inputs]
-        return known("output", _checked(_Walk().node(parsed, inputs, {})[parsed.outputs[part]]))
+        made = _expand_deferred(*map(constant, tokens), node=node, opset=opset, part=part)
+        return known("output", made)
 
     try:
         result = contextvars.Context().run(translate)  # outside any scope or body being built
@@ -256,7 +269,13 @@ class _Deferred(Operator):
 
 
 DEFERRED = register(
-    _Deferred("onnx_node", ("*inputs",), lambda *_, type, **__: type, kernel=_run_deferred)
+    _Deferred(
+        "onnx_node",
+        ("*inputs",),
+        lambda *_, type, **__: type,
+        kernel=_run_deferred,
+        gradient=Expansion(_expand_deferred),
+    )
 )
 """One output of a standard ONNX node, whose inputs are named by their places."""
 

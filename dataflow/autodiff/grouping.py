@@ -1,0 +1,135 @@
+"""Array nodes that always fire together become one node, which leaves one record.
+
+A node's *sources* are the nearest counted values above it that no such array node makes. Nodes with
+the same sources fire equally often, and so form a group. A node that only one group reads joins it.
+An edge between groups always leads to more sources, so grouping makes no cycle.
+
+A group's rule is its members' rules, chained. Besides what others read, it gives the values that
+those rules need, so nothing is computed twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import MappingProxyType
+from typing import Any
+
+from dataflow.autodiff.arrays import input_gradients
+from dataflow.autodiff.formulas import Formula, straight_line
+from dataflow.flow.timing import DROP_OLDEST, INTERRUPT, LATEST, MERGE
+from dataflow.graph.bodies import live_nodes
+from dataflow.graph.graph import Graph
+from dataflow.graph.node import Node
+from dataflow.graph.operator import Operator
+from dataflow.graph.value import Value
+
+_TIMED = (MERGE, LATEST, DROP_OLDEST, INTERRUPT)
+
+
+def grouped(graph: Graph) -> Graph:
+    """A graph that gives the same tokens. Where the order of firings matters, it is the same."""
+    nodes = live_nodes(graph)
+    if any(node.operator in _TIMED for node in nodes):
+        return graph
+    twin = graph.copy()
+    hosts = dict(zip(graph.nodes, twin.nodes, strict=True))
+    copies = {v: hosts[node].outputs[v.index] for node in graph.nodes for v in node.outputs}
+    moved: dict[Value, Value] = {}
+    for group in _groups(nodes, set(graph.outputs.values())):
+        host = hosts[group.members[-1]]
+        host.operator, host.attributes = group.operator(), MappingProxyType({})
+        host.inputs = tuple(copies[value] for value in group.inputs)
+        host.outputs = tuple(Value(host, n, value.type) for n, value in enumerate(group.outputs))
+        moved.update(zip(map(copies.__getitem__, group.outputs), host.outputs, strict=True))
+    for node in twin.nodes:
+        node.inputs = tuple(moved.get(value, value) for value in node.inputs)
+    twin._outputs = {name: moved.get(value, value) for name, value in twin.outputs.items()}
+    return twin
+
+
+def _may_join(node: Node) -> bool:
+    """A member must not fail in a firing, where it could not be named. An index can."""
+    if node.is_producer or not (node.operator.kernel and callable(node.operator.gradient)):
+        return False
+    return all(
+        value.type.is_fixed and (value.dtype.kind in "bf" or value.known is not None)
+        for value in (*node.inputs, *node.outputs)
+    )
+
+
+def _groups(nodes: Sequence[Node], delivered: set[Value]) -> list[_Group]:
+    sources: dict[Node, frozenset[Value]] = {}
+    readers: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        for value in node.inputs:
+            readers[value.node].append(node)
+        if _may_join(node):
+            counted = (value for value in node.inputs if not value.node.is_producer)
+            sources[node] = frozenset().union(*(sources.get(v.node, {v}) for v in counted))
+    homes: dict[Node, frozenset[Value]] = {}
+    shared = set(delivered)
+    for node in reversed(sources):
+        theirs = {homes.get(reader) for reader in readers[node]}
+        only = None if len(theirs) != 1 or node.outputs[0] in delivered else next(iter(theirs))
+        homes[node] = only or sources[node]
+        if theirs - {homes[node]}:
+            shared.update(node.outputs)
+    members: dict[frozenset[Value], list[Node]] = {}
+    for node in sources:
+        members.setdefault(homes[node], []).append(node)
+    return [_Group(each, shared) for each in members.values() if len(each) > 1]
+
+
+class _Group:
+    def __init__(self, members: Sequence[Node], shared: set[Value]) -> None:
+        self.members = members
+        self._made = [node.outputs[0] for node in members]
+        made = set(self._made)
+        self.inputs = list({v: None for node in members for v in node.inputs if v not in made})
+        needed = shared | self._read_by_rules(shared)
+        self.outputs = [value for value in self._made if value in needed]
+
+    def operator(self) -> Operator:
+        run = straight_line(self.inputs, dict.fromkeys(self.members), {}, self.outputs)
+        types, is_single = tuple(value.type for value in self.outputs), len(self.outputs) == 1
+
+        def rule(g: Any, y: Any, *inputs: Value) -> list[Value | None]:
+            ys, gs = ([y], [g]) if is_single else (y, g)
+            values = dict(zip([*self.inputs, *self.outputs], [*inputs, *ys], strict=True))
+            return self._chain(values, dict(zip(self.outputs, gs, strict=True)))
+
+        return Operator(
+            "group",
+            ("*values",),
+            lambda *_: types,
+            outputs=tuple(f"result{n}" for n in range(len(types))),
+            kernel=(lambda *tokens: run(*tokens)[0]) if is_single else run,
+            gradient=rule,
+        )
+
+    def _read_by_rules(self, shared: set[Value]) -> set[Value]:
+        values, seeded = [*self.inputs, *self._made], [v for v in self._made if v in shared]
+
+        def build(given: list[Value]) -> list[Value | None]:
+            gradients = dict(zip(seeded, given[len(values) :], strict=True))
+            return self._chain(dict(zip(values, given, strict=False)), gradients)
+
+        formula = Formula([(v.type.sizes, v.dtype) for v in (*values, *seeded)], build)
+        part = formula.part({n: g for n, g in enumerate(formula.results) if g is not None})
+        return {values[number] for number in part.reads if number < len(values)}
+
+    def _chain(self, values: dict[Value, Value], gradients: dict[Value, Any]) -> list[Value | None]:
+        """A member's value that is not given is made again, though only its type is read."""
+        for node, made in zip(self.members, self._made, strict=True):
+            if made not in values:
+                values[made] = node.operator(*map(values.get, node.inputs), **node.attributes)
+        for node, made in zip(reversed(self.members), reversed(self._made), strict=True):
+            if gradients.get(made) is None or made.dtype.kind != "f":
+                continue
+            inputs = [values[value] for value in node.inputs]
+            terms = input_gradients(node, inputs, [values[made]], [gradients[made]])
+            for value, term in zip(node.inputs, terms, strict=True):
+                if term is not None:
+                    held = gradients.get(value)
+                    gradients[value] = term if held is None else held + term
+        return [gradients.get(value) for value in self.inputs]

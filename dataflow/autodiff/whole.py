@@ -1,0 +1,57 @@
+"""`gradients`: one whole stream, forwards and then backwards."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from dataflow.autodiff.grouping import grouped
+from dataflow.autodiff.tape import Gradients, Names, Tape, listed
+from dataflow.errors import InputError, UsageError, choices
+from dataflow.program import Program, compile
+from dataflow.streams.options import StreamOptions
+
+_GROUPED: weakref.WeakKeyDictionary[Program, Program] = weakref.WeakKeyDictionary()
+_BLIND_TO_NODES = {"parameters", "context"}
+"""The options that work the same whichever nodes are actors."""
+
+
+def gradients(
+    program: Program,
+    feeds: Mapping[str, Any] | None = None,
+    of: Names = "loss",
+    wrt: Names | None = None,
+    *,
+    seed: Any = None,
+    **options: Unpack[StreamOptions],
+) -> Gradients:
+    """Run a stream as `run_static` does, and differentiate the sum of output `of`'s tokens.
+
+    For each name in `wrt`, the result has a list of tokens if it is an input, and an array if it
+    is a parameter. By default that is all of floats. `seed` weights the tokens, as in
+    `Tape.backward`.
+    """
+    if not isinstance(program, Program):
+        raise UsageError(
+            f"gradients takes a program, got {type(program).__name__}; pass df.compile(graph)"
+        )
+    for name in listed("of=", of):
+        if name not in program.outputs:
+            raise InputError(
+                f"of= names {name!r}, which is no output; {choices(name, program.outputs)}"
+            )
+    if options.keys() <= _BLIND_TO_NODES:
+        program = _with_groups(program)
+    tape = Tape(wrt)
+    options["tapes"] = [tape, *(options.get("tapes") or ())]
+    program.run_static(feeds, **options)
+    return tape.backward(of, seed=seed)
+
+
+def _with_groups(program: Program) -> Program:
+    if program not in _GROUPED:
+        plan = program._plan
+        sizes = {"capacity": plan.wiring.capacity, "max_capacity": plan.wiring.max_capacity}
+        _GROUPED[program] = compile(grouped(plan.graph), "numpy", **sizes)
+    return _GROUPED[program]
