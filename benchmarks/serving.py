@@ -16,9 +16,11 @@ import statistics
 import struct
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection as Pipe
+from typing import Any
 
 import attrs
 import click
@@ -63,16 +65,22 @@ class Server:
 @contextlib.contextmanager
 def started(*words: object) -> Iterator[Server]:
     environment = {name: value for name, value in os.environ.items() if name != "DATAFLOW_TOKEN"}
-    with subprocess.Popen(
-        [sys.executable, "-m", *map(str, words)],
-        stdout=subprocess.PIPE,
-        env=environment,
-        preexec_fn=lambda: os.sched_setaffinity(0, _CORES[-1:]),
-    ) as process:
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            [sys.executable, "-m", *map(str, words)],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=environment,
+            preexec_fn=lambda: os.sched_setaffinity(0, _CORES[-1:]),
+        ) as process,
+    ):
         try:
             assert process.stdout is not None
-            port = int(process.stdout.readline().rpartition(b":")[2])
-            yield Server(psutil.Process(process.pid), port)
+            if not (line := process.stdout.readline()):
+                log.seek(0)
+                sys.exit(log.read().decode())
+            yield Server(psutil.Process(process.pid), int(line.rpartition(b":")[2]))
         finally:
             process.kill()
 
@@ -81,7 +89,7 @@ def ours(
     streams: int = MOST_STREAMS, idle: float = 60
 ) -> contextlib.AbstractContextManager[Server]:
     model = f"--frame {SIZE} --hop {HOP} --rate {RATE} --state stateN:state --set sr={RATE}"
-    server = f"--port 0 --log-level error --max-streams {streams} --idle {idle}"
+    server = f"--port 0 --max-streams {streams} --idle {idle}"
     return started("dataflow", "serve", silero().path, *model.split(), *server.split())
 
 
@@ -97,7 +105,7 @@ class Search:
     def step(self) -> None:
         streams = self._next
         played, cost = self._server.trial(streams)
-        print(f"  {self.name:<9}{streams:5} streams: {_delays(played)}, {1e6 * cost:.0f} us each")
+        print(f"  {self.name:<9}{streams:5} streams: {_delays(played)}", flush=True)
         if played.p99 < LONGEST_DELAY:
             self.held, self.p99, self.cost, self._doubt = streams, played.p99, cost, False
         elif streams * cost < 0.9 * PERIOD and not self._doubt:  # the core was not full
@@ -165,11 +173,11 @@ def _knock(port: int, seconds: float, report: Pipe) -> None:
     report.send(waits)
 
 
-def _beside(server: Server, streams: int, work: object) -> tuple[Played, object]:
+def _beside(server: Server, streams: int, work: Callable[..., None]) -> tuple[Played, Any]:
     """A trial, with another process at work for most of it."""
     mine, theirs = multiprocessing.Pipe()
     arguments = server.port, 0.8 * len(TRIAL) * PERIOD, theirs
-    process = multiprocessing.get_context("fork").Process(target=work, args=arguments)  # type: ignore[arg-type]
+    process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
     played = play(server.port, streams, TRIAL, process.start)
     theirs.close()
     result = mine.recv()
@@ -197,7 +205,6 @@ def _footprint(server: Server) -> str:
 def over_the_limit(streams: int) -> None:
     with ours(streams) as server:
         played, waits = _beside(server, streams, _knock)
-    assert isinstance(waits, list)
     refused = [seconds for code, seconds in waits if code == 1013]
     print(
         f"At a limit of {streams} streams: {len(refused)} of {len(waits)} more were refused, in a "

@@ -7,6 +7,7 @@ the loop are then executed as one batch.
 
 from __future__ import annotations
 
+import asyncio
 import sys
 from typing import Any
 
@@ -23,6 +24,7 @@ class Duplex:
         self._outlets = list(self._network.outlets.values())
         self._has_source = any(actor.spec.is_source for actor in self._network.actors)
         self._most_ahead = most_ahead
+        self._call_soon, self._will_work = asyncio.get_running_loop().call_soon, False
 
     def offer(self, name: str, token: Any) -> Offer | None:
         """Take a token, or else return what to `wait_to_send`."""
@@ -35,7 +37,9 @@ class Duplex:
             check_lead(self._stream, name, offer[0][1], self._most_ahead)
         if not self._core.try_accept(offer):
             return offer
-        self._stream._dispatcher.kick()
+        if not self._will_work:
+            self._will_work = True
+            self._call_soon(self._work)
         return None
 
     async def wait_to_send(self, offer: Offer) -> None:
@@ -84,6 +88,17 @@ class Duplex:
         taken = [(outlet.name, token) for outlet in self._outlets for token in deliver(outlet)]
         self._stream._dispatcher.kick()
         return taken
+
+    def _work(self) -> None:
+        """Each stream that got input works a slice, as in `step`.
+
+        The dispatcher's own task gets one slice for each turn of the loop, however many sockets
+        were read in that turn. Near full load, reading would crowd out the work.
+        """
+        self._will_work = False
+        if self._network.pending:
+            self._stream._dispatcher.work(self._network)
+        self._stream._dispatcher.kick()
 
 
 def check_lead(stream: Stream, name: str, token: Any, limit: int) -> None:

@@ -6,6 +6,7 @@ import functools
 import importlib.resources
 import itertools
 import time
+from collections import Counter
 from typing import Any
 
 import attrs
@@ -116,7 +117,7 @@ def _drawing(plan: Plan) -> dict[str, Any]:
 
     sources = {v: add("port", name, v.type.brief) for name, v in plan.graph.inputs.items()}
     actors = {
-        unit: add("node" if unit.node else "meta", unit.name, _contents(unit), _ROOM_FOR_COUNTS)
+        unit: add("node" if unit.node else "meta", *_caption(unit), _ROOM_FOR_COUNTS)
         for unit in plan.units
     }
     sources |= {value: vertex for unit, vertex in actors.items() for value in unit.outputs}
@@ -133,9 +134,13 @@ def _drawing(plan: Plan) -> dict[str, Any]:
     return {"svg": to_svg(picture), "places": places}
 
 
-def _contents(unit: Unit) -> str:
+def _caption(unit: Unit) -> list[str]:
+    """A region goes by the meta-operator that most of it came from."""
+    if unit.node is not None:
+        return [unit.name, ", ".join(dict.fromkeys(value.type.brief for value in unit.outputs))]
     count = len(unit.nodes)
-    return unit.node.operator.name if unit.node else f"region of {count} node{'s' * (count > 1)}"
+    ((title, _),) = Counter(node.path.partition("/")[0] for node in unit.nodes).most_common(1)
+    return [title, f"region of {count} node{'s' * (count > 1)}"]
 
 
 def _line(text: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -24,6 +25,7 @@ import dataflow as df
 from dataflow.server import Application, Limits
 from dataflow.server.running import configure
 from tests.server import models
+from tests.shared import ROOT
 
 MODELS = Path(models.__file__)
 PATIENCE = 30
@@ -173,3 +175,9 @@ def command(folder, *words, **environment):
         server.process = process
         server.events = lambda: list(map(json.loads, log.read_text().splitlines()))
         yield server
+
+
+def documented(language):
+    """The clients in the docs, which need a server to run."""
+    page = (ROOT / "docs" / "serving-protocols.md").read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", page, re.DOTALL | re.MULTILINE)

@@ -1,6 +1,9 @@
 """The real clients against the started command give the bits of `dataflow run`."""
 
 import contextlib
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import tritonclient.http as triton
 
 from dataflow.cli import main
 from dataflow.signal.pcm import to_bytes
-from tests.server.serving import command, eventually
+from tests.server.serving import command, documented, eventually
 from tests.shared import CLIP, packaged_silero
 
 LOADING = ["--state", "stateN:state", "--set", "sr=16000"]
@@ -151,3 +154,15 @@ def test_a_recording_replays_with_the_same_options(silero, clips, succeeds):
     (event,) = eventually(lambda: silero.events()[before:])
     assert (event["event"], event["outcome"]) == ("stream closed", "ended")
     assert "match" in succeeds("replay", event["recording"], packaged_silero(), *FRAMING, *LOADING)
+
+
+def test_the_python_clients_in_the_docs(silero, clips):
+    def printed(sample, model):
+        code = sample.replace("127.0.0.1:8000", silero.address).replace("silero_vad", model)
+        arguments = [sys.executable, "-c", code]
+        return subprocess.check_output(arguments, cwd=CLIP.parent, timeout=60).splitlines()
+
+    over_websocket, over_http = documented("py")
+    ready, first, *_, end = map(json.loads, printed(over_websocket, "pcm"))
+    assert (ready["type"], first["data"], end["type"]) == ("ready", [[clips[0][1][0]]], "end")
+    assert len(printed(over_http, "silero_vad")) == 3

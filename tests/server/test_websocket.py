@@ -232,3 +232,13 @@ def test_the_stream_limit_spans_models_and_protocols():
             assert admitted.finish() == [[2, 4]]
         assert server.infer("total", x).status_code == 200
         assert server.infer("total", x, sequence_id=1).json()["outputs"][0]["data"] == [2, 2]
+
+
+def test_a_client_that_stops_reading_loses_its_place():
+    with serving("louder", limits={"idle_seconds": 0.5}) as server:
+        with server.stream("louder", {"max_queue": 1}, outputs="binary") as stalled:
+            for _ in range(12):
+                stalled.send(bytes(1 << 20))
+            eventually(lambda: server.metric("dataflow_streams_closed_total", outcome="expired"))
+            assert server.status()["open"] == 0
+            stalled.socket.socket.shutdown(socket.SHUT_RDWR)
