@@ -22,6 +22,7 @@ from dataflow.errors import (
 if TYPE_CHECKING:
     from dataflow import aio, flow, ops, signal
     from dataflow.actors.behavior import NOTHING
+    from dataflow.autodiff import SGD, Adam, Tape, clip_gradients, gradients
     from dataflow.flow.python import operator
     from dataflow.graph.generic import GenericOperator, register_kernel
     from dataflow.graph.graph import Graph
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "NOTHING",
+    "SGD",
+    "Adam",
     "DataflowError",
     "DataflowWarning",
     "DeadlockError",
@@ -59,12 +62,15 @@ __all__ = [
     "StaticStream",
     "Stream",
     "Supervisor",
+    "Tape",
     "UsageError",
     "Value",
     "aio",
+    "clip_gradients",
     "compile",
     "export_onnx",
     "flow",
+    "gradients",
     "load",
     "load_onnx",
     "meta_operator",
@@ -81,17 +87,20 @@ __all__ = [
 # Exports load on first use, so that the command starts without LLVM or ONNX.
 _SUBPACKAGES = ("aio", "flow", "ops", "signal")
 _HOMES = {
+    "Adam": "autodiff",
     "FlightRecorder": "recording.flight",
     "GenericOperator": "graph.generic",
     "Graph": "graph.graph",
     "NOTHING": "actors.behavior",
     "Node": "graph.node",
     "Program": "program",
+    "SGD": "autodiff",
     "StaticStream": "streams.static",
     "Stream": "streams.live",
     "Supervisor": "streams.supervisor",
     "Tape": "autodiff",
     "Value": "graph.value",
+    "clip_gradients": "autodiff",
     "compile": "program",
     "export_onnx": "onnx.export",
     "gradients": "autodiff",

@@ -6,9 +6,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dataflow.testing.gradients import check_gradients
     from dataflow.testing.invariance import assert_chunk_invariant, assert_schedule_invariant
 
-__all__ = ["assert_chunk_invariant", "assert_schedule_invariant"]
+__all__ = ["assert_chunk_invariant", "assert_schedule_invariant", "check_gradients"]
 
 _HOMES = {
     "assert_chunk_invariant": "invariance",
