@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
@@ -22,6 +23,8 @@ from dataflow.graph.types import Array
 
 _STREAMS, _STEPS = 256, 12
 _PERIOD = HOP / RATE
+_HOPELESS = 8 * _PERIOD
+"""Streams that are this late are falling behind for good."""
 
 Step: TypeAlias = Callable[[Any], Awaitable[Any]]
 Opener: TypeAlias = Callable[[int], contextlib.AbstractAsyncContextManager[list[Step]]]
@@ -151,10 +154,14 @@ def latency() -> None:
         "onnxruntime, bound": peer_streams(None, functools.partial(peers.bound, model)),
     }
     for name, opener in sides.items():
-        few, many = (1e3 * trio.run(_late_by, opener, count, 2) for count in (64, _STREAMS))
+        delays = {count: trio.run(_late_by, opener, count, 2) for count in (64, _STREAMS)}
+        told = (
+            f"{1e3 * late:.1f} ms with {count}" if late < math.inf else f"ever more with {count}"
+            for count, late in delays.items()
+        )
         print(
-            f"real-time Silero, {name}: 99th-percentile latency {few:.1f} ms with 64 streams and "
-            f"{many:.1f} ms with {_STREAMS}; a core holds {_most_streams(opener)}",
+            f"real-time Silero, {name}: 99th-percentile latency {' and '.join(told)} streams; "
+            f"a core holds {_most_streams(opener)}",
             flush=True,
         )
 
@@ -169,12 +176,14 @@ async def _late_by(opener: Opener, count: int, seconds: float) -> float:
             await step({"x": token})
             delays.append(trio.current_time() - due)
             due += _PERIOD
+            if delays[-1] > _HOPELESS:
+                nursery.cancel_scope.cancel()
 
     async with opener(count) as streams, trio.open_nursery() as nursery:
         start = trio.current_time() + 0.1
         for number, step in enumerate(streams):
             nursery.start_soon(serve, step, start + _PERIOD * number / count)
-    return float(np.percentile(delays, 99))
+    return math.inf if nursery.cancel_scope.cancel_called else float(np.percentile(delays, 99))
 
 
 def _most_streams(opener: Opener) -> int:

@@ -39,7 +39,7 @@ def read(key: str) -> bytes | None:
     if _checksum(key, content) != stored[-_CHECKSUM_BYTES:]:
         return None
     with contextlib.suppress(OSError):
-        path.touch()  # so that it is among the last to be dropped
+        os.utime(path)  # so that it is among the last to be dropped
     return content
 
 
