@@ -11,7 +11,7 @@ from benchmarks.measure import Stopwatch
 from benchmarks.models import Model
 from dataflow.kernels.native.profile import profiling
 
-_ROUNDS, _TOKENS, _STREAMS = 7, 768, 64
+_ROUNDS, _TOKENS, _STREAMS = 5, 768, 64
 
 
 def every_model() -> None:

@@ -44,7 +44,7 @@ def _start(model: Model) -> None:
         )
         variables = {**os.environ, **bytecode, "DATAFLOW_CACHE_DIR": folder}
         first, *later = (
-            seconds(lambda: subprocess.run(command, env=variables, check=True)) for _ in range(6)
+            seconds(lambda: subprocess.run(command, env=variables, check=True)) for _ in range(4)
         )
     print(
         f"a new process that imports, loads and compiles {model.name}: {first:.2f} s, "

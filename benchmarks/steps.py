@@ -80,4 +80,4 @@ def clip() -> None:
         "onnxruntime, one call": functools.partial(theirs, len(frames)),
         "onnxruntime, 128 frames a call": functools.partial(theirs, 128),
     }
-    report("a 10-minute clip through Silero", race(ours, sides, 5, 1e-3), _CLIP_FRAMES, 2.5)
+    report("a 10-minute clip through Silero", race(ours, sides, 3, 1e-3), _CLIP_FRAMES, 2.5)
