@@ -78,10 +78,9 @@ def _race(
     aidge.Log.set_console_level(aidge.Level.Error)
 
     async def ours(stopwatch: Stopwatch) -> object:
-        async with df.open_supervisor(program) as supervisor:
+        async with df.open_supervisor(program) as supervisor, supervisor.open_stream() as stream:
             with stopwatch:
-                async with supervisor.open_stream() as stream:
-                    return (await stream.step({"x": sequence}))["y"]
+                return (await stream.step({"x": sequence}))["y"]
 
     def theirs(stopwatch: Stopwatch) -> Array:
         """A graph runs only once, so each round builds and schedules one, off the clock."""

@@ -23,6 +23,7 @@ from dataflow.kernels.native.target import Target, host
 Tokens: TypeAlias = Sequence[Sequence[Array]]
 """One lane's tokens: for each port, one for each step."""
 
+_MOST_JOINED_BYTES = 4096
 _ALARMS = threading.Lock()
 
 
@@ -206,7 +207,7 @@ class Kernel:
         address, addresses, inputs, outputs = self._desk.places
         count = len(lanes) * steps
         for staged, column in zip(inputs, columns, strict=True):
-            staged[:count] = column
+            _stage(staged, column)
         for number, lane in enumerate(lanes):
             addresses[number] = lane.address
         if self._code.entry(address, self._constants_address, len(lanes), steps):
@@ -230,6 +231,19 @@ def _check(tokens: Sequence[Array], view: Tensor) -> None:
             raise TypeError(
                 f"expected {dtype} of shape {shape}, got {token.dtype} of shape {token.shape}"
             )
+
+
+def _stage(staged: Array, tokens: Sequence[Any]) -> None:
+    """Joining checked tokens as bytes copies them twice, but takes far less time for each."""
+    if 0 < tokens[0].nbytes <= _MOST_JOINED_BYTES:
+        try:
+            joined = b"".join(tokens)
+        except TypeError:  # one is not contiguous
+            pass
+        else:
+            staged.data.cast("B")[: len(joined)] = joined
+            return
+    staged[: len(tokens)] = tokens
 
 
 def _split(stacked: Array) -> list[Array]:

@@ -100,6 +100,13 @@ def test_a_refused_token_changes_no_lane(kernel, bad):
     assert not np.any([lane.get_state(0) for lane in lanes])
 
 
+@pytest.mark.parametrize("lay_out", [np.asfortranarray, lambda x: x[::-1].copy()[::-1]])
+def test_a_batch_may_hold_tokens_of_any_strides(kernel, lay_out):
+    first, second = tokens_for(0, 2)
+    (outputs,) = kernel.run([new_lane(kernel, 0)], [[[first, lay_out(second)]]])
+    assert [[t.tobytes() for t in port] for port in outputs] == alone(kernel, 0, 2)
+
+
 def test_strides_do_not_matter(kernel):
     (token,) = tokens_for(0, 1)
     strided = np.asfortranarray(token[::-1])[::-1]
