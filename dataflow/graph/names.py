@@ -14,6 +14,7 @@ import attrs
 from dataflow.errors import GraphError
 
 _OUR_FILES = (str(Path(__file__).parent.parent) + os.sep, contextlib.__file__)
+_COMMAND_FILES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cli", "")
 
 
 @attrs.define(eq=False)
@@ -95,7 +96,10 @@ def check_name(what: str, name: object) -> None:
 
 
 def user_line() -> str:
-    frame = sys._getframe(frames_to_user() - 1)
+    level = frames_to_user() - 1
+    frame = sys._getframe(level)
+    if level and sys._getframe(level - 1).f_code.co_filename.startswith(_COMMAND_FILES):
+        return "the command line"
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
