@@ -66,7 +66,7 @@ def _note_expansion(
         return [node.operator.gradient.build(*operands, **node.attributes)]
 
     formula = Formula(layouts, build)
-    part = formula.part(dict(enumerate(filter(lambda v: v is not None, formula.results))))
+    part = formula.part({n: v for n, v in enumerate(formula.results) if v is not None})
     if any(each.operator is node.operator for each in part.nodes):
         history.block(Barrier(node, _UNSETTLED), outputs, history.reach(inputs))
         return
@@ -129,7 +129,7 @@ class TapedControl(workers.Control):
         self._rows: list[list[Any]] = []
         runners = [_TapedRunner(_taped(line, recorder), environment, self) for line in lines]
         super().__init__(node, runners)
-        self._fire, self.fire = self.fire, self._taped_fire  # type: ignore[assignment]
+        self._fire, self.fire = self.fire, self._taped_fire
 
     def _taped_fire(self, tokens: Sequence[Any]) -> Firing:
         first = self._attributes.get("carried", 0)

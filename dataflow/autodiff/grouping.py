@@ -44,6 +44,7 @@ def grouped(graph: Graph) -> Graph:
     for node in twin.nodes:
         node.inputs = tuple(moved.get(value, value) for value in node.inputs)
     twin._outputs = {name: moved.get(value, value) for name, value in twin.outputs.items()}
+    twin._merge_points = {}
     return twin
 
 

@@ -130,7 +130,7 @@ def clip_gradients(
 def _norm(array: Array) -> float:
     """Scaled first, since it is just the exploding gradients whose squares overflow."""
     peak = float(np.abs(array).max(initial=0))
-    return peak and peak * float(np.linalg.norm(np.ravel(array).astype(np.float64) / peak))
+    return peak and peak * math.sqrt(np.square(array.astype(np.float64) / peak).sum())
 
 
 def _floats(name: str, given: Any) -> Array:

@@ -39,6 +39,8 @@ class Record:
     """One firing. `reach` has a bit for each `wrt` that it depends on."""
 
     __slots__ = ("entries", "kept", "rank", "reach", "sources")
+    rank: int
+    reach: int
 
     def __init__(self, entries: Entries, sources: Sequence[Link | None], kept: Any = ()) -> None:
         rank = reach = 0

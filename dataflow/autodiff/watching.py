@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -21,6 +22,7 @@ from dataflow.graph.graph import PARAMETER
 from dataflow.graph.node import Node
 from dataflow.streams.core import StreamCore
 
+_NOTES: weakref.WeakKeyDictionary[Plan, Notes] = weakref.WeakKeyDictionary()
 _NOT_AN_ARRAY = "which got a token that is no array of floats; declare shape= and dtype= for it"
 
 
@@ -36,18 +38,12 @@ class Listener(Protocol):
     def _deliver(self, name: str, tokens: Sequence[Any]) -> None: ...
 
 
-def notes_of(plan: Plan) -> Notes:
-    """Kept with the plan's private graph, so that they go when it does."""
-    notes: Notes = vars(plan.graph).setdefault("_gradient_notes", Notes())
-    return notes
-
-
 class Watch(Observer):
     def __init__(self, core: StreamCore) -> None:
         self._core = core
         self._tapes: list[Listener] = []
         self._histories: list[History] = []
-        self._recorder = Recorder(notes_of(core.plan), self._histories)
+        self._recorder = Recorder(_NOTES.setdefault(core.plan, Notes()), self._histories)
         self._stale: set[History] = set()
         """The histories that lack the parameters as they are now."""
         self._opaque: list[_Opaque] = []

@@ -63,7 +63,8 @@ def matching(model: Model, patterns: Iterable[str] | str | None) -> dict[str, Ar
     listed = list(patterns) if is_list else [patterns]
     if not all(isinstance(pattern, str) for pattern in listed):
         raise GraphError(f"trainable= takes patterns such as ['decoder.*'], got {patterns!r}")
-    weights, chosen = find_weights(model), {}
+    weights = find_weights(model)
+    chosen: dict[str, Array] = {}
     for pattern in map(str, listed):
         fitting = [n for n in weights if n == pattern or fnmatch.fnmatchcase(n, pattern)]
         if not fitting:

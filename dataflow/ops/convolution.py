@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,10 @@ from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain
 from dataflow.kernels.builder import Builder, Tensor, supports
 from dataflow.kernels.numpy import convolution
+from dataflow.ops.indexing import placed_along, take
+from dataflow.ops.joining import pad
 from dataflow.ops.rules import Operand, integers, is_integer, promoted, sizes_agree
+from dataflow.ops.shape import swapaxes
 
 
 @attrs.frozen
@@ -128,6 +132,37 @@ def _lowerable(node: Node) -> bool:
     return supports("matmul", np.result_type(*(value.dtype for value in node.inputs[:2])))
 
 
+def _gradient(
+    g: Value, y: Value, x: Value, weight: Value, *bias: Value, groups: int, **how: Any
+) -> tuple[Value, ...]:
+    """The convolution is a `take` of each window's elements, and then a product for each group."""
+    (batch, channels, *space), (filters, depth, *window) = x.type.sizes, weight.type.sizes
+    sweeps = _sweeps(len(window), **how)
+    padded = pad(x, [(0, 0), (0, 0), *((sweep.before, sweep.after) for sweep in sweeps)])
+    met = _places_met(padded.type.sizes[2:], window, y.type.sizes[2:], sweeps)
+    flat = padded.reshape(batch, channels, math.prod(padded.type.sizes[2:]))
+    columns = take(flat, met, 2).reshape(batch, groups, depth * len(met), met.shape[1])
+    rows = weight.reshape(groups, filters // groups, depth * len(met))
+    products = g.reshape(batch, groups, filters // groups, met.shape[1])
+    spread = (swapaxes(rows, 1, 2) @ products).reshape(batch, channels, *met.shape)
+    inside = (slice(s.before, s.before + size) for s, size in zip(sweeps, space, strict=True))
+    return (
+        placed_along(spread, 2, met, flat.shape).reshape(padded.shape)[(..., *inside)],
+        (products @ swapaxes(columns, 2, 3)).sum(0).reshape(weight.shape),
+        *(g.sum((0, *range(2, g.ndim))) for _ in bias),
+    )
+
+
+def _places_met(
+    space: Sequence[int], window: Sequence[int], positions: Sequence[int], sweeps: Sequence[_Sweep]
+) -> Any:
+    """[tap, position]: the place in the flattened space that a tap meets at a position."""
+    taps, starts = (np.indices(each).reshape(len(space), -1) for each in (window, positions))
+    axes = zip(taps, starts, sweeps, strict=True)
+    places = [tap[:, None] * sweep.dilation + start * sweep.stride for tap, start, sweep in axes]
+    return np.ravel_multi_index(places, space)
+
+
 CONV = register(
     Operator(
         "conv",
@@ -136,6 +171,7 @@ CONV = register(
         kernel=convolution.conv,
         lower=_lower,
         lowerable=_lowerable,
+        gradient=_gradient,
     )
 )
 

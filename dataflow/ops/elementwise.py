@@ -84,7 +84,7 @@ def _unary(
     doc: str | None = None,
     gradient: Callable[[Value, Value, Value], Value | None] | None = None,
 ) -> Unary:
-    rule = gradient and (lambda g, y, x: (gradient(g, y, x),))
+    rule = None if gradient is None else lambda g, y, x: (gradient(g, y, x),)
     operator = _define(kernel, ("x",), gradient=rule, **_lowering(kernel, formula))
 
     def function(x: Operand, *, name: str | None = None) -> Value:
@@ -162,7 +162,7 @@ log1p = _unary(np.log1p, formulas.LOG1P, gradient=lambda g, y, x: g / (1 + x))
 tanh = _unary(np.tanh, gradient=lambda g, y, x: g * (1 - y * y))
 expm1 = _unary(np.expm1, formulas.curve(curves.expm1), gradient=lambda g, y, x: g * exp(x))
 sin = _unary(np.sin, formulas.curve(curves.sin), gradient=lambda g, y, x: g * cos(x))
-cos = _unary(np.cos, formulas.curve(curves.cos), gradient=lambda g, y, x: -g * sin(x))
+cos: Unary = _unary(np.cos, formulas.curve(curves.cos), gradient=lambda g, y, x: -g * sin(x))
 arctan = _unary(np.arctan, formulas.curve(curves.arctan), gradient=lambda g, y, x: g / (1 + x * x))
 erf = _unary(
     activations.erf,
@@ -174,7 +174,7 @@ rint = _unary(np.rint, gradient=_steps)
 trunc = _unary(np.trunc, formulas.rounding("trunc"), gradient=_steps)
 floor = _unary(np.floor, formulas.rounding("floor"), gradient=_steps)
 ceil = _unary(np.ceil, formulas.rounding("ceil"), gradient=_steps)
-sign = _unary(np.sign, formulas.SIGN, gradient=_steps)
+sign: Unary = _unary(np.sign, formulas.SIGN, gradient=_steps)
 isnan = _unary(np.isnan)
 isfinite = _unary(np.isfinite, formulas.ISFINITE)
 relu = _unary(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from dataflow.errors import GraphError
@@ -17,6 +19,7 @@ from dataflow.ops.rules import (
     result_dtype,
     sizes_agree,
 )
+from dataflow.ops.shape import swapaxes
 
 
 def _infer(x1: TokenType, x2: TokenType) -> TokenType:
@@ -33,6 +36,20 @@ def _infer(x1: TokenType, x2: TokenType) -> TokenType:
     return TokenType(shape, result_dtype(np.matmul, x1.dtype, x2.dtype))
 
 
+def _gradient(g: Value, y: Value, x1: Value, x2: Value) -> tuple[Value, Value]:
+    if x2.ndim == 2:  # any batch axes are just more rows
+        rows = math.prod(x1.type.sizes[:-1])
+        left, flat = (x if x.ndim == 2 else x.reshape(rows, x.shape[-1]) for x in (x1, g))
+        return x2 @ g if x1.ndim == 1 else g @ x2.T, left.T @ flat
+    if (x1.ndim, x2.ndim) == (2, 1):
+        return g[:, None] @ x2[None], g @ x1
+    if x2.ndim == 1:
+        return g[..., None] * x2, g[..., None] * x1
+    if x1.ndim == 1:
+        return (x2 @ g[..., None])[..., 0], x1[:, None] * g[..., None, :]
+    return g @ swapaxes(x2, -1, -2), swapaxes(x1, -1, -2) @ g
+
+
 MATMUL = register(
     Operator(
         "matmul",
@@ -41,6 +58,7 @@ MATMUL = register(
         kernel=np.matmul,
         lower=lambda builder, x1, x2: builder.matmul(*promoted(builder, x1, x2)),
         lowerable=computes_with("matmul"),
+        gradient=_gradient,
     )
 )
 

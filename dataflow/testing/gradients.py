@@ -17,6 +17,8 @@ from dataflow.streams.core import check_parameters
 
 _SINGLY = 16
 """Up to so many elements are nudged one at a time, so that a failure can name one."""
+_TRIES = 3
+"""Where a step is too long for a sharp bend, one a quarter as long is tried."""
 _STEPS_AND_TOLERANCES = {8: (1e-6, 1e-6), 4: (4e-3, 2e-2), 2: (6e-2, 2e-1)}
 """By the bytes of the coarsest float."""
 
@@ -48,19 +50,23 @@ def check_gradients(
     found = tape.backward(list(weights), seed=weights)
     arrays = [token for name in names for token in trial.point[name]]
     coarsest = min([8, *trial.widths, *(array.itemsize for array in arrays)])
-    step = step or _STEPS_AND_TOLERANCES[coarsest][0]
-    tolerance = _STEPS_AND_TOLERANCES[coarsest][1] if tolerance is None else tolerance
-    rounding = 4 * float(np.finfo(f"f{coarsest}").eps) * trial.magnitude / step
+    usual, tolerable = _STEPS_AND_TOLERANCES[coarsest]
+    steps = [step] if step else [usual / 4**n for n in range(_TRIES)]
+    tolerance = tolerable if tolerance is None else tolerance
+    rounding = 4 * float(np.finfo(f"f{coarsest}").eps) * trial.magnitude
+    count = declare_count("check_gradients: directions=", directions)
     for name in names:
         gradient = _flat(found[name] if name in program.inputs else [found[name]])
-        count = declare_count("check_gradients: directions=", directions)
         for where, direction in _directions(gradient.size, count, rng):
-            ours, theirs = float(gradient @ direction), trial.slope(name, direction, step)
-            scale = max(abs(theirs), float(np.linalg.norm(gradient * direction)))
-            if not abs(ours - theirs) <= tolerance * scale + rounding:
+            ours, size = float(gradient @ direction), float(np.linalg.norm(gradient * direction))
+            for tried in steps:
+                theirs = trial.slope(name, direction, tried)
+                if abs(ours - theirs) <= tolerance * max(abs(theirs), size) + rounding / tried:
+                    break
+            else:
                 raise AssertionError(
                     f"the gradient for {name!r}, {where}, is {ours:.8g}, but finite differences "
-                    f"with a step of {step:g} give {theirs:.8g}; check the rules on its way to "
+                    f"with a step of {tried:g} give {theirs:.8g}; check the rules on its way to "
                     f"{list(weights)}, and that no token lies at a kink or a jump"
                 )
 
