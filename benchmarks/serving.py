@@ -199,6 +199,7 @@ def bad_clients(streams: int) -> None:
 
 
 def _footprint(server: Server) -> str:
+    time.sleep(1.2)  # it gives memory back once a second
     return f"{server.process.memory_info().rss / 2**20:.1f} MiB, {server.process.num_fds()} files"
 
 

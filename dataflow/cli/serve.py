@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 import click
@@ -18,6 +18,8 @@ from dataflow.errors import GraphError, InputError, UsageError
 
 if TYPE_CHECKING:
     from dataflow.server import Model
+
+_Function = TypeVar("_Function", bound=Callable[..., None])
 
 TOKEN_VARIABLE = "DATAFLOW_TOKEN"
 _MIB = 1 << 20
@@ -107,7 +109,9 @@ def _next_of(words: Iterator[str]) -> list[str]:
     return [] if (word := next(words, None)) is None else [word]
 
 
-def _limit(flag: str, kind: click.ParamType, unit: str, default: float, meaning: str) -> Any:
+def _limit(
+    flag: str, kind: Any, unit: str, default: float, meaning: str
+) -> Callable[[_Function], _Function]:
     help_ = f"{meaning}  [default: {default}]"
     return click.option(
         flag, type=kind, metavar=unit, default=default, help=help_, callback=_finite

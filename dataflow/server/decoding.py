@@ -115,7 +115,7 @@ class _Pcm(Decoder):
         assert given.encoding is not None
         self._encoding, self._channels, self._row = given.encoding, given.channels or 1, row
         self._stride = WIDTHS[given.encoding] * self._channels
-        self._resampler = resampler and resampler.open_static_stream()
+        self._resampler = None if resampler is None else resampler.open_static_stream()
         self._framer = framer
 
     def decode(self, data: bytes) -> Iterable[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
 import errno
 import gc
 import ipaddress
@@ -19,13 +20,14 @@ from starlette.types import ASGIApp
 from dataflow.errors import InputError
 from dataflow.server.application import Application
 from dataflow.server.logs import JsonLines, log
-from dataflow.server.service import LAST_WORDS_SECONDS
+from dataflow.server.service import LAST_WORDS_SECONDS, Service
 from dataflow.server.settings import Limits
 
 if sys.platform != "win32":
     import resource
 
 _BACKLOG = 2048
+_TICKS_A_SECOND = 10
 
 
 def reserve_port(host: str, port: int, *, may_be_wide: bool) -> socket.socket:
@@ -111,10 +113,16 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._application, self._on_ready = application, on_ready
         self._signals = 0
+        self._reclaimer = _Reclaimer(application._service)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._signals += 1
         self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_A_SECOND == 0:
+            self._reclaimer.check(len(self.server_state.connections))
+        return await super().on_tick(counter)
 
     async def main_loop(self) -> None:
         gc.collect()
@@ -127,6 +135,30 @@ class _Server(uvicorn.Server):
         draining.cancel()
         await self._application.drain(0)
         log("stopped")
+
+
+class _Reclaimer:
+    """Gives back the memory of clients that have left.
+
+    Their streams and connections are cycles that may hold large tokens, and Python collects by
+    count, not by size. A collection's time grows with the open streams, so it waits for enough.
+    """
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._closed = self._connections = self._departures = 0
+        library = ctypes.CDLL(None) if sys.platform == "linux" else None
+        self._trim = getattr(library, "malloc_trim", None)  # glibc keeps what is freed otherwise
+
+    def check(self, connections: int) -> None:
+        closed = self._service.closed.total()
+        self._departures += max(closed - self._closed, self._connections - connections)
+        self._closed, self._connections = closed, connections
+        if self._departures > len(self._service.sessions) // 4:
+            self._departures = 0
+            gc.collect()
+            if self._trim is not None:
+                self._trim(0)
 
 
 def _url(listener: socket.socket) -> str:

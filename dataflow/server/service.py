@@ -160,7 +160,7 @@ class Service:
         log("refused", status=refusal.status, reason=str(refusal), **fields)
 
     def _close(self, session: Session | None, recording: Recording | None) -> None:
-        failure = session and session.stream._network.failure
+        failure = None if session is None else session.stream._network.failure
         path = recording and recording.close(failed=failure is not None)
         if session is None:
             return
@@ -197,11 +197,14 @@ class Service:
             await asyncio.sleep(pause)
             now = time.monotonic()
             self.lag = max(0.0, now - due)
-            for session in list(self.sessions):
-                if session.active:
-                    session.active, session.last_active = False, now
-                elif now - session.last_active > idle:
-                    session.stop(Refusal(408, f"the stream expired after {idle:g} s idle"))
+            self._expire(now, idle)
+
+    def _expire(self, now: float, idle: float) -> None:
+        for session in list(self.sessions):
+            if session.active:
+                session.active, session.last_active = False, now
+            elif now - session.last_active > idle:
+                session.stop(Refusal(408, f"the stream expired after {idle:g} s idle"))
 
 
 def _address(scope: Mapping[str, Any]) -> str | None:

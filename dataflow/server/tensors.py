@@ -22,7 +22,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 BYTES = "BYTES"
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-_JSON_TYPES = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float, str}}
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float, str}}
 _NOT_FINITE = {"NaN", "Infinity", "-Infinity"}
 
 

@@ -135,9 +135,9 @@ def test_a_clients_text_stays_text(visitor, site):
 
 def test_the_javascript_client_in_the_docs(browser, server):
     (sample,) = documented("js")
-    code = sample.replace("127.0.0.1:8000", server.address).replace("silero_vad", "frames")
+    code = sample.replace("127.0.0.1:8000", server.address).replace("silero_vad", "louder")
     with contextlib.closing(browser.new_page()) as page:
         page.goto(server.url)
-        ending = "return new Promise((done) => (socket.onclose = (e) => done([e.code, lines])));"
-        counting = "let lines = 0; const console = { log: () => lines++ };"
-        assert page.evaluate(f"() => {{ {counting} {code} {ending} }}") == [1000, 4000]
+        ending = "return new Promise((done) => (socket.onclose = (e) => done([e.code, count])));"
+        counting = "let count = 0; const console = { log: (_, data) => (count += data.length) };"
+        assert page.evaluate(f"() => {{ {counting} {code} {ending} }}") == [1000, 16000]
