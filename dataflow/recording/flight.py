@@ -39,7 +39,7 @@ class FlightRecorder:
         """The files that it has written."""
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
-        """Write what it holds now, during the stream or after. A name that is taken gets a number."""
+        """Write what it holds now, during the stream or after. A taken name gets a number."""
         if self._flight is None:
             raise UsageError("this flight recorder has no stream yet; pass it as record= first")
         messages = self._flight.messages()

@@ -8,7 +8,7 @@ import importlib.metadata
 import inspect
 import platform
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import attrs
@@ -60,9 +60,8 @@ class Header:
         return cls(**fields | {"actors": [ActorEntry(**actor) for actor in fields["actors"]]})
 
 
-def header_of(core: StreamCore, snapshot: bytes | None) -> Header:
+def header_of(core: StreamCore, snapshot: bytes | None, recorded: Collection[Actor]) -> Header:
     plan, network = core.plan, core.network
-    recorded = recorded_actors(core)
     return Header(
         graph=str(plan.graph.name),
         backend=plan.backend,

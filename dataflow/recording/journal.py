@@ -1,7 +1,7 @@
 """Turn what a stream does into batches of events. docs/formats.md lists the events.
 
-Arrays are immutable, so the observer's calls only note those of fixed size. They become bytes and digests when
-their batch is sealed, many at a time. Any other token is encoded at once.
+Arrays are immutable, so the observer's calls only note those of fixed size. They become bytes and
+digests when their batch is sealed, many at a time. Any other token is encoded at once.
 """
 
 from __future__ import annotations
@@ -36,8 +36,8 @@ def output_key(name: str) -> str:
     return f"output:{name}"
 
 
-class Journal(Observer):
-    batch_bytes: float = 512 << 10
+class Witness(Observer):
+    """Puts a stream's events into words. A subclass notes its inputs, commits and outputs."""
 
     def __init__(self, core: StreamCore) -> None:
         self.core = core
@@ -45,80 +45,10 @@ class Journal(Observer):
         self._entries: deque[Any] = deque()
         """Lists of entries that no batch may part, or tuples of a function that makes one and its
         arguments. A deque needs no lock between its two ends."""
-        self._claim_bytes = {
-            a: _claim_bytes(a) for a in core.network.actors if a not in self.recorded
-        }
-        self._input_bytes = {name: _size(type_) for name, type_ in core.plan.inputs.items()}
-        self._output_bytes = {name: _size(v.type) for name, v in core.plan.graph.outputs.items()}
         self._bytes = 0
-        self._opaque: set[str] = set()
-
-    def on_full(self) -> None:
-        """A batch is ready to be sealed."""
-        raise NotImplementedError
-
-    def header(self, snapshot: bytes | None) -> bytes:
-        return header_of(self.core, snapshot).encode(self.note_opaque)
-
-    def seal(self) -> bytes | None:
-        """The events since the last batch. Any thread may call this, but only one at a time."""
-        self._bytes = 0
-        groups = [self._entries.popleft() for _ in range(len(self._entries))]
-        made = (group[0](*group[1:]) if type(group) is tuple else group for group in groups)
-        return self._encode([entry for group in made for entry in group]) if groups else None
-
-    def closing_batch(self) -> bytes:
-        """How the stream stands, for the end of a recording."""
-        network, failure = self.core.network, self.core.network.failure
-        error = None if failure is None else [type(failure).__name__, str(failure)]
-        unread = {name: len(outlet.channel.tokens) for name, outlet in network.outlets.items()}
-        ended = not (network.unfinished or network.open_inlets)
-        return self._encode([(["close", ended, error, unread], "", (), ())])
-
-    def note_opaque(self, error: codec.Unstorable) -> None:
-        if str(error) not in self._opaque:
-            self._opaque.add(str(error))
-            self.core.warn(RecordingWarning(f"the recording lacks a token: {error}"))
-
-    def on_input(self, name: str, tokens: Sequence[Any]) -> None:
-        self.on_settled()
-        if size := self._input_bytes[name]:
-            self._bytes += size * len(tokens)
-        self._entries.append((_input, name, tokens if size else self._keep(tokens)))
 
     def on_input_end(self, name: str) -> None:
         self._note(["end", name])
-
-    def on_output(self, name: str, tokens: Sequence[Any]) -> None:
-        if size := self._output_bytes[name]:
-            self._bytes += size * len(tokens)
-        self._entries.append((_output, name, tuple(tokens) if size else self._keep(tokens)))
-
-    def on_commit(self, actor: Actor, claim: Claim) -> None:
-        if size := self._claim_bytes.get(actor):
-            self._bytes += size * (claim.count + claim.advances or 1)
-            self._entries.append((self._commit, actor, actor.firings, claim))
-        else:
-            self._bytes += _EVENT_BYTES * (1 + sum(map(len, claim.outputs)))
-            self._entries.append(self._commit(actor, actor.firings, claim))
-
-    def _commit(self, actor: Actor, firing: int, claim: Claim) -> list[_Entry]:
-        outputs, moves = claim.outputs, claim.moves
-        if claim.released or not (moves or claim.fired or any(outputs)):
-            return []
-        event = ["fire", actor.rank, firing, claim.fired, moves, list(map(len, outputs))]
-        group: list[_Entry] = [(event, "", (), _digests(outputs))]
-        if isinstance(claim.behavior, Choosing):
-            group.insert(0, (["choice", actor.rank, claim.behavior.choice], "", (), ()))
-        elif actor in self.recorded:
-            group.insert(0, self._result(actor, claim))
-        if claim.error is not None:
-            group.append((["fail", claim.culprit or actor.name, firing + claim.fired], "", (), ()))
-        return group
-
-    def on_settled(self) -> None:
-        if self._bytes > self.batch_bytes:
-            self.on_full()
 
     def on_flush(self, actor: Actor) -> None:
         self._note(["flush", actor.rank])
@@ -150,8 +80,93 @@ class Journal(Observer):
             ["result", actor.rank, list(claim.needs), counts, list(map(len, claim.outputs)), error],
             RESULTS,
             self._keep([token for tokens in claim.outputs for token in tokens]),
-            _digests([tokens[: claim.taken * need] for tokens, need in read]),
+            self._marks([tokens[: claim.taken * need] for tokens, need in read]),
         )
+
+    def _commit(self, actor: Actor, firing: int, claim: Claim) -> list[_Entry]:
+        outputs, moves = claim.outputs, claim.moves
+        if claim.released or not (moves or claim.fired or any(outputs)):
+            return []
+        event = ["fire", actor.rank, firing, claim.fired, moves, list(map(len, outputs))]
+        group: list[_Entry] = [(event, "", (), self._marks(outputs))]
+        if isinstance(claim.behavior, Choosing):
+            group.insert(0, (["choice", actor.rank, claim.behavior.choice], "", (), ()))
+        elif actor in self.recorded:
+            group.insert(0, self._result(actor, claim))
+        if claim.error is not None:
+            group.append((["fail", claim.culprit or actor.name, firing + claim.fired], "", (), ()))
+        return group
+
+    def _keep(self, tokens: Sequence[Any]) -> list[Any]:
+        """Tokens that replay needs, in a form that nobody can change."""
+        raise NotImplementedError
+
+    def _marks(self, ports: Sequence[Sequence[Any]]) -> Sequence[Any]:
+        """What replay is to check tokens against."""
+        return ()
+
+
+class Journal(Witness):
+    batch_bytes: float = 512 << 10
+
+    def __init__(self, core: StreamCore) -> None:
+        super().__init__(core)
+        self._claim_bytes = {
+            a: _claim_bytes(a) for a in core.network.actors if a not in self.recorded
+        }
+        self._input_bytes = {name: _size(type_) for name, type_ in core.plan.inputs.items()}
+        self._output_bytes = {name: _size(v.type) for name, v in core.plan.graph.outputs.items()}
+        self._opaque: set[str] = set()
+
+    def on_full(self) -> None:
+        """A batch is ready to be sealed."""
+        raise NotImplementedError
+
+    def header(self, snapshot: bytes | None) -> bytes:
+        return header_of(self.core, snapshot, self.recorded).encode(self.note_opaque)
+
+    def seal(self) -> bytes | None:
+        """The events since the last batch. Any thread may call this, but only one at a time."""
+        self._bytes = 0
+        groups = [self._entries.popleft() for _ in range(len(self._entries))]
+        made = (group[0](*group[1:]) if type(group) is tuple else group for group in groups)
+        return self._encode([entry for group in made for entry in group]) if groups else None
+
+    def closing_batch(self) -> bytes:
+        """How the stream stands, for the end of a recording."""
+        network, failure = self.core.network, self.core.network.failure
+        error = None if failure is None else [type(failure).__name__, str(failure)]
+        unread = {name: len(outlet.channel.tokens) for name, outlet in network.outlets.items()}
+        ended = not (network.unfinished or network.open_inlets)
+        return self._encode([(["close", ended, error, unread], "", (), ())])
+
+    def note_opaque(self, error: codec.Unstorable) -> None:
+        if str(error) not in self._opaque:
+            self._opaque.add(str(error))
+            self.core.warn(RecordingWarning(f"the recording lacks a token: {error}"))
+
+    def on_input(self, name: str, tokens: Sequence[Any]) -> None:
+        self.on_settled()
+        if size := self._input_bytes[name]:
+            self._bytes += size * len(tokens)
+        self._entries.append((_input, name, tokens if size else self._keep(tokens)))
+
+    def on_output(self, name: str, tokens: Sequence[Any]) -> None:
+        if size := self._output_bytes[name]:
+            self._bytes += size * len(tokens)
+        self._entries.append((_output, name, tuple(tokens) if size else self._keep(tokens)))
+
+    def on_commit(self, actor: Actor, claim: Claim) -> None:
+        if size := self._claim_bytes.get(actor):
+            self._bytes += size * (claim.count + claim.advances or 1)
+            self._entries.append((self._commit, actor, actor.firings, claim))
+        else:
+            self._bytes += _EVENT_BYTES * (1 + sum(map(len, claim.outputs)))
+            self._entries.append(self._commit(actor, actor.firings, claim))
+
+    def on_settled(self) -> None:
+        if self._bytes > self.batch_bytes:
+            self.on_full()
 
     def _keep(self, tokens: Sequence[Any]) -> list[Any]:
         size, kept = _EVENT_BYTES, []
@@ -164,6 +179,9 @@ class Journal(Observer):
             kept.append(token)
         self._bytes += size
         return kept
+
+    def _marks(self, ports: Sequence[Sequence[Any]]) -> Sequence[Any]:
+        return _digests(ports)
 
     def _encode(self, entries: Sequence[_Entry]) -> bytes:
         tokens: dict[str, list[Any]] = {}
