@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from dataflow.cli.jobs import Job, Outcome, Runner
 from dataflow.cli.ledger import Ledger, fingerprint
 from dataflow.cli.progress import Bar
 from dataflow.errors import InputError
 
+Outcomes: TypeAlias = Generator[tuple[Job, Outcome], None, None]
+Place: TypeAlias = Callable[[Runner, Sequence[Job]], Outcomes]
+"""Runs the jobs, and gives each one's outcome as it ends."""
 
-def run_batch(runner: Runner, jobs: Sequence[Job], ledger: Ledger | None, *, redo: bool) -> None:
+
+def run_batch(
+    runner: Runner, jobs: Sequence[Job], ledger: Ledger | None, place: Place, *, redo: bool
+) -> None:
     entries = {}
     if ledger is not None:
         made_with = fingerprint(runner.recipe, runner.model)
@@ -26,7 +33,7 @@ def run_batch(runner: Runner, jobs: Sequence[Job], ledger: Ledger | None, *, red
             "these options; --force runs them again"
         )
     failures = 0
-    with contextlib.closing(_run_here(runner, due)) as outcomes:
+    with contextlib.closing(place(runner, due)) as outcomes:
         for job, outcome in outcomes:
             for message in outcome.messages:
                 _say(message)
@@ -41,7 +48,7 @@ def run_batch(runner: Runner, jobs: Sequence[Job], ledger: Ledger | None, *, red
         raise InputError(f"{failures:,} of {len(jobs):,} files failed, as listed above")
 
 
-def _run_here(runner: Runner, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
+def run_here(runner: Runner, jobs: Sequence[Job]) -> Outcomes:
     bar = Bar(len(jobs))
     with contextlib.closing(bar):
         for job in jobs:

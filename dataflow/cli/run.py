@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 import attrs
 import click
 
-from dataflow.cli.batch import run_batch
+from dataflow.cli.batch import Place, run_batch, run_here
 from dataflow.cli.bindings import bind_files, read_list
 from dataflow.cli.destination import check_parent, check_targets, find_destination, plan_targets
 from dataflow.cli.jobs import Job, Runner
@@ -42,6 +44,17 @@ _PATH = click.Path(path_type=Path)
     "--record", type=_PATH, metavar="FILE", help="Record the stream, for `dataflow replay`."
 )
 @click.option("--force", is_flag=True, help="Redo finished results, and replace a recording.")
+@click.option(
+    "--ray",
+    metavar="local|ADDRESS",
+    help="Spread the files over the workers of a new local Ray, or of a cluster.",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many workers --ray starts.  [default: one for each free CPU]",
+)
 def command(
     files: Sequence[str],
     output: str | None,
@@ -49,6 +62,8 @@ def command(
     plot: Path | None,
     record: Path | None,
     force: bool,
+    ray: str | None,
+    workers: int | None,
     **options: Any,
 ) -> None:
     """Run a model on audio, array or table files.
@@ -66,6 +81,7 @@ def command(
     dataflow run policy.onnx log.csv --state auto --columns 2-61 --keep time -o out.csv
     """
     recipe = Recipe.from_options(**options)
+    place = _choose_place(ray, workers)
     listed = [] if list_ is None else read_list(list_)
     several = len(files) > 1 or bool(listed) or any(map(os.path.isdir, files))
     destination = find_destination(output, recipe.format, several=several)
@@ -85,7 +101,16 @@ def command(
         Job(binding.files, target, plot=plot, record=record, is_one_of_many=len(bindings) > 1)
         for binding, target in zip(bindings, targets, strict=True)
     ]
-    run_batch(runner, jobs, ledger, redo=force or bool(extras))
+    run_batch(runner, jobs, ledger, place, redo=force or bool(extras))
+
+
+def _choose_place(address: str | None, workers: int | None) -> Place:
+    if address is None:
+        if workers is not None:
+            raise click.UsageError("--workers needs --ray, as in --ray local")
+        return run_here
+    on_ray = importlib.import_module("dataflow.cli.on_ray")  # Ray is optional, and slow to import
+    return functools.partial(on_ray.run_on_ray, address, workers)
 
 
 def _check_extras(

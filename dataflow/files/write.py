@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping
@@ -29,7 +30,7 @@ WRITERS: Mapping[str, Callable[[BinaryIO, Results], None]] = {
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file, which takes the place of `path` if the block ends well."""
     target = path.resolve()
-    draft = target.with_name(f".dataflow-{secrets.token_hex(8)}.part")
+    draft = target.with_name(_draft_name(target, secrets.token_hex(8)))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("x+b") as file:
@@ -44,3 +45,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def remove_drafts(path: Path) -> None:
+    """Clear away what a process left, if it was killed as it wrote `path`."""
+    target = path.resolve()
+    for draft in target.parent.glob(_draft_name(target, "*")):
+        draft.unlink(missing_ok=True)
+
+
+def _draft_name(target: Path, mark: str) -> str:
+    return f".dataflow-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}-{mark}.part"

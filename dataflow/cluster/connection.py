@@ -1,0 +1,255 @@
+"""Start a local Ray or join a cluster, and make actors on it. A process has one Ray at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import logging
+import os
+import socket
+import sys
+import threading
+import urllib.parse
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+from unittest import mock
+
+from dataflow.cluster.errors import ClusterError, MissingRay
+from dataflow.errors import DataflowError, UsageError
+
+try:
+    import ray
+    import ray._private.node
+    import ray._private.ray_constants
+except ModuleNotFoundError as error:
+    if error.name != "ray":
+        raise
+    raise MissingRay from None
+
+LOCAL, AUTO = "local", "auto"
+ANSWER_SECONDS = 5.0
+"""How long the head of a cluster gets to show that it is there."""
+START_SECONDS = 60.0
+"""How long Ray gets to start, and then to find room for a worker."""
+START_ATTEMPTS = 3
+"""For the worker that replaces a dead one."""
+
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_HTTP2_SETTINGS = b"\x04"
+
+
+class Connection:
+    """Making one and closing it both block. The last to close ends what the first began."""
+
+    _lock = threading.Lock()
+    _session: _Session | None = None
+    _users = 0
+
+    def __init__(self, address: str) -> None:
+        if not isinstance(address, str):
+            raise UsageError(f"address= takes 'local', 'auto' or 'HOST:PORT', got {address!r}")
+        with self._lock:
+            if ray.is_initialized():
+                _check_same(address, Connection._session)
+            else:
+                Connection._session = _Session(address)
+            Connection._users += 1
+            self._is_local = self._session is not None and self._session.address == LOCAL
+        self._closed = False
+
+    def free_processors(self) -> int:
+        resources = ray.cluster_resources() if self._is_local else ray.available_resources()  # type: ignore[no-untyped-call]
+        return max(1, int(resources.get("CPU", 0)))
+
+    def share(self, data: bytes) -> list[Any]:
+        """Store data once for all workers. Unpack the list into a call to pass it."""
+        return [ray.put(data)]
+
+    def start_actor(self, kind: type, *, threads: int = 1, spare: bool = False) -> Any:
+        """It reserves a processor, unless it is `spare` or the Ray is this process's own."""
+        processors = 0 if spare or self._is_local else 1
+        return ray.remote(num_cpus=processors, max_concurrency=threads)(kind).remote()
+
+    def stop_actor(self, actor: Any) -> None:
+        if not self._closed:
+            ray.kill(actor)
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                Connection._users -= 1
+                if not Connection._users and self._session is not None:
+                    self._session.end()
+                    Connection._session = None
+
+
+def no_room() -> ClusterError:
+    return ClusterError(
+        f"the cluster did not start a worker within {START_SECONDS:g} s; each needs a free CPU, "
+        "so ask for fewer workers, or see `ray status`"
+    )
+
+
+def could_not_start(error: BaseException) -> ClusterError:
+    cause = getattr(error, "cause", None)
+    remedy = (
+        "; every machine needs the same releases of Python and trio-dataflow, and the modules that "
+        "the nodes import"
+    )
+    return ClusterError(
+        f"a worker could not start: {last_line(error)}"
+        + ("" if isinstance(cause, DataflowError) else remedy)
+    )
+
+
+def is_death(error: BaseException) -> bool:
+    """Whether a call failed because its worker is lost, and not because its code raised."""
+    return not isinstance(error, ray.exceptions.RayTaskError)
+
+
+def last_line(error: BaseException) -> str:
+    """Ray's errors hold a whole traceback."""
+    lines = str(getattr(error, "cause", None) or error).strip().splitlines()
+    return lines[-1].strip() if lines else type(error).__name__
+
+
+class _Session:
+    """Ray's processes die with the thread that started them, so it has a thread of its own."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        target = os.environ.get("RAY_ADDRESS", AUTO) if address == AUTO else address
+        on_loopback = target == LOCAL or (target != AUTO and _is_loopback(_probe(target)))
+        self._ending = threading.Event()
+        started: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(target, on_loopback, started), name="dataflow ray", daemon=True
+        )
+        self._thread.start()
+        try:
+            started.result(START_SECONDS)
+        except BaseException as error:
+            self._ending.set()
+            if not isinstance(error, Exception):
+                raise
+            reason = last_line(error) if started.done() else f"it took over {START_SECONDS:g} s"
+            action = "start a local Ray" if target == LOCAL else f"join the cluster at {target!r}"
+            raise ClusterError(f"cannot {action}: {reason}") from error
+
+    def end(self) -> None:
+        self._ending.set()
+        self._thread.join()
+
+    def _run(self, address: str, on_loopback: bool, started: Future[None]) -> None:
+        try:
+            with (
+                _on_loopback() if on_loopback else contextlib.nullcontext(),
+                _setting("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),  # SIGTERM stays the service's
+                _quietly(),
+            ):
+                if address == LOCAL:
+                    _start_local()
+                else:
+                    ray.init(address, logging_level=logging.ERROR)
+        except Exception as error:
+            started.set_exception(error)
+        else:
+            started.set_result(None)
+            self._ending.wait()
+        with _quietly():
+            ray.shutdown()
+
+
+def _start_local() -> None:
+    """With the dashboard off, Ray still starts its API server, for usage reports alone.
+
+    That server asks the cloud metadata services where it is, even when reporting is off, and has
+    no switch. So it is not started. Looking for TPUs asks one of those services too.
+    """
+    environment = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(ray._private.node.Node, "start_api_server"),
+    ):
+        ray.init(LOCAL, include_dashboard=False, resources={"TPU": 0}, logging_level=logging.ERROR)
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Otherwise Ray swaps a loopback address for the one that has a route to the internet.
+
+    Despite its name, the variable works on Linux.
+    """
+    with (
+        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        _setting("ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
+def _setting(name: str, value: bool) -> contextlib.AbstractContextManager[Any]:
+    """This process read the environment as it imported Ray, so a variable would come too late."""
+    return mock.patch.object(ray._private.ray_constants, name, value, create=True)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Ray leaves files open, and announces changes to features that are not used here."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResourceWarning)
+        warnings.filterwarnings("ignore", module=r"ray\.")
+        yield
+
+
+def _check_same(address: str, session: _Session | None) -> None:
+    if session is not None and session.address == address:
+        return
+    current = ray.get_runtime_context().gcs_address
+    if address not in (AUTO, current):
+        raise UsageError(
+            f"cannot use the Ray at {address!r}: this process is connected to the one at "
+            f"{current}; pass address='auto' to use that"
+        )
+
+
+def _probe(address: str) -> str:
+    """The IP address of a head that answers. Ray itself would keep trying for many minutes."""
+    try:
+        parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not (host and port):
+        raise ClusterError(
+            f"expected 'local', 'auto' or HOST:PORT as the address of Ray, got {address!r}; "
+            "`ray start --head` prints it"
+        )
+    try:
+        with socket.create_connection((host, port), ANSWER_SECONDS) as link:
+            if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true") or _speaks_grpc(link):
+                return str(link.getpeername()[0])
+        reason = "something else listens there"
+    except TimeoutError:
+        reason = f"nothing came within {ANSWER_SECONDS:g} s"
+    except OSError as error:
+        reason = error.strerror or str(error)
+    raise ClusterError(
+        f"the Ray cluster at {address!r} does not answer: {reason}; check the address that "
+        "`ray start --head` printed, or use 'local'"
+    )
+
+
+def _speaks_grpc(link: socket.socket) -> bool:
+    link.sendall(_HTTP2_GREETING)
+    with link.makefile("rb") as answer:
+        return answer.read(4)[3:] == _HTTP2_SETTINGS
+
+
+def _is_loopback(ip: str) -> bool:
+    return ipaddress.ip_address(ip).is_loopback

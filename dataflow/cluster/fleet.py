@@ -1,0 +1,189 @@
+"""A program's workers: it places streams on them, and replaces those that die.
+
+Which stream killed a worker is known only if it was the only one at work there. So each stream
+that was at work gets a strike, and a stream fails only if it is alone at its second.
+
+    no strike     it resumes with many others
+    one           it resumes in a call of its own, which settles most cases
+    more          it resumes on a spare worker, alone, and moves on once it has come through
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable
+
+from dataflow.actors.loop import Loop, Signal, Spawn
+from dataflow.cluster.connection import START_ATTEMPTS, Connection, last_line
+from dataflow.cluster.errors import ClusterError, WorkerError
+from dataflow.cluster.link import Link, Stopped
+from dataflow.cluster.messages import Goal
+from dataflow.cluster.tether import Tether
+from dataflow.cluster.worker import Worker
+from dataflow.errors import LOG
+
+
+class Fleet:
+    def __init__(self, connection: Connection, program: bytes, loop: Loop, spawn: Spawn) -> None:
+        self._connection, self._loop, self._spawn = connection, loop, spawn
+        self._program = connection.share(program)
+        self.links: dict[int, Link] = {}
+        self._numbers = itertools.count()
+        self._changed = Signal(loop)
+        self._spare: Link | None = None
+        self._isolated: deque[Tether] = deque()
+        self._start_error: ClusterError | None = None
+        self._is_stopped = False
+
+    @property
+    def usable(self) -> list[Link]:
+        return [link for link in self.links.values() if not link.is_draining]
+
+    async def add(self, count: int) -> list[Link]:
+        links = [self._start(attempts=1) for _ in range(count)]
+        for link in links:
+            await self._until_started(link)
+            if not link.is_ready:
+                raise self._start_error or ClusterError("the supervisor closed as a worker started")
+        return links
+
+    def place(self, tether: Tether) -> None:
+        if tether.is_done:
+            pass
+        elif tether.strikes > 1:
+            self._isolated.append(tether)
+            if len(self._isolated) == 1:
+                self._spawn(self._try_each_alone)
+        elif links := self.usable:
+            min(links, key=lambda link: (not link.is_ready, len(link.streams))).adopt(tether)
+        else:
+            tether.end(WorkerError(f"no worker is left for the stream: {self._start_error}"))
+
+    def withdraw(self, tether: Tether) -> None:
+        """End a stream that no worker has opened."""
+        for link in self._all_links():
+            if tether.number in link.streams:
+                link.drop(tether)
+        tether.end()
+        self._changed.notify()
+
+    async def drain(self, link: Link, grace: float) -> None:
+        link.is_draining = True
+        try:
+            await self._move_all(link, grace)
+        except BaseException:
+            link.is_draining = False
+            raise
+        link.stop()
+        await self._until(lambda: link.number not in self.links)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for link in self._all_links():
+            link.stop()
+
+    def _all_links(self) -> list[Link]:
+        return [*self.links.values(), *filter(None, [self._spare])]
+
+    def _start(self, attempts: int, *, spare: bool = False) -> Link:
+        actor = self._connection.start_actor(Worker, threads=2, spare=spare)
+        link = Link(next(self._numbers), self._loop, actor, self._on_leave)
+        if not spare:
+            self.links[link.number] = link
+        self._spawn(functools.partial(self._run, link, attempts), self_ending=True)
+        return link
+
+    async def _run(self, link: Link, attempts: int) -> None:
+        try:
+            await link.start(self._program)
+            self._changed.notify()
+            await link.serve()
+        except Stopped:
+            pass
+        except Exception as error:
+            LOG.warning("worker %d is lost: %s", link.number, last_line(error))
+            if link.is_ready:
+                self._blame(link.at_work())
+            elif isinstance(error, ClusterError):
+                self._start_error = error
+            attempts = START_ATTEMPTS if link.is_ready else attempts - 1
+            if attempts and not (link.is_draining or link is self._spare or self._is_stopped):
+                self._start(attempts)
+        finally:
+            self._retire(link)
+
+    def _retire(self, link: Link) -> None:
+        link.stop()
+        self.links.pop(link.number, None)
+        self._connection.stop_actor(link.actor)
+        for tether in list(link.streams.values()):
+            link.drop(tether)
+            if self._is_stopped:
+                tether.end()
+            elif link is not self._spare:
+                self.place(tether)
+        self._changed.notify()
+
+    def _blame(self, suspects: list[Tether]) -> None:
+        for tether in suspects:
+            has_come_through = self._loop.now() - tether.placed_at > tether.patience
+            tether.strikes = 1 if has_come_through else tether.strikes + 1
+            tether.patience *= 2
+            if tether.strikes > 1 and len(suspects) == 1:
+                tether.end(
+                    WorkerError(
+                        f"the stream has killed {tether.strikes} workers, so it is not tried "
+                        "again; look in Ray's logs for a node that crashes or runs out of memory"
+                    )
+                )
+
+    def _on_leave(self, tether: Tether) -> None:
+        if not (self._isolated and tether is self._isolated[0]):
+            self.place(tether)
+        self._changed.notify()
+
+    async def _move_all(self, link: Link, grace: float) -> None:
+        """Firings that are under way get `grace` seconds to end, so that they need not repeat."""
+        for goal in (Goal.LEAVE, Goal.LEAVE_NOW):
+            for tether in list(link.streams.values()):
+                tether.pursue(goal)
+            with self._loop.scope() as scope:
+                scope.set_timeout(grace if goal == Goal.LEAVE else None)
+                await self._until(lambda: not link.streams)
+
+    async def _try_each_alone(self) -> None:
+        while self._isolated:
+            tether = self._isolated[0]
+            while tether.strikes and not tether.is_done:
+                await self._try_alone(tether)
+            self._isolated.popleft()
+            self.place(tether)
+        if self._spare is not None:
+            self._spare.stop()
+
+    async def _try_alone(self, tether: Tether) -> None:
+        if self._spare is None or self._spare.is_stopped:
+            self._spare = self._start(attempts=1, spare=True)
+        link = self._spare
+        await self._until_started(link)
+        if not link.is_ready:
+            tether.end(WorkerError(f"no worker is left for the stream: {self._start_error}"))
+        if tether.is_done or link.is_stopped:
+            return
+        link.adopt(tether)
+        with self._loop.scope() as scope:
+            scope.set_timeout(tether.patience)
+            while tether.strikes and link.streams:
+                await tether.changed.wait()
+        if link.streams:
+            tether.strikes = 0
+            await self._move_all(link, 0)
+
+    async def _until_started(self, link: Link) -> None:
+        await self._until(lambda: link.is_ready or link.is_stopped)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()

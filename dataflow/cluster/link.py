@@ -1,0 +1,166 @@
+"""The driver's side of one worker: it gathers its streams' orders into calls."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import attrs
+
+from dataflow.actors.loop import Loop, Signal
+from dataflow.cluster.connection import START_SECONDS, could_not_start, no_room
+from dataflow.cluster.errors import WorkerError
+from dataflow.cluster.messages import Goal, Refusal, Report
+from dataflow.cluster.shipping import unpack_error
+from dataflow.cluster.tether import Tether
+
+_MOST_OPENINGS = 64
+"""In one call, so that a dead worker's streams do not hold up this one's for long."""
+
+
+@attrs.frozen
+class WorkerInfo:
+    """A worker, as `Supervisor.workers` lists it. `number` is never used for another."""
+
+    number: int
+    host: str
+    pid: int
+    streams: int
+    calls: int
+
+
+class Stopped(Exception):
+    """The link was stopped while it waited."""
+
+
+class Link:
+    def __init__(
+        self, number: int, loop: Loop, actor: Any, on_leave: Callable[[Tether], None]
+    ) -> None:
+        """`on_leave` hears of each stream that the worker no longer has."""
+        self.number, self.actor, self._loop, self._on_leave = number, actor, loop, on_leave
+        self.streams: dict[int, Tether] = {}
+        self.is_ready = self.is_draining = self.is_stopped = False
+        self._identity, self._calls = ("", 0), 0
+        self._due: dict[Tether, None] = {}
+        self._in_call: list[Tether] = []
+        self._changed = Signal(loop)
+
+    @property
+    def info(self) -> WorkerInfo:
+        return WorkerInfo(self.number, *self._identity, len(self.streams), self._calls)
+
+    def adopt(self, tether: Tether) -> None:
+        self.streams[tether.number] = tether
+        tether.worker, tether.wake = self.number, self._wake
+        self._wake(tether)
+
+    def drop(self, tether: Tether) -> None:
+        del self.streams[tether.number]
+        self._due.pop(tether, None)
+        tether.detach()
+
+    def at_work(self) -> list[Tether]:
+        """The streams whose code the worker may have been running."""
+        busy = (t for t in self.streams.values() if not (t.status.is_at_rest or t.needs_opening))
+        return list(dict.fromkeys([*self._in_call, *busy]))
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self._changed.notify()
+
+    async def start(self, program: list[Any]) -> None:
+        with self._loop.scope() as scope:
+            scope.set_timeout(START_SECONDS)
+            self._identity = await self._start_up(self.actor.identify.remote())
+        if not self._identity[1]:
+            raise no_room()
+        await self._start_up(self.actor.load.remote(*program, self._loop.name))
+        self.is_ready = True
+
+    async def serve(self) -> None:
+        """It ends only by raising `Stopped`, or Ray's error for a worker that is lost."""
+        while True:
+            news = self._watch(self.actor.wait_for_news.remote())
+            while True:
+                await self._until(lambda: bool(self._due) or news.done())  # noqa: B023
+                had_news = news.done()
+                await self._take_turn()
+                if had_news:
+                    break
+
+    async def _take_turn(self) -> None:
+        """A suspect gets a call to itself, right after one that shows the worker to be alive."""
+        ordinary, suspects, openings = [], [], 0
+        for tether in self._due:
+            if tether.needs_opening and tether.strikes:
+                suspects.append(tether)
+            elif not tether.needs_opening or (openings := openings + 1) <= _MOST_OPENINGS:
+                ordinary.append(tether)
+        await self._exchange(ordinary)
+        if suspects and suspects[0] in self._due:
+            await self._exchange(suspects[:1])
+        for _ in range(2):  # the tasks that were woken get their next tokens into the next call
+            await self._loop.checkpoint()
+
+    async def _exchange(self, tethers: list[Tether]) -> None:
+        for tether in tethers:
+            del self._due[tether]
+            if tether.needs_opening:
+                tether.placed_at = self._loop.now()
+        orders = pickle.dumps([tether.order() for tether in tethers], pickle.HIGHEST_PROTOCOL)
+        self._in_call, self._calls = tethers, self._calls + 1
+        answers = await self._result(self.actor.exchange.remote(orders))
+        self._in_call = []
+        for answer in pickle.loads(answers):
+            if (tether := self.streams.get(answer.stream)) is not None:
+                self._take(tether, answer)
+
+    def _take(self, tether: Tether, answer: Report | Refusal) -> None:
+        if isinstance(answer, Refusal):
+            tether.end(unpack_error(answer.error))
+        else:
+            try:
+                reached = tether.take(answer)
+            except Exception as error:  # unpickling runs a user's code
+                reached = set()
+                tether.failure = WorkerError(f"a token from the worker cannot be read: {error!r}")
+                tether.pursue(Goal.CLOSE)
+            if tether.strikes and tether.status.is_at_rest:
+                tether.strikes = 0
+            if Goal.CLOSE in reached:
+                tether.end()
+            elif reached.isdisjoint((Goal.LEAVE, Goal.LEAVE_NOW)):
+                return
+        self.drop(tether)
+        self._on_leave(tether)
+
+    async def _start_up(self, reference: Any) -> Any:
+        try:
+            return await self._result(reference)
+        except Stopped:
+            raise
+        except Exception as error:
+            raise could_not_start(error) from error
+
+    async def _result(self, reference: Any) -> Any:
+        future = self._watch(reference)
+        await self._until(future.done)
+        return future.result()
+
+    def _watch(self, reference: Any) -> Future[Any]:
+        future: Future[Any] = reference.future()
+        future.add_done_callback(lambda _: self._loop.from_thread(self._changed.notify))
+        return future
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not (self.is_stopped or condition()):
+            await self._changed.wait()
+        if self.is_stopped:
+            raise Stopped
+
+    def _wake(self, tether: Tether) -> None:
+        self._due[tether] = None
+        self._changed.notify()

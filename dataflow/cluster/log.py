@@ -1,0 +1,181 @@
+"""A stream's log, which the driver keeps: a checkpoint, and the journal's events since.
+
+It is what a flight recorder holds, with two differences. It is pickled, so that any token can be
+in it. And it has the states and unfinished firings of the nodes that replay does not call, since
+those nodes have to go on afterwards.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from dataflow.actors.actor import Actor
+from dataflow.actors.calling import Calling
+from dataflow.cluster.firings import Firings, Unfinished
+from dataflow.cluster.messages import Entry
+from dataflow.cluster.shipping import dumps, pack, unpack
+from dataflow.compiler.plan import Plan
+from dataflow.errors import RecordingWarning
+from dataflow.recording.header import Header, header_of
+from dataflow.recording.journal import Witness
+from dataflow.recording.reader import Event
+from dataflow.replaying.follower import Follower
+from dataflow.streams import snapshot
+from dataflow.streams.core import Options, StreamCore
+
+CHECKPOINT_BYTES = 64 << 10
+"""The events are replaced by a checkpoint once they outgrow both this and the last one."""
+_CHANGING_STATE = ("result", "reset", "interrupt")
+
+
+@attrs.frozen
+class Checkpoint:
+    header: Header
+    """With the snapshot, and only the parameters that differ from the graph's."""
+    states: dict[str, dict[str, Any]]
+    """By actor, for those that the snapshot leaves out."""
+    unfinished: dict[str, Unfinished]
+    discarded: dict[str, int]
+
+    @classmethod
+    def take(
+        cls, core: StreamCore, recorded: set[Actor], firings: Firings, states: dict[str, Any]
+    ) -> Checkpoint:
+        network, defaults = core.network, core.plan.defaults
+        skipped = [actor for actor in network.actors if actor.name in states]
+        header = header_of(core, snapshot.take(core.plan, network, {}, skipped), recorded)
+        changed = {n: token for n, token in core.parameters.items() if token is not defaults[n]}
+        discarded = {c.spec.name: c.discarded for c in network.channels if c.discarded}
+        return cls(
+            attrs.evolve(header, parameters=changed), states, firings.unfinished(), discarded
+        )
+
+    def load(self, core: StreamCore) -> None:
+        """Complete a stream that has started from the snapshot, and has not fired."""
+        network = core.network
+        counts = {entry.name: entry.firings for entry in self.header.actors}
+        for actor in network.actors:
+            actor.firings = counts[actor.name]
+            if states := self.states.get(actor.name):
+                actor.behavior.load_state(states)
+        for name, outlet in network.outlets.items():
+            outlet.delivered = self.header.delivered[name]
+        for channel in network.channels:
+            count = self.discarded.get(channel.spec.name, 0) - channel.discarded
+            channel.discarded += count
+            channel.produced += count
+
+
+class Log(Witness):
+    """Writes the log of a stream that has started, and has not fired."""
+
+    def __init__(self, core: StreamCore, resumed: Checkpoint | None) -> None:
+        super().__init__(core)
+        actors = core.network.actors
+        # Replay must not hold up the worker, so it calls no node that waits, pure or not.
+        self.recorded |= {actor for actor in actors if actor.behavior.asynchronous}
+        unfinished = _unfinished(actors, self.recorded, resumed)
+        for actor, each in unfinished.items():
+            if each:
+                each.rewind(actor)
+                actor.wake()
+        self.firings = Firings(unfinished, self.recorded)
+        self._gap: str | None = None
+        self._warned = False
+        self._room = 0
+
+    def checkpoint(self) -> Entry:
+        """Raises whatever keeps the stream's state from being stored."""
+        data = dumps(Checkpoint.take(self.core, self.recorded, self.firings, self.firings.states()))
+        self._entries.clear()
+        self._gap, self._room = None, max(CHECKPOINT_BYTES, len(data))
+        return Entry(data, is_checkpoint=True)
+
+    def next_entry(self) -> Entry:
+        if not self._entries:
+            return Entry(gap=self._gap)
+        batch = self._seal()
+        self._room -= len(batch or b"")
+        is_due = self._gap is not None or self._room < 0
+        if is_due and not snapshot.mid_firing(self.core.network, self.recorded):
+            try:
+                return self.checkpoint()
+            except Exception as error:
+                self._room = CHECKPOINT_BYTES
+                self._warn(error)
+        return Entry(batch, gap=self._gap)
+
+    def on_output(self, name: str, tokens: Sequence[Any]) -> None:
+        self._note(["output", name, len(tokens)])
+
+    def _keep(self, tokens: Sequence[Any]) -> list[Any]:
+        try:
+            return [pack(token) for token in tokens]
+        except Exception as error:
+            self._gap = f"a token cannot be pickled: {error}"
+            return []
+
+    def _seal(self) -> bytes | None:
+        events = [(event, parcels) for group in self._entries for event, _, parcels, _ in group]
+        self._entries.clear()
+        changed = self.recorded and any(event[0] in _CHANGING_STATE for event, _ in events)
+        try:
+            states = dumps(self.firings.states()) if changed else None
+        except Exception as error:
+            self._gap = str(error)
+        return None if self._gap else pickle.dumps((events, states), pickle.HIGHEST_PROTOCOL)
+
+    def _warn(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            self.core.warn(RecordingWarning(f"the stream may not survive its worker: {error}"))
+
+
+def catch_up(plan: Plan, log: Sequence[bytes]) -> Checkpoint:
+    """The stream as it was at the end of its log."""
+    checkpoint: Checkpoint = pickle.loads(log[0])
+    if len(log) == 1:
+        return checkpoint
+    scripted = {entry.name for entry in checkpoint.header.actors if entry.recorded}
+    follower = Follower(plan, checkpoint.header, Options(), scripted)
+    try:
+        return _follow(follower, checkpoint, scripted, log[1:])
+    finally:
+        follower.shut()
+
+
+def _follow(
+    follower: Follower, start: Checkpoint, scripted: set[str], batches: Sequence[bytes]
+) -> Checkpoint:
+    actors = follower.network.actors
+    recorded = {actor for actor in actors if actor.name in scripted}
+    unfinished = _unfinished(actors, recorded, start)
+    follower.begin()
+    start.load(follower)
+    firings = Firings(unfinished, unfinished.keys() - recorded)
+    follower.network.observers = (firings,)
+    states, latest = start.states, None
+    for batch in batches:
+        events, changed = pickle.loads(batch)
+        latest = changed or latest
+        follower.follow(
+            Event(kind, fields, list(map(unpack, parcels)), [])
+            for (kind, *fields), parcels in events
+        )
+    states = states if latest is None else pickle.loads(latest)
+    return Checkpoint.take(follower, recorded, firings, states | firings.states())
+
+
+def _unfinished(
+    actors: Sequence[Actor], recorded: set[Actor], checkpoint: Checkpoint | None
+) -> dict[Actor, Unfinished]:
+    known = {} if checkpoint is None else checkpoint.unfinished
+    return {
+        actor: known.get(actor.name, Unfinished())
+        for actor in actors
+        if actor in recorded or isinstance(actor.behavior, Calling)
+    }

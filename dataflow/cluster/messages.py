@@ -1,0 +1,92 @@
+"""What a driver and a worker say to each other. One Ray call carries many streams' messages.
+
+A worker has at most one call in hand. It answers every order with a report, and may add reports
+of other streams. A report is cut at one instant: its log, its outputs and the commands that it
+acknowledges all agree. So whatever a dead worker did after its last report can be done again.
+
+A worker never waits to obey a command. Waiting is the driver's, and what it waits for is sent
+whole with each order, so that any worker can take it up.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple, TypeAlias
+
+from dataflow.cluster.shipping import Parcel
+from dataflow.errors import DataflowError
+
+Command: TypeAlias = tuple[str, Any]
+"""`input` or `set` with parcels by name, `end` with names, `reset` or `interrupt` with a path."""
+
+
+class Goal(enum.IntEnum):
+    REST = enum.auto()
+    """Nothing can fire, and all output is sent."""
+    OVER = enum.auto()
+    SINKS_ENDED = enum.auto()
+    SNAPSHOT = enum.auto()
+    LEAVE = enum.auto()
+    """Give the stream up, once no firing is under way."""
+    LEAVE_NOW = enum.auto()
+    CLOSE = enum.auto()
+
+
+class Opening(NamedTuple):
+    """A stream starts from `parameters` and `restore`, or goes on from its `log`."""
+
+    context: bytes
+    parameters: dict[str, Parcel]
+    restore: bytes | None
+    log: list[bytes]
+    counts: bytes | None
+    failure: bytes | None
+
+
+class Order(NamedTuple):
+    stream: int
+    opening: Opening | None
+    commands: list[Command]
+    goals: dict[int, int]
+    allowed: dict[str, int]
+    """How many tokens of each output may have been sent, since the stream began."""
+    waiting: list[str]
+    """The inputs on which a sender waits for room."""
+
+
+class Status(NamedTuple):
+    is_at_rest: bool
+    is_over: bool
+    room: dict[str, int]
+    exhausted: list[str]
+    """The outputs that have ended, and hold no more tokens."""
+
+
+class Entry(NamedTuple):
+    """The next part of a stream's log."""
+
+    data: bytes | None = None
+    is_checkpoint: bool = False
+    """All earlier parts can be dropped."""
+    gap: str | None = None
+    """Why the log is of no use until the next checkpoint."""
+
+
+class Report(NamedTuple):
+    stream: int
+    status: Status
+    entries: list[Entry]
+    outputs: list[tuple[str, list[Parcel] | None]]
+    """None drops the output's unread tokens."""
+    answers: dict[int, bytes | DataflowError | None]
+    """For each goal that was reached."""
+    counts: bytes
+    warnings: list[Warning]
+    failure: bytes | None
+
+
+class Refusal(NamedTuple):
+    """The worker could not open the stream, or cannot go on with it."""
+
+    stream: int
+    error: bytes

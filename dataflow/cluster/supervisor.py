@@ -1,0 +1,288 @@
+"""The owner of streams that run on a cluster's workers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from typing import Any, Unpack
+
+import trio
+
+from dataflow.actors.asyncio_loop import AsyncioLoop
+from dataflow.actors.loop import Loop, Signal, TrioLoop
+from dataflow.actors.statistics import NodeStatistics, SupervisorStatistics
+from dataflow.actors.supervisor import Dispatcher
+from dataflow.actors.threads import Threads
+from dataflow.cluster.connection import LOCAL, Connection
+from dataflow.cluster.fleet import Fleet
+from dataflow.cluster.link import WorkerInfo
+from dataflow.cluster.messages import Opening
+from dataflow.cluster.shipping import dumps, pack_program
+from dataflow.cluster.stream import Stream, pack_all
+from dataflow.cluster.tether import Tether
+from dataflow.errors import GraphError, OverloadError, UsageError
+from dataflow.program import Program, _interpret
+from dataflow.streams import snapshot
+from dataflow.streams.core import Options, StreamCore, check_parameters, derive
+from dataflow.streams.options import StreamOptions
+from dataflow.streams.supervisor import Limits
+
+_LOCAL_OPTIONS = ("record", "trace", "tapes")
+
+
+class Supervisor:
+    """Runs one program's streams on Ray workers. It comes from `cluster.open_supervisor`."""
+
+    def __init__(self, model: StreamCore, loop: Loop, fleet: Fleet, limits: Limits) -> None:
+        self._model, self._loop, self._fleet, self._limits = model, loop, fleet, limits
+        self._streams: dict[Stream, None] = {}
+        self._stream_closed = Signal(loop)
+        self._numbers = itertools.count()
+        self._defaults: dict[str, Any] = {}
+        self._totals = {actor.name: NodeStatistics() for actor in model.network.actors}
+        self._opened = self._failed = self._refused = 0
+        self._draining = self._closed = False
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        """Those that are running now."""
+        return [link.info for link in self._fleet.links.values() if link.is_ready]
+
+    @contextlib.asynccontextmanager
+    async def open_stream(self, **options: Unpack[StreamOptions]) -> AsyncIterator[Stream]:
+        """A stream on the worker that has fewest. Each worker gets a copy of its `context`."""
+        self._admit()
+        stream = self._new_stream(options)
+        self._streams[stream] = None
+        grace = None
+        try:
+            self._fleet.place(stream._tether)
+            await stream._start()
+            self._opened += 1
+            yield stream
+            grace = self._limits.grace
+        finally:
+            try:
+                await stream._close(grace)
+            finally:
+                self._forget(stream)
+
+    def set(self, /, **parameters: Any) -> None:
+        """Change parameters for every stream, open or yet to open, that has not set its own."""
+        plan = self._model.plan
+        checked = check_parameters(plan, parameters)
+        derive(plan, {**plan.defaults, **self._defaults, **checked})
+        parcels = pack_all("parameter", checked)
+        self._defaults |= checked
+        for stream in self._streams:
+            if not stream._closed and (names := checked.keys() - stream._chosen):
+                stream._set({n: checked[n] for n in names}, {n: parcels[n] for n in names})
+
+    def statistics(self) -> SupervisorStatistics:
+        """The streams' counts, and each node's summed over all streams, as last reported."""
+        nodes = dict(self._totals)
+        for stream in self._streams:
+            _add_counts(nodes, stream)
+        failed = self._failed + sum(map(_has_failed, self._streams))
+        return SupervisorStatistics(nodes, len(self._streams), self._opened, failed, self._refused)
+
+    async def add_worker(self) -> WorkerInfo:
+        """Start one more worker, and wait until it can take streams."""
+        self._check_open("add a worker")
+        (link,) = await self._fleet.add(1)
+        return link.info
+
+    async def drain(self, worker: int) -> None:
+        """Move the streams of the worker with this number to the others, and then stop it.
+
+        A firing that takes more than `grace` seconds to end is cancelled, and runs again.
+        """
+        self._check_open("drain a worker")
+        links = {link.number: link for link in self._fleet.usable}
+        if not isinstance(worker, int) or worker not in links:
+            raise UsageError(f"cannot drain worker {worker!r}: the numbers are {list(links)}")
+        if len(links) == 1:
+            raise UsageError(f"cannot drain worker {worker}: it is the last; add_worker() first")
+        await self._fleet.drain(links[worker], self._limits.grace)
+
+    def _new_stream(self, options: StreamOptions) -> Stream:
+        for name in _LOCAL_OPTIONS:
+            if options.get(name):
+                raise UsageError(
+                    f"{name}= needs a stream that stays in one process; use df.open_supervisor"
+                )
+        given, plan = _interpret(options), self._model.plan
+        stored = None if given.restore is None else snapshot.parse(given.restore)
+        inherited = (
+            {n: v for n, v in stored.parameters.items() if n in plan.defaults} if stored else {}
+        )
+        chosen = check_parameters(plan, inherited) | check_parameters(plan, given.parameters or {})
+        parameters = self._defaults | chosen
+        restore = None if given.restore is None else bytes(given.restore)
+        opening = Opening(
+            _packed_context(given.context),
+            pack_all("parameter", parameters),
+            restore,
+            [],
+            None,
+            None,
+        )
+        tether = Tether(next(self._numbers), self._loop, opening, plan.inputs, plan.graph.outputs)
+        stream = Stream(self._model, self._loop, tether, {**plan.defaults, **parameters})
+        stream._chosen.update(chosen)
+        if stored is not None:
+            stream._accepted.update({n: stored.accepted.get(n, 0) for n in plan.inputs})
+            stream._ended.update(plan.inputs.keys() & stored.ended)
+        return stream
+
+    def _check_open(self, action: str) -> None:
+        if self._closed:
+            raise UsageError(
+                f"cannot {action}: the supervisor is closed; do so inside its `async with` block"
+            )
+
+    def _admit(self) -> None:
+        self._check_open("open a stream")
+        most = self._limits.max_streams
+        if self._draining or (most is not None and len(self._streams) >= most):
+            self._refused += 1
+            reason = f"{most} are open; try later, or raise max_streams="
+            reason = "the supervisor is shutting down; try another" if self._draining else reason
+            raise OverloadError(f"cannot open a stream: {reason}")
+
+    def _forget(self, stream: Stream) -> None:
+        del self._streams[stream]
+        if stream._tether.needs_opening:
+            self._fleet.withdraw(stream._tether)
+        self._failed += _has_failed(stream)
+        _add_counts(self._totals, stream)
+        self._stream_closed.notify()
+
+    async def _wait_for_streams(self) -> None:
+        self._draining = True
+        with self._loop.scope() as scope:
+            scope.set_timeout(self._limits.grace)
+            while self._streams:
+                await self._stream_closed.wait()
+
+    async def _halt(self) -> None:
+        self._closed = True
+        try:
+            for stream in self._streams:
+                stream._halt()
+            for stream in list(self._streams):
+                await stream._close(None)
+        finally:
+            self._fleet.stop()
+
+
+@contextlib.asynccontextmanager
+async def open_supervisor(
+    program: Program,
+    address: str = LOCAL,
+    *,
+    workers: int | None = None,
+    max_streams: int | None = None,
+    grace: float = 5.0,
+) -> AsyncIterator[Supervisor]:
+    """Start workers that each compile the program's graph, under trio or asyncio.
+
+    `address` is `"local"` for a new Ray on loopback, `"HOST:PORT"` for the head of a cluster, or
+    `"auto"` for the one that Ray finds. By default there is a worker for each free CPU.
+    """
+    if not isinstance(program, Program):
+        raise UsageError(
+            f"open_supervisor takes a program, got {type(program).__name__}; pass df.compile(graph)"
+        )
+    if workers is not None and (not isinstance(workers, int) or workers < 1):
+        raise UsageError(f"workers= must be a whole number from 1 up, got {workers!r}")
+    limits = Limits(max_streams, grace, 1)
+    loop: Loop = TrioLoop() if trio.lowlevel.in_trio_task() else AsyncioLoop()
+    model = model_stream(program, loop)
+    packed = await Threads(1).run(loop, functools.partial(pack_program, program._plan))
+    async with _connected(loop, address) as connection:
+        count = workers or connection.free_processors()
+        async with supervise(model, packed, connection, loop, limits, count) as supervisor:
+            yield supervisor
+
+
+def model_stream(program: Program, loop: Loop) -> StreamCore:
+    """A stream that never starts, to check the graph and then tokens against."""
+    model = StreamCore(program._plan, Dispatcher(loop), lambda: None, Options())
+    try:
+        snapshot.check_declared(model.network)
+    except GraphError as error:
+        raise GraphError(f"streams on a cluster resume from snapshots; {error}") from None
+    return model
+
+
+@contextlib.asynccontextmanager
+async def supervise(
+    model: StreamCore, packed: bytes, connection: Connection, loop: Loop, limits: Limits, count: int
+) -> AsyncIterator[Supervisor]:
+    async with loop.open_tasks() as spawn:
+        fleet = Fleet(connection, packed, loop, spawn)
+        supervisor = Supervisor(model, loop, fleet, limits)
+        try:
+            await fleet.add(count)
+            yield supervisor
+            await supervisor._wait_for_streams()
+        finally:
+            await supervisor._halt()
+
+
+@contextlib.asynccontextmanager
+async def _connected(loop: Loop, address: str) -> AsyncIterator[Connection]:
+    """A Ray whose start was cancelled is stopped once it is up."""
+    made: Future[Connection] = Future()
+    leaving, left = threading.Event(), loop.event()
+    ready = loop.event()
+    made.add_done_callback(lambda _: loop.from_thread(ready.set))
+    arguments = address, made, leaving, functools.partial(loop.from_thread, left.set)
+    threading.Thread(target=_hold, args=arguments, name="dataflow cluster", daemon=True).start()
+    try:
+        await ready.wait()
+        yield made.result()
+    finally:
+        leaving.set()
+        if made.done():
+            with loop.scope(shield=True):
+                await left.wait()
+
+
+def _hold(
+    address: str, made: Future[Connection], leaving: threading.Event, on_left: Callable[[], None]
+) -> None:
+    try:
+        with contextlib.closing(Connection(address)) as connection:
+            made.set_result(connection)
+            leaving.wait()
+    except Exception as error:
+        if made.done():
+            raise
+        made.set_exception(error)
+    finally:
+        on_left()
+
+
+def _packed_context(context: Any) -> bytes:
+    try:
+        return dumps(context)
+    except Exception as error:
+        raise UsageError(
+            f"context= cannot be sent to a worker: {error}; pass plain data such as an address, "
+            "and connect in a class node's `open`"
+        ) from None
+
+
+def _has_failed(stream: Stream) -> bool:
+    return stream._tether.failure is not None and stream._tether.counts is not None
+
+
+def _add_counts(totals: dict[str, NodeStatistics], stream: Stream) -> None:
+    for name, counts in stream.statistics().nodes.items():
+        totals[name] = totals.get(name, NodeStatistics()) + counts

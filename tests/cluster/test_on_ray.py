@@ -1,0 +1,209 @@
+"""On a real local Ray, whose workers are killed with SIGKILL."""
+
+import dataclasses
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+import soundfile
+
+import dataflow as df
+from dataflow import cluster
+from tests.cli.conftest import dataflow  # noqa: F401 - a fixture
+from tests.loops import On
+from tests.running import bits, joined, objects
+from tests.shared import CLIP, packaged_silero
+
+pytestmark = pytest.mark.usefixtures("local_ray")
+SPEECH = soundfile.read(CLIP, dtype="float32")[0]
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def speech_graph():
+    @dataclasses.dataclass(frozen=True)
+    class Turn:
+        frame: int
+        talking: bool
+
+    @df.operator(state=("frame", "talking"))
+    class Turns:
+        frame, talking = 0, False
+
+        def __call__(self, speech, *, context):
+            self.frame += 1
+            if self.frame == context:
+                die()
+            if self.talking != (speech.item() > 0.5):
+                self.talking = not self.talking
+                yield Turn(self.frame, self.talking)
+
+    graph = df.Graph("vad")
+    silero = df.load_onnx(packaged_silero(), state={"stateN": "state"}, constants={"sr": 16000})
+    speech = silero(df.signal.frame(graph.input("audio", (None,)), 576, 512)[None])
+    graph.output("speech", speech)
+    graph.output("turns", Turns()(speech))
+    return graph
+
+
+def test_live_streams_keep_their_bits_through_a_kill_a_drain_and_a_killer():
+    on, program, results = On("trio"), df.compile(speech_graph()), {}
+    clips = {n: np.array_split(SPEECH[n * 4000 :][:80_000], 60) for n in range(8)}
+
+    async def by_steps(supervisor, n, context=None):
+        async with supervisor.open_stream(context=context) as stream:
+            steps = []
+            for count, chunk in enumerate(clips[n]):
+                steps.append(await stream.step({"audio": chunk}))
+                if (n, count) == (0, 20):
+                    (pid,) = (w.pid for w in supervisor.workers if w.number == stream.worker)
+                    os.kill(pid, signal.SIGKILL)
+                elif (n, count) == (0, 40):
+                    await supervisor.drain(stream.worker)
+            results[n] = joined(program, [*steps, await stream.finish()])
+
+    async def duplex(supervisor, n):
+        async def send():
+            for chunk in clips[n]:
+                await stream.send({"audio": chunk})
+                await on.sleep(0.002)
+            await stream.end()
+
+        async def read(name):
+            results.setdefault(n, {})[name] = [token async for token in stream.read(name)]
+
+        async with supervisor.open_stream() as stream:
+            await on.gather(send, *(functools.partial(read, name) for name in program.outputs))
+
+    async def killer(supervisor):
+        with pytest.raises(cluster.WorkerError, match="has killed 2 workers"):
+            await by_steps(supervisor, 7, context=30)
+
+    async def main():
+        async with cluster.open_supervisor(program, workers=2) as supervisor:
+            assert len({worker.pid for worker in supervisor.workers} - {os.getpid()}) == 2
+            ways = [functools.partial([by_steps, duplex][n % 2], supervisor, n) for n in range(5)]
+            await on.gather(*ways)
+            await on.gather(
+                functools.partial(killer, supervisor),
+                *(functools.partial(by_steps, supervisor, n) for n in (5, 6)),
+            )
+
+    on(main, virtual=False)
+    assert sorted(results) == list(range(7))
+    for n, outputs in results.items():
+        expected = program.run_static({"audio": clips[n]})
+        assert outputs.pop("turns") == expected.pop("turns") != []
+        assert bits(outputs) == bits(expected)
+
+
+def test_async_nodes_under_asyncio_on_a_cluster_that_is_joined(tmp_path):
+    (tmp_path / "service.py").write_text(
+        """
+import asyncio, sys
+import dataflow as df
+from dataflow import cluster
+
+@df.operator
+async def later(x):
+    await asyncio.sleep(0.05)
+    return x + 1
+
+async def main():
+    graph = df.Graph()
+    graph.output("y", later(graph.input("x", dtype=object)))
+    async with cluster.open_supervisor(df.compile(graph), sys.argv[1], workers=1) as supervisor:
+        async with supervisor.open_stream() as stream:
+            print(await stream.step({"x": 1}))
+
+asyncio.run(main())
+"""
+    )
+    address = ray.get_runtime_context().gcs_address
+    command = [sys.executable, "-W", "error", tmp_path / "service.py", address]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "{'y': [2]}\n"), done.stderr
+
+
+def test_a_module_that_workers_lack_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
+    exec("def same(x): return x", vars(module))
+
+    async def main():
+        async with cluster.open_supervisor(objects(df.operator(module.same)), workers=1):
+            pass
+
+    with pytest.raises(cluster.ClusterError, match="could not start.*'only_here'"):
+        On("trio")(main, virtual=False)
+
+
+MODEL = """
+import os, signal
+import dataflow as df
+
+@df.operator(shape=(1, 1))
+def fragile(speech, audio):
+    is_first = audio[0, -1] == 0.25 and not os.path.exists("killed")
+    if os.getpid() != {driver} and (is_first or audio[0, -1] == 0.5):
+        open("killed", "a").close() if is_first else None
+        os.kill(os.getpid(), signal.SIGKILL)
+    return speech
+
+graph = df.Graph()
+silero = df.load_onnx("silero.onnx", state={{"stateN": "state"}}, constants={{"sr": 16000}})
+frames = df.signal.frame(graph.input("audio", (None,), sample_rate=16000), 576, 512)[None]
+graph.output("speech", fragile(silero(frames), frames))
+"""
+
+
+def test_many_files_survive_a_kill_and_a_bad_file_fails_alone(dataflow):  # noqa: F811
+    shutil.copy(packaged_silero(), "silero.onnx")
+    Path("model.py").write_text(MODEL.format(driver=os.getpid()))
+    Path("in").mkdir()
+    for n in range(5):
+        soundfile.write(f"in/{n}.wav", SPEECH[n * 999 :][:40_000] / 8, 16000)
+    for name, level in (("kills_once", 0.25), ("kills_always", 0.5)):
+        soundfile.write(f"in/{name}.wav", np.r_[SPEECH[:9999] / 8, [level] * 999], 16000)
+    Path("in/broken.wav").write_bytes(b"no audio")
+    command = "run model.py:graph in --format npy"
+
+    spread = dataflow(f"{command} -o there --ray local --workers 2")
+    errors = sorted(line for line in spread.problems if line.startswith("error: "))
+    assert (spread.status, len(errors), Path("killed").exists()) == (1, 3, True)
+    assert sum("broken.wav" in line for line in errors) == 1
+    assert "'in/kills_always.wav': it has killed 2 workers" in errors[-1]
+
+    dataflow(f"{command} -o here")
+    results = {path.name for path in Path("there").iterdir()} - {".dataflow-results.jsonl"}
+    assert results == {"kills_once.npy", *(f"{n}.npy" for n in range(5))}
+    for name in results:
+        assert Path("there", name).read_bytes() == Path("here", name).read_bytes()
+    assert "skipped 6 of 8 files" in dataflow(f"{command} -o there").err
+
+    assert "name a folder with -o" in dataflow("run model.py:graph in --ray local").err
+    assert "--workers needs --ray" in dataflow(f"{command} -o there --workers 2").err
+
+
+def test_a_local_ray_listens_on_loopback_alone_and_runs_no_api_server():
+    psutil = pytest.importorskip("psutil")  # Ray carries it
+    processes = psutil.Process().children(recursive=True)
+    sockets, commands = [], []
+    for process in processes:
+        try:
+            sockets += process.net_connections("inet")
+            commands.append(" ".join(process.cmdline()))
+        except psutil.Error:
+            continue  # a worker that has just ended
+    addresses = {end.ip for each in sockets for end in (each.laddr, each.raddr) if end}
+    assert {"127.0.0.1"} == {ip.removeprefix("::ffff:") for ip in addresses} - {"::1"}
+    assert [command for command in commands if "dashboard/dashboard.py" in command] == []
