@@ -60,7 +60,7 @@ class Connection:
         self._closed = False
 
     def free_processors(self) -> int:
-        resources = ray.cluster_resources() if self._is_local else ray.available_resources()  # type: ignore[no-untyped-call]
+        resources = ray.cluster_resources() if self._is_local else ray.available_resources()
         return max(1, int(resources.get("CPU", 0)))
 
     def share(self, data: bytes) -> list[Any]:
@@ -70,7 +70,8 @@ class Connection:
     def start_actor(self, kind: type, *, threads: int = 1, spare: bool = False) -> Any:
         """It reserves a processor, unless it is `spare` or the Ray is this process's own."""
         processors = 0 if spare or self._is_local else 1
-        return ray.remote(num_cpus=processors, max_concurrency=threads)(kind).remote()
+        actor_class: Any = ray.remote(kind)
+        return actor_class.options(num_cpus=processors, max_concurrency=threads).remote()
 
     def stop_actor(self, actor: Any) -> None:
         if not self._closed:

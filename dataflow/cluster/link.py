@@ -115,8 +115,8 @@ class Link:
         answers = await self._result(self.actor.exchange.remote(orders))
         self._in_call = []
         for answer in pickle.loads(answers):
-            if (tether := self.streams.get(answer.stream)) is not None:
-                self._take(tether, answer)
+            if answer.stream in self.streams:
+                self._take(self.streams[answer.stream], answer)
 
     def _take(self, tether: Tether, answer: Report | Refusal) -> None:
         if isinstance(answer, Refusal):

@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 
 from dataflow.actors.actor import Actor
+from dataflow.actors.behavior import Claim
 from dataflow.actors.calling import Calling
 from dataflow.cluster.firings import Firings, Unfinished
 from dataflow.cluster.messages import Entry
@@ -108,6 +109,12 @@ class Log(Witness):
                 self._room = CHECKPOINT_BYTES
                 self._warn(error)
         return Entry(batch, gap=self._gap)
+
+    def on_input(self, name: str, tokens: Sequence[Any]) -> None:
+        self._entries.append([(["input", name, len(tokens)], "", self._keep(tokens), ())])
+
+    def on_commit(self, actor: Actor, claim: Claim) -> None:
+        self._entries.append(self._commit(actor, actor.firings, claim))
 
     def on_output(self, name: str, tokens: Sequence[Any]) -> None:
         self._note(["output", name, len(tokens)])

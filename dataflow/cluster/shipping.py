@@ -27,6 +27,7 @@ from dataflow.streams import codec
 Parcel: TypeAlias = tuple[str, tuple[int, ...], bytes] | bytes
 """One token. NumPy's own pickling of a small array costs several times as much."""
 
+_CloudPickler: Any = cloudpickle.Pickler
 _OPERATOR_HOMES = ("ops", "flow", "signal", "onnx.load")
 
 
@@ -105,7 +106,7 @@ def unpack_program(data: bytes) -> Plan:
     return make_plan(graph, *settings)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(_CloudPickler):  # type: ignore[misc]
     """Keeps the identity of what is compared with `is`."""
 
     def reducer_override(self, value: Any) -> Any:

@@ -53,7 +53,7 @@ def largest_difference(expected: Any, actual: Any) -> float | None:
 
 def _bits(array: Any) -> bytes:
     """A NaN's payload depends on the processor, and means nothing."""
-    return np.where(np.isnan(array), array.dtype.type(np.nan), array).tobytes()
+    return bytes(np.where(np.isnan(array), array.dtype.type(np.nan), array).tobytes())
 
 
 def _floats(expected: Any, actual: Any, kinds: str = "fc") -> Iterator[tuple[Any, Any]]:

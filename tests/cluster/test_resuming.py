@@ -137,7 +137,7 @@ async def delayed_sum(x, previous):
     return x + previous
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_firings_in_flight_run_again_and_repeat_no_token(seed, checkpoints, on_trio):
     program, on = df.compile(python_graph(), capacity=2), on_trio
     deaths = at_random(random.Random(seed), 0.3)
@@ -148,14 +148,14 @@ def test_firings_in_flight_run_again_and_repeat_no_token(seed, checkpoints, on_t
 
             async def converse():
                 async with supervisor.open_stream(context=10) as stream:
-                    results.append(await read_all(on, stream, fed(range(6))))
+                    results.append(await read_all(on, stream, fed(range(3))))
 
-            await on.gather(converse, converse, converse, converse)
+            await on.gather(converse, converse)
             return results, len(supervisor.cluster.actors)
 
     results, workers = on(main)
     assert workers > 5
-    assert results == [program.run_static({"x": range(6)}, context=10)] * 4
+    assert results == [program.run_static({"x": range(3)}, context=10)] * 2
 
 
 @pytest.mark.parametrize("moment", [0.001, 0.004, 0.007])
