@@ -16,7 +16,7 @@ import trio
 
 import dataflow as df
 from benchmarks import models, peers, steps
-from benchmarks.measure import Side, Stopwatch, race, report
+from benchmarks.measure import Side, Stopwatch, race, report, settle
 from benchmarks.models import HOP, RATE, SIZE, Model
 from dataflow import aio
 from dataflow.graph.types import Array
@@ -153,6 +153,7 @@ def latency() -> None:
         "ours": our_streams(TRIO, model.program),
         "onnxruntime, bound": peer_streams(None, functools.partial(peers.bound, model)),
     }
+    settle()
     for name, opener in sides.items():
         delays = {count: trio.run(_late_by, opener, count, 2) for count in (64, _STREAMS)}
         told = (
@@ -224,6 +225,8 @@ def longest_hold() -> None:
             return trio.run(named, instruments=[holds])
 
         loop = attrs.evolve(TRIO, run=run)
-        tasks(loop, our_streams(TRIO, model.program), _inputs(model))(Stopwatch())
+        side = tasks(loop, our_streams(TRIO, model.program), _inputs(model))
+        settle()
+        side(Stopwatch())
         longest = 1e3 * max(holds.seconds)
         print(f"256 streams of {model.name} hold the event loop for at most {longest:.1f} ms")

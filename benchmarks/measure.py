@@ -84,10 +84,17 @@ def race(
     for name, peer in peers.items():
         allowed = tolerance * abs(expected).max()
         np.testing.assert_allclose(np.ravel(peer(Stopwatch())), expected, 0, allowed, err_msg=name)
+    settle()
     times = [[_timed(side) for side in (ours, *peers.values())] for _ in range(rounds)]
     mine, *others = map(list, zip(*times, strict=True))
     found = {name: Comparison(mine, theirs) for name, theirs in zip(peers, others, strict=True)}
     return dict(sorted(found.items(), key=lambda entry: entry[1].ratio))
+
+
+def settle() -> None:
+    """Keep what earlier rows left out of the collector's passes, which would take 0.1 s each."""
+    gc.collect()
+    gc.freeze()
 
 
 def _timed(side: Side) -> float:
