@@ -66,9 +66,10 @@ def beside_autograd() -> None:
     for inputs, hidden in [(8, 16), (32, 64), (128, 128)]:
         lstm = Lstm(inputs, hidden)
         for name, ours in [("df.gradients", lstm.ours), ("df.Tape", lstm.ours_on_a_tape)]:
+            gradients = ours()
             for weight, expected in lstm.theirs().items():
-                np.testing.assert_allclose(ours()[weight], expected, 1e-6, 1e-9)
-            found = compare(ours, lstm.theirs)
+                np.testing.assert_allclose(gradients[weight], expected, 1e-6, 1e-9)
+            found = compare(ours, lstm.theirs, rounds=11)
             line = found.line(f"{inputs} inputs, {hidden} units, {name}", STEPS)
             print(line, verdict(found.ratio, 2), sep="  ", flush=True)
 
@@ -98,12 +99,12 @@ def truncation() -> None:
     tape, optimizer = df.Tape("w"), df.Adam({"w": np.full(4, 0.5)})
     tracemalloc.start()
     with recurrence().open_static_stream(tapes=[tape]) as stream:
-        for step in range(1, 30_001):
+        for step in range(1, 10_001):
             stream.step({"x": np.ones(4)})
             if step % WINDOW == 0:
                 stream.set(**optimizer.step(tape.backward()))
                 tape.unchain()
-            if step in (1_000, 10_000, 30_000):
+            if step in (500, 2_000, 10_000):
                 gc.collect()
                 held, peak = (size / 1024 for size in tracemalloc.get_traced_memory())
                 print(
