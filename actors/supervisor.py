@@ -24,6 +24,7 @@ from dataflow.actors.loop import Loop, Signal, Spawn
 from dataflow.actors.network import Network
 
 SLICE_SECONDS = 0.001
+_LONGEST_SLICE_SECONDS = 0.003
 _THREADED_SLICES = 2
 """Batches are this much longer when they are shared out, as a hand-off costs about 100 us."""
 _LEAST_SHARED_SLICES = 0.5
@@ -71,17 +72,21 @@ class Dispatcher:
             self._work.notify()
 
     async def serve(self) -> None:
+        """Work for about as long as the other tasks took, so that senders cannot swamp it."""
+        seconds = SLICE_SECONDS
         while True:
             if self._ready:
-                self.work()
+                self.work(seconds=seconds)
+                paused = perf_counter()
                 await self.loop.checkpoint()
+                seconds = min(max(perf_counter() - paused, SLICE_SECONDS), _LONGEST_SLICE_SECONDS)
             else:
                 await self._work.wait()
 
-    def work(self, until_rest_of: Network | None = None) -> None:
+    def work(self, until_rest_of: Network | None = None, seconds: float = SLICE_SECONDS) -> None:
         """Take turns for one slice of time."""
         ready, now = self._ready, perf_counter()
-        deadline = now + SLICE_SECONDS
+        deadline = now + seconds
         while ready:
             start, turn = now, ready.popleft()
             if not isinstance(turn, Actor) and len(self._groups[turn]) > 1:

@@ -221,10 +221,14 @@ class StreamCore:
 
     def leave(self, *, cleanly: bool) -> None:
         """Tell the owner, as it leaves its block, of whatever it has not heard."""
-        if cleanly:
-            self.give_warnings()
-            if self.network.failure is not None and not self._concluded:
-                self.raise_failure()
+        try:
+            if cleanly:
+                self.give_warnings()
+                if self.network.failure is not None and not self._concluded:
+                    self.raise_failure()
+        finally:
+            for channel in self.network.channels:
+                channel.tokens = []  # the network is cyclic, so it may wait long for the collector
 
     def warn(self, warning: Warning) -> None:
         """Log it now. It is given in the owner's next call, as another task may have the turn."""
@@ -335,15 +339,7 @@ def _unfused(plan: Plan) -> Plan:
 
 
 def check_parameters(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
-    declared = plan.graph.parameters
-    if not isinstance(given, Mapping):
-        raise InputError(f"expected parameters in a dict by name, got {type(given).__name__}")
-    for name in given:
-        if name not in declared:
-            raise InputError(
-                f"graph {plan.graph.name!r} has no parameter {name!r}; {choices(name, declared)}"
-            )
-    return {n: conform(f"parameter {n!r}", declared[n].type, v) for n, v in given.items()}
+    return plan.graph._check_parameters(given)
 
 
 def derive(plan: Plan, parameters: Mapping[str, Any]) -> dict[Any, Any]:
