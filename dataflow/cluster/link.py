@@ -16,8 +16,8 @@ from dataflow.cluster.messages import Goal, Refusal, Report
 from dataflow.cluster.shipping import unpack_error
 from dataflow.cluster.tether import Tether
 
-_MOST_OPENINGS = 64
-"""In one call, so that a dead worker's streams do not hold up this one's for long."""
+_MOST_OPENINGS, _MOST_SUSPECTS = 64, 16
+"""In one turn, so that a dead worker's streams do not hold up this one's for long."""
 
 
 @attrs.frozen
@@ -100,8 +100,9 @@ class Link:
             elif not tether.needs_opening or (openings := openings + 1) <= _MOST_OPENINGS:
                 ordinary.append(tether)
         await self._exchange(ordinary)
-        if suspects and suspects[0] in self._due:
-            await self._exchange(suspects[:1])
+        for suspect in suspects[:_MOST_SUSPECTS]:
+            if suspect in self._due:
+                await self._exchange([suspect])
         for _ in range(2):  # the tasks that were woken get their next tokens into the next call
             await self._loop.checkpoint()
 

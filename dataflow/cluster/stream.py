@@ -341,9 +341,7 @@ class Stream:
     def _halt(self) -> None:
         if not self._closed:
             self._closed = True
-            self._tether.goals.clear()
-            self._tether.pursue(Goal.CLOSE)
-            self._tether.changed.notify()
+            self._tether.close()
 
 
 def pack_all(kind: str, tokens: Mapping[str, Any]) -> dict[str, Parcel]:

@@ -86,6 +86,12 @@ class Tether:
         if self.goals.pop(number, None) is not None:
             self.wake(self)
 
+    def close(self) -> None:
+        """Only a goal to leave stays, since its worker may have met that already."""
+        self.goals = {n: goal for n, goal in self.goals.items() if goal in _LEAVING}
+        self.pursue(Goal.CLOSE)
+        self.changed.notify()
+
     def allow(self, output: str, count: int) -> None:
         """Let the worker send this many more tokens than have come."""
         if self.received[output] + count > self.allowed.get(output, 0):

@@ -308,6 +308,28 @@ def test_draining_repeats_only_a_firing_that_outlasts_the_grace(grace, calls, on
     assert (list(on(main).values()), CALLS) == ([[1, 2]], calls)
 
 
+@pytest.mark.parametrize("moment", [0, 0.0005, 0.0015, 0.0025, 0.0035])
+def test_a_stream_may_close_as_it_moves(moment, on):
+    async def main():
+        async with simulated(on, objects(lambda x: x)) as supervisor:
+
+            async def converse():
+                async with supervisor.open_stream():
+                    opened.set()
+                    await on.sleep(moment)
+
+            async def drain():
+                await opened.wait()
+                await supervisor.drain(0)
+
+            opened = on.event()
+            await on.gather(converse, drain)
+            await on.sleep(1)
+            return [worker.streams for worker in supervisor.workers], supervisor.statistics().failed
+
+    assert on(main) == ([0], 0)
+
+
 @df.operator
 def picky(x):
     return 1 / x
