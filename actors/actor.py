@@ -207,7 +207,7 @@ class Actor:
         return self.allowance is not None and self.allowance.moves > 0
 
     def _relay_one(self, relay: Callable[[Any], Any]) -> bool:
-        """Pass a lone token through a function, if nothing is unusual. That halves a turn's cost."""
+        """Pass a lone token through a function, if nothing is unusual, at half a turn's cost."""
         network, inward = self.network, self.inputs[0]
         if len(inward.tokens) != 1 or inward.closed or not self.queued:
             return False

@@ -192,9 +192,8 @@ def recording(folder: Path) -> None:
     found = race(recorded, sides, rounds=11)
     added = np.subtract(found["plain"].ours, found["plain"].theirs)
     share = np.median(added / found["peer"].theirs)
-    print(
-        f"recording adds {np.median(added) / len(tokens) * 1e6:.1f} us, {share:.2f} of onnxruntime's step"
-    )
+    each = np.median(added) / len(tokens) * 1e6
+    print(f"recording adds {each:.1f} us, which is {share:.2f} of onnxruntime's step")
 
 
 def replay_memory(folder: Path) -> None:
@@ -204,9 +203,8 @@ def replay_memory(folder: Path) -> None:
         chunked().run_static({"x": [second] * 60 * minutes}, record=file)
         tracemalloc.start()
         assert df.replay(file, chunked(), keep_outputs=False).matches
-        print(
-            f"replaying {minutes} minutes peaks at {tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB"
-        )
+        _, peak = tracemalloc.get_traced_memory()
+        print(f"replaying {minutes} minutes peaks at {peak / 1e6:.1f} MB")
         tracemalloc.stop()
 
 

@@ -67,7 +67,8 @@ def utterances(graph: df.Graph) -> tuple[df.Value, df.Value]:
     silero = df.load_onnx(str(model), state={"stateN": "state"}, constants={"sr": RATE})
     frames = signal.frame(signal.decode_pcm(graph.input("pcm", dtype=bytes)), WINDOW, HOP)
     speech = silero(frames[None])[0, 0] > graph.parameter("threshold", 0.5)
-    starts, segments = Segmenter()(frames[-HOP:], speech, name="segmenter")
+    segmenter: Any = Segmenter()  # type checkers ignore what a decorator makes of a class
+    starts, segments = segmenter(frames[-HOP:], speech, name="segmenter")
     return starts, segments
 
 

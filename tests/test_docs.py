@@ -1,7 +1,7 @@
 """Every sample in the docs runs, in a folder with a model and a clip.
 
 A page's Python samples run in order as one program, except that one whose first line is a file's
-name is saved as that file. Its `sh` samples then run in order, with a server left in the background.
+name is saved as that file. Its `sh` samples then run in order, with a server in the background.
 """
 
 import contextlib

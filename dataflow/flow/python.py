@@ -38,7 +38,7 @@ def operator(
     fallback: Callable[..., Any] | None = None,
     restarts: int = 0,
     gradient: Callable[..., Any] | Mapping[Any, Callable[..., Any]] | None = None,
-) -> Any:
+) -> Callable[..., Any]:
     """Make a function, generator, `async def`, async generator or class usable as a node.
 
     Its parameters are its ports, but for `context`, which gets the stream's. A class is made once
@@ -56,7 +56,7 @@ def operator(
     port names, and returns a gradient for each input. It may be a dict of such functions by input.
     """
 
-    def decorate(code: Callable[..., Any]) -> Any:
+    def decorate(code: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(code):
             raise GraphError(
                 f"df.operator ({user_line()}) takes a function or a class, got {code!r}; "

@@ -342,7 +342,8 @@ def _subclasses(base: type) -> Iterator[type]:
     frontier, seen = [base], {id(base)}
     for cls in frontier:
         yield cls
-        fresh: list[type] = [each for each in type.__subclasses__(cls) if id(each) not in seen]
+        children: list[type] = type.__subclasses__(cls)
+        fresh = [each for each in children if id(each) not in seen]
         seen.update(map(id, fresh))
         frontier += fresh
 

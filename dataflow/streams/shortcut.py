@@ -40,8 +40,10 @@ class Shortcut:
             for inlet in [core.network.inlets[channel.producer.name]]
         ]
         self._outputs = [
-            (name, self._actor.spec.values.index(outlet.channel.spec.value))
+            (name, port)
             for name, outlet in core.network.outlets.items()
+            for port, channels in enumerate(self._actor.outputs)
+            if outlet.channel in channels
         ]
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Checks for a user's own graph. They load on first use, as pytest imports this package's plugin."""
+"""Checks for a user's own graph. They load on first use, since pytest imports the plugin."""
 
 from __future__ import annotations
 

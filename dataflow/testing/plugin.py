@@ -49,7 +49,7 @@ def _rewrite(file: Path, program: df.Program, options: dict[str, Any]) -> Report
     __tracebackhide__ = True
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         fresh = Path(folder, file.name)
-        before = df.replay(file, program, **options | {"record": fresh})
+        before = df.replay(file, program, record=fresh, **options)
         if before._lost is not None:
             pytest.fail(f"{file} cannot be rewritten, since {before._lost}; record it anew.")
         report = df.replay(fresh, program, **options)

@@ -353,8 +353,7 @@ def test_a_flight_recorder_is_bounded_and_writes_when_its_stream_fails(file):
     flight = df.FlightRecorder(file, max_bytes=100_000)
     file.write_text("someone's")
     with pytest.raises(df.NodeError), program.open_static_stream(record=flight) as stream:
-        for _ in itertools.count():
-            stream.step({"x": np.ones(256)})
+        list(map(stream.step, itertools.repeat({"x": np.ones(256)}, 5000)))
     (saved,) = flight.saved
     assert (saved.name, file.read_text()) == ("run-2.mcap", "someone's")
     assert 50_000 < saved.stat().st_size < 130_000

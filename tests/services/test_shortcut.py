@@ -20,11 +20,12 @@ def program(backend):
     )
     graph.output("total", total)
     graph.output("again", total)
+    graph.output("negated", -total)
     return df.compile(graph, backend)
 
 
 async def random_calls(on, supervisor, seed, record=None):
-    rng, got = random.Random(seed), {"total": [], "again": []}
+    rng, got = random.Random(seed), {"total": [], "again": [], "negated": []}
     cancels = random.Random(seed)
     async with supervisor.open_stream(record=record) as stream:
         for number in range(60):

@@ -1,0 +1,225 @@
+"""The public surface, found from the code: `python -m tests.public_api` records it.
+
+It adds what is new to public_api.json, never takes anything out, and rewrites docs/api.md.
+"""
+
+import importlib
+import inspect
+import json
+import textwrap
+
+import attrs
+import click
+
+import dataflow as df
+from dataflow.cli.app import _SUBCOMMANDS
+from dataflow.server import Application
+from tests.shared import ROOT
+
+LISTING = ROOT / "tests" / "public_api.json"
+PAGE = ROOT / "docs" / "api.md"
+MODULES = [
+    "",
+    ".flow",
+    ".ops",
+    ".signal",
+    ".aio",
+    ".testing",
+    ".onnx_backend",
+    ".server",
+    ".cluster",
+]
+RESULTS = {
+    "replay report": "dataflow.replaying.report.Report",
+    "divergence": "dataflow.replaying.report.Divergence",
+    "program report": "dataflow.compiler.report.Report",
+    "node statistics": "dataflow.actors.statistics.NodeStatistics",
+    "stream statistics": "dataflow.actors.statistics.StreamStatistics",
+    "supervisor statistics": "dataflow.actors.statistics.SupervisorStatistics",
+    "stream options": "dataflow.streams.options.StreamOptions",
+    "onnx model": "dataflow.onnx.load.OnnxOperator",
+    "memorize": "dataflow.flow.memory.Memorize",
+}
+"""Classes that users meet, and never import or construct."""
+NOT_CONSTRUCTED = {"Node", "Program", "StaticStream", "Stream", "Supervisor", "Value", "WorkerInfo"}
+INTERNAL = {
+    "Node": {"operator", "label", "owner", "is_producer", "hold_bodies"},
+    "NaNWarning": {"at"},
+    "OnnxOperator": {"build"},
+    "Model": {"input_rate", "takes_frames"},
+    "Value": {"index", "type", "known", "is_delayed"},
+}
+REQUIRED = "required"
+
+
+def parameters_of(function):
+    """Each parameter as [name, kind, default]."""
+    return [
+        [
+            each.name,
+            each.kind.name.lower(),
+            REQUIRED if each.default is each.empty else shown(each.default),
+        ]
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def shown(default):
+    if default is attrs.NOTHING:  # made by a factory
+        return "..."
+    return default.__name__ if callable(default) and hasattr(default, "__name__") else repr(default)
+
+
+def members_of(cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("dataflow")]
+    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
+    names |= set(attrs.fields_dict(cls)) if attrs.has(cls) else set()
+    if issubclass(cls, Exception):
+        names |= set(vars(cls("")))
+    public = {name for name in names if not name.startswith("_")} - INTERNAL.get(
+        cls.__name__, set()
+    )
+    return {name: inspect.getattr_static(cls, name, None) for name in sorted(public)}
+
+
+def entry(thing, *, constructed=True, member=False):
+    skipped = int(member and not isinstance(thing, staticmethod))  # self or cls
+    thing = getattr(thing, "__func__", thing)
+    described = inspect.isroutine(thing) or inspect.isclass(thing) or isinstance(thing, property)
+    summary = (inspect.getdoc(thing) or "").split("\n\n")[0] if described else ""
+    is_called = inspect.isroutine(thing) or (inspect.isclass(thing) and constructed)
+    return {
+        "parameters": parameters_of(thing)[skipped:] if is_called else None,
+        "async": inspect.iscoroutinefunction(thing),
+        "summary": " ".join(summary.split()),
+    }
+
+
+def python_surface():
+    found = {}
+    for suffix in MODULES:
+        module = importlib.import_module(f"dataflow{suffix}")
+        for name in module.__all__:
+            thing, full = getattr(module, name), f"{module.__name__}.{name}"
+            if inspect.ismodule(thing):
+                continue
+            is_error = inspect.isclass(thing) and issubclass(thing, Exception)
+            found[full] = entry(thing, constructed=not (is_error or name in NOT_CONSTRUCTED))
+            for member, each in members_of(thing).items() if inspect.isclass(thing) else ():
+                found[f"{full}.{member}"] = entry(each, member=True)
+    for title, path in RESULTS.items():
+        module, _, name = path.rpartition(".")
+        for member, each in members_of(getattr(importlib.import_module(module), name)).items():
+            found[f"<{title}>.{member}"] = entry(each, member=True)
+    return found
+
+
+def command_surface():
+    found = {}
+    for name in _SUBCOMMANDS:
+        for option in importlib.import_module(f"dataflow.cli.{name}").command.params:
+            if isinstance(option, click.Option) and not option.hidden:
+                summary = " ".join((option.help or "").split())
+                for flag in (*option.opts, *option.secondary_opts):
+                    choices = getattr(option.type, "choices", ())
+                    for each in (flag, *(f"{flag} {choice}" for choice in choices)):
+                        found[f"dataflow {name} {each}"] = entry(None) | {"summary": summary}
+    return found
+
+
+def route_surface():
+    graph = df.Graph()
+    graph.output("y", graph.input("x", ()))
+    routes = Application({"model": df.compile(graph, "numpy")})._router.routes
+    return {
+        f"route {method} {route.path}": entry(None)
+        for route in routes
+        if not route.path.startswith(("/static", "/status"))  # the page's own
+        for method in sorted(getattr(route, "methods", None) or ["WebSocket"])
+        if method != "HEAD"
+    }
+
+
+def surface():
+    return python_surface() | command_surface() | route_surface()
+
+
+def breaks(old, new):
+    """Why a call that fitted the old parameters might not mean the same now, or None."""
+    if old is None or new is None:
+        return None if old is None else "it can no longer be called"
+    by_name = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new)}
+    for place, (name, kind, default) in enumerate(old):
+        if name not in by_name:
+            return f"{name} is gone"
+        new_place, new_kind, new_default = by_name[name]
+        widened = new_kind == "positional_or_keyword" and not kind.startswith("var")
+        if (new_kind != kind and not widened) or ("positional" in kind and new_place != place):
+            return f"{name} has moved"
+        if default not in (REQUIRED, new_default):
+            return f"the default of {name} has changed"
+    known = {name for name, _, _ in old}
+    added = (
+        n
+        for n, kind, default in new
+        if default == REQUIRED and "var" not in kind and n not in known
+    )
+    return next((f"{name} is new, and required" for name in added), None)
+
+
+def signature(parameters):
+    words, starred = [], False
+    for name, kind, default in parameters:
+        if kind == "keyword_only" and not starred:
+            words.append("*")
+        starred = starred or kind in ("keyword_only", "var_positional")
+        stars = {"var_positional": "*", "var_keyword": "**"}.get(kind, "")
+        words.append(f"{stars}{name}" + ("" if default == REQUIRED else f"={default}"))
+    return f"({', '.join(words)})"
+
+
+def page(found):
+    sections = {}
+    for full, each in found.items():
+        if full.startswith("route "):
+            continue  # docs/serving-protocols.md describes them
+        if full.startswith("dataflow "):
+            _, command, *flag = full.split()
+            if len(flag) == 1:
+                sections.setdefault(f"`dataflow {command}`", []).append((flag[0], each))
+            continue
+        homes = (f"dataflow{suffix}" for suffix in reversed(MODULES))
+        home = next((home for home in homes if full.startswith(f"{home}.")), None)
+        name = full.removeprefix(f"{home}.")
+        sections.setdefault(f"`{home}`" if home else "Results", []).append((name, each))
+    lines = ["# Reference", "", *textwrap.wrap(INTRODUCTION, 120)]
+    for title, entries in sections.items():
+        lines += ["", f"## {title}", "", "| Name | Meaning |", "| --- | --- |"]
+        for name, each in entries:
+            call = "" if each["parameters"] is None else signature(each["parameters"])
+            cells = f"`{'await ' * each['async']}{name}{call}`", each["summary"]
+            lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+    return "\n".join(lines) + "\n"
+
+
+INTRODUCTION = (
+    "Every public name and flag. Programs that use them keep working in later releases; anything "
+    "else is internal. `**options` stands for the stream options under Results. This page is "
+    "generated by `python -m tests.public_api`."
+)
+
+
+def main():
+    found = surface()
+    recorded = json.loads(LISTING.read_text()) if LISTING.exists() else {}
+    for name, each in found.items():
+        old = recorded.get(name)
+        if old is None or (old[0] == each["async"] and not breaks(old[1], each["parameters"])):
+            recorded[name] = [each["async"], each["parameters"]]
+    lines = (f"{json.dumps(name)}: {json.dumps(recorded[name])}" for name in sorted(recorded))
+    LISTING.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    PAGE.write_text(page(found))
+
+
+if __name__ == "__main__":
+    main()
