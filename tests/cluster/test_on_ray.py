@@ -1,5 +1,6 @@
 """On a real local Ray, whose workers are killed with SIGKILL."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -17,6 +19,7 @@ import soundfile
 
 import dataflow as df
 from dataflow import cluster
+from dataflow.cluster.pool import Pool
 from tests.cli.conftest import dataflow  # noqa: F401 - a fixture
 from tests.loops import On
 from tests.running import bits, joined, objects
@@ -145,6 +148,20 @@ def test_a_module_that_workers_lack_is_named(monkeypatch):
 
     with pytest.raises(cluster.ClusterError, match="could not start.*'only_here'"):
         On("trio")(main, virtual=False)
+
+
+def meet(folder):
+    """Wait for another worker to do the same."""
+    Path(folder, str(os.getpid())).touch()
+    while len(os.listdir(folder)) < 2:
+        time.sleep(0.01)
+    return os.getpid()
+
+
+def test_workers_run_their_jobs_at_the_same_time(local_ray, tmp_path):
+    with contextlib.closing(Pool(local_ray, lambda: meet, workers=2)) as pool:
+        pids = {pid for _, pid in pool.run([tmp_path] * 2, on_loss=print)}
+    assert pids == {int(path.name) for path in tmp_path.iterdir()}
 
 
 MODEL = """
