@@ -169,9 +169,12 @@ def _start_local() -> None:
 
     That server asks the cloud metadata services where it is, even when reporting is off, and has
     no switch. So it is not started. Looking for TPUs asks one of those services too.
+
+    Ray would also lower its workers' priority, so that any other process could stall a stream.
     """
     environment = {
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
     with (
