@@ -27,7 +27,8 @@ LOWEST_TESTS = (
     "tests/cli/test_run.py",
     "tests/server/test_websocket.py",
 )
-TEST_TOOLS = ("pytest", "pytest-trio", "pytest-timeout", "httpx", "websockets", "onnxruntime")
+TEST_TOOLS = ("pytest", "pytest-trio", "pytest-timeout", "onnxruntime", "scipy")
+CLIENTS = ("httpx", "websockets", "tritonclient[http]")
 
 HELP_IS_LIGHT = """
 import sys, dataflow.cli
@@ -100,7 +101,7 @@ def from_wheel(scratch: Path, copy: Path) -> None:
     run(sys.executable, "-m", "build", "--wheel", "--outdir", scratch, copy, folder=scratch)
     (wheel,) = scratch.glob("*.whl")
     check_contents(wheel)
-    python = try_out(scratch / "lowest", wheel, *lowest_versions(), *TEST_TOOLS)
+    python = try_out(scratch / "lowest", wheel, *lowest_versions(), *TEST_TOOLS, *CLIENTS)
     suite = scratch / "suite"
     for name in ("tests", "examples"):
         shutil.copytree(copy / name, suite / name)

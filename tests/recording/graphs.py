@@ -60,12 +60,12 @@ def timing_graph():
     return graph
 
 
-async def converse(supervisor, seed, **options):
+async def converse(supervisor, seed, chunks=12, **options):
     """One live run, with random delays and control events. It returns what was read."""
     rng, got = random.Random(seed), []
 
     async def send():
-        for _ in range(12):
+        for _ in range(chunks):
             await stream.send({"audio": np.arange(rng.randrange(9)) + rng.random()})
             await trio.sleep(rng.random() * rng.choice([0, 0, 2]))
         await stream.end()

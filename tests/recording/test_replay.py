@@ -44,7 +44,9 @@ def test_live_runs_differ_and_each_replays_in_a_new_process(backend, tmp_path):
     async def main():
         async with df.open_supervisor(program) as supervisor:
             for seed in range(100):
-                runs.append(await converse(supervisor, seed, record=tmp_path / f"{seed:03}.mcap"))
+                runs.append(
+                    await converse(supervisor, seed, 6, record=tmp_path / f"{seed:03}.mcap")
+                )
 
     in_trio(main)
     assert len(set(map(repr, runs))) == len(runs)
