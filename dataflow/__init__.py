@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dataflow.collector import collector_paused
 from dataflow.errors import (
     DataflowError,
     DataflowWarning,
@@ -122,8 +123,9 @@ if not TYPE_CHECKING:  # so that type checkers still catch a misspelt export
             return importlib.import_module(f"dataflow.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'dataflow' has no attribute {name!r}")
-        importlib.import_module("dataflow.ops")  # registers the operators behind `a + b`
-        globals()[name] = getattr(importlib.import_module(f"dataflow.{_HOMES[name]}"), name)
+        with collector_paused():
+            importlib.import_module("dataflow.ops")  # registers the operators behind `a + b`
+            globals()[name] = getattr(importlib.import_module(f"dataflow.{_HOMES[name]}"), name)
         return globals()[name]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -13,6 +12,7 @@ import trio
 
 from dataflow.actors.loop import Loop, TrioLoop
 from dataflow.actors.observer import Observer
+from dataflow.collector import collector_paused
 from dataflow.compiler.plan import Plan, make_plan
 from dataflow.compiler.report import Report, describe
 from dataflow.errors import UsageError, choices
@@ -34,13 +34,8 @@ def compile(
 
     A channel holds `capacity` tokens. One that would cause a deadlock grows, up to `max_capacity`.
     """
-    was_collecting = gc.isenabled()
-    gc.disable()  # nearly all that is made here stays, so collecting would only rescan it
-    try:
+    with collector_paused():
         plan = make_plan(graph, backend, capacity, max_capacity)
-    finally:
-        if was_collecting:
-            gc.enable()
     check_interrupts(plan)
     return Program(plan)
 

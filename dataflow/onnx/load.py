@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dataflow import flow, ops
+from dataflow.collector import collector_paused
 from dataflow.errors import DataflowWarning, GraphError, choices
 from dataflow.graph.graph import PARAMETER
 from dataflow.graph.meta import open_scope
@@ -119,6 +120,7 @@ class OnnxOperator:
             stem = node_name(Path(self._model.path).stem)
             with (
                 contextlib.suppress(_Grows),
+                collector_paused(),
                 self._blamed(),
                 open_scope(stem, name, given.values()),
             ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import graphlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import attrs
 import onnx
 
+from dataflow.collector import collector_paused
 from dataflow.errors import GraphError, choices
 from dataflow.onnx import limits
 from dataflow.onnx.model import (
@@ -35,7 +37,7 @@ def read_model(source: str | onnx.ModelProto) -> Model:
     """Read a file, or a model that is in memory."""
     path = Path(source) if isinstance(source, str) else None
     name = source if isinstance(source, str) else source.graph.name
-    with blaming(f"model {name!r}"):
+    with collector_paused(), blaming(f"model {name!r}"):
         proto = parse_file(Path(source)) if isinstance(source, str) else source
         if any(each.domain == SAVED_DOMAIN for each in proto.opset_import):
             raise GraphError("it is a saved graph, and not a plain model; open it with df.load")
@@ -136,6 +138,11 @@ def _schema(proto: onnx.NodeProto, context: Context) -> onnx.defs.OpSchema | Non
     name, opset = operator_name(proto.domain, proto.op_type, proto.overload), context.opset
     if name in context.functions or not onnx.defs.has(name):
         return None
+    return _standard_schema(name, opset)
+
+
+@functools.lru_cache(1024)
+def _standard_schema(name: str, opset: int) -> onnx.defs.OpSchema:
     newest = onnx.defs.onnx_opset_version()
     if not onnx.defs.has(name, max(opset, OLDEST_OPSET)):
         raise GraphError(f"opset {opset} has no such operator; {DAMAGED}")
