@@ -16,6 +16,12 @@ from dataflow.actors.policy import Runner, timed_out
 CLOSE_SECONDS = 5.0
 """How long a node's `close` may wait before it is cancelled."""
 
+_OTHER_LOOP = {
+    "trio": ("asyncio", ("no running event loop", "unrecognized yield")),
+    "asyncio": ("trio", ("must be called from async context", "bad yield")),
+}
+"""What each library says when it is awaited under the other."""
+
 
 @attrs.frozen
 class Report:
@@ -48,7 +54,7 @@ class Job:
             with self._loop.scope() as self._scope:
                 self._report(await self._body(self))
         except Exception as error:
-            self._report(None, error=error)
+            self._report(None, error=_with_loop_hint(error, self._loop))
 
     async def emit(self, row: Row) -> None:
         self._resumed = self._loop.event()
@@ -136,7 +142,7 @@ class Life:
         except Exception as error:
             if self._opened:
                 raise
-            self._tell(error, "open")
+            self._tell(_with_loop_hint(error, self._loop), "open")
         if self._opened:
             raise timed_out(CLOSE_SECONDS)
         with self._loop.scope() as scope:
@@ -163,6 +169,15 @@ class Life:
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.wait()
+
+
+def _with_loop_hint(error: Exception, loop: Loop) -> Exception:
+    other, signs = _OTHER_LOOP[loop.name]
+    if isinstance(error, RuntimeError | TypeError) and any(sign in str(error) for sign in signs):
+        error.add_note(
+            f"it ran under {loop.name}; if it needs {other}, use df.Graph(loop={other!r})"
+        )
+    return error
 
 
 class Reader:

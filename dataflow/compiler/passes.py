@@ -28,7 +28,7 @@ def check_complete(graph: Graph) -> None:
     if not (graph.outputs or any(node.operator.runs_user_code for node in graph.nodes)):
         raise GraphError(
             f"graph {graph.name!r} has no output, so it would do nothing; "
-            "add one with graph.output(name, value)"
+            "add one with graph.output(name, value), or give a sink graph.include(source())"
         )
 
 

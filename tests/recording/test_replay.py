@@ -335,18 +335,32 @@ def test_a_program_with_other_ports_is_told_so(file):
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_a_flight_recording_replays_its_last_seconds(seed, backend, file):
+def test_a_flight_recording_replays_from_its_snapshot(seed, backend, file):
     program, flight = df.compile(timing_graph(), backend, capacity=3), df.FlightRecorder(file, 2)
 
     async def main():
         async with df.open_supervisor(program) as supervisor:
             return await converse(supervisor, seed, record=flight)
 
-    read = [token for name, token in in_trio(main) if name == "total"]
+    in_trio(main)
     assert not file.exists()
     report = df.replay(flight.save(), program)
     assert report.matches, str(report)
-    assert len(report.outputs["total"]) <= len(read) + 4  # the unread ones too
+
+
+def test_a_flight_recorder_keeps_about_as_long_as_asked(file, on):
+    program, flight = df.compile(graph_of(accumulate)), df.FlightRecorder(file, seconds=20)
+
+    async def main():
+        async with on.stream(program, record=flight) as stream:
+            for _ in range(200):
+                await on.sleep(1)
+                await stream.step({"x": 1.0})
+            return df.replay(flight.save(), program)
+
+    report = on(main)
+    assert (report.matches, report.outputs["y"][-1]) == (True, 200)
+    assert 20 <= report.compared <= 26
 
 
 def test_a_flight_recorder_is_bounded_and_writes_when_its_stream_fails(file):

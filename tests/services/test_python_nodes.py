@@ -316,6 +316,17 @@ def test_every_way_to_run_honours_the_graphs_loop(library, on):
     assert not [t for t in set(threading.enumerate()) - threads if library.__name__ in t.name]
 
 
+def test_a_node_under_the_wrong_loop_is_told_what_to_declare(on):
+    library = asyncio if on.name == "trio" else trio
+
+    @df.operator
+    async def wait(x):
+        await library.sleep(0.001)
+
+    with pytest.raises(df.NodeError, match=rf"df\.Graph\(loop='{library.__name__}'\)"):
+        on(lambda: on.run(objects(wait), {"x": [1]}))
+
+
 def test_the_static_scheduler_starts_no_loop_for_synchronous_nodes():
     names = df.operator(retries=1)(lambda x: {thread.name for thread in threading.enumerate()})
     assert "dataflow trio" not in objects(names).run_static({"x": [0]})["y"][0]
