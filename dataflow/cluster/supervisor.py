@@ -13,8 +13,8 @@ from typing import Any, Unpack
 import trio
 
 from dataflow.actors.asyncio_loop import AsyncioLoop
-from dataflow.actors.loop import Loop, Signal, TrioLoop
-from dataflow.actors.statistics import NodeStatistics, SupervisorStatistics
+from dataflow.actors.loop import Loop, TrioLoop
+from dataflow.actors.statistics import SupervisorStatistics
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.actors.threads import Threads
 from dataflow.cluster.connection import LOCAL, Connection
@@ -24,11 +24,12 @@ from dataflow.cluster.messages import Opening
 from dataflow.cluster.shipping import dumps, pack_program
 from dataflow.cluster.stream import Stream, pack_all
 from dataflow.cluster.tether import Tether
-from dataflow.errors import GraphError, OverloadError, UsageError
+from dataflow.errors import GraphError, UsageError
 from dataflow.program import Program, _interpret
 from dataflow.streams import snapshot
 from dataflow.streams.core import Options, StreamCore, check_parameters, derive
 from dataflow.streams.options import StreamOptions
+from dataflow.streams.roster import Roster
 from dataflow.streams.supervisor import Limits
 
 _LOCAL_OPTIONS = ("record", "trace", "tapes")
@@ -39,13 +40,11 @@ class Supervisor:
 
     def __init__(self, model: StreamCore, loop: Loop, fleet: Fleet, limits: Limits) -> None:
         self._model, self._loop, self._fleet, self._limits = model, loop, fleet, limits
-        self._streams: dict[Stream, None] = {}
-        self._stream_closed = Signal(loop)
         self._numbers = itertools.count()
         self._defaults: dict[str, Any] = {}
-        self._totals = {actor.name: NodeStatistics() for actor in model.network.actors}
-        self._opened = self._failed = self._refused = 0
-        self._draining = self._closed = False
+        nodes = (actor.name for actor in model.network.actors)
+        self._roster = Roster(loop, nodes, _has_failed, limits.max_streams, limits.grace)
+        self._closed = False
 
     @property
     def workers(self) -> list[WorkerInfo]:
@@ -55,21 +54,18 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def open_stream(self, **options: Unpack[StreamOptions]) -> AsyncIterator[Stream]:
         """A stream on the worker that has fewest. Each worker gets a copy of its `context`."""
-        self._admit()
+        self._check_open("open a stream")
+        self._roster.admit()
         stream = self._new_stream(options)
-        self._streams[stream] = None
-        grace = None
         try:
-            self._fleet.place(stream._tether)
-            await stream._start()
-            self._opened += 1
-            yield stream
-            grace = self._limits.grace
+            async with self._roster.holding(stream):
+                self._fleet.place(stream._tether)
+                await stream._start()
+                self._roster.opened += 1
+                yield stream
         finally:
-            try:
-                await stream._close(grace)
-            finally:
-                self._forget(stream)
+            if stream._tether.needs_opening:
+                self._fleet.withdraw(stream._tether)
 
     def set(self, /, **parameters: Any) -> None:
         """Change parameters for every stream, open or yet to open, that has not set its own."""
@@ -78,17 +74,13 @@ class Supervisor:
         derive(plan, {**plan.defaults, **self._defaults, **checked})
         parcels = pack_all("parameter", checked)
         self._defaults |= checked
-        for stream in self._streams:
+        for stream in self._roster.streams:
             if not stream._closed and (names := checked.keys() - stream._chosen):
                 stream._set({n: checked[n] for n in names}, {n: parcels[n] for n in names})
 
     def statistics(self) -> SupervisorStatistics:
         """The streams' counts, and each node's summed over all streams, as last reported."""
-        nodes = dict(self._totals)
-        for stream in self._streams:
-            _add_counts(nodes, stream)
-        failed = self._failed + sum(map(_has_failed, self._streams))
-        return SupervisorStatistics(nodes, len(self._streams), self._opened, failed, self._refused)
+        return self._roster.statistics()
 
     async def add_worker(self) -> WorkerInfo:
         """Start one more worker, and wait until it can take streams."""
@@ -145,36 +137,12 @@ class Supervisor:
                 f"cannot {action}: the supervisor is closed; do so inside its `async with` block"
             )
 
-    def _admit(self) -> None:
-        self._check_open("open a stream")
-        most = self._limits.max_streams
-        if self._draining or (most is not None and len(self._streams) >= most):
-            self._refused += 1
-            reason = f"{most} are open; try later, or raise max_streams="
-            reason = "the supervisor is shutting down; try another" if self._draining else reason
-            raise OverloadError(f"cannot open a stream: {reason}")
-
-    def _forget(self, stream: Stream) -> None:
-        del self._streams[stream]
-        if stream._tether.needs_opening:
-            self._fleet.withdraw(stream._tether)
-        self._failed += _has_failed(stream)
-        _add_counts(self._totals, stream)
-        self._stream_closed.notify()
-
-    async def _wait_for_streams(self) -> None:
-        self._draining = True
-        with self._loop.scope() as scope:
-            scope.set_timeout(self._limits.grace)
-            while self._streams:
-                await self._stream_closed.wait()
-
     async def _halt(self) -> None:
         self._closed = True
         try:
-            for stream in self._streams:
+            for stream in self._roster.streams:
                 stream._halt()
-            for stream in list(self._streams):
+            for stream in list(self._roster.streams):
                 await stream._close(None)
         finally:
             self._fleet.stop()
@@ -230,7 +198,7 @@ async def supervise(
         try:
             await fleet.add(count)
             yield supervisor
-            await supervisor._wait_for_streams()
+            await supervisor._roster.drain()
         finally:
             await supervisor._halt()
 
@@ -281,8 +249,3 @@ def _packed_context(context: Any) -> bytes:
 
 def _has_failed(stream: Stream) -> bool:
     return stream._tether.failure is not None and stream._tether.counts is not None
-
-
-def _add_counts(totals: dict[str, NodeStatistics], stream: Stream) -> None:
-    for name, counts in stream.statistics().nodes.items():
-        totals[name] = totals.get(name, NodeStatistics()) + counts

@@ -10,14 +10,15 @@ from typing import Any, Unpack
 import attrs
 
 from dataflow.actors import statistics
-from dataflow.actors.loop import Loop, Signal
+from dataflow.actors.loop import Loop
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.actors.threads import Threads
 from dataflow.compiler.plan import Plan
-from dataflow.errors import OverloadError, UsageError
+from dataflow.errors import UsageError
 from dataflow.streams.core import Options, check_parameters, derive
 from dataflow.streams.live import Stream
 from dataflow.streams.options import StreamOptions
+from dataflow.streams.roster import Roster
 
 
 @attrs.frozen
@@ -50,14 +51,12 @@ class Supervisor:
         limits: Limits,
         interpret: Callable[[StreamOptions], Options],
     ) -> None:
-        self._plan, self._dispatcher, self._limits = plan, dispatcher, limits
+        self._plan, self._dispatcher = plan, dispatcher
         self._interpret = interpret
-        self._streams: dict[Stream, None] = {}
-        self._stream_closed = Signal(dispatcher.loop)
         self._defaults: Mapping[str, Any] = {}
-        self._totals = {spec.name: statistics.NodeStatistics() for spec in plan.wiring.actors}
-        self._opened = self._failed = self._refused = 0
-        self._draining = self._closed = False
+        nodes = (spec.name for spec in plan.wiring.actors)
+        self._roster = Roster(dispatcher.loop, nodes, _has_failed, limits.max_streams, limits.grace)
+        self._closed = False
 
     @contextlib.asynccontextmanager
     async def open_stream(self, **options: Unpack[StreamOptions]) -> AsyncIterator[Stream]:
@@ -65,25 +64,17 @@ class Supervisor:
         self._admit()
         chosen = attrs.evolve(self._interpret(options), defaults=self._defaults)
         stream = Stream(self._plan, self._dispatcher, chosen)
-        self._streams[stream] = None
-        grace = None
-        try:
+        async with self._roster.holding(stream):
             stream._start()
-            self._opened += 1
+            self._roster.opened += 1
             yield stream
-            grace = self._limits.grace
-        finally:
-            try:
-                await stream._close(grace)
-            finally:
-                self._forget(stream)
 
     def set(self, /, **parameters: Any) -> None:
         """Change parameters for every stream, open or yet to open, that has not set its own."""
         checked = check_parameters(self._plan, parameters)
         derive(self._plan, {**self._plan.defaults, **self._defaults, **checked})
         self._defaults = {**self._defaults, **checked}
-        for stream in list(self._streams):
+        for stream in list(self._roster.streams):
             core = stream._core
             inherited = {name: token for name, token in checked.items() if name not in core.chosen}
             if inherited and not core.closed:
@@ -92,13 +83,7 @@ class Supervisor:
 
     def statistics(self) -> statistics.SupervisorStatistics:
         """The streams' counts, and each node's summed over all streams."""
-        live, nodes = self._streams, dict(self._totals)
-        for stream in live:
-            _add_counts(nodes, stream)
-        failed = self._failed + sum(s._network.failure is not None for s in self._streams)
-        return statistics.SupervisorStatistics(
-            nodes, len(live), self._opened, failed, self._refused
-        )
+        return self._roster.statistics()
 
     def _admit(self) -> None:
         if self._closed:
@@ -106,37 +91,16 @@ class Supervisor:
                 "cannot open a stream: the supervisor is closed; "
                 "open streams inside its `async with` block"
             )
-        most = self._limits.max_streams
-        if self._draining or (most is not None and len(self._streams) >= most):
-            self._refused += 1
-            raise OverloadError(
-                "cannot open a stream: the supervisor is shutting down; try another"
-                if self._draining
-                else f"cannot open a stream: {most} are open; try later, or raise max_streams="
-            )
-
-    def _forget(self, stream: Stream) -> None:
-        del self._streams[stream]
-        self._failed += stream._network.failure is not None
-        _add_counts(self._totals, stream)
-        self._stream_closed.notify()
-
-    async def _drain(self) -> None:
-        self._draining = True
-        with self._dispatcher.loop.scope() as scope:
-            scope.set_timeout(self._limits.grace)
-            while self._streams:
-                await self._stream_closed.wait()
+        self._roster.admit()
 
     def _halt(self) -> None:
         self._closed = True
-        for stream in self._streams:
+        for stream in self._roster.streams:
             stream._core.close()
 
 
-def _add_counts(totals: dict[str, statistics.NodeStatistics], stream: Stream) -> None:
-    for name, counts in stream.statistics().nodes.items():
-        totals[name] = totals[name] + counts if name in totals else counts
+def _has_failed(stream: Stream) -> bool:
+    return stream._network.failure is not None
 
 
 @contextlib.asynccontextmanager
@@ -153,7 +117,7 @@ async def supervise(
         spawn(dispatcher.serve)
         try:
             yield supervisor
-            await supervisor._drain()
+            await supervisor._roster.drain()
         finally:
             supervisor._halt()
             if dispatcher.has_threads:
