@@ -14,6 +14,7 @@ import dataflow as df
 from dataflow.cli import options
 from dataflow.cli.export import export_input
 from dataflow.cli.models import open_model
+from dataflow.graph.names import printable
 from dataflow.recording.reader import Recording
 
 
@@ -73,7 +74,7 @@ def command(
 def _say(lines: Any) -> None:
     """A file's text must not drive the terminal."""
     for line in lines:
-        click.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+        click.echo(printable(line))
 
 
 def _description(file: Path) -> Iterator[str]:

@@ -48,7 +48,7 @@ def replay(
     plan = program._plan
     called = [live] if isinstance(live, str) else live
     scripted = recorded_names(plan).difference(*(parts.named_paths(plan, name) for name in called))
-    tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
+    tolerance = Tolerance.of(rtol, atol)
     with Recording(path) as recording:
         options = Options(context=context, watchers=watchers_for(record, trace))
         with recording.checking():

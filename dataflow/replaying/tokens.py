@@ -21,6 +21,11 @@ class Tolerance:
     rtol: float
     atol: float
 
+    @classmethod
+    def of(cls, rtol: float | None, atol: float | None) -> Tolerance | None:
+        """None, for bit for bit, unless either is given."""
+        return None if rtol is None and atol is None else cls(rtol or 0.0, atol or 0.0)
+
 
 def agree(expected: Any, actual: Any, tolerance: Tolerance | None = None) -> bool:
     """What was recorded with no codec agrees with anything."""

@@ -55,7 +55,7 @@ def assert_chunk_invariant(
         raise InputError(
             "assert_chunk_invariant needs a whole array or bytes to cut, got only lists"
         )
-    tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
+    tolerance = Tolerance.of(rtol, atol)
 
     def run(length: int, cuts: Sequence[int]) -> _Outcome:
         bounds = list(itertools.pairwise([0, *cuts, length]))
