@@ -52,7 +52,7 @@ class ControlOperator(Operator):
     ) -> Node:
         if any(body._members.holder is not None for body in attributes["bodies"]):
             attributes = self.copy_attributes(attributes)
-        node = Operator.apply(self._variant(attributes["bodies"]), operands, attributes, name)
+        node = Operator.apply(self.variant(attributes), operands, attributes, name)
         node.hold_bodies()
         return node
 
@@ -60,7 +60,8 @@ class ControlOperator(Operator):
         bodies = tuple(body.copy() for body in attributes["bodies"])
         return MappingProxyType({**attributes, "bodies": bodies})
 
-    def _variant(self, bodies: Bodies) -> ControlOperator:
+    def variant(self, attributes: Mapping[str, Any]) -> ControlOperator:
+        bodies: Bodies = attributes["bodies"]
         nodes = [node for body in bodies for node in working_nodes(body)]
         records = [node.operator for node in nodes]
         ports = [v for body in bodies for v in (*body.inputs.values(), *body.outputs.values())]

@@ -117,6 +117,10 @@ class Operator:
             and all(value.node.is_producer for value in node.inputs)
         )
 
+    def variant(self, attributes: Mapping[str, Any]) -> Operator:
+        """The record that a node with these attributes holds."""
+        return self
+
     def copy_attributes(self, attributes: Mapping[str, Any]) -> Mapping[str, Any]:
         """The attributes for a node's copy. Those that cannot change are shared."""
         return attributes

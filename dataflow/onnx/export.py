@@ -14,6 +14,7 @@ from onnx import helper
 from dataflow.errors import GraphError
 from dataflow.flow.memory import CURRENT, FED, INITIAL, MEMORIZE, PREVIOUS
 from dataflow.graph.bodies import live_nodes
+from dataflow.graph.folding import fold
 from dataflow.graph.graph import INPUT, PARAMETER, Graph
 from dataflow.graph.node import Node
 from dataflow.graph.operator import CONSTANT
@@ -23,7 +24,6 @@ from dataflow.onnx.emitting import RULES
 from dataflow.onnx.model import type_proto
 from dataflow.onnx.sheet import OPSET, Sheet, Wire
 from dataflow.onnx.storing import check_arguments, store
-from dataflow.onnx.translate.folding import fold
 
 _IR_VERSION = 9
 _FLAG, _COUNT = TokenType((), np.dtype(bool)), TokenType((), np.dtype(np.int64))

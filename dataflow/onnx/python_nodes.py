@@ -9,9 +9,9 @@ import attrs
 
 from dataflow.errors import GraphError
 from dataflow.flow.definition import PythonOperator
+from dataflow.graph import plain
 from dataflow.graph.node import Node
 from dataflow.graph.value import Value
-from dataflow.onnx import plain
 
 
 @attrs.define

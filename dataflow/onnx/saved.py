@@ -35,7 +35,7 @@ import dataflow.signal  # noqa: F401  (both register operators that a file may n
 from dataflow.errors import GraphError
 from dataflow.flow.definition import PythonOperator
 from dataflow.flow.memory import FED, MEMORIZE, PREVIOUS, Memorize
-from dataflow.graph import generic
+from dataflow.graph import generic, plain
 from dataflow.graph.bodies import BodySet
 from dataflow.graph.graph import INPUT, PARAMETER, Graph
 from dataflow.graph.names import CURRENT_SCOPE, Scope, new_label, user_line
@@ -45,7 +45,7 @@ from dataflow.graph.order import sort_nodes, topological
 from dataflow.graph.registry import OPERATORS
 from dataflow.graph.tokens import seal
 from dataflow.graph.value import Value
-from dataflow.onnx import limits, plain
+from dataflow.onnx import limits
 from dataflow.onnx.model import DAMAGED, SAVED_DOMAIN, blaming
 from dataflow.onnx.parse import check_extent, load_external_data, parse_file, subgraphs
 from dataflow.onnx.python_nodes import Descriptions, Supplied

@@ -12,11 +12,11 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.flow import control
+from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.folding import fold
 from dataflow.onnx.translate.registry import (
     Operand,
     Tensors,

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from dataflow import ops
+from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode, numpy_dtype
-from dataflow.onnx.translate.folding import fold
 from dataflow.onnx.translate.registry import cast, known, translates, unsupported, widened
 
 _DIRECT: dict[str, Callable[..., Value]] = {

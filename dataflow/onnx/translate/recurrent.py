@@ -12,10 +12,10 @@ import numpy as np
 from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.flow import cells, control
+from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.folding import fold
 from dataflow.onnx.translate.registry import TRANSLATORS, moved, size_of, translates, unsupported
 
 State: TypeAlias = tuple[Value, ...]

@@ -18,9 +18,9 @@ from numpy.typing import DTypeLike
 
 from dataflow import ops
 from dataflow.errors import GraphError
+from dataflow.graph.folding import fold, known_elements
 from dataflow.graph.types import Array, Shape
 from dataflow.graph.value import Value
-from dataflow.onnx.translate.folding import fold, known_elements
 
 
 @attrs.frozen(eq=False)

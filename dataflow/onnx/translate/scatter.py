@@ -9,11 +9,11 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.errors import GraphError
+from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.types import Array
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.folding import fold
 from dataflow.onnx.translate.registry import (
     along_axis,
     axis_of,

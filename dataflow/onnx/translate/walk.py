@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 
 from dataflow.errors import GraphError
+from dataflow.graph.folding import known_elements
 from dataflow.graph.gradient import Expansion
 from dataflow.graph.meta import open_scope
 from dataflow.graph.operator import Operator, as_value, constant
@@ -29,7 +30,6 @@ from dataflow.onnx import limits
 from dataflow.onnx.functions import function_body, has_function, present_only
 from dataflow.onnx.model import DAMAGED, Body, Context, OnnxNode
 from dataflow.onnx.read import read_node
-from dataflow.onnx.translate.folding import known_elements
 from dataflow.onnx.translate.opaque import generic_node, inferred_types
 from dataflow.onnx.translate.registry import (
     TRANSLATORS,
