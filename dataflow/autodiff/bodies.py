@@ -17,7 +17,7 @@ from dataflow.autodiff.moves import Mover
 from dataflow.autodiff.records import Barrier, History, Watchers, layout_of, may_vary
 from dataflow.compiler import workers
 from dataflow.compiler.line import Line, Runner, Step, compile_lines
-from dataflow.flow.control_runs import Firing
+from dataflow.flow.control.runs import Firing
 from dataflow.flow.memory import MEMORIZE
 from dataflow.graph.gradient import Declared, Expansion
 from dataflow.graph.node import Node

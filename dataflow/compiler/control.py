@@ -11,7 +11,7 @@ from dataflow.actors.behavior import Behavior, Claim
 from dataflow.compiler.line import compile_lines, start_control
 from dataflow.compiler.units import Unit
 from dataflow.compiler.workers import BodyFailure, Control
-from dataflow.flow.control_runs import Firing
+from dataflow.flow.control.runs import Firing
 from dataflow.graph.node import Node
 
 

@@ -21,8 +21,8 @@ import attrs
 
 from dataflow.actors.wiring import Environment
 from dataflow.compiler import workers
-from dataflow.flow.control_operators import varying_inputs
-from dataflow.flow.control_runs import Firing
+from dataflow.flow.control.operators import varying_inputs
+from dataflow.flow.control.runs import Firing
 from dataflow.flow.memory import CURRENT, FED, INITIAL, MEMORIZE, PREVIOUS
 from dataflow.graph.alias import carried_aliases
 from dataflow.graph.bodies import fixed_tokens, working_nodes

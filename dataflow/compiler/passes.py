@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from dataflow.errors import GraphError
-from dataflow.flow.control_operators import varying_inputs
+from dataflow.flow.control.operators import varying_inputs
 from dataflow.flow.memory import FED, MEMORIZE
 from dataflow.graph.bodies import is_known, live_nodes
 from dataflow.graph.generic import expansion_of

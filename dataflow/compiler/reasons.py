@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataflow.flow.control_operators import SCAN, WHILE_LOOP
+from dataflow.flow.control.operators import SCAN, WHILE_LOOP
 from dataflow.flow.memory import INITIAL, MEMORIZE
 from dataflow.graph.bodies import working_nodes
 from dataflow.graph.generic import GenericRecord

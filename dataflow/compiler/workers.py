@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.wiring import Environment
-from dataflow.flow.control_operators import ControlOperator
+from dataflow.flow.control.operators import ControlOperator
 from dataflow.graph.node import Node
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import TokenType

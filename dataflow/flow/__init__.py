@@ -1,7 +1,7 @@
 """Operators that steer tokens."""
 
 from dataflow.flow.cells import gru, lstm, rnn
-from dataflow.flow.control import case, cond, scan, while_loop
+from dataflow.flow.control.building import case, cond, scan, while_loop
 from dataflow.flow.gathering import collect, window
 from dataflow.flow.memory import memorize
 from dataflow.flow.regroup import pop, stack

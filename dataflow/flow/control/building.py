@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dataflow.errors import GraphError
-from dataflow.flow.control_operators import CASE, COND, SCAN, WHILE_LOOP, result_types, row_type
-from dataflow.flow.control_runs import CaseRun
-from dataflow.flow.control_trees import LEAF, flatten, unflatten
+from dataflow.flow.control.operators import CASE, COND, SCAN, WHILE_LOOP, result_types, row_type
+from dataflow.flow.control.runs import CaseRun
+from dataflow.flow.control.trees import LEAF, flatten, unflatten
 from dataflow.graph.bodies import BodySet
 from dataflow.graph.graph import Graph
 from dataflow.graph.names import user_line

@@ -22,7 +22,7 @@ import attrs
 
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
-from dataflow.flow.control_runs import CaseRun, CondRun, Firing, Run, ScanRun, WhileRun
+from dataflow.flow.control.runs import CaseRun, CondRun, Firing, Run, ScanRun, WhileRun
 from dataflow.flow.definition import PythonOperator, is_recorded
 from dataflow.flow.memory import MEMORIZE
 from dataflow.flow.regroup import stacked_type
