@@ -44,7 +44,7 @@ class Network:
         """Actors with a firing that is under way outside the scheduler."""
         self.tasks = 0
         self.holding = 0
-        """No firing may start outside the scheduler, so that a snapshot gets its chance."""
+        """How many snapshots wait for rest. Meanwhile no firing starts outside the scheduler."""
         self.relieve: Callable[[Network], None] = deadlock.relieve
         self.is_quiet = False
         """Nothing has touched it since its owner found it at rest, with empty channels."""
@@ -127,6 +127,12 @@ class Network:
             channel.capacity = ALL if unbounded else channel.spec.capacity
             if unbounded and (channel.lazy or channel.producer.awaits_room):
                 channel.producer.wake()
+
+    def set_holding(self, holders: int) -> None:
+        released, self.holding = self.holding and not holders, holders
+        for actor in self.actors if released else ():
+            if actor.behavior.asynchronous:
+                actor.wake()
 
     def after_commit(self, actor: Actor, claim: Claim) -> None:
         if actor.allowance is not None:

@@ -13,14 +13,15 @@ from typing import Any
 
 from dataflow.server.refusal import Refusal
 from dataflow.streams.core import Offer
-from dataflow.streams.live import Stream
+from dataflow.streams.live import Stream, core_of
 
 _TOKEN_OVERHEAD = 128
 
 
 class Duplex:
     def __init__(self, stream: Stream, most_ahead: int) -> None:
-        self._stream, self._core, self._network = stream, stream._core, stream._network
+        self._stream, self._core = stream, core_of(stream)
+        self._network = self._core.network
         self._outlets = list(self._network.outlets.values())
         self._has_source = any(actor.spec.is_source for actor in self._network.actors)
         self._most_ahead = most_ahead
@@ -47,12 +48,12 @@ class Duplex:
         core, network = self._core, self._network
         while True:
             try:
-                await self._stream._until(lambda: core.should_retry(offer))
+                await self._core.until(lambda: core.should_retry(offer))
             finally:
                 core.withdraw(offer)
             if network.failure is not None or core.try_accept(offer):
                 break
-        self._stream._dispatcher.kick()
+        self._core.dispatcher.kick()
 
     async def settle(self) -> None:
         """Wait until all that was sent has been worked on, bar firings that take their time."""
@@ -63,17 +64,17 @@ class Duplex:
             return not (network.pending or is_held_up)
 
         if not self._has_source:  # a source never settles
-            await self._stream._until(is_settled)
+            await self._core.until(is_settled)
 
     async def wait_for_output(self) -> bool:
         """False once the stream has ended and all is taken. Then a failure is raised."""
-        stream, network = self._stream, self._network
+        core, network = self._core, self._network
         while True:
             for outlet in self._outlets:
                 channel = outlet.channel
                 if channel.lazy and not (channel.tokens or channel.closed):
                     channel.want()
-                    stream._dispatcher.kick()
+                    core.dispatcher.kick()
                 if channel.tokens:
                     return True
             if network.is_over:
@@ -81,12 +82,12 @@ class Duplex:
                     self._core.raise_failure()
                 return False
             self._core.check_open("read")
-            await stream._changed.wait()
+            await core.changed.wait()
 
     def take(self) -> list[tuple[str, Any]]:
         deliver = self._network.deliver
         taken = [(outlet.name, token) for outlet in self._outlets for token in deliver(outlet)]
-        self._stream._dispatcher.kick()
+        self._core.dispatcher.kick()
         return taken
 
     def _work(self) -> None:
@@ -97,13 +98,13 @@ class Duplex:
         """
         self._will_work = False
         if self._network.pending:
-            self._stream._dispatcher.work(self._network)
-        self._stream._dispatcher.kick()
+            self._core.dispatcher.work(self._network)
+        self._core.dispatcher.kick()
 
 
 def check_lead(stream: Stream, name: str, token: Any, limit: int) -> None:
     """An input's queue grows while the graph waits for another input, but only so far."""
-    channels = stream._network.inlets[name].channels
+    channels = core_of(stream).network.inlets[name].channels
     ahead = max((len(each.tokens) - each.spec.capacity for each in channels), default=0)
     size = token.nbytes if hasattr(token, "nbytes") else sys.getsizeof(token)
     if ahead * (size + _TOKEN_OVERHEAD) > limit:

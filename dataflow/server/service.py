@@ -20,7 +20,7 @@ from dataflow.server.recordings import Folder, Recording
 from dataflow.server.refusal import Refusal, known
 from dataflow.server.settings import Limits, Model
 from dataflow.streams.core import check_parameters, derive
-from dataflow.streams.live import Stream
+from dataflow.streams.live import Stream, core_of
 from dataflow.streams.supervisor import Supervisor
 
 LAST_WORDS_SECONDS = 2.0
@@ -160,7 +160,7 @@ class Service:
         log("refused", status=refusal.status, reason=str(refusal), **fields)
 
     def _close(self, session: Session | None, recording: Recording | None) -> None:
-        failure = None if session is None else session.stream._network.failure
+        failure = None if session is None else core_of(session.stream).network.failure
         path = recording and recording.close(failed=failure is not None)
         if session is None:
             return

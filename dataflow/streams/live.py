@@ -1,4 +1,4 @@
-"""A stream under the supervisor: the waiting around a `StreamCore`'s decisions."""
+"""A stream under the supervisor, as its owner sees it."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from dataflow.actors.loop import Signal
 from dataflow.actors.ports import Outlet
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.actors.threads import Threads
 from dataflow.compiler.plan import Plan
-from dataflow.errors import LOG, StreamFailure, UsageError, choices
+from dataflow.errors import StreamFailure, UsageError, choices
 from dataflow.streams.base import BaseStream
-from dataflow.streams.core import Offer, Options, Outputs, StreamCore
+from dataflow.streams.core import Offer, Options, Outputs
 from dataflow.streams.feeding import Deliver, Feeder
 from dataflow.streams.shortcut import Shortcut
+from dataflow.streams.waiting import LiveCore
 
 _COPY_IN_THREAD_BYTES = 8 << 20
 
@@ -31,11 +31,12 @@ class Stream(BaseStream):
     Use either `step` and `finish`, or `send` and `end` with `async for` in another task.
     """
 
+    _core: LiveCore
+
     def __init__(self, plan: Plan, dispatcher: Dispatcher, options: Options) -> None:
         self._dispatcher = dispatcher
         self._loop = dispatcher.loop
-        self._changed = Signal(self._loop)
-        self._core = StreamCore(plan, dispatcher, self._changed.notify, options)
+        self._core = LiveCore(plan, dispatcher, options)
         self._network = self._core.network
         self._turns = deque(self._network.outlets.values())
         """The outputs that iteration reads: all but those that `read` has taken."""
@@ -59,7 +60,7 @@ class Stream(BaseStream):
             offer = await self._check(feeds) if _is_bulky(feeds) else core.check(feeds)
             self._stepped = True
             if network.failure is not None or not core.try_accept(offer):
-                await self._accept(offer)
+                await core.accept(offer)
             if dispatcher.should_yield(core):
                 await self._loop.checkpoint()
             else:
@@ -67,7 +68,7 @@ class Stream(BaseStream):
             if network.pending:
                 dispatcher.work(network)
             if network.pending or network.working or core.closed:
-                await self._until(lambda: network.is_at_rest)
+                await core.until(lambda: network.is_at_rest)
             outputs = core.collect()
             if self._shortcut is not None:
                 self._shortcut.open()
@@ -83,7 +84,7 @@ class Stream(BaseStream):
         try:
             self._core.end()
             await self._loop.checkpoint()
-            await self._until(self._is_over)
+            await self._core.until_over()
             return self._core.collect()
         finally:
             self._network.set_collecting(False)
@@ -95,7 +96,7 @@ class Stream(BaseStream):
         self._core.give_warnings()
         offer = await self._check(feeds)
         await self._loop.checkpoint()
-        await self._accept(offer)
+        await self._core.accept(offer)
         self._dispatcher.kick()
 
     async def end(self, *inputs: str) -> None:
@@ -109,16 +110,13 @@ class Stream(BaseStream):
         """The stream's state, for `restore=`, once the firings that have begun have ended."""
         network = self._network
         self._core.check_snapshot()
-        network.holding += 1
+        network.set_holding(network.holding + 1)
         try:
             await self._loop.checkpoint()
-            await self._until(lambda: network.is_at_rest)
+            await self._core.until(lambda: network.is_at_rest)
             return self._core.snapshot()
         finally:
-            network.holding -= 1
-            for actor in network.actors:
-                if actor.behavior.asynchronous:
-                    actor.wake()
+            network.set_holding(network.holding - 1)
             self._dispatcher.kick()
 
     def read(self, output: str) -> AsyncIterator[Any]:
@@ -146,7 +144,7 @@ class Stream(BaseStream):
         self._core.give_warnings()
         self._iterated = True
         await self._loop.checkpoint()
-        await self._until(lambda: self._can_read(turns()))
+        await self._core.until(lambda: self._can_read(turns()))
         outlets = turns()
         for _ in range(len(outlets)):
             outlet = outlets[0]
@@ -154,7 +152,7 @@ class Stream(BaseStream):
             for token in self._network.deliver(outlet, 1):
                 self._dispatcher.kick()
                 return outlet.name, token
-        if self._is_over():
+        if self._network.is_over:
             self._core.conclude()
         raise StopAsyncIteration
 
@@ -169,9 +167,6 @@ class Stream(BaseStream):
         is_early = network.open_inlets or len(channels) < len(network.outlets)
         ended = bool(channels) and all(channel.closed for channel in channels)
         return bool(is_early) and ended and network.failure is None
-
-    def _is_over(self) -> bool:
-        return self._network.is_over
 
     def _touched(self) -> None:
         self._dispatcher.kick()
@@ -191,25 +186,6 @@ class Stream(BaseStream):
             return await Threads(1).run(self._loop, functools.partial(self._core.check, feeds))
         return self._core.check(feeds)
 
-    async def _accept(self, offer: Offer) -> None:
-        core = self._core
-        core.check_open("send")
-        while self._network.failure is None:
-            if core.try_accept(offer):
-                return
-            try:
-                await self._until(lambda: core.should_retry(offer))
-            finally:
-                core.withdraw(offer)
-        await self._until(self._is_over)
-        core.raise_failure()
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not (self._core.closed or condition()):
-            self._dispatcher.kick()
-            await self._changed.wait()
-        self._core.check_open("go on")
-
     async def _run(
         self, feeds: Mapping[str, Any] | None, deliver: Deliver | None = None
     ) -> Outputs:
@@ -218,11 +194,11 @@ class Stream(BaseStream):
         async with self._loop.open_tasks() as spawn:
             for name, tokens in feeder.awaited.items():
                 spawn(functools.partial(self._send_all, name, tokens))
-            while not self._is_over():
+            while not self._network.is_over:
                 feeder.feed()
                 self._dispatcher.work()
                 await self._loop.checkpoint()
-                await self._until(lambda: feeder.can_feed or self._is_over())
+                await self._core.until(lambda: feeder.can_feed or self._network.is_over)
         return feeder.conclude(self._core.collect)
 
     async def _send_all(self, name: str, tokens: AsyncIterable[Any]) -> None:
@@ -237,35 +213,12 @@ class Stream(BaseStream):
         self._dispatcher.kick()
 
     async def _close(self, grace: float | None) -> None:
-        """`grace` is None if the owner's block has raised."""
-        core, network = self._core, self._network
-        try:
-            if grace is not None and not (core.closed or network.open_inlets):
-                await self._let_sinks_end(grace)
-                if network.is_over and network.failure is None:
-                    core.conclude()
-        finally:
-            core.close()
-            try:
-                with self._loop.scope(shield=True) if network.tasks else contextlib.nullcontext():
-                    while network.tasks:
-                        await self._changed.wait()
-            finally:
-                core.release()
-        core.leave(cleanly=grace is not None)
+        await self._core.shut(grace)
 
-    async def _let_sinks_end(self, grace: float) -> None:
-        """What was sent before `end` must reach the sinks, though nobody reads an output."""
-        sinks = [a for a in self._network.actors if a.plain and not (a.outgoing or a.finished)]
-        if sinks:
-            self._network.set_collecting(True)
-            with self._loop.scope() as scope:
-                scope.set_timeout(grace)
-                while not all(sink.finished for sink in sinks):
-                    self._dispatcher.kick()
-                    await self._changed.wait()
-                return
-            LOG.warning("a stream was closed before its sinks had ended, after %g s", grace)
+
+def core_of(stream: Stream) -> LiveCore:
+    """The way in for the rest of the package, which keeps the core off the public class."""
+    return stream._core
 
 
 @attrs.frozen

@@ -16,7 +16,7 @@ from dataflow.actors.threads import Threads
 from dataflow.compiler.plan import Plan
 from dataflow.errors import UsageError
 from dataflow.streams.core import Options, check_parameters, derive
-from dataflow.streams.live import Stream
+from dataflow.streams.live import Stream, core_of
 from dataflow.streams.options import StreamOptions
 from dataflow.streams.roster import Roster
 
@@ -75,7 +75,7 @@ class Supervisor:
         derive(self._plan, {**self._plan.defaults, **self._defaults, **checked})
         self._defaults = {**self._defaults, **checked}
         for stream in list(self._roster.streams):
-            core = stream._core
+            core = core_of(stream)
             inherited = {name: token for name, token in checked.items() if name not in core.chosen}
             if inherited and not core.closed:
                 core.set(inherited, own=False)
@@ -96,11 +96,11 @@ class Supervisor:
     def _halt(self) -> None:
         self._closed = True
         for stream in self._roster.streams:
-            stream._core.close()
+            core_of(stream).close()
 
 
 def _has_failed(stream: Stream) -> bool:
-    return stream._network.failure is not None
+    return core_of(stream).network.failure is not None
 
 
 @contextlib.asynccontextmanager
