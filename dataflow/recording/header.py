@@ -16,7 +16,8 @@ import attrs
 from dataflow.actors.actor import Actor
 from dataflow.compiler.plan import Plan
 from dataflow.flow.definition import PythonOperator, is_recorded
-from dataflow.graph.node import nested_nodes
+from dataflow.graph.graph import Graph
+from dataflow.graph.node import Node, nested_nodes
 from dataflow.streams import codec
 from dataflow.streams.core import StreamCore
 
@@ -97,21 +98,30 @@ def recorded_actors(core: StreamCore) -> set[Actor]:
 
 
 def fingerprint(plan: Plan) -> str:
-    """A hash of the nodes, their wiring, their constants and their Python source."""
+    """A hash of the nodes, their wiring, their constants and their Python source.
+
+    The order in which nodes were added is no part of it, since a saved graph does not keep that.
+    """
     if plan not in _FINGERPRINTS:
-        hasher = hashlib.sha256()
-        for node in nested_nodes(plan.graph.nodes):
-            attributes = {key: codec.digest(each) for key, each in sorted(node.attributes.items())}
-            described = node.path, node.operator.name, [v.path for v in node.inputs], attributes
-            hasher.update(repr((described, [str(v.type) for v in node.outputs])).encode())
-            if isinstance(node.operator, PythonOperator):
-                definition = node.operator.definition
-                hasher.update(
-                    f"{_source(definition.code)}{codec.digest(definition.settings)}".encode()
-                )
-        hasher.update(repr({name: v.path for name, v in plan.graph.outputs.items()}).encode())
-        _FINGERPRINTS[plan] = hasher.hexdigest()[:16]
+        nodes = sorted(map(_described, nested_nodes(plan.graph.nodes)))
+        text = repr((nodes, _output_paths(plan.graph)))
+        _FINGERPRINTS[plan] = hashlib.sha256(text.encode()).hexdigest()[:16]
     return _FINGERPRINTS[plan]
+
+
+def _described(node: Node) -> str:
+    attributes = {key: codec.digest(each) for key, each in sorted(node.attributes.items())}
+    parts: list[object] = [node.path, node.operator.name, attributes]
+    parts += [value.path for value in node.inputs], [str(value.type) for value in node.outputs]
+    parts += map(_output_paths, node.bodies)
+    if isinstance(node.operator, PythonOperator):
+        definition = node.operator.definition
+        parts += _source(definition.code), codec.digest(definition.settings)
+    return repr(parts)
+
+
+def _output_paths(graph: Graph) -> list[tuple[str, str]]:
+    return sorted((name, value.path) for name, value in graph.outputs.items())
 
 
 def _source(code: Callable[..., Any]) -> str:
