@@ -11,9 +11,9 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, TypeAlias, cast
 
 from mcap import records
 from mcap.data_stream import RecordBuilder
@@ -26,12 +26,16 @@ VERSION = 1
 _MAGIC = b"\x89MCAP0\r\n"
 _TOPICS = ("/header", "/events")
 
+Reserve: TypeAlias = Callable[[int], None]
+"""Hears of the bytes that are about to be written, and may refuse them with an OSError."""
+
 
 class Writer:
     """The first message is the header, and each later one a batch of events."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, reserve: Reserve | None) -> None:
         self._file = path.open("xb", buffering=0)
+        self._reserve = reserve
         self._sequence = 0
 
     def write(self, payload: bytes) -> None:
@@ -59,14 +63,16 @@ class Writer:
             self._file.close()
 
     def _put(self, data: bytes) -> None:
+        if self._reserve is not None:
+            self._reserve(len(data))
         rest = memoryview(data)
         while rest:
             rest = rest[self._file.write(rest) :]
 
 
-def create(path: str | os.PathLike[str]) -> Writer:
+def create(path: str | os.PathLike[str], reserve: Reserve | None = None) -> Writer:
     try:
-        return Writer(Path(path))
+        return Writer(Path(path), reserve)
     except FileExistsError:
         raise InputError(
             f"{path}: it exists, and a recording never overwrites; remove it or choose another name"
@@ -106,7 +112,7 @@ def messages(path: Path) -> Generator[records.Message, None, None]:
         raise InputError(f"{path}: {error.strerror}; give the path of a recording") from None
 
 
-def damaged(path: Path, what: object) -> InputError:
+def _damaged(path: Path, what: object) -> InputError:
     return InputError(f"{path}: the recording is damaged: {what}; copy it again from its source")
 
 
@@ -120,16 +126,16 @@ def _checked(
                 version = _version(path, record)
             elif isinstance(record, records.Message):
                 if version is None or record.sequence != count % 2**32:
-                    raise damaged(path, f"message {count} is missing")
+                    raise _damaged(path, f"message {count} is missing")
                 count += 1
                 yield record
     except (EndOfFile, RecordLengthLimitExceeded):
         if is_finished:
-            raise damaged(path, f"a length after message {count} is past the file's end") from None
+            raise _damaged(path, f"a length after message {count} is past the file's end") from None
     except CRCValidationError:
-        raise damaged(path, f"the checksum of message {count} differs") from None
+        raise _damaged(path, f"the checksum of message {count} differs") from None
     except (McapError, ValueError, OverflowError, struct.error) as error:
-        raise damaged(path, f"message {count} is malformed ({error})") from None
+        raise _damaged(path, f"message {count} is malformed ({error})") from None
 
 
 def _records(reader: StreamReader) -> Iterator[records.McapRecord]:

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import attrs
 
 from dataflow.errors import LOG, DataflowError, InputError, RecordingWarning, UsageError
 from dataflow.recording import container
+from dataflow.recording.header import recorded_actors
 from dataflow.recording.journal import Journal
 from dataflow.streams import snapshot
 from dataflow.streams.core import StreamCore
 
 _SEGMENTS = 4
 """The window is renewed in this many parts, so it is at most a quarter longer than asked."""
+
+
+class Extent(NamedTuple):
+    """How much of a stream's past is kept."""
+
+    seconds: float = math.inf
+    max_bytes: float = math.inf
 
 
 class FlightRecorder:
@@ -33,16 +44,18 @@ class FlightRecorder:
                 f"a flight recorder's seconds and max_bytes must be positive, got {seconds!r} "
                 f"and {max_bytes!r}"
             )
-        self._path, self._seconds, self._max_bytes = Path(path), seconds, max_bytes
-        self._flight: _Flight | None = None
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"a flight recorder takes the path of a new file first, got {path!r}")
+        self._path, self._extent = Path(path), Extent(seconds, max_bytes)
+        self._window: Window | None = None
         self.saved: list[Path] = []
         """The files that it has written."""
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write what it holds now, during the stream or after. A taken name gets a number."""
-        if self._flight is None:
+        if self._window is None:
             raise UsageError("this flight recorder has no stream yet; pass it as record= first")
-        messages = self._flight.messages()
+        messages = self._window.messages()
         free = _free_name(self._path if path is None else Path(path))
         writer = container.create(free)
         try:
@@ -56,11 +69,8 @@ class FlightRecorder:
         self.saved.append(free)
         return free
 
-    def _watch(self, core: StreamCore) -> _Flight:
-        if self._flight is not None:
-            raise UsageError("this flight recorder has a stream already; make one for each stream")
-        self._flight = _Flight(core, self)
-        return self._flight
+    def _watch(self, core: StreamCore) -> Journal:
+        return _LocalFlight(core, self)
 
 
 @attrs.define
@@ -71,70 +81,129 @@ class _Segment:
     size: int
 
 
-class _Flight(Journal):
-    def __init__(self, core: StreamCore, owner: FlightRecorder) -> None:
-        super().__init__(core)
-        snapshot.check_declared(core.network, self.recorded)
-        self._owner = owner
-        self.batch_bytes = min(self.batch_bytes, owner._max_bytes / _SEGMENTS / 2)
+class Window:
+    """What a flight recorder holds of its stream."""
+
+    def __init__(
+        self, owner: FlightRecorder, now: Callable[[], float], conclude: Callable[[], bytes | None]
+    ) -> None:
+        """`conclude` adds what is still to be added, and returns the closing batch."""
+        if owner._window is not None:
+            raise UsageError("this flight recorder has a stream already; make one for each stream")
+        if not owner._path.parent.is_dir():  # once the stream has failed, it is too late to say
+            raise InputError(f"{owner._path}: its folder does not exist; make it, or name another")
+        owner._window = self
+        self.extent = owner._extent
+        self._owner, self._now, self._conclude = owner, now, conclude
         self._segments: deque[_Segment] = deque()
-        self._closing: bytes | None = None
-        self._reported = False
-        self._begin(None if core.options.restore is None else bytes(core.options.restore))
+        self._has_failed = False
+
+    def begin(self, header: bytes) -> None:
+        segments, now = self._segments, self._now()
+        segments.append(_Segment(now, [header], len(header)))
+        while len(segments) > 1 and segments[1].start <= now - self.extent.seconds:
+            segments.popleft()
+
+    def add(self, batch: bytes) -> None:
+        segments = self._segments
+        if segments:
+            segments[-1].messages.append(batch)
+            segments[-1].size += len(batch)
+        while sum(segment.size for segment in segments) > self.extent.max_bytes:
+            segments.popleft()
 
     def messages(self) -> list[bytes]:
-        self.on_full()
+        closing = self._conclude()
         if not self._segments:
             raise UsageError(
                 "the flight recorder holds nothing: more than its max_bytes has passed since the "
                 "last moment between firings; raise max_bytes="
             )
         batches = [batch for segment in self._segments for batch in segment.messages[1:]]
-        return [self._segments[0].messages[0], *batches, self._closing or self.closing_batch()]
+        return [self._segments[0].messages[0], *batches, *filter(None, [closing])]
 
-    def on_full(self) -> None:
-        if (batch := self.seal()) is None or not self._segments:
-            return
-        latest = self._segments[-1]
-        latest.messages.append(batch)
-        latest.size += len(batch)
-        if latest.size > self._owner._max_bytes / _SEGMENTS:
-            self._due = -float("inf")
-        while sum(segment.size for segment in self._segments) > self._owner._max_bytes:
-            self._segments.popleft()
-
-    def on_settled(self) -> None:
-        super().on_settled()
-        core, network = self.core, self.core.network
-        if core.now() < self._due or network.failure or snapshot.mid_firing(network, self.recorded):
-            return
-        self.on_full()
-        try:
-            self._begin(snapshot.take(core.plan, network, {}, self.recorded, self.note_opaque))
-        except DataflowError as error:
-            self._due = core.now() + self._owner._seconds / _SEGMENTS
-            core.warn(RecordingWarning(f"the flight recorder cannot renew its window: {error}"))
-        segments = self._segments
-        while len(segments) > 1 and segments[1].start <= core.now() - self._owner._seconds:
-            segments.popleft()
-
-    def on_failure(self) -> None:
-        if not self._reported:
-            self._reported = True
+    def save_failure(self, warn: Callable[[Warning], None]) -> None:
+        """Only the first call writes."""
+        if not self._has_failed:
+            self._has_failed = True
             try:
                 LOG.info("the failed stream is recorded in %s", self._owner.save())
             except DataflowError as error:
-                self.core.warn(RecordingWarning(f"the flight recording was not written: {error}"))
+                warn(RecordingWarning(f"the flight recording was not written: {error}"))
+
+
+class Store(Protocol):
+    def begin(self, header: bytes) -> None:
+        """A recording can start here."""
+
+    def add(self, batch: bytes) -> None: ...
+
+
+class Flight(Journal):
+    """A journal that takes a snapshot now and then, so that its store can drop what came before."""
+
+    def __init__(self, core: StreamCore, store: Store, extent: Extent) -> None:
+        super().__init__(core)
+        self._store = store
+        self._segment = Extent(extent.seconds / _SEGMENTS, extent.max_bytes / _SEGMENTS)
+        self.batch_bytes = min(self.batch_bytes, self._segment.max_bytes / 2)
+        self._count_from(0)
+
+    def begin(self, header: bytes) -> None:
+        self._store.begin(header)
+        self._count_from(len(header))
+
+    def flush(self) -> None:
+        if (batch := self.seal()) is not None:
+            self._store.add(batch)
+            self._room -= len(batch)
+            if self._room < 0:
+                self._due = -math.inf
+
+    def on_settled(self) -> None:
+        super().on_settled()
+        if self.core.now() >= self._due and self._can_renew():
+            self._renew()
+
+    def _can_renew(self) -> bool:
+        network = self.core.network
+        return not (network.failure or snapshot.mid_firing(network, self.recorded))
+
+    def _renew(self) -> None:
+        core = self.core
+        self.flush()
+        try:
+            state = snapshot.take(core.plan, core.network, {}, self.recorded, self.note_opaque)
+        except DataflowError as error:
+            self._count_from(0)
+            core.warn(RecordingWarning(f"the flight recorder cannot renew its window: {error}"))
+        else:
+            self.begin(self.header(state))
+
+    def _count_from(self, size: int) -> None:
+        self._due = self.core.now() + self._segment.seconds
+        self._room = self._segment.max_bytes - size
+
+
+class _LocalFlight(Flight):
+    def __init__(self, core: StreamCore, owner: FlightRecorder) -> None:
+        snapshot.check_declared(core.network, recorded_actors(core))
+        self._window = Window(owner, core.now, self._conclude)
+        super().__init__(core, self._window, self._window.extent)
+        self._closing: bytes | None = None
+        self.begin(self.first_header())
+
+    def on_failure(self) -> None:
+        self._window.save_failure(self.core.warn)
 
     def on_halt(self) -> None:
         self._closing = self.closing_batch()
         if self.core.network.failure is not None:
             self.on_failure()
 
-    def _begin(self, state: bytes | None) -> None:
-        header, now = self.header(state), self.core.now()
-        self._segments.append(_Segment(now, [header], len(header)))
-        self._due = now + self._owner._seconds / _SEGMENTS
+    def _conclude(self) -> bytes:
+        self.flush()
+        return self._closing or self.closing_batch()
 
 
 def _free_name(path: Path) -> Path:

@@ -24,7 +24,7 @@ from dataflow.streams.core import StreamCore
 RESULTS = "results"
 _EVENT_BYTES = 32
 
-_Entry: TypeAlias = tuple[list[Any], str, Sequence[Any], Sequence[Any]]
+_Entry: TypeAlias = tuple[list[Any], str, Sequence[Any], Sequence[int]]
 """An event, the list that its tokens go to, those tokens, and its digests."""
 
 
@@ -80,7 +80,7 @@ class Witness(Observer):
             ["result", actor.rank, list(claim.needs), counts, list(map(len, claim.outputs)), error],
             RESULTS,
             self._keep([token for tokens in claim.outputs for token in tokens]),
-            self._marks([tokens[: claim.taken * need] for tokens, need in read]),
+            self._digests([tokens[: claim.taken * need] for tokens, need in read]),
         )
 
     def _commit(self, actor: Actor, firing: int, claim: Claim) -> list[_Entry]:
@@ -88,7 +88,7 @@ class Witness(Observer):
         if claim.released or not (moves or claim.fired or any(outputs)):
             return []
         event = ["fire", actor.rank, firing, claim.fired, moves, list(map(len, outputs))]
-        group: list[_Entry] = [(event, "", (), self._marks(outputs))]
+        group: list[_Entry] = [(event, "", (), self._digests(outputs))]
         if isinstance(claim.behavior, Choosing):
             group.insert(0, (["choice", actor.rank, claim.behavior.choice], "", (), ()))
         elif actor in self.recorded:
@@ -101,12 +101,14 @@ class Witness(Observer):
         """Tokens that replay needs, in a form that nobody can change."""
         raise NotImplementedError
 
-    def _marks(self, ports: Sequence[Sequence[Any]]) -> Sequence[Any]:
+    def _digests(self, ports: Sequence[Sequence[Any]]) -> Sequence[int]:
         """What replay is to check tokens against."""
         return ()
 
 
 class Journal(Witness):
+    """Seals the events into the batches of a recording. A subclass stores them."""
+
     batch_bytes: float = 512 << 10
 
     def __init__(self, core: StreamCore) -> None:
@@ -118,9 +120,13 @@ class Journal(Witness):
         self._output_bytes = {name: _size(v.type) for name, v in core.plan.graph.outputs.items()}
         self._opaque: set[str] = set()
 
-    def on_full(self) -> None:
-        """A batch is ready to be sealed."""
+    def flush(self) -> None:
+        """Seal a batch, and store it."""
         raise NotImplementedError
+
+    def first_header(self) -> bytes:
+        restored = self.core.options.restore
+        return self.header(None if restored is None else bytes(restored))
 
     def header(self, snapshot: bytes | None) -> bytes:
         return header_of(self.core, snapshot, self.recorded).encode(self.note_opaque)
@@ -166,7 +172,7 @@ class Journal(Witness):
 
     def on_settled(self) -> None:
         if self._bytes > self.batch_bytes:
-            self.on_full()
+            self.flush()
 
     def _keep(self, tokens: Sequence[Any]) -> list[Any]:
         size, kept = _EVENT_BYTES, []
@@ -180,8 +186,8 @@ class Journal(Witness):
         self._bytes += size
         return kept
 
-    def _marks(self, ports: Sequence[Sequence[Any]]) -> Sequence[Any]:
-        return _digests(ports)
+    def _digests(self, ports: Sequence[Sequence[Any]]) -> Sequence[int]:
+        return [codec.digest(token) for tokens in ports for token in tokens]
 
     def _encode(self, entries: Sequence[_Entry]) -> bytes:
         tokens: dict[str, list[Any]] = {}
@@ -202,10 +208,6 @@ def _output(name: str, tokens: Sequence[Any]) -> list[_Entry]:
     return [(["output", name, len(tokens)], output_key(name), tokens, ())]
 
 
-def _digests(ports: Sequence[Sequence[Any]]) -> list[int]:
-    return [codec.digest(token) for tokens in ports for token in tokens]
-
-
 def _size(type_: TokenType) -> int:
     """The memory that one token holds, or 0 if its type does not tell."""
     return _EVENT_BYTES + (type_.size or 0) * type_.dtype.itemsize if type_.is_fixed else 0
@@ -219,8 +221,5 @@ def _claim_bytes(actor: Actor) -> int:
 
 
 def _describe(error: Exception) -> list[Any]:
-    kind = getattr(error, "recorded_class", None) or (
-        type(error).__module__,
-        type(error).__qualname__,
-    )
+    kind = getattr(error, "recorded_class", (type(error).__module__, type(error).__qualname__))
     return [*kind, str(error), list(getattr(error, "__notes__", ()))]

@@ -12,62 +12,80 @@ from dataflow.recording import container
 from dataflow.recording.journal import Journal
 from dataflow.streams.core import StreamCore
 
-FLUSH_SECONDS = 0.4
+_FLUSH_SECONDS = 0.4
+
+
+class RecordingFile:
+    """A file that grows as its stream runs. If it cannot, it stops with a warning."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        warn: Callable[[Warning], None],
+        reserve: container.Reserve | None = None,
+    ) -> None:
+        self._path, self._warn = path, warn
+        self._writer: container.Writer | None = container.create(path, reserve)
+
+    def add(self, message: bytes | None) -> None:
+        if message is not None:
+            self._attempt(lambda writer: writer.write(message))
+
+    def close(self, closing_batch: bytes | None = None) -> None:
+        """Without a closing batch, the recording reads as cut short."""
+        if closing_batch is not None:
+            self.add(closing_batch)
+            self._attempt(container.Writer.finish)
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def _attempt(self, action: Callable[[container.Writer], None]) -> None:
+        try:
+            if self._writer is not None:
+                action(self._writer)
+        except OSError as error:
+            self.close()
+            self._warn(
+                RecordingWarning(
+                    f"the recording {str(self._path)!r} has stopped: {error.strerror}. It "
+                    "replays up to this point, and the stream goes on."
+                )
+            )
 
 
 class Recorder(Journal):
     watches_channels = False
 
-    def __init__(self, path: str | os.PathLike[str], core: StreamCore) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        core: StreamCore,
+        reserve: container.Reserve | None = None,
+    ) -> None:
         super().__init__(core)
-        self._path = path
         self._writing = threading.Lock()
-        header = self.header(None if core.options.restore is None else bytes(core.options.restore))
-        self._writer: container.Writer | None = container.create(path)
-        self._write(lambda writer: writer.write(header))
+        self._closing: bytes | None = None
+        header = self.first_header()
+        self._file = RecordingFile(path, core.warn, reserve)
+        self._file.add(header)
         _FLUSHER.add(self)
 
-    def on_full(self) -> None:
-        self._write(self._write_batch)
+    def flush(self) -> None:
+        with self._writing:
+            self._file.add(self.seal())
 
     def on_failure(self) -> None:
-        self._write(self._write_batch)
+        self.flush()
 
     def on_halt(self) -> None:
         self._closing = self.closing_batch()
 
     def on_close(self) -> None:
         _FLUSHER.remove(self)
-
-        def finish(writer: container.Writer) -> None:
-            self._write_batch(writer)
-            writer.write(self._closing)
-            writer.finish()
-            writer.close()
-            self._writer = None
-
-        self._write(finish)
-
-    def _write_batch(self, writer: container.Writer) -> None:
-        if (batch := self.seal()) is not None:
-            writer.write(batch)
-
-    def _write(self, action: Callable[[container.Writer], None]) -> None:
         with self._writing:
-            if self._writer is None:
-                self.seal()
-                return
-            try:
-                action(self._writer)
-            except OSError as error:
-                self._writer.close()
-                self._writer = None
-                self.core.warn(
-                    RecordingWarning(
-                        f"the recording {str(self._path)!r} has stopped: {error.strerror}. It "
-                        "replays up to this point, and the stream goes on."
-                    )
-                )
+            self._file.add(self.seal())
+            self._file.close(self._closing)
 
 
 class _Flusher:
@@ -93,14 +111,14 @@ class _Flusher:
 
     def _run(self) -> None:
         while True:
-            time.sleep(FLUSH_SECONDS)
+            time.sleep(_FLUSH_SECONDS)
             with self._lock:
                 recorders = list(self._recorders)
                 if not recorders:
                     self._thread = None
                     return
             while recorders:
-                recorders.pop().on_full()
+                recorders.pop().flush()
 
 
 _FLUSHER = _Flusher()

@@ -6,10 +6,10 @@ import contextlib
 import json
 import os
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from time import perf_counter
-from typing import IO, Any
+from typing import Any
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Claim
@@ -19,14 +19,43 @@ from dataflow.errors import InputError, RecordingWarning
 from dataflow.streams.core import StreamCore
 
 
-class Tracer(Observer):
-    def __init__(self, path: str | os.PathLike[str], core: StreamCore) -> None:
-        self._core, self._path, self._start = core, path, perf_counter()
+class TraceFile:
+    """If it cannot be written, it stops with a warning."""
+
+    def __init__(self, path: str | os.PathLike[str], warn: Callable[[Warning], None]) -> None:
+        self._path, self._warn = path, warn
         try:
-            self._file: IO[str] | None = Path(path).open("x", encoding="utf-8")  # noqa: SIM115
+            self._file = Path(path).open("x", encoding="utf-8")  # noqa: SIM115
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}; trace to a new file") from None
-        self._separator = "["
+        self._file.write("[")
+        self._separator = ""
+
+    def add(self, event: str) -> None:
+        self._write(f"{self._separator}\n{event}")
+        self._separator = ","
+
+    def close(self) -> None:
+        self._write("\n]\n", is_last=True)
+
+    def _write(self, text: str, *, is_last: bool = False) -> None:
+        if self._file.closed:
+            return
+        try:
+            self._file.write(text)
+            if is_last:
+                self._file.close()
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._file.close()
+            self._warn(RecordingWarning(f"the trace {str(self._path)!r} has stopped: {error}"))
+
+
+class Tracing(Observer):
+    """Gives each event to `add`, as JSON. Its clock starts at `seconds`."""
+
+    def __init__(self, core: StreamCore, add: Callable[[str], None], seconds: float = 0.0) -> None:
+        self._core, self._add, self._start = core, add, perf_counter() - seconds
         self._claimed: dict[Actor, float] = {}
         self._begun: dict[Actor, deque[float]] = {}
         self._depths: dict[Channel, int] = {}
@@ -74,12 +103,6 @@ class Tracer(Observer):
         for actor in actors if kind == "interrupt" else ():
             self._begun.pop(actor, None)
 
-    def on_close(self) -> None:
-        self._put("\n]\n")
-        if self._file is not None:
-            with contextlib.suppress(OSError):
-                self._file.close()
-
     def _now(self) -> float:
         return round((perf_counter() - self._start) * 1e6, 3)
 
@@ -91,16 +114,13 @@ class Tracer(Observer):
                 self._write(ph="C", name=channel.spec.name, ts=self._now(), args={"tokens": depth})
 
     def _write(self, **event: Any) -> None:
-        self._put(f"{self._separator}\n{json.dumps({'pid': 1, **event})}")
-        self._separator = ","
+        self._add(json.dumps({"pid": 1, **event}))
 
-    def _put(self, text: str) -> None:
-        if (file := self._file) is None:
-            return
-        try:
-            file.write(text)
-        except OSError as error:
-            self._file = None
-            with contextlib.suppress(OSError):
-                file.close()
-            self._core.warn(RecordingWarning(f"the trace {str(self._path)!r} has stopped: {error}"))
+
+class Tracer(Tracing):
+    def __init__(self, path: str | os.PathLike[str], core: StreamCore) -> None:
+        self._file = TraceFile(path, core.warn)
+        super().__init__(core, self._file.add)
+
+    def on_close(self) -> None:
+        self._file.close()

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 from dataflow.actors.observer import Observer
 from dataflow.errors import GraphError, InputError
-from dataflow.recording import container
 from dataflow.recording.flight import FlightRecorder
 from dataflow.recording.recorder import Recorder
 from dataflow.streams.core import StreamCore
 
-FLIGHT_SECONDS = 30.0
+_FLIGHT_SECONDS = 30.0
 _FLIGHT_BYTES = 8 << 20
-_FRAMING_BYTES = 128
-"""At most what the container adds to a batch."""
 _OWN_FILE = re.compile(r".+-\d{8}T\d{6}Z-[0-9a-f]{12}\.mcap")
 
 
@@ -82,25 +79,13 @@ class Recording:
             most = min(_FLIGHT_BYTES, folder.cap // 2 + 1)
             # A graph that cannot be snapshot has no window, so all of its stream is recorded.
             with contextlib.suppress(GraphError):
-                return FlightRecorder(self.path, FLIGHT_SECONDS, max_bytes=most)._watch(core)
-        return _CappedRecorder(self.path, core, lambda more: folder.reserve(self.path, more))
+                return FlightRecorder(self.path, _FLIGHT_SECONDS, max_bytes=most)._watch(core)
+        return Recorder(self.path, core, functools.partial(folder.reserve, self.path))
 
     def close(self, *, failed: bool) -> Path | None:
-        """The file, if it is kept."""
-        if self._folder.failures_only and not failed:
-            with contextlib.suppress(OSError):
+        """The file, if it is kept. One that the cap left no room for is not."""
+        with contextlib.suppress(OSError):
+            if (self._folder.failures_only and not failed) or not self.path.stat().st_size:
                 self.path.unlink()
         self._folder.settle(self.path)
         return self.path if os.path.exists(self.path) else None
-
-
-class _CappedRecorder(Recorder):
-    def __init__(self, path: Path, core: StreamCore, reserve: Callable[[int], None]) -> None:
-        self._reserve = reserve
-        super().__init__(path, core)
-        self._write(lambda writer: reserve(path.stat().st_size))
-
-    def _write_batch(self, writer: container.Writer) -> None:
-        if (batch := self.seal()) is not None:
-            self._reserve(len(batch) + _FRAMING_BYTES)
-            writer.write(batch)
