@@ -11,7 +11,7 @@ from dataflow.actors import deadlock
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Choosing
 from dataflow.compiler.plan import Plan
-from dataflow.errors import DeadlockError, InputError, UsageError, choices
+from dataflow.errors import DeadlockError, InputError, UsageError
 from dataflow.graph.tokens import conform
 from dataflow.program import Program, watchers_for
 from dataflow.recording.header import fingerprint, recorded_names
@@ -52,12 +52,22 @@ def replay(
     with Recording(path) as recording:
         options = Options(context=context, watchers=watchers_for(record, trace))
         with recording.checking():
-            run = _Replay(plan, recording, options, scripted, tolerance, keep_outputs)
+            run = _Replay(plan, recording, options, scripted, tolerance, keep=keep_outputs)
         try:
             with recording.checking():
                 return run.play()
         finally:
             run.shut()
+
+
+def _check_inputs(recording: Recording, plan: Plan) -> None:
+    recorded = recording.header.inputs
+    for name in sorted(recorded.keys() ^ plan.inputs.keys()):
+        has = "the program" if name in plan.inputs else "the recording"
+        raise InputError(
+            f"{recording.path}: only {has} has the input {name!r}; replay needs a program with "
+            f"the recorded inputs, {list(recorded)}"
+        )
 
 
 class _Replay(Follower):
@@ -68,12 +78,13 @@ class _Replay(Follower):
         options: Options,
         scripted: set[str],
         tolerance: Tolerance | None,
+        *,
         keep: bool,
     ) -> None:
-        self._recording, self._header = recording, recording.header
-        self._check_inputs(plan)
+        self._recording = recording
+        _check_inputs(recording, plan)
         on_other_input = self._differs if tolerance is None else None
-        super().__init__(plan, self._header, options, scripted, on_other_input)
+        super().__init__(plan, recording.header, options, scripted, on_other_input)
         self._judge = Judge(self._header, self.network, tolerance, keep=keep)
         self._closing_event: Event | None = None
         self._lost: str | None = None
@@ -95,14 +106,6 @@ class _Replay(Follower):
         for event in events:
             if event.kind == "fail":
                 self._judge.expect_failure(*event.fields)
-
-    def _check_inputs(self, plan: Plan) -> None:
-        for name in sorted(self._header.inputs.keys() ^ plan.inputs.keys()):
-            has = "the program" if name in plan.inputs else "the recording"
-            raise InputError(
-                f"{self._recording.path}: only {has} has the input {name!r}; replay needs the "
-                f"recorded inputs: {choices(name, self._header.inputs)}"
-            )
 
     def _differs(self, actor: Actor, reason: str) -> None:
         self._judge.differs(actor.name, actor.firings, reason)
@@ -142,25 +145,20 @@ class _Replay(Follower):
             network.halt(DeadlockError(error[1]))  # its cause may lie in the live channels' bounds
         elif ended:
             self._run_free()
-        for actor in network.actors:
-            if isinstance(actor.behavior, Script) and not actor.finished and actor.behavior.events:
-                self._differs(actor, "it gets less input than was recorded")
-                self._lost = (
-                    f"node {actor.name!r} no longer gets the input for its recorded results"
-                )
+        self._judge_unused_results()
         self._judge_deadlock(error)
         self._judge.conclude(unread if ended else None)
         if network.failure is not None:
             network.failure.accepted = self.accepted
         judge = self._judge
         return Report(
-            judge.outputs,
-            network.failure,
-            judge.divergence,
-            closing is None,
-            same_program,
-            judge.compared,
-            self._lost,
+            outputs=judge.outputs,
+            error=network.failure,
+            divergence=judge.divergence,
+            cut_short=closing is None,
+            same_program=same_program,
+            compared=judge.compared,
+            lost=self._lost,
         )
 
     def _run_free(self) -> None:
@@ -178,6 +176,12 @@ class _Replay(Follower):
             network.relieve = deadlock.relieve
             network.review()
             self._settle()
+
+    def _judge_unused_results(self) -> None:
+        for actor in self.network.actors:
+            if isinstance(actor.behavior, Script) and not actor.finished and actor.behavior.events:
+                self._differs(actor, "it gets less input than was recorded")
+                self._lost = f"node {actor.name!r} no longer gets the input for its results"
 
     def _judge_deadlock(self, recorded: list[str] | None) -> None:
         is_deadlock = isinstance(self.network.failure, DeadlockError)

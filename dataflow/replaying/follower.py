@@ -45,7 +45,8 @@ class Follower(StreamCore):
         options = attrs.evolve(options, parameters=parameters, restore=header.snapshot)
         super().__init__(plan, self._scheduler, lambda: None, options)
         self._by_name = {actor.name: actor for actor in self.network.actors}
-        self._followers: list[list[Actor]] = [[] for _ in header.actors]
+        self._counterparts: list[list[Actor]] = [[] for _ in header.actors]
+        """For each recorded actor, those that hold its nodes in this program."""
         self._unrecorded: list[Actor] = []
         self._choices: dict[Actor, deque[Choice]] = {}
         self._taken: Counter[str] = Counter()
@@ -89,7 +90,7 @@ class Follower(StreamCore):
                 actor.allowance = Allowance()
             if number is not None and entry is not None:
                 actor.firings = entry.firings
-                self._followers[number].append(actor)
+                self._counterparts[number].append(actor)
                 if isinstance(behavior, Choosing):
                     self._script_choices(actor, behavior)
         for name, outlet in self.network.outlets.items():
@@ -122,7 +123,7 @@ class Follower(StreamCore):
         network = self.network
         match event.kind, event.fields:
             case "fire", [number, _, _, moves, _]:
-                for actor in self._followers[number]:
+                for actor in self._counterparts[number]:
                     if actor.allowance is not None:
                         actor.allowance.moves += moves
                         actor.wake()
@@ -133,7 +134,7 @@ class Follower(StreamCore):
             case "end", [name]:
                 network.close_inlet(network.inlets[name])
             case "choice" | "result" | "flush" | "finish" | "fault", [number, *_]:
-                for actor in self._followers[number]:
+                for actor in self._counterparts[number]:
                     self._prompt(actor, event)
             case "set" | "reset" | "interrupt", _:
                 self._settle()

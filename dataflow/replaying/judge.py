@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from dataflow.replaying.report import Divergence
 from dataflow.replaying.script import is_same
 from dataflow.replaying.tokens import Tolerance, agree, largest_difference
 from dataflow.streams import codec
+
+_NO_LONGER_FAILS = "it failed when it was recorded, and does not now"
 
 
 @attrs.define
@@ -76,7 +79,7 @@ class Judge(Observer):
 
     def differs(self, node: str, firing: int, reason: str) -> None:
         if (node, firing) in self._foreseen and (node, firing) not in self._failed:
-            reason = "it failed when it was recorded, and does not now"
+            reason = _NO_LONGER_FAILS
         self._node = self._node or Divergence(node, firing, reason)
 
     def expect_firing(self, event: Event) -> None:
@@ -92,9 +95,8 @@ class Judge(Observer):
         if self._node is None and not claim.released:
             for track, tokens in itertools.zip_longest(self._ports[actor], claim.outputs):
                 if track is not None:
-                    track.actual.add(
-                        actor.firings, claim.fired, list(map(codec.digest, tokens or ()))
-                    )
+                    digests = list(map(codec.digest, tokens or ()))
+                    track.actual.add(actor.firings, claim.fired, digests)
                     self._weigh(track)
         if claim.error is not None:
             self._fails(claim.culprit or actor.name, actor.firings + claim.fired)
@@ -123,7 +125,7 @@ class Judge(Observer):
         """Take the tokens that the recorded owner had taken by now."""
         for name, outlet in self._network.outlets.items():
             awaited = self._awaited.get(name)
-            tokens = self._network.deliver(outlet, *([] if awaited is None else [len(awaited)]))
+            tokens = self._network.deliver(outlet, sys.maxsize if awaited is None else len(awaited))
             if awaited is not None:
                 for token in tokens:
                     self._compare(name, awaited.popleft(), token)
@@ -135,10 +137,10 @@ class Judge(Observer):
         self.deliver()
         for node, firing in self._foreseen:
             if (node, firing) not in self._failed:
-                self.differs(node, firing, "")
+                self.differs(node, firing, _NO_LONGER_FAILS)
         for track in self._tracks.values() if unread is not None else ():
             if track.actor.plain:  # how far the others run ahead is up to the schedule
-                track.expected.firings = track.actual.firings = 1 << 62
+                track.expected.firings = track.actual.firings = sys.maxsize
                 self._weigh(track)
         for name, awaited in self._awaited.items():
             outlet = self._network.outlets.get(name)

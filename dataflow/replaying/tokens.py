@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from dataflow.errors import UsageError
 from dataflow.streams import codec
 
 
@@ -24,6 +26,9 @@ class Tolerance:
     @classmethod
     def of(cls, rtol: float | None, atol: float | None) -> Tolerance | None:
         """None, for bit for bit, unless either is given."""
+        for name, given in (("rtol", rtol), ("atol", atol)):
+            if given is not None and not (isinstance(given, numbers.Real) and given >= 0):
+                raise UsageError(f"{name}= must be a number from 0 up, got {given!r}")
         return None if rtol is None and atol is None else cls(rtol or 0.0, atol or 0.0)
 
 

@@ -14,6 +14,7 @@ from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, declare_count
 from dataflow.program import Program, compile
 from dataflow.streams.core import check_parameters
+from dataflow.testing.feeds import listed_feeds
 
 _SINGLY = 16
 """Up to so many elements are nudged one at a time, so that a failure can name one."""
@@ -78,16 +79,13 @@ class _Trial:
         self, program: Program, feeds: Mapping[str, Any], given: Mapping[str, Any], context: Any
     ) -> None:
         self._program, self._context, plan = program, context, program._plan
-        if not isinstance(feeds, Mapping) or any(isinstance(f, np.ndarray) for f in feeds.values()):
-            raise InputError("feeds takes a list of tokens for each input; write [x] or list(x)")
-        self.point = {name: list(tokens) for name, tokens in feeds.items()}
+        self.point = listed_feeds(feeds)
         for name in plan.inputs.keys() & feeds.keys():
             where, expected = f"input {name!r}", plan.inputs[name]
             self.point[name] = [conform(where, expected, token) for token in self.point[name]]
         self._fed = list(feeds)
-        self.point |= {
-            n: [v] for n, v in {**plan.defaults, **check_parameters(plan, given)}.items()
-        }
+        parameters = {**plan.defaults, **check_parameters(plan, given)}
+        self.point |= {name: [token] for name, token in parameters.items()}
         self._weights: dict[str, list[Array]] = {}
         self.widths: set[int] = set()
         self.magnitude = 0.0
@@ -108,9 +106,8 @@ class _Trial:
             tokens = outputs[name] if name in floats else []
             self._weights[name] = [rng.uniform(0.5, 1.5, np.shape(token)) for token in tokens]
             self.widths.update(np.asarray(token).itemsize for token in tokens)
-            self.magnitude += float(np.linalg.norm(_flat(tokens))) + float(
-                abs(_flat(tokens)).max(initial=0)
-            )
+            numbers = _flat(tokens)
+            self.magnitude += float(np.linalg.norm(numbers) + abs(numbers).max(initial=0))
         if not self._weights:
             raise InputError("expected an output that gives floats, got none; add one")
         return self._weights

@@ -16,11 +16,13 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.static import StaticScheduler
 from dataflow.errors import InputError, LeftoverWarning, StreamFailure
 from dataflow.graph.graph import Graph
+from dataflow.graph.types import declare_count
 from dataflow.program import Program, compile
 from dataflow.replaying.report import brief
 from dataflow.replaying.tokens import Tolerance, agree
 from dataflow.streams.core import Options, Outputs
 from dataflow.streams.static import StaticStream
+from dataflow.testing.feeds import listed_feeds
 
 Case = TypeVar("Case")
 _MOST_SHRINKS = 400
@@ -29,11 +31,17 @@ _MOST_SHRINKS = 400
 @attrs.frozen
 class _Outcome:
     outputs: Outputs
-    error: str | None
+    failure: StreamFailure | None = None
+
+    @property
+    def error(self) -> str:
+        if self.failure is None:
+            return "no error"
+        return f"{type(self.failure).__name__} at {getattr(self.failure, 'node', 'rest')}"
 
 
 def assert_chunk_invariant(
-    program: Program | Graph,
+    graph: Program | Graph,
     signals: Mapping[str, Any],
     *,
     trials: int = 20,
@@ -49,13 +57,14 @@ def assert_chunk_invariant(
     sent as they are. An output whose own chunks vary in length is compared joined.
     """
     __tracebackhide__ = True
-    compiled, options = _compiled(program), Options(parameters, context)
+    compiled, options = _compiled(graph), Options(parameters, context)
     whole = {n: each for n, each in signals.items() if isinstance(each, np.ndarray | bytes)}
     if not whole:
         raise InputError(
             "assert_chunk_invariant needs a whole array or bytes to cut, got only lists"
         )
     tolerance = Tolerance.of(rtol, atol)
+    trials = declare_count("assert_chunk_invariant: trials=", trials)
 
     def run(length: int, cuts: Sequence[int]) -> _Outcome:
         bounds = list(itertools.pairwise([0, *cuts, length]))
@@ -67,7 +76,7 @@ def assert_chunk_invariant(
         return _difference(run(case[0], ()), run(*case), tolerance)
 
     length = max(map(len, whole.values()))
-    expected = run(length, ())
+    expected = _reference(run(length, ()))
     for cuts in _chunkings(length, trials, random.Random(seed)):
         if _difference(expected, run(length, cuts), tolerance):
             (length, cuts), found = _shrink((length, cuts), differs, _smaller_chunkings)
@@ -79,7 +88,7 @@ def assert_chunk_invariant(
 
 
 def assert_schedule_invariant(
-    program: Program | Graph,
+    graph: Program | Graph,
     feeds: Mapping[str, Iterable[Any]],
     *,
     trials: int = 20,
@@ -89,8 +98,9 @@ def assert_schedule_invariant(
 ) -> None:
     """Check that the outputs do not depend on the order of firings, or on the channels' sizes."""
     __tracebackhide__ = True
-    plan, options = _compiled(program)._plan, Options(parameters, context)
-    tokens = {name: list(each) for name, each in feeds.items()}
+    plan, options = _compiled(graph)._plan, Options(parameters, context)
+    trials = declare_count("assert_schedule_invariant: trials=", trials)
+    tokens = listed_feeds(feeds)
 
     def run(count: int, order: int | None) -> tuple[_Outcome, list[str]]:
         scheduler = _Shuffled(plan.graph.loop, order)
@@ -106,7 +116,7 @@ def assert_schedule_invariant(
 
     longest, rng = max(map(len, tokens.values()), default=0), random.Random(seed)
     orders = [rng.getrandbits(32) for _ in range(trials)]
-    expected = run(longest, None)[0]
+    expected = _reference(run(longest, None)[0])
     for order in orders:
         if _difference(expected, run(longest, order)[0], None):
             case, found = _shrink((longest, order), differs, smaller)
@@ -126,9 +136,11 @@ class _Shuffled(StaticScheduler):
         self.fired: list[str] = []
 
     def resize_channels(self, stream: StaticStream) -> None:
-        for actor in stream._core.network.actors if self._random else ():
+        if self._random is None:
+            return
+        for actor in stream._core.network.actors:
             for channel in actor.inputs:
-                if self._random and channel.spec.counted and self._random.random() < 0.5:
+                if channel.spec.counted and self._random.random() < 0.5:
                     channel.capacity = max(*actor.behavior.needs, 1) + channel.spec.reserve
 
     def enqueue(self, actor: Actor) -> None:
@@ -143,8 +155,15 @@ class _Shuffled(StaticScheduler):
             self.fired += [actor.name] * (actor.firings - before)
 
 
-def _compiled(program: Program | Graph) -> Program:
-    return program if isinstance(program, Program) else compile(program)
+def _compiled(graph: Program | Graph) -> Program:
+    return graph if isinstance(graph, Program) else compile(graph)
+
+
+def _reference(outcome: _Outcome) -> _Outcome:
+    """A graph that always fails would agree with itself, and show nothing."""
+    if outcome.failure is not None:
+        raise outcome.failure
+    return outcome
 
 
 def _run(stream: StaticStream, feeds: Mapping[str, Any]) -> _Outcome:
@@ -152,9 +171,9 @@ def _run(stream: StaticStream, feeds: Mapping[str, Any]) -> _Outcome:
         warnings.simplefilter("ignore", LeftoverWarning)
         try:
             with stream:
-                return _Outcome(stream._run(feeds), None)
+                return _Outcome(stream._run(feeds))
         except StreamFailure as failure:
-            return _Outcome({}, f"{type(failure).__name__} at {getattr(failure, 'node', 'rest')}")
+            return _Outcome({}, failure)
 
 
 def _joined(program: Program, outputs: Outputs) -> Outputs:
@@ -170,7 +189,7 @@ def _joined(program: Program, outputs: Outputs) -> Outputs:
 
 def _difference(expected: _Outcome, actual: _Outcome, tolerance: Tolerance | None) -> str | None:
     if expected.error != actual.error:
-        return f"expected {expected.error or 'no error'}, got {actual.error or 'no error'}"
+        return f"expected {expected.error}, got {actual.error}"
     for name, tokens in expected.outputs.items():
         for index, (wanted, got) in enumerate(zip(tokens, actual.outputs[name], strict=False)):
             if not agree(wanted, got, tolerance):

@@ -214,6 +214,31 @@ def test_a_tolerance_reaches_floats_inside_records(file):
     assert not df.replay(file, program(1e-3), rtol=1e-5).matches
 
 
+@pytest.mark.parametrize("bad", [-1, float("nan"), "0.1"])
+def test_a_bad_tolerance_is_not_blamed_on_the_file(bad, file):
+    with pytest.raises(df.UsageError, match="rtol= must be a number from 0 up"):
+        df.replay(file, objects(lambda x: x), rtol=bad)
+
+
+@pytest.mark.parametrize("seed", [3, 4, 6, 13])
+def test_a_graph_that_is_saved_and_loaded_is_the_same_program(seed, backend, file, tmp_path):
+    recipe = random_recipe(seed)
+    meddled_run(df.compile(recipe.graph(), backend, capacity=2), recipe, file)
+    df.save(recipe.graph(), tmp_path / "graph.onnx")
+    report = df.replay(file, df.compile(df.load(tmp_path / "graph.onnx"), backend))
+    assert (report.matches, report.same_program) == (True, True), str(report)
+
+
+def test_what_a_body_returns_is_part_of_the_program(file):
+    def program(choice):
+        return df.compile(
+            graph_of(lambda x: flow.cond(x > 0, lambda: [-x, x * 2][choice], lambda: x))
+        )
+
+    program(0).run_static({"x": [-1.0]}, record=file)
+    assert [df.replay(file, program(choice)).same_program for choice in (0, 1)] == [True, False]
+
+
 def test_impure_nodes_and_sinks_are_not_called_unless_live(file):
     calls = []
 
@@ -375,6 +400,11 @@ def test_a_flight_recorder_is_bounded_and_writes_when_its_stream_fails(file):
     assert 50_000 < saved.stat().st_size < 130_000
     report = df.replay(saved, program)
     assert (report.matches, report.error.firing, report.outputs["y"][-1]) == (True, 2999, 2999)
+
+
+def test_a_flight_recorder_with_no_folder_is_refused_before_it_is_needed(tmp_path):
+    with pytest.raises(df.InputError, match="its folder does not exist"):
+        objects(lambda x: x).open_static_stream(record=df.FlightRecorder(tmp_path / "no" / "x"))
 
 
 @pytest.mark.parametrize("pure", [True, False])

@@ -107,6 +107,18 @@ def test_chunk_invariance_reports_the_smallest_case():
         assert_chunk_invariant(graph_of(forgetful, (None,)), {"x": audio})
 
 
+def test_a_check_that_would_show_nothing_does_not_pass():
+    broken = graph_of(df.operator(lambda x, context: context.send(x)), (None,))
+    with pytest.raises(df.NodeError, match="no attribute 'send'"):
+        assert_chunk_invariant(broken, {"x": SAMPLES})
+    with pytest.raises(df.NodeError, match="no attribute 'send'"):
+        assert_schedule_invariant(broken, {"x": [SAMPLES]})
+    with pytest.raises(df.InputError, match=r"write \[x\] or list\(x\)"):
+        assert_schedule_invariant(broken, {"x": SAMPLES})
+    with pytest.raises(df.DataflowError, match="trials="):
+        assert_schedule_invariant(broken, {"x": [SAMPLES]}, trials=0)
+
+
 def test_schedule_invariance_reports_the_smallest_case():
     double = df.operator(lambda x: 2 * x)
     assert_schedule_invariant(objects(lambda x: flow.stack(double(x), 3)), {"x": range(30)})

@@ -1,0 +1,22 @@
+"""Feeds that a check can run many times."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import InputError
+
+
+def listed_feeds(feeds: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"expected a dict of tokens by input name, got {type(feeds).__name__}")
+    for name, tokens in feeds.items():
+        if isinstance(tokens, np.ndarray | bytes) or not isinstance(tokens, Iterable):
+            raise InputError(
+                f"input {name!r} takes a list of tokens, got {type(tokens).__name__}; "
+                "write [x] or list(x)"
+            )
+    return {name: list(tokens) for name, tokens in feeds.items()}
