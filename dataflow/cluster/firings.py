@@ -1,8 +1,11 @@
 """The firings of Python nodes that have begun and not ended, kept so that they can be run again.
 
 No snapshot can hold a running coroutine. So for each such firing this keeps the tokens that it
-took, the node's state before it, and how many tokens it has given. Another worker puts the tokens
-back and loads the state. The firing then runs again, and that many of its tokens are dropped.
+took, the node's state before it, and how far it has got. Another worker loads the state, and then:
+
+- A pure, synchronous firing is *redone* on the spot, as far as it had got. Nothing can tell.
+- Any other is *rewound*: its tokens are put back, it runs again in its turn, and as many of its
+  tokens as it had given are dropped. A reset that comes meanwhile waits for its end.
 """
 
 from __future__ import annotations
@@ -27,23 +30,43 @@ class Unfinished:
     begun: list[list[list[Any]]] = attrs.Factory(list)
     put_back: list[list[list[Any]]] = attrs.Factory(list)
     """They are to start again, with the parameter values that they had."""
+    is_flushing: bool = False
     given: list[int] = attrs.Factory(list)
     """By output port, the tokens that this run of the oldest firing, or of the flush, has given."""
     given_before: list[int] = attrs.Factory(list)
+    advances: int = 0
+    advances_before: int = 0
     was_reset: bool = False
     """A reset came meanwhile, and takes effect when the oldest ends."""
 
     def __bool__(self) -> bool:
-        return bool(self.begun or self.put_back or self.given or self.given_before)
+        return bool(self.begun or self.put_back or self.is_flushing)
 
-    def only_new(self, outputs: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
-        self.given += [0] * (len(outputs) - len(self.given))
-        kept = list(outputs)
-        for port, tokens in enumerate(outputs):
-            if port < len(self.given_before):
-                kept[port] = tokens[max(0, self.given_before[port] - self.given[port]) :]
-            self.given[port] += len(tokens)
-        return kept
+    @property
+    def is_repeating(self) -> bool:
+        return bool(self.put_back or self.given_before or self.advances_before)
+
+    def advance(self, claim: Claim) -> Claim:
+        """Take in a commit, and return the part of it that no earlier run has made."""
+        ports = list(zip(claim.tokens, claim.needs, strict=True))
+        for n in range(claim.taken):
+            self.begun.append([tokens[n * need : (n + 1) * need] for tokens, need in ports])
+        retaken = min(claim.taken, len(self.put_back))
+        del self.put_back[:retaken]
+        repeated = max(0, min(claim.advances, self.advances_before - self.advances))
+        self.advances += claim.advances
+        return attrs.evolve(
+            claim,
+            tokens=[tokens[retaken * need :] for tokens, need in ports],
+            taken=claim.taken - retaken,
+            advances=claim.advances - repeated,
+            outputs=self._only_new(claim.outputs),
+        )
+
+    def end(self, count: int) -> None:
+        del self.begun[:count]
+        self.given, self.given_before, self.was_reset = [], [], False
+        self.advances = self.advances_before = 0
 
     def rewind(self, actor: Actor) -> None:
         for port, channel in enumerate(actor.inputs):
@@ -53,19 +76,63 @@ class Unfinished:
                 channel.produced += len(tokens)
         both = itertools.zip_longest(self.given, self.given_before, fillvalue=0)
         self.given, self.given_before = [], list(map(max, both))
+        self.advances, self.advances_before = 0, max(self.advances, self.advances_before)
         self.begun, self.put_back = [], self.begun + self.put_back
+        actor.wake()
+
+    def redo(self, actor: Actor) -> None:
+        behavior = actor.behavior
+        if self.is_flushing:
+            actor.flushed = True
+            behavior.flush()
+        tokens = self.begun[0] if self.begun else []
+        for _ in range(self.advances):
+            behavior.execute(Claim(behavior, 1, behavior.needs, tokens, room=1))
+            if not behavior.busy:
+                raise ValueError(
+                    f"node {actor.name!r} gives fewer tokens when its firing runs again; "
+                    "declare it with pure=False"
+                )
+        if self.was_reset:
+            _reset(actor)
+        actor.wake()
+
+    def _only_new(self, outputs: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
+        self.given += [0] * (len(outputs) - len(self.given))
+        kept = list(outputs)
+        for port, tokens in enumerate(outputs):
+            if port < len(self.given_before):
+                kept[port] = tokens[max(0, self.given_before[port] - self.given[port]) :]
+            self.given[port] += len(tokens)
+        return kept
 
 
 class Firings(Observer):
-    """It must come after the journal, which has to see the tokens that this drops."""
+    """It must come after the log, which has to see the tokens that this drops."""
 
-    def __init__(self, unfinished: dict[Actor, Unfinished], stateful: Collection[Actor]) -> None:
-        """`stateful` are those of the actors whose states it is to know."""
+    def __init__(
+        self,
+        unfinished: dict[Actor, Unfinished],
+        recorded: Collection[Actor],
+        stateful: Collection[Actor],
+    ) -> None:
+        """It redoes the firings of all but the `recorded`, and keeps the `stateful` ones' state."""
         self._unfinished, self._stateful = unfinished, stateful
         self._states: dict[Actor, dict[str, Any] | Exception] = {}
+        self._redone: set[Actor] = set()
+        self._news: tuple[Claim, Claim] | None = None
         for actor, firings in unfinished.items():
+            if firings:
+                self._states[actor] = _state_of(actor)
             if firings.put_back:
                 _supply_as_before(actor, firings)
+            elif firings and actor not in recorded:
+                self._redone.add(actor)
+                firings.redo(actor)
+
+    @property
+    def is_repeating(self) -> bool:
+        return any(each.is_repeating for each in self.unfinished().values())
 
     def unfinished(self) -> dict[str, Unfinished]:
         return {a.name: each for a, each in self._unfinished.items() if each and not a.finished}
@@ -73,36 +140,39 @@ class Firings(Observer):
     def states(self) -> dict[str, dict[str, Any]]:
         """By actor, the state that its oldest unfinished firing started from, or else its own."""
         states = {}
-        for actor in self._stateful:
+        for actor in {*self._stateful, *self._redone}:
             if not actor.finished:
-                state = self._states.get(actor, {}) if _is_firing(actor) else _state_of(actor)
+                state = self._states.get(actor, {}) if self._unfinished[actor] else _state_of(actor)
                 if isinstance(state, Exception):
                     raise state
                 states[actor.name] = state
         return states
 
+    def new_part(self, claim: Claim) -> Claim:
+        """For the observers after this one: the commit, less what an earlier run has made."""
+        return self._news[1] if self._news and self._news[0] is claim else claim
+
     def on_claim(self, actor: Actor) -> None:
         behavior = actor.behavior
         if behavior.stepwise or behavior.asynchronous or not isinstance(behavior, Calling):
-            self._remember(actor)
+            self._prepare(actor)
 
     def on_flush(self, actor: Actor) -> None:
-        self._remember(actor)
+        self._prepare(actor)
+        if actor in self._unfinished:
+            self._unfinished[actor].is_flushing = True
 
     def on_commit(self, actor: Actor, claim: Claim) -> None:
         firings = self._unfinished.get(actor)
         if firings is None or (claim.taken == claim.fired > 0 and not firings):
             return
-        ports = list(zip(claim.tokens, claim.needs, strict=True))
-        for n in range(claim.taken):
-            firings.begun.append([tokens[n * need : (n + 1) * need] for tokens, need in ports])
-        if claim.taken and firings.put_back:
-            del firings.put_back[: claim.taken]
+        was_put_back = bool(firings.put_back)
+        new = firings.advance(claim)
+        claim.outputs, self._news = new.outputs, (claim, new)
+        if was_put_back and claim.taken:
             _supply_as_before(actor, firings)
-        claim.outputs = firings.only_new(claim.outputs)
         if claim.fired:
-            del firings.begun[: claim.fired]
-            self._end_oldest(actor, firings)
+            self._end(actor, claim.fired)
 
     def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
         for actor in actors:
@@ -111,21 +181,31 @@ class Firings(Observer):
             if kind == "reset":
                 firings.was_reset = True
             elif kind == "interrupt":
+                actor.flushed |= firings.is_flushing  # one that was rewound must not start again
+                self._end(actor, 0)
                 self._unfinished[actor] = Unfinished()
                 _supply_as_before(actor, self._unfinished[actor])
 
-    def _remember(self, actor: Actor) -> None:
-        if actor in self._stateful and not _is_firing(actor):
+    def _prepare(self, actor: Actor) -> None:
+        """A firing may be about to start."""
+        if actor not in self._stateful or actor.behavior.busy or actor.behavior.in_flight:
+            return
+        if not self._unfinished[actor].was_reset:
             self._states[actor] = _state_of(actor)
+        elif (state := self._states.get(actor)) and not isinstance(state, Exception):
+            actor.behavior.load_state(state)
 
-    def _end_oldest(self, actor: Actor, firings: Unfinished) -> None:
-        if firings.was_reset and isinstance(actor.behavior, Calling):
-            actor.behavior.reset(actor.spec.nodes, actor.fresh_behavior)
-        firings.given, firings.given_before, firings.was_reset = [], [], False
+    def _end(self, actor: Actor, count: int) -> None:
+        firings = self._unfinished[actor]
+        if firings.was_reset:
+            _reset(actor)
+        firings.end(count)
+        self._redone.discard(actor)
 
 
-def _is_firing(actor: Actor) -> bool:
-    return bool(actor.behavior.busy or actor.behavior.in_flight)
+def _reset(actor: Actor) -> None:
+    if isinstance(actor.behavior, Calling):  # and not the log's stand-in for one
+        actor.behavior.reset(actor.spec.nodes, actor.fresh_behavior)
 
 
 def _state_of(actor: Actor) -> dict[str, Any] | Exception:

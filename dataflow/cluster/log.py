@@ -80,11 +80,10 @@ class Log(Witness):
         # Replay must not hold up the worker, so it calls no node that waits, pure or not.
         self.recorded |= {actor for actor in actors if actor.behavior.asynchronous}
         unfinished = _unfinished(actors, self.recorded, resumed)
-        for actor, each in unfinished.items():
-            if each:
-                each.rewind(actor)
-                actor.wake()
-        self.firings = Firings(unfinished, self.recorded)
+        for actor in self.recorded:
+            if unfinished[actor]:
+                unfinished[actor].rewind(actor)
+        self.firings = Firings(unfinished, self.recorded, stateful=self.recorded)
         self._gap: str | None = None
         self._warned = False
         self._room = 0
@@ -163,7 +162,7 @@ def _follow(
     unfinished = _unfinished(actors, recorded, start)
     follower.begin()
     start.load(follower)
-    firings = Firings(unfinished, unfinished.keys() - recorded)
+    firings = Firings(unfinished, recorded, stateful=unfinished.keys() - recorded)
     follower.network.observers = (firings,)
     states, latest = start.states, None
     for batch in batches:
