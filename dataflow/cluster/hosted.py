@@ -11,7 +11,8 @@ from dataflow.actors.observer import Observer
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.cluster.counts import Counts
 from dataflow.cluster.log import Log, catch_up
-from dataflow.cluster.messages import Entry, Goal, Opening, Order, Report, Status
+from dataflow.cluster.messages import LEAVING, Entry, Goal, Opening, Order, Report, Status
+from dataflow.cluster.noting import Noting
 from dataflow.cluster.shipping import Parcel, pack, pack_error, unpack, unpack_error
 from dataflow.compiler.plan import Plan
 from dataflow.errors import DataflowError, DeadlockError, GraphError, StreamFailure
@@ -40,11 +41,15 @@ class Hosted(Observer):
         self._allowed: dict[str, int] = {}
         self._outputs: list[tuple[str, list[Parcel] | None]] = []
         self._entry: Entry | None = None
+        self._noting: Noting | None = None
         self._known_failure: StreamFailure | None = None
 
     def start(self, opening: Opening) -> None:
         """If this raises, the stream must still be closed."""
         network, resumed = self.network, self._resumed
+        if opening.watching is not None:
+            self._noting = Noting(self.core, opening.watching, is_new=resumed is None)
+            network.observers = tuple(self._noting.observers)  # a node may fail as it opens
         self.core.start(strict=resumed is None)
         if resumed is not None:
             resumed.load(self.core)
@@ -52,15 +57,11 @@ class Hosted(Observer):
             Counts.unpack(opening.counts).carry_over(network)
         self._log = Log(self.core, resumed)
         self._entry, self._resumed = self._log.checkpoint(), None
-        network.observers = (self._log, self._log.firings, self)
+        network.observers = (self._log, self._log.firings, self, *network.observers)
+        if self._noting is not None:
+            self._noting.follow(self._log.firings)
         if opening.failure is not None:
-            network.failure = self._known_failure = unpack_error(opening.failure)
-            if isinstance(network.failure, DeadlockError):
-                network.halt()
-            for actor in network.actors:
-                if actor.spec.is_source:
-                    actor.lose_consumer()
-            network.set_collecting(False)
+            self._fail_as_before(unpack_error(opening.failure))
 
     def obey(self, order: Order) -> None:
         network = self.network
@@ -86,17 +87,27 @@ class Hosted(Observer):
         entries = [] if self._entry is None else [self._entry]
         entries += [] if core.closed else [self._log.next_entry()]
         outputs, self._outputs, self._entry = self._outputs, [], None
-        given, core.warnings = core.warnings, []
-        status, counts = self._status(), Counts.pack(network)
-        report = Report(stream, status, entries, outputs, answers, counts, given, self._failure())
-        self.is_gone = not reached.isdisjoint((Goal.LEAVE, Goal.LEAVE_NOW, Goal.CLOSE))
-        return report
+        notes = None if self._noting is None else self._noting.take()
+        warnings, core.warnings = core.warnings, []
+        self.is_gone = Goal.CLOSE in reached or not LEAVING.isdisjoint(reached)
+        status, counts, failure = self._status(), Counts.pack(network), self._failure()
+        return Report(stream, status, entries, outputs, answers, notes, counts, warnings, failure)
 
     def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
         """An interrupt also drops the unread tokens that the driver holds."""
         for name, outlet in self.network.outlets.items() if kind == "interrupt" else ():
             if outlet.channel.producer in actors:
                 self._outputs.append((name, None))
+
+    def _fail_as_before(self, failure: StreamFailure) -> None:
+        network = self.network
+        network.failure = self._known_failure = failure
+        if isinstance(failure, DeadlockError):
+            network.halt()
+        for actor in network.actors:
+            if actor.spec.is_source:
+                actor.lose_consumer()
+        network.set_collecting(False)
 
     def _apply(self, kind: str, argument: Any) -> None:
         core, network = self.core, self.network

@@ -12,7 +12,7 @@ import attrs
 from dataflow.actors.loop import Loop, Signal
 from dataflow.cluster.connection import START_SECONDS, could_not_start, no_room
 from dataflow.cluster.errors import WorkerError
-from dataflow.cluster.messages import Goal, Refusal, Report
+from dataflow.cluster.messages import LEAVING, Goal, Refusal, Report
 from dataflow.cluster.shipping import unpack_error
 from dataflow.cluster.tether import Tether
 
@@ -133,7 +133,7 @@ class Link:
                 tether.strikes = 0
             if Goal.CLOSE in reached:
                 tether.end()
-            elif reached.isdisjoint((Goal.LEAVE, Goal.LEAVE_NOW)):
+            elif LEAVING.isdisjoint(reached):
                 return
         self.drop(tether)
         self._on_leave(tether)

@@ -11,10 +11,12 @@ whole with each order, so that any worker can take it up.
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from dataflow.cluster.shipping import Parcel
 from dataflow.errors import DataflowError
+from dataflow.recording.flight import Extent
 
 Command: TypeAlias = tuple[str, Any]
 """`input` or `set` with parcels by name, `end` with names, `reset` or `interrupt` with a path."""
@@ -32,15 +34,36 @@ class Goal(enum.IntEnum):
     CLOSE = enum.auto()
 
 
+LEAVING = frozenset({Goal.LEAVE, Goal.LEAVE_NOW})
+
+
+class Watching(NamedTuple):
+    """What the stream's owner has asked for with `record=` and `trace=`."""
+
+    record: Extent | None
+    trace_from: float | None
+    """The trace's time so far, in seconds."""
+
+
+class Notes(NamedTuple):
+    """The next part of a stream's recording and of its trace."""
+
+    recording: list[tuple[bool, bytes]]
+    """Messages, each after whether it is a header."""
+    closing_batch: bytes | None
+    trace: list[str]
+
+
 class Opening(NamedTuple):
     """A stream starts from `parameters` and `restore`, or goes on from its `log`."""
 
     context: bytes
     parameters: dict[str, Parcel]
     restore: bytes | None
-    log: list[bytes]
-    counts: bytes | None
-    failure: bytes | None
+    log: Sequence[bytes] = ()
+    counts: bytes | None = None
+    failure: bytes | None = None
+    watching: Watching | None = None
 
 
 class Order(NamedTuple):
@@ -80,6 +103,7 @@ class Report(NamedTuple):
     """None drops the output's unread tokens."""
     answers: dict[int, bytes | DataflowError | None]
     """For each goal that was reached."""
+    notes: Notes | None
     counts: bytes
     warnings: list[Warning]
     failure: bytes | None

@@ -281,7 +281,16 @@ class Stream:
         if isinstance(failure, StreamFailure) and not self._concluded:
             failure.outputs, failure.accepted = self._take_all(), self.accepted
         self._concluded = True
+        self._save_failure()
         raise failure
+
+    def _save_failure(self) -> None:
+        if self._tether.archive is not None and self._has_failed():
+            self._tether.archive.save_failure()
+
+    def _has_failed(self) -> bool:
+        """One that a worker refused to open has not."""
+        return self._tether.failure is not None and self._tether.counts is not None
 
     def _give_warnings(self) -> None:
         while self._tether.warnings:
@@ -320,14 +329,24 @@ class Stream:
                     self._conclude()
         finally:
             self._halt()
-            with self._loop.scope(shield=True) as scope:
-                scope.set_timeout(_CLOSE_SECONDS)
-                while not (tether.is_done or tether.needs_opening):
-                    await tether.changed.wait()
+            await self._release()
         if grace is not None:
             self._give_warnings()
             if tether.failure is not None and not self._concluded:
                 self._raise_failure()
+
+    async def _release(self) -> None:
+        """Wait for the worker to close the nodes, and then close the files."""
+        tether = self._tether
+        try:
+            with self._loop.scope(shield=True) as scope:
+                scope.set_timeout(_CLOSE_SECONDS)
+                while not (tether.is_done or tether.needs_opening):
+                    await tether.changed.wait()
+        finally:
+            if tether.archive is not None:
+                self._save_failure()
+                tether.archive.close()
 
     async def _let_sinks_end(self, grace: float) -> None:
         """What was sent before `end` must reach the sinks, though nobody reads an output."""

@@ -17,6 +17,7 @@ from dataflow.actors.loop import Loop, TrioLoop
 from dataflow.actors.statistics import SupervisorStatistics
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.actors.threads import Threads
+from dataflow.cluster.archive import Archive
 from dataflow.cluster.connection import LOCAL, Connection
 from dataflow.cluster.fleet import Fleet
 from dataflow.cluster.link import WorkerInfo
@@ -32,8 +33,6 @@ from dataflow.streams.options import StreamOptions
 from dataflow.streams.roster import Roster
 from dataflow.streams.supervisor import Limits
 
-_LOCAL_OPTIONS = ("record", "trace", "tapes")
-
 
 class Supervisor:
     """Runs one program's streams on Ray workers. It comes from `cluster.open_supervisor`."""
@@ -43,7 +42,7 @@ class Supervisor:
         self._numbers = itertools.count()
         self._defaults: dict[str, Any] = {}
         nodes = (actor.name for actor in model.network.actors)
-        self._roster = Roster(loop, nodes, _has_failed, limits.max_streams, limits.grace)
+        self._roster = Roster(loop, nodes, Stream._has_failed, limits.max_streams, limits.grace)
         self._closed = False
 
     @property
@@ -102,11 +101,10 @@ class Supervisor:
         await self._fleet.drain(links[worker], self._limits.grace)
 
     def _new_stream(self, options: StreamOptions) -> Stream:
-        for name in _LOCAL_OPTIONS:
-            if options.get(name):
-                raise UsageError(
-                    f"{name}= needs a stream that stays in one process; use df.open_supervisor"
-                )
+        if options.get("tapes"):
+            raise UsageError(
+                "tapes= needs a stream that stays in one process; use df.open_supervisor"
+            )
         given, plan = _interpret(options), self._model.plan
         stored = None if given.restore is None else snapshot.parse(given.restore)
         inherited = (
@@ -116,14 +114,12 @@ class Supervisor:
         parameters = self._defaults | chosen
         restore = None if given.restore is None else bytes(given.restore)
         opening = Opening(
-            _packed_context(given.context),
-            pack_all("parameter", parameters),
-            restore,
-            [],
-            None,
-            None,
+            _packed_context(given.context), pack_all("parameter", parameters), restore
         )
         tether = Tether(next(self._numbers), self._loop, opening, plan.inputs, plan.graph.outputs)
+        record, trace = options.get("record"), options.get("trace")
+        if record is not None or trace is not None:
+            tether.archive = Archive(record, trace, self._loop.now, tether.warn)
         stream = Stream(self._model, self._loop, tether, {**plan.defaults, **parameters})
         stream._chosen.update(chosen)
         if stored is not None:
@@ -245,7 +241,3 @@ def _packed_context(context: Any) -> bytes:
             f"context= cannot be sent to a worker: {error}; pass plain data such as an address, "
             "and connect in a class node's `open`"
         ) from None
-
-
-def _has_failed(stream: Stream) -> bool:
-    return stream._tether.failure is not None and stream._tether.counts is not None

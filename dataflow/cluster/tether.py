@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from dataflow.actors.loop import Loop, Signal
+from dataflow.cluster.archive import Archive
 from dataflow.cluster.errors import WorkerError
-from dataflow.cluster.messages import Command, Entry, Goal, Opening, Order, Report, Status
+from dataflow.cluster.messages import LEAVING, Command, Entry, Goal, Opening, Order, Report, Status
 from dataflow.cluster.shipping import Parcel, unpack, unpack_error
 from dataflow.errors import LOG, DataflowError
 
 _PATIENCE_SECONDS = 10.0
-_LEAVING = (Goal.LEAVE, Goal.LEAVE_NOW)
 
 
 class Tether:
@@ -36,6 +36,7 @@ class Tether:
         self.counts: bytes | None = None
         self.warnings: list[Warning] = []
         self.failure: DataflowError | None = None
+        self.archive: Archive | None = None
         self.is_done = False
         """No worker has it, or is to have it."""
 
@@ -88,7 +89,7 @@ class Tether:
 
     def close(self) -> None:
         """Only a goal to leave stays, since its worker may have met that already."""
-        self.goals = {n: goal for n, goal in self.goals.items() if goal in _LEAVING}
+        self.goals = {n: goal for n, goal in self.goals.items() if goal in LEAVING}
         self.pursue(Goal.CLOSE)
         self.changed.notify()
 
@@ -103,7 +104,10 @@ class Tether:
         if self.needs_opening:
             self.needs_opening = False
             opening = self._opening._replace(
-                log=self._log, counts=self.counts, failure=self._packed_failure
+                log=self._log,
+                counts=self.counts,
+                failure=self._packed_failure,
+                watching=None if self.archive is None else self.archive.watching(),
             )
         self._sent, self._unsent = self._unsent, []
         return Order(self.number, opening, self._sent, self.goals, self.allowed, [*+self.waiting])
@@ -113,13 +117,14 @@ class Tether:
         self.status, self.counts = report.status, report.counts
         for entry in report.entries:
             self._extend_log(entry)
+        if self.archive is not None and report.notes is not None:
+            self.archive.take(report.notes)
         if self._sent:
             self._acknowledge()
         for name, parcels in report.outputs:
             self._receive(name, parcels)
         for warning in report.warnings:
-            LOG.warning("%s", warning)
-            self.warnings.append(warning)
+            self.warn(warning)
         if report.failure is not None:
             self._packed_failure, self.failure = report.failure, unpack_error(report.failure)
         reached = set()
@@ -130,10 +135,14 @@ class Tether:
         self.changed.notify()
         return reached
 
+    def warn(self, warning: Warning) -> None:
+        LOG.warning("%s", warning)
+        self.warnings.append(warning)
+
     def detach(self) -> None:
         """Its worker has gone. Whatever that had not reported is to be done again."""
         self._unsent, self._sent = self._sent + self._unsent, []
-        self.goals = {n: goal for n, goal in self.goals.items() if goal not in _LEAVING}
+        self.goals = {n: goal for n, goal in self.goals.items() if goal not in LEAVING}
         self.worker, self.needs_opening, self.wake = None, True, lambda tether: None
         is_spent = self.status.is_over and len(self.status.exhausted) == len(self.buffers)
         if Goal.CLOSE in self.goals.values():
@@ -145,6 +154,8 @@ class Tether:
         self.changed.notify()
 
     def end(self, failure: DataflowError | None = None) -> None:
+        if failure is not None and self.archive is not None:
+            self.archive.cut_short()
         self.is_done, self.failure, self._log = True, self.failure or failure, []
         self.status = self.status._replace(is_at_rest=True, is_over=True, exhausted=[*self.buffers])
         self.changed.notify()

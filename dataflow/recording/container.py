@@ -35,7 +35,7 @@ class Writer:
 
     def __init__(self, path: Path, reserve: Reserve | None) -> None:
         self._file = path.open("xb", buffering=0)
-        self._reserve = reserve
+        self._path, self._reserve = path, reserve
         self._sequence = 0
 
     def write(self, payload: bytes) -> None:
@@ -59,8 +59,11 @@ class Writer:
         self._put(builder.end() + _MAGIC)
 
     def close(self) -> None:
+        """A file that did not get its header is no recording, and is removed."""
         with contextlib.suppress(OSError):
             self._file.close()
+            if not self._sequence:
+                self._path.unlink()
 
     def _put(self, data: bytes) -> None:
         if self._reserve is not None:

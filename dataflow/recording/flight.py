@@ -147,6 +147,7 @@ class Flight(Journal):
         self._store = store
         self._segment = Extent(extent.seconds / _SEGMENTS, extent.max_bytes / _SEGMENTS)
         self.batch_bytes = min(self.batch_bytes, self._segment.max_bytes / 2)
+        self._closing: bytes | None = None
         self._count_from(0)
 
     def begin(self, header: bytes) -> None:
@@ -159,6 +160,14 @@ class Flight(Journal):
             self._room -= len(batch)
             if self._room < 0:
                 self._due = -math.inf
+
+    def conclude(self) -> bytes:
+        """Store all events so far, and return the batch that would close them."""
+        self.flush()
+        return self._closing or self.closing_batch()
+
+    def on_halt(self) -> None:
+        self._closing = self.closing_batch()
 
     def on_settled(self) -> None:
         super().on_settled()
@@ -188,22 +197,17 @@ class Flight(Journal):
 class _LocalFlight(Flight):
     def __init__(self, core: StreamCore, owner: FlightRecorder) -> None:
         snapshot.check_declared(core.network, recorded_actors(core))
-        self._window = Window(owner, core.now, self._conclude)
+        self._window = Window(owner, core.now, self.conclude)
         super().__init__(core, self._window, self._window.extent)
-        self._closing: bytes | None = None
         self.begin(self.first_header())
 
     def on_failure(self) -> None:
         self._window.save_failure(self.core.warn)
 
     def on_halt(self) -> None:
-        self._closing = self.closing_batch()
+        super().on_halt()
         if self.core.network.failure is not None:
             self.on_failure()
-
-    def _conclude(self) -> bytes:
-        self.flush()
-        return self._closing or self.closing_batch()
 
 
 def _free_name(path: Path) -> Path:

@@ -83,9 +83,9 @@ class Recording:
         return Recorder(self.path, core, functools.partial(folder.reserve, self.path))
 
     def close(self, *, failed: bool) -> Path | None:
-        """The file, if it is kept. One that the cap left no room for is not."""
-        with contextlib.suppress(OSError):
-            if (self._folder.failures_only and not failed) or not self.path.stat().st_size:
+        """The file, if it is kept."""
+        if self._folder.failures_only and not failed:
+            with contextlib.suppress(OSError):
                 self.path.unlink()
         self._folder.settle(self.path)
         return self.path if os.path.exists(self.path) else None

@@ -25,19 +25,21 @@ def checkpoints(request, monkeypatch):
     monkeypatch.setattr(log, "CHECKPOINT_BYTES", request.param)
 
 
-async def read_all(on, stream, tokens, between=lambda n: None):
+async def read_all(on, stream, tokens, between=lambda: None, pause=0):
     """Send and read at once, and return each output's tokens."""
     got = {name: [] for name in stream.statistics().unread}
 
     async def send():
-        for n, feeds in enumerate(tokens):
+        for feeds in tokens:
             await stream.send(feeds)
-            between(n)
+            between()
         await stream.end()
 
     async def read():
         async for name, token in stream:
             got[name].append(token)
+            between()
+            await on.sleep(pause)
 
     await on.gather(send, read)
     return got
@@ -176,6 +178,30 @@ def test_a_firing_run_again_keeps_its_parameters_and_a_reset_follows_it(moment, 
                 return (await stream.finish())["y"][:6]
 
     assert on(main) == [1, 2, 3, 100, 200, 300]
+
+
+@pytest.mark.parametrize("node", [Spread(), lambda x: SlowSum()(x, 1)], ids=["pure", "async"])
+def test_a_reset_waits_for_a_firing_that_has_no_room_to_run_again(node, on_trio):
+    on, program = on_trio, objects(node, capacity=2)
+
+    async def converse(supervisor, kill):
+        async with supervisor.open_stream() as stream:
+            await stream.step({"x": 100})
+            await stream.send({"x": 1})
+            await on.sleep(1)
+            kill(stream)
+            await on.sleep(1)
+            stream.reset()
+            await on.sleep(1)
+            return await stream.finish()
+
+    async def main():
+        async with on.open_supervisor(program) as here, simulated(on, program) as there:
+            expected = await converse(here, lambda stream: None)
+            return expected, await converse(there, lambda s: there.cluster.kill(s.worker))
+
+    expected, actual = on(main)
+    assert actual == expected
 
 
 @df.operator

@@ -90,7 +90,7 @@ def test_misuse_is_refused_and_the_stream_goes_on(on):
     async def main():
         async with simulated(on, running_total(), most=1) as supervisor:
             for options, error, text in [
-                ({"record": "call.mcap"}, df.UsageError, "record= needs a stream that stays"),
+                ({"tapes": [df.Tape()]}, df.UsageError, "tapes= needs a stream that stays"),
                 ({"context": threading.Lock()}, df.UsageError, "context= cannot be sent"),
                 ({"parameters": {"gian": 1.0}}, df.InputError, "did you mean 'gain'"),
                 ({"restore": b"junk"}, df.InputError, "no snapshot"),

@@ -1,5 +1,6 @@
 """Graphs for the recording tests, which other processes import too."""
 
+import contextlib
 import dataclasses
 import random
 
@@ -58,6 +59,18 @@ def timing_graph():
     graph.output("total", total)
     graph.output("notes", Notes()(flow.pop(flow.window(total, 2)), name="notes"))
     return graph
+
+
+def meddle_at_random(rng, recipe, paths, stream):
+    """Now and then, a control event on a stream of a random graph, whose nodes have these paths."""
+    with contextlib.suppress(df.GraphError):  # many nodes cannot be interrupted alone
+        match rng.randrange(8):
+            case 0:
+                stream.set(**{n: v * rng.random() for n, v in recipe.parameters().items()})
+            case 1:
+                stream.reset(rng.choice([None, rng.choice(paths)]))
+            case 2:
+                stream.interrupt(rng.choice(paths))
 
 
 async def converse(supervisor, seed, chunks=12, **options):

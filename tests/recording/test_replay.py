@@ -1,4 +1,4 @@
-import contextlib
+import functools
 import itertools
 import os
 import random
@@ -13,7 +13,7 @@ import trio
 import dataflow as df
 from dataflow import flow, ops
 from tests.random_graphs import random_recipe
-from tests.recording.graphs import Note, converse, timing_graph
+from tests.recording.graphs import Note, converse, meddle_at_random, timing_graph
 from tests.running import bits, floats, graph_of, in_trio, objects, open_stream, rounds
 from tests.services.test_isolation import chunks, vad  # noqa: F401
 from tests.shared import ROOT
@@ -79,16 +79,7 @@ def meddled_run(program, recipe, record):
     """A duplex run with a slow reader, and control events at random moments."""
     rng, read = random.Random(recipe.seed), {name: [] for name in program.outputs}
     paths = [node.path for node in recipe.graph().nodes]
-
-    def meddle(stream):
-        with contextlib.suppress(df.GraphError):  # many nodes cannot be interrupted alone
-            match rng.randrange(8):
-                case 0:
-                    stream.set(**{n: v * rng.random() for n, v in recipe.parameters().items()})
-                case 1:
-                    stream.reset(rng.choice([None, rng.choice(paths)]))
-                case 2:
-                    stream.interrupt(rng.choice(paths))
+    meddle = functools.partial(meddle_at_random, rng, recipe, paths)
 
     async def send(stream):
         for tokens in rounds(recipe.feeds()):
