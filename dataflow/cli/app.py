@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 
 import click
 
-from dataflow.errors import DataflowError, DataflowWarning
+from dataflow.cli.messages import say, warnings_to
+from dataflow.errors import DataflowError
 
 # Each is the `command` of the module with its name, which is imported only when it is used.
 _SUBCOMMANDS = {
@@ -47,9 +48,9 @@ def _dataflow() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", DataflowWarning)
-        warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for text that the locale lacks
+    with warnings_to(say):
         try:
             words = sys.argv[1:] if arguments is None else arguments
             with _dataflow.make_context("dataflow", list(words)) as context:
@@ -58,10 +59,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except BaseException as error:
             return _report(error)
     return 0
-
-
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    _say("warning: " + " ".join(str(message).split()))
 
 
 def _report(error: BaseException) -> int:
@@ -73,21 +70,21 @@ def _report(error: BaseException) -> int:
             return error.exit_code
         case click.UsageError():
             command = error.ctx.command_path if error.ctx else "dataflow"
-            _say(f"error: {error.format_message()} (see `{command} --help`)")
+            say(f"error: {error.format_message()} (see `{command} --help`)")
             return error.exit_code
         case BaseExceptionGroup():
             return _report((error.subgroup(KeyboardInterrupt) or error).exceptions[0])
         case KeyboardInterrupt():
-            _say("interrupted")
+            say("interrupted")
             return _INTERRUPTED
         case BrokenPipeError():
             _discard_output()
             return _PIPE_CLOSED
         case MemoryError():
-            _say("error: out of memory; check the sizes and shapes given, or split the input")
+            say("error: out of memory; check the sizes and shapes given, or split the input")
             return _FAILED
         case DataflowError() | OSError():
-            _say(f"error: {error}")
+            say(f"error: {error}")
             return _FAILED
     raise error
 
@@ -95,8 +92,3 @@ def _report(error: BaseException) -> int:
 def _discard_output() -> None:
     """Python flushes standard output as it exits, and would complain of the pipe again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _say(message: str) -> None:
-    # Through sys.stderr, which a progress bar replaces so as to stay below what is written.
-    sys.stderr.write(f"{message}\n")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 from dataflow.cli.jobs import Job, Outcome, Runner
 from dataflow.cli.ledger import Ledger, fingerprint
+from dataflow.cli.messages import say
 from dataflow.cli.progress import Bar
 from dataflow.errors import InputError
 
@@ -28,7 +28,7 @@ def run_batch(
         jobs = list({job.target: job for job in jobs}.values())  # a file that is named twice
     due = [j for j in jobs if redo or not (ledger and j.target and ledger.has(entries[j.target]))]
     if skipped := len(jobs) - len(due):
-        _say(
+        say(
             f"note: skipped {skipped:,} of {len(jobs):,} files, which are done with this model and "
             "these options; --force runs them again"
         )
@@ -36,12 +36,12 @@ def run_batch(
     with contextlib.closing(place(runner, due)) as outcomes:
         for job, outcome in outcomes:
             for message in outcome.messages:
-                _say(message)
+                say(message)
             if outcome.error is not None and len(jobs) == 1:
                 raise InputError(outcome.error)
             if outcome.error is not None:
                 failures += 1
-                _say(f"error: {outcome.error}")
+                say(f"error: {outcome.error}")
             elif ledger is not None and job.target is not None:
                 ledger.add(entries[job.target])
     if failures:
@@ -53,9 +53,4 @@ def run_here(runner: Runner, jobs: Sequence[Job]) -> Outcomes:
     with contextlib.closing(bar):
         for job in jobs:
             bar.begin(Path(job.name).name)
-            yield job, runner.run(job, bar, _say)
-
-
-def _say(message: str) -> None:
-    # Through sys.stderr, which a progress bar replaces so as to stay below what is written.
-    sys.stderr.write(f"{message}\n")
+            yield job, runner.run(job, bar, say)

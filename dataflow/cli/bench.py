@@ -21,6 +21,7 @@ import dataflow as df
 from dataflow.cli import options
 from dataflow.cli.models import Model, fit_shape, open_model
 from dataflow.errors import DataflowWarning, InputError
+from dataflow.graph.names import printable
 from dataflow.graph.types import TokenType
 from dataflow.kernels.native.profile import profiling
 from dataflow.kernels.native.target import host
@@ -303,7 +304,7 @@ def _text(figures: _Figures, top: int) -> str:
         lines += ["", "costliest nodes, for a step of one stream"]
     for path, seconds in itertools.islice(figures.nodes.items(), top):
         lines.append(f"{_time(seconds):>10}  {seconds / total:4.0%}  {path}")
-    return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def _time(seconds: float) -> str:

@@ -59,8 +59,13 @@ def read_list(path: Path) -> list[str]:
         raise InputError(f"--list: cannot read {str(path)!r}: {error.strerror}") from None
     if not names or any("\0" in name for name in names):
         raise InputError(f"--list: expected a path on each line of {str(path)!r}, found none")
-    # Windows quotes the paths that it copies.
-    return [name[1:-1] if name[0] == name[-1] == '"' else name for name in names if name[0] != "#"]
+    return [_listed_path(name) for name in names if not name.startswith("#")]
+
+
+def _listed_path(line: str) -> str:
+    """Windows quotes the paths that it copies. The locale may have no code for their letters."""
+    name = line[1:-1] if line[0] == line[-1] == '"' else line
+    return os.fsdecode(name.encode(errors="surrogateescape"))
 
 
 def _bare_ports(

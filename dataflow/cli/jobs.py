@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ import attrs
 import dataflow as df
 from dataflow.cli.driving import Deliver, Driver
 from dataflow.cli.feeds import Cutter, Feed, plan_feeds
+from dataflow.cli.messages import warnings_to
 from dataflow.cli.models import Sizes, open_model
 from dataflow.cli.outputs import (
     check_duration,
@@ -39,11 +39,12 @@ from dataflow.cli.splitting import (
     one_channel,
     side_by_side,
 )
-from dataflow.errors import DataflowError, DataflowWarning, InputError
+from dataflow.errors import DataflowError, InputError
+from dataflow.files.notes import note
 from dataflow.files.plot import write_plot
 from dataflow.files.read import Contents, Reader
 from dataflow.files.results import Results
-from dataflow.files.source import STANDARD, Note, Source, note
+from dataflow.files.source import STANDARD, Source
 from dataflow.files.spool import Spool, Track
 from dataflow.files.write import WRITERS, replacing
 from dataflow.graph.types import Array
@@ -87,14 +88,8 @@ class Runner:
     ) -> Outcome:
         """Never raises for a bad file. Messages go to `say` at once, or else into the outcome."""
         messages: list[str] = []
-
-        def show(message: Warning | str, *_: object, **__: object) -> None:
-            kind = "note" if isinstance(message, Note) else "warning"
-            (say or messages.append)(f"{kind}: {' '.join(str(message).split())}")
-
         error = None
-        with warnings.catch_warnings(action="always", category=DataflowWarning):
-            warnings.showwarning = show
+        with warnings_to(say or messages.append):
             try:
                 self._run(job, bar)
             except BrokenPipeError:

@@ -11,10 +11,11 @@ from dataflow.cli.feeds import Feed
 from dataflow.cli.models import Model
 from dataflow.cli.recipe import EACH, Recipe
 from dataflow.errors import InputError, choices
+from dataflow.files.notes import warn
 from dataflow.files.plot import Series
 from dataflow.files.read import Contents
 from dataflow.files.results import Results
-from dataflow.files.source import Source, warn
+from dataflow.files.source import Source
 from dataflow.files.spool import Spool, Track
 from dataflow.files.write_audio import WAV_TAGS
 from dataflow.graph.types import TokenType

@@ -13,6 +13,7 @@ from dataflow.files.results import ABSENT, Results, as_text, is_numeric, numeral
 from dataflow.files.write import WRITERS
 from dataflow.files.write_audio import interleaver_for
 from dataflow.files.write_tables import json_line
+from dataflow.graph.names import printable
 
 
 def print_results(results: Results, format_: str | None, prefix: str) -> None:
@@ -23,9 +24,9 @@ def print_results(results: Results, format_: str | None, prefix: str) -> None:
         for labels, tokens in results.rows():
             fields = zip((*results.label_names, *results.outputs), (*labels, *tokens), strict=True)
             shown = (
-                f"{_printable(n)}: {_shown(token)}" for n, token in fields if token is not ABSENT
+                f"{printable(n)}: {_shown(token)}" for n, token in fields if token is not ABSENT
             )
-            sys.stdout.write(f"{_printable(prefix)}{'  '.join(shown)}\n")
+            sys.stdout.write(f"{printable(prefix)}{'  '.join(shown)}\n")
     else:
         printer = LivePrinter(results, None, prefix, results.streams)
         for stream, tracks in results.streams.items():
@@ -65,7 +66,7 @@ class LivePrinter:
 
     def print_lines(self, stream: str, name: str, tokens: Iterable[Any]) -> None:
         split_by = self._results.split_by
-        label = _printable(
+        label = printable(
             self._prefix + ("" if split_by is None else f"{split_by} {stream}: ") + name
         )
         for token in tokens:
@@ -74,8 +75,4 @@ class LivePrinter:
 
 
 def _shown(token: Any) -> str:
-    return " ".join(numerals(token)) if is_numeric(token) else _printable(as_text(token))
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
+    return " ".join(numerals(token)) if is_numeric(token) else printable(as_text(token))

@@ -8,6 +8,8 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from dataflow.graph.names import printable
+
 _PATIENCE_SECONDS = 0.5
 
 
@@ -33,7 +35,7 @@ class Bar:
     def begin(self, name: str) -> None:
         self._done += 1
         count = f"{self._done + 1}/{self._total} " if self._total > 1 else ""
-        self._progress.update(self._task, description=count + repr(name)[1:-1])
+        self._progress.update(self._task, description=count + printable(name))
 
     def show(self, share: float) -> None:
         self._progress.update(self._task, completed=self._done + min(1, share))

@@ -16,7 +16,8 @@ import numpy as np
 import soundfile
 
 from dataflow.errors import InputError
-from dataflow.files.source import File, Source, warn
+from dataflow.files.notes import warn
+from dataflow.files.source import File, Source
 from dataflow.graph.types import Array, TokenType
 
 _LITTLE, _BIG = struct.Struct("<4sI"), struct.Struct(">4sI")

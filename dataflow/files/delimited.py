@@ -10,8 +10,9 @@ from typing import Any, TextIO
 
 from dataflow.errors import InputError
 from dataflow.files.header import find_header, is_comment, usual_width
+from dataflow.files.notes import note
 from dataflow.files.numbers import is_number
-from dataflow.files.source import File, note
+from dataflow.files.source import File
 from dataflow.files.text import Grid, Row, shown
 
 _DELIMITERS = "\t;|, "

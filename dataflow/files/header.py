@@ -7,8 +7,9 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from dataflow.errors import InputError
+from dataflow.files.notes import note
 from dataflow.files.numbers import is_gap, is_number
-from dataflow.files.source import File, note
+from dataflow.files.source import File
 from dataflow.files.text import Row
 
 _ROWS_JUDGED = 20

@@ -15,10 +15,11 @@ import attrs
 import numpy as np
 
 from dataflow.errors import InputError
+from dataflow.files.notes import note
 from dataflow.files.results import is_numeric
-from dataflow.files.source import note
 from dataflow.files.spool import Track
 from dataflow.files.write import replacing
+from dataflow.graph.names import printable
 from dataflow.graph.types import Array
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -54,21 +55,17 @@ def write_plot(path: Path, title: str, series: Sequence[Series]) -> None:
         note(f"--plot draws the first {_MOST_STREAMS} streams")
     size = (10, 0.6 + 1.9 * max(1, len(panels)))
     figure = importlib.import_module("matplotlib.figure").Figure(size, layout="constrained")
-    figure.suptitle(_drawable(title), parse_math=False)
+    figure.suptitle(printable(title), parse_math=False)
     timed = None
     for place, (each, stream, envelope) in enumerate(panels, 1):
         axes = figure.add_subplot(len(panels), 1, place, sharex=timed if each.rate else None)
         timed = axes if each.rate else timed
         label = f"{each.title} ({stream})" if stream else each.title
-        axes.set_title(_drawable(label), loc="left", fontsize=10, parse_math=False)
+        axes.set_title(printable(label), loc="left", fontsize=10, parse_math=False)
         axes.set_xlabel("seconds" if each.rate else "step")
         _draw(axes, *envelope, each.rate or 1)
     with replacing(path) as file, warnings.catch_warnings(action="ignore"):  # of missing glyphs
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
-
-
-def _drawable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
 
 
 def _draw(axes: Any, edges: Array, least: Array, most: Array, rate: float) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 
 from dataflow.errors import InputError
 from dataflow.files.audio import sample_type
-from dataflow.files.source import File, Source, warn
+from dataflow.files.notes import warn
+from dataflow.files.source import File, Source
 from dataflow.graph.types import Array, TokenType
 from dataflow.signal.pcm import WIDTHS, to_samples
 

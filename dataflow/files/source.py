@@ -4,30 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from dataflow.errors import DataflowWarning
 from dataflow.graph.types import Array, TokenType
 
 STANDARD = "-"
 """The name of standard input, or of standard output."""
-
-
-class Note(DataflowWarning):
-    """Nothing is wrong, but the user should know how a file was taken."""
-
-
-def note(message: str) -> None:
-    warnings.warn(message, Note, stacklevel=1)
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, DataflowWarning, stacklevel=1)
 
 
 @attrs.frozen

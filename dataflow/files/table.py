@@ -16,8 +16,9 @@ import numpy as np
 
 from dataflow.errors import InputError
 from dataflow.files.columns import describe, pick_columns
+from dataflow.files.notes import warn
 from dataflow.files.numbers import NumberReader, UnclearMark, is_number
-from dataflow.files.source import File, Source, warn
+from dataflow.files.source import File, Source
 from dataflow.files.spool import Spool, Track
 from dataflow.files.text import Grid, Row, shown
 from dataflow.graph.types import Array, TokenType

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,10 +29,10 @@ class Grid:
 
 def open_text(path: Path) -> TextIO:
     """UTF-8, -16 or -32. Other bytes survive as surrogates, and matter only where they are used."""
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
+    file = path.open("rb")  # just once, since it may be a pipe
+    encoding = json.detect_encoding(file.peek(4)[:4])
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-    return path.open(encoding=encoding, errors=errors, newline="")
+    return io.TextIOWrapper(file, encoding, errors, newline="")
 
 
 def shown(cell: str) -> str:

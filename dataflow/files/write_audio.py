@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from dataflow.errors import InputError
+from dataflow.files.notes import warn
 from dataflow.files.results import Results, is_numeric
-from dataflow.files.source import warn
 from dataflow.graph.types import Array, TokenType
 from dataflow.signal.pcm import WIDTHS, to_bytes
 

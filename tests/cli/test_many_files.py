@@ -53,6 +53,16 @@ def test_a_folder_is_mirrored_and_a_list_adds_files(succeeds):
     assert results() == {"a.npy": 0, "sub/a.npy": 2, "d e.npy": 8}
 
 
+def test_a_list_may_be_a_pipe(succeeds):
+    table("a.csv", 1)
+    reader, writer = os.pipe()
+    os.write(writer, b"a.csv\n")
+    os.close(writer)
+    succeeds(f"{TWICE} --list /dev/fd/{reader} -o out")
+    os.close(reader)
+    assert results() == {"a.npy": 2}
+
+
 def test_inputs_with_one_stem_never_share_a_result(succeeds):
     names = ["x/a.csv", "x/a.txt", "y/A.csv", "z/y/a.csv"]
     for value, name in enumerate(names):

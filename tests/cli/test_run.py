@@ -52,6 +52,7 @@ small = lambda: one(lambda x: x + 1, dtype="int8")
 ragged = lambda: one(df.operator(lambda x: list(range(int(x[0])))))
 failing = lambda: one(df.operator(lambda x: 1 // int(x[0] - 5)))
 interrupted = lambda: one(df.operator(lambda x: os_signal.raise_signal(os_signal.SIGINT)))
+shouting = lambda: one(df.operator(lambda x: getattr(x, "\\x1b[2J")))
 number = 3
 
 def broken():
@@ -204,7 +205,21 @@ def test_text_stays_text(succeeds):
     succeeds("run graphs.py:texts even.npy --set prefix=-1+ -o out.csv")
     assert read_csv("out.csv") == [["'=text"], ["'-1+1"], ["'-1+3"]]
     out = succeeds("run graphs.py:texts even.npy --set", "prefix=\x1b\n")
-    assert out.splitlines() == [r"=text[0] '\x1b\n1'", r"=text[1] '\x1b\n3'"]
+    assert out.splitlines() == [r"=text[0] \x1b\n1", r"=text[1] \x1b\n3"]
+
+
+def test_a_nodes_error_cannot_drive_the_terminal(fails):
+    assert r"\x1b[2J" in fails("run graphs.py:shouting rows.npy")
+
+
+def test_text_that_the_locale_lacks_is_escaped():
+    Path("list").write_text("Zoë.npy\neven.npy\n", "utf-8")
+    os.rename("rows.npy", "Zoë.npy".encode())
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    Path("t.csv").write_text("who,a,b\nZoë,1,2\n", "utf-8")
+    for files, expected in (("--list list", b"y[2] 90.0"), ("t.csv --keep who", rb"Zo\xeb")):
+        command = [sys.executable, "-m", "dataflow", *f"{SUM} {files} --backend numpy".split()]
+        assert expected in subprocess.check_output(command, env=os.environ | locale)
 
 
 def test_a_leftover_is_one_plain_line(dataflow):
