@@ -14,8 +14,7 @@ import numpy as np
 
 import dataflow as df
 from benchmarks.measure import pin_to_one_core, seconds
-from dataflow import flow, ops
-from dataflow.kernels.native import cache
+from dataflow import cache, flow, ops
 
 Work = Callable[[], object]
 

@@ -17,10 +17,11 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 from dataflow.errors import InputError, UsageError
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import TokenType, type_of
-from dataflow.onnx.load import OnnxOperator
 from dataflow.onnx.model import type_proto
 from dataflow.onnx.ports import wire
 from dataflow.onnx.read import read_model
+from dataflow.onnx.source import Source
+from dataflow.onnx.stepping import add_step
 from dataflow.ops.shape import along
 from dataflow.program import Program, compile
 
@@ -67,7 +68,8 @@ class PreparedModel(BackendRep):
         ]
         clock = [] if values else [graph.input("clock", (), bool)]
         model = self._model.without_defaults(types)
-        made = OnnxOperator(model, wire(model)).build(dict(zip(types, values, strict=True)))
+        given = dict(zip(types, values, strict=True))
+        made = add_step(Source.of(model), wire(model.interface), given)
         for port, value in zip(model.outputs, made, strict=True):
             graph.output(port, along(value, *clock) if clock else value)
         return graph

@@ -13,7 +13,7 @@ from dataflow.cli import options
 from dataflow.cli.models import Model, OnnxModel, open_model
 from dataflow.compiler.report import section, table
 from dataflow.errors import GraphError, InputError
-from dataflow.graph.graph import FORMATS
+from dataflow.graph.drawing import FORMATS
 from dataflow.graph.types import TokenType
 from dataflow.onnx.pairing import find_state, likely_state
 

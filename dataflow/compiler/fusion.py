@@ -8,15 +8,17 @@ from typing import Any
 from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
-from dataflow.compiler.lower import can_hold, can_lower, lower_region
+from dataflow.compiler.lower import Cut
+from dataflow.compiler.native import kernel_of
 from dataflow.compiler.regions import find_regions
 from dataflow.compiler.units import Unit, node_unit
 from dataflow.errors import NaNWarning
-from dataflow.flow.memory import FED, INITIAL, MEMORIZE
+from dataflow.flow.memory import FED, INITIAL, MEMORIZE, PREVIOUS
+from dataflow.graph.lowering import can_hold, can_lower
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Rates
 from dataflow.graph.value import Value
-from dataflow.kernels.native.kernel import Kernel, Lane
+from dataflow.kernels.native.kernel import Lane
 
 WORK_PER_CALL = 48_000_000
 """Multiply-adds, or about a millisecond: one call must not hold the event loop for long."""
@@ -67,8 +69,12 @@ class _Region:
         self.parameters = [value for value in operands if value.node.is_producer]
         self.outputs = [value for node in nodes for value in node.outputs if value in leaving]
         self.memories = [node for node in nodes if node.operator is MEMORIZE]
-        routine = lower_region(nodes, self.inputs, self.parameters, self.outputs, constants)
-        self.kernel = Kernel(routine)
+        states = [
+            (memory.outputs[PREVIOUS], memory.inputs[FED], memory.attributes["delay"])
+            for memory in self.memories
+        ]
+        cut = Cut(nodes, self.inputs, self.parameters, self.outputs, states, constants)
+        self.kernel = kernel_of(cut)
         affordable = WORK_PER_CALL // max(1, self.kernel.layout.cost)
         self.limit = max(1, min(affordable, self.kernel.most_steps))
 

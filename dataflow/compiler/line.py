@@ -21,18 +21,18 @@ import attrs
 
 from dataflow.actors.wiring import Environment
 from dataflow.compiler import workers
+from dataflow.compiler.lower import Cut
+from dataflow.compiler.native import kernel_of
 from dataflow.flow.control.operators import varying_inputs
 from dataflow.flow.control.runs import Firing
 from dataflow.flow.memory import CURRENT, FED, INITIAL, MEMORIZE, PREVIOUS
 from dataflow.graph.alias import carried_aliases
 from dataflow.graph.bodies import fixed_tokens, working_nodes
 from dataflow.graph.graph import Graph
-from dataflow.graph.lowering import Lowering, can_lower
+from dataflow.graph.lowering import can_lower
 from dataflow.graph.node import Node
 from dataflow.graph.order import topological
 from dataflow.graph.value import Value
-from dataflow.kernels.builder import Builder
-from dataflow.kernels.instructions import State
 from dataflow.kernels.native.kernel import Kernel
 
 Make = Callable[[Environment, dict[Node, workers.Memory]], workers.Worker]
@@ -186,7 +186,8 @@ class _Compiler:
         bound = [value for value in given if value in self._steady]
         returned = set(self._results) - set(states.values())
         outputs = [value for value in made if value in returned or not stays_inside(value)]
-        kernel = _assemble(nodes, inputs, bound, states, outputs)
+        held = [(entering, leaving, 1) for entering, leaving in states.items()]
+        kernel = kernel_of(Cut(nodes, inputs, bound, outputs, held))
         return Step(
             nodes,
             inputs + bound,
@@ -195,27 +196,6 @@ class _Compiler:
             kernel,
             resident,
         )
-
-
-def _assemble(
-    nodes: Sequence[Node],
-    inputs: Sequence[Value],
-    bound: Sequence[Value],
-    states: Mapping[Value, Value],
-    outputs: Sequence[Value],
-) -> Kernel:
-    builder = Builder()
-    given = {v: builder.placeholder(v.type.sizes, v.dtype) for v in (*inputs, *bound, *states)}
-    lowering = Lowering(builder, dict(given))
-    for node in nodes:
-        lowering.add(node)
-    routine = builder.finish(
-        inputs=[given[value] for value in inputs],
-        outputs=[lowering.read(value) for value in outputs],
-        parameters=[given[value] for value in bound],
-        states=[State(given[old], lowering.read(new), 1) for old, new in states.items()],
-    )
-    return Kernel(routine)
 
 
 class Runner:

@@ -5,42 +5,46 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dataflow.flow.memory import CURRENT, FED, MEMORIZE, PREVIOUS
-from dataflow.graph.lowering import Lowering, can_hold, can_lower
+import attrs
+
+from dataflow.flow.memory import CURRENT, FED, MEMORIZE
+from dataflow.graph.lowering import Lowering
 from dataflow.graph.node import Node
 from dataflow.graph.value import Value
 from dataflow.kernels.builder import Builder
 from dataflow.kernels.instructions import Routine, State
 
-__all__ = ["can_hold", "can_lower", "lower_region"]
+
+@attrs.frozen(eq=False)
+class Cut:
+    """A region's nodes, sorted, and the values at its edge. It is all that lowering may read."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Value]
+    parameters: Sequence[Value]
+    outputs: Sequence[Value]
+    states: Sequence[tuple[Value, Value, int]]
+    """The first value holds what the second did, that many steps before."""
+    constants: Mapping[Value, Any] = {}
+
+    @property
+    def given(self) -> list[Value]:
+        return [*self.inputs, *self.parameters, *(previous for previous, _, _ in self.states)]
 
 
-def lower_region(
-    nodes: Sequence[Node],
-    inputs: Sequence[Value],
-    parameters: Sequence[Value],
-    outputs: Sequence[Value],
-    constants: Mapping[Value, Any],
-) -> Routine:
-    """`nodes` are sorted. The routine has a state for each Memorize among them, in that order."""
+def lower(cut: Cut) -> Routine:
     builder = Builder()
-    memories = [node for node in nodes if node.operator is MEMORIZE]
-    given = [*inputs, *parameters, *(memory.outputs[PREVIOUS] for memory in memories)]
-    tensors = {value: builder.placeholder(value.type.sizes, value.dtype) for value in given}
-    placeholders = dict(tensors)
-    lowering = Lowering(builder, tensors, constants)
+    given = {value: builder.placeholder(value.type.sizes, value.dtype) for value in cut.given}
+    lowering = Lowering(builder, dict(given), cut.constants)
     read = lowering.read
-    for node in nodes:
+    for node in cut.nodes:
         if node.operator is MEMORIZE:
-            tensors[node.outputs[CURRENT]] = read(node.inputs[FED])
+            lowering.tensors[node.outputs[CURRENT]] = read(node.inputs[FED])
         else:
             lowering.add(node)
     return builder.finish(
-        inputs=[placeholders[value] for value in inputs],
-        outputs=[read(value) for value in outputs],
-        parameters=[placeholders[value] for value in parameters],
-        states=[
-            State(tensors[m.outputs[PREVIOUS]], read(m.inputs[FED]), m.attributes["delay"])
-            for m in memories
-        ],
+        inputs=[given[value] for value in cut.inputs],
+        outputs=[read(value) for value in cut.outputs],
+        parameters=[given[value] for value in cut.parameters],
+        states=[State(given[previous], read(fed), delay) for previous, fed, delay in cut.states],
     )

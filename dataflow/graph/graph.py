@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from dataflow.errors import GraphError, choices
-from dataflow.graph.draw_svg import to_svg
-from dataflow.graph.draw_text import to_dot, to_mermaid
+from typing import TYPE_CHECKING
+
 from dataflow.graph.join import Joins
-from dataflow.graph.picture import picture_of
 from dataflow.graph.ports import INPUT, LOOPS, PARAMETER
-from dataflow.graph.types import declare_count
+from dataflow.lazy import LazyModule
 
-__all__ = ["FORMATS", "INPUT", "LOOPS", "PARAMETER", "Graph"]
+if TYPE_CHECKING:
+    from dataflow.graph import drawing
+else:
+    drawing = LazyModule("dataflow.graph.drawing")
 
-FORMATS = {"svg": to_svg, "mermaid": to_mermaid, "dot": to_dot}
-_NOTEBOOK_DEPTHS = (None, 3, 2, 1, 0)
-_NOTEBOOK_VERTICES = 400
+__all__ = ["INPUT", "LOOPS", "PARAMETER", "Graph"]
 
 
 class Graph(Joins):
@@ -28,15 +27,7 @@ class Graph(Joins):
 
         Meta-operators and bodies are boxes, down to `depth` levels. Deeper ones are single nodes.
         """
-        if format not in FORMATS:
-            raise GraphError(f"draw: there is no format {format!r}; {choices(format, FORMATS)}")
-        if depth is not None:
-            declare_count("draw: depth=", depth, least=0)
-        return FORMATS[format](picture_of(self, depth))
+        return drawing.draw(self, format, depth)
 
     def _repr_svg_(self) -> str | None:
-        """For notebooks: the most detail that can still be read."""
-        for depth in _NOTEBOOK_DEPTHS:
-            if len((picture := picture_of(self, depth)).vertices) <= _NOTEBOOK_VERTICES:
-                return to_svg(picture)
-        return None
+        return drawing.for_notebook(self)

@@ -119,7 +119,7 @@ class Joins(Nesting):
     def _take_nodes(self, guest: Ports, moves: Mapping[Value, Value], name: str | None) -> None:
         merged = {value.node for value in moves}
         nodes = [node for node in guest.nodes if node not in merged]
-        outermost = dict.fromkeys(node.label.lineage[0] for node in nodes if not is_port(node))
+        outermost = dict.fromkeys(node.label.outermost for node in nodes if not is_port(node))
         if name is None:
             # Numbering comes first, so that no numbered name takes the place of a chosen one.
             Namespace(set(self._members.names.taken)).admit_all(outermost)

@@ -63,8 +63,18 @@ class Label:
         return labels[::-1]
 
     @property
+    def outermost(self) -> Label:
+        label = self
+        while label.scope is not None:
+            label = label.scope.label
+        return label
+
+    @property
     def path(self) -> str:
-        return "/".join(label.name for label in self.lineage)
+        path, scope = self.name, self.scope
+        while scope is not None:
+            path, scope = f"{scope.label.name}/{path}", scope.label.scope
+        return path
 
 
 @attrs.define(eq=False)

@@ -96,7 +96,7 @@ class NodeSet:
     """Made by the first query, and then kept up to date."""
 
     def add(self, node: Node) -> None:
-        name, former = node.label.lineage[0].name if self.journal is not None else "", node.owner
+        name, former = node.label.outermost.name if self.journal is not None else "", node.owner
         self._enter(node, self._joined)
         self._joined += 1
         if self.journal is not None:
@@ -131,13 +131,13 @@ class NodeSet:
 
     def take_name(self, node: Node) -> None:
         if self.graph_name is not None:
-            outermost = node.label.lineage[0]
+            outermost = node.label.outermost
             if outermost not in self._named:
                 self.names.admit(outermost)
             self._named[outermost] = self._named.get(outermost, 0) + 1
 
     def release_name(self, node: Node) -> None:
-        if (outermost := node.label.lineage[0]) in self._named:
+        if (outermost := node.label.outermost) in self._named:
             self._named[outermost] -= 1
             if not self._named[outermost]:
                 del self._named[outermost]
@@ -151,8 +151,8 @@ class NodeSet:
 
     def _take_back(self, node: Node, former: NodeSet, name: str) -> None:
         self.discard(node)
-        if node.label.lineage[0] not in self._named:
-            node.label.lineage[0].name = name
+        if node.label.outermost not in self._named:
+            node.label.outermost.name = name
         if node in former.nodes:  # it came from a draft, which its maker may use again
             node.owner = former
 

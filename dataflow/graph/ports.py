@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
-import attrs
-
 from dataflow.errors import GraphError, InputError, choices
 from dataflow.graph.names import Label, Scope, user_line
 from dataflow.graph.node import Node, NodeSet, unite
@@ -185,17 +183,18 @@ def _declare_rate(kind: str, name: str, sample_rate: int | None) -> dict[str, in
 
 def _copy_node(node: Node, label: Label) -> Node:
     attributes = node.operator.copy_attributes(node.attributes)
-    copied = attrs.evolve(node, label=label, attributes=attributes)
+    copied = Node(node.operator, node.inputs, attributes, label, node.owner, (), node.is_producer)
     copied.outputs = tuple(Value(copied, v.index, v.type, v.known) for v in node.outputs)
     copied.hold_bodies()
     return copied
 
 
 def _copy_label(label: Label, scopes: dict[Scope, Scope]) -> Label:
-    for outer in label.lineage:
-        if outer.scope is not None and outer.scope not in scopes:
-            parent = outer.scope.label
-            scopes[outer.scope] = Scope(
-                attrs.evolve(parent, scope=parent.scope and scopes[parent.scope])
-            )
-    return attrs.evolve(label, scope=label.scope and scopes[label.scope])
+    def twin(of: Label) -> Label:
+        return Label(of.name, of.chosen, of.origin, of.scope and scopes[of.scope])
+
+    if label.scope is not None and label.scope not in scopes:
+        for scope in (outer.scope for outer in label.lineage):
+            if scope is not None and scope not in scopes:
+                scopes[scope] = Scope(twin(scope.label))
+    return twin(label)

@@ -10,6 +10,12 @@ if TYPE_CHECKING:
 OPERATORS: dict[str, Operator] = {}
 
 
+def is_built_in(operator: Operator) -> bool:
+    """Whether its name and a node's attributes say all that there is to it."""
+    registered = OPERATORS.get(operator.name)
+    return operator is registered or (operator.has_bodies and type(operator) is type(registered))
+
+
 def register(operator: Operator) -> Operator:
     if operator.name in OPERATORS:
         raise ValueError(f"two built-in operators are named {operator.name!r}")

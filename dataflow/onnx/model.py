@@ -13,19 +13,12 @@ import onnx
 
 from dataflow.errors import GraphError
 from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType
+from dataflow.onnx.ports import Interface, Port
 
 DAMAGED = "export or download the model again"
 STANDARD_DOMAINS = ("", "ai.onnx")
 SAVED_DOMAIN = "dataflow"
 """The domain of the nodes in a saved graph. Its version is that of the format."""
-
-
-@attrs.frozen
-class Port:
-    """A model's input or output, and the symbolic name of each axis that has one."""
-
-    type: TokenType
-    symbols: Mapping[int, str]
 
 
 @attrs.frozen(eq=False)
@@ -94,6 +87,11 @@ class Model:
     body: Body
     proto: onnx.ModelProto
     files: tuple[Path, ...] = ()
+
+    @property
+    def interface(self) -> Interface:
+        defaults = {name: each for name, each in self.body.weights.items() if name in self.inputs}
+        return Interface(self.inputs, self.outputs, defaults)
 
     def without_defaults(self, inputs: Collection[str]) -> Model:
         """The model in which these inputs must be fed."""

@@ -18,15 +18,15 @@ _LFS_POINTER = b"version https://git-lfs"
 _FETCH = "is a Git LFS pointer, and not the data that it stands for; fetch that with `git lfs pull`"
 
 
-def parse_file(path: Path) -> onnx.ModelProto:
+def parse_file(path: Path, content: bytes | None = None) -> onnx.ModelProto:
     """The model, without its external data."""
-    size = _size_of(path, "it")
+    size = _size_of(path, "it") if content is None else len(content)
     if size > limits.FILE_BYTES:
         raise GraphError(
             f"its {size:,} bytes are past the limit of {limits.FILE_BYTES:,} for one file; "
             "check the path, or export the model with external data"
         )
-    content = _read(path, "it", 0, size)
+    content = content or _read(path, "it", 0, size)
     if not content:
         raise GraphError(f"expected an ONNX model, got an empty file; {DAMAGED}")
     if content.startswith(_LFS_POINTER):

@@ -12,10 +12,26 @@ import numpy as np
 from dataflow.errors import GraphError, choices
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type
 from dataflow.onnx import limits
-from dataflow.onnx.model import Model, Port
 from dataflow.onnx.pairing import find_state
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
+
+
+@attrs.frozen
+class Port:
+    """A model's input or output, and the symbolic name of each axis that has one."""
+
+    type: TokenType
+    symbols: Mapping[int, str]
+
+
+@attrs.frozen(eq=False)
+class Interface:
+    """A model's ports, and the weight that an input takes if nothing feeds it."""
+
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+    defaults: Mapping[str, Array]
 
 
 @attrs.frozen(eq=False)
@@ -55,7 +71,7 @@ def _zeros(port: Port, sizes: Mapping[str, int]) -> Array:
 
 
 def wire(
-    model: Model,
+    model: Interface,
     state: Mapping[str, str] | Literal["auto"] = _NONE,
     constants: Mapping[str, Any] = _NONE,
     shapes: Mapping[str, Any] = _NONE,
@@ -70,23 +86,20 @@ def wire(
     ports = {**model.inputs}
     ports.update({name: _narrowed(name, ports[name], shape) for name, shape in shapes.items()})
     if isinstance(state, str):
-        free = {name: port.type for name, port in ports.items() if name not in constants}
-        with_defaults = {name: free.pop(name) for name in model.body.weights if name in free}
-        made = {name: port.type for name, port in model.outputs.items()}
-        state = find_state(made, free, with_defaults)
+        state = _found_state(model, {n: p.type for n, p in ports.items() if n not in constants})
     for name in initial_state:
         if name not in state.values():
             raise GraphError(
                 f"initial_state {name!r}: that input is not a state; "
                 f"{choices(name, state.values())}, or bind it with constants="
             )
-    defaults = {n: model.body.weights[n] for n in state.values() if n in model.body.weights}
+    defaults = {n: model.defaults[n] for n in state.values() if n in model.defaults}
     starts = defaults | _arrays("initial_state", initial_state, ports)
     for name, start in starts.items():
         ports[name] = _narrowed(name, ports[name], start.shape)
     _check_state(state, ports, model.outputs, constants)
     arrays = _arrays("constant", constants, ports)
-    bound = {*state.values(), *constants, *model.body.weights}
+    bound = {*state.values(), *constants, *model.defaults}
     inputs = {name: port.type for name, port in ports.items() if name not in bound}
     outputs = {name: port.type for name, port in model.outputs.items() if name not in state}
     if not outputs:
@@ -95,6 +108,12 @@ def wire(
             "or close its loop with flow.memorize"
         )
     return Wiring(ports, dict(state), arrays, starts, inputs, outputs)
+
+
+def _found_state(model: Interface, free: dict[str, TokenType]) -> dict[str, str]:
+    with_defaults = {name: free.pop(name) for name in model.defaults if name in free}
+    made = {name: port.type for name, port in model.outputs.items()}
+    return find_state(made, free, with_defaults)
 
 
 def _narrowed(name: str, port: Port, shape: Any) -> Port:

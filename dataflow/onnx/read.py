@@ -22,23 +22,23 @@ from dataflow.onnx.model import (
     Context,
     Model,
     OnnxNode,
-    Port,
     blaming,
     known_as,
     operator_name,
     token_type,
 )
 from dataflow.onnx.parse import check_extent, load_external_data, parse_file
+from dataflow.onnx.ports import Port
 
 OLDEST_OPSET = 9
 
 
-def read_model(source: str | onnx.ModelProto) -> Model:
-    """Read a file, or a model that is in memory."""
+def read_model(source: str | onnx.ModelProto, content: bytes | None = None) -> Model:
+    """Read a file, whose `content` may be at hand, or a model that is in memory."""
     path = Path(source) if isinstance(source, str) else None
     name = source if isinstance(source, str) else source.graph.name
     with collector_paused(), blaming(f"model {name!r}"):
-        proto = parse_file(Path(source)) if isinstance(source, str) else source
+        proto = parse_file(Path(source), content) if isinstance(source, str) else source
         if any(each.domain == SAVED_DOMAIN for each in proto.opset_import):
             raise GraphError("it is a saved graph, and not a plain model; open it with df.load")
         if not proto.graph.output:

@@ -55,10 +55,8 @@ def _weights_in(body: Body, graph: onnx.GraphProto) -> Iterator[tuple[str, Weigh
                 yield node.outputs[0], Weight(held, attribute.t)
 
 
-def matching(model: Model, patterns: Iterable[str] | str | None) -> dict[str, Array]:
+def matching(model: Model, patterns: Iterable[str] | str) -> dict[str, Array]:
     """The weights whose names are, or fit, any of the shell patterns."""
-    if patterns is None:
-        return {}
     is_list = isinstance(patterns, Iterable) and not isinstance(patterns, str)
     listed = list(patterns) if is_list else [patterns]
     if not all(isinstance(pattern, str) for pattern in listed):

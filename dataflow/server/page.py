@@ -16,10 +16,10 @@ from starlette.routing import Route
 
 from dataflow.compiler.plan import Plan
 from dataflow.compiler.units import Unit
-from dataflow.graph.draw_layout import LINE_HEIGHT, Layout
-from dataflow.graph.draw_svg import to_svg
+from dataflow.graph.drawing.layout import LINE_HEIGHT, Layout
+from dataflow.graph.drawing.picture import Arrow, Box, Kind, Picture, Vertex
+from dataflow.graph.drawing.svg import to_svg
 from dataflow.graph.names import printable
-from dataflow.graph.picture import Arrow, Box, Kind, Picture, Vertex
 from dataflow.graph.value import Value
 from dataflow.server.bodies import json_response
 from dataflow.server.messages import describe_ports

@@ -28,11 +28,12 @@ from dataflow.kernels.native.functions import Maths
 from dataflow.kernels.native.fusing import Loop, Step
 from dataflow.kernels.native.ir import Axis, Function, Integer, splat
 from dataflow.kernels.native.jit import ENTRY
-from dataflow.kernels.native.layout import WORD, Schedule
+from dataflow.kernels.native.layout import WORD
 from dataflow.kernels.native.loops import row_writer, write_loop
 from dataflow.kernels.native.matmul import write_product
 from dataflow.kernels.native.memory import Pool, size_of
 from dataflow.kernels.native.rings import Ring
+from dataflow.kernels.native.scheduling import Schedule
 from dataflow.kernels.native.target import Target
 
 _CALLS_PER_FUNCTION = 64

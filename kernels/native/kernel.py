@@ -13,12 +13,11 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import Array, Routine, Tensor
-from dataflow.kernels.native import jit, profile
-from dataflow.kernels.native.image import image_of
+from dataflow.kernels.instructions import Array, Tensor
+from dataflow.kernels.native import jit
+from dataflow.kernels.native.image import Image
 from dataflow.kernels.native.layout import WORD, CallLayout, RingLayout
 from dataflow.kernels.native.memory import aligned_bytes, arena, typed_view
-from dataflow.kernels.native.target import Target, host
 
 Tokens: TypeAlias = Sequence[Sequence[Array]]
 """One lane's tokens: for each port, one for each step."""
@@ -117,11 +116,9 @@ class _Desk(threading.local):
 class Kernel:
     """Any number of threads may run it at once, on different lanes."""
 
-    def __init__(self, routine: Routine, target: Target | None = None) -> None:
-        target = target or host()
-        timing = profile.ACTIVE.get()
-        image = image_of(routine, target) if timing is None else timing.image_of(routine, target)
-        self._code, self._constants = jit.Code(image.code, target), image.constants
+    def __init__(self, image: Image) -> None:
+        routine = image.ports
+        self._code, self._constants = jit.Code(image.code, image.target), image.constants
         self._constants_address: int = self._constants.ctypes.data
         self.layout = layout = image.layout
         self.inputs, self.parameters = routine.inputs, routine.parameters

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import time
 from collections.abc import Iterator
@@ -13,10 +12,10 @@ import numpy as np
 
 from dataflow.kernels.instructions import Array, Routine
 from dataflow.kernels.native import jit
-from dataflow.kernels.native.emit import CLOCK, Lap, emit
-from dataflow.kernels.native.image import Image
+from dataflow.kernels.native.emit import CLOCK, Lap
+from dataflow.kernels.native.generate import generate
+from dataflow.kernels.native.image import INSTRUMENTED, Image
 from dataflow.kernels.native.ir import Function
-from dataflow.kernels.native.layout import schedule
 from dataflow.kernels.native.target import Target, host
 
 _READINGS = 1000
@@ -29,11 +28,10 @@ class Profile:
     readings: list[tuple[list[Lap], Array]] = attrs.Factory(list)
 
     def image_of(self, routine: Routine, target: Target) -> Image:
-        planned = schedule(routine)
         laps: list[Lap] = []
-        text, constants = emit(planned, target, laps)
-        self.readings.append((laps, constants))
-        return Image(jit.assemble(text, target), constants, planned.layout)
+        image = generate(routine, target, laps)
+        self.readings.append((laps, image.constants))
+        return image
 
     def take(self) -> list[tuple[Lap, float]]:
         """Each step's seconds since the last call. Fused work has the path of its last node."""
@@ -66,15 +64,12 @@ def _clock() -> tuple[float, float]:
     return tick, min(-read() + read(_READINGS) for _ in range(10)) / _READINGS
 
 
-ACTIVE: contextvars.ContextVar[Profile | None] = contextvars.ContextVar("profile", default=None)
-
-
 @contextlib.contextmanager
 def profiling() -> Iterator[Profile]:
     """Kernels that are compiled in this block time themselves, for one thread at a time."""
     profile = Profile()
-    token = ACTIVE.set(profile)
+    token = INSTRUMENTED.set(profile.image_of)
     try:
         yield profile
     finally:
-        ACTIVE.reset(token)
+        INSTRUMENTED.reset(token)

@@ -9,8 +9,8 @@ import pytest
 
 import dataflow as df
 from dataflow import flow, ops
-from dataflow.graph.draw_layout import Layout
-from dataflow.graph.picture import picture_of
+from dataflow.graph.drawing.layout import Layout
+from dataflow.graph.drawing.picture import picture_of
 from tests.running import graph_of
 from tests.shared import packaged_silero
 

@@ -4,6 +4,7 @@ import attrs
 import numpy as np
 
 from dataflow.kernels.builder import Builder
+from dataflow.kernels.native.generate import generate
 from dataflow.kernels.native.kernel import Kernel, Lane
 from dataflow.kernels.native.target import host
 
@@ -14,9 +15,13 @@ def routine_of(write, *arrays):
     return builder.finish(inputs, write(builder, *inputs))
 
 
+def kernel_of(routine, target=None):
+    return Kernel(generate(routine, target or host()))
+
+
 def evaluate(write, *arrays, target=None):
     """The outputs for one token, which must be the same alone as among other lanes and steps."""
-    kernel = Kernel(routine_of(write, *arrays), target)
+    kernel = kernel_of(routine_of(write, *arrays), target)
     alone = [token for (token,) in kernel.run_one(Lane(kernel), [[array] for array in arrays])]
     steps = min(3, kernel.most_steps)
     for lane in kernel.run([Lane(kernel) for _ in range(5)], [[[x] * steps for x in arrays]] * 5):

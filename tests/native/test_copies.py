@@ -5,9 +5,9 @@ import pytest
 
 from dataflow.kernels.builder import Builder
 from dataflow.kernels.instructions import State
-from dataflow.kernels.native.kernel import Kernel, Lane
-from dataflow.kernels.native.layout import schedule
-from tests.native.harness import evaluate, normal, routine_of
+from dataflow.kernels.native.kernel import Lane
+from dataflow.kernels.native.scheduling import schedule
+from tests.native.harness import evaluate, kernel_of, normal, routine_of
 
 
 class Plain:
@@ -103,7 +103,7 @@ def test_a_shifted_cache_is_a_ring_that_reads_and_writes_as_the_plain_array(upda
     builder = Builder()
     previous, x = (builder.placeholder(each.shape, "float32") for each in (cache, tokens[0]))
     fed, output = update(builder, previous, x)
-    kernel = Kernel(builder.finish([x], [output], states=[State(previous, fed, 1)]))
+    kernel = kernel_of(builder.finish([x], [output], states=[State(previous, fed, 1)]))
     assert sorted(ring.shape[0] for ring in kernel.layout.lane.rings) == lengths
     lanes = [Lane(kernel), Lane(kernel)]
     kernel.run(lanes[1:], [[tokens[:5]]])  # so that the two lanes' rings are out of step

@@ -8,9 +8,10 @@ from dataflow.kernels.builder import Builder
 from dataflow.kernels.instructions import State
 from dataflow.kernels.native import jit
 from dataflow.kernels.native.emit import emit
-from dataflow.kernels.native.kernel import Kernel, Lane
-from dataflow.kernels.native.layout import schedule
+from dataflow.kernels.native.kernel import Lane
+from dataflow.kernels.native.scheduling import schedule
 from dataflow.kernels.native.target import Target, host
+from tests.native.harness import kernel_of
 
 WIDTH, DELAY = 37, 3
 
@@ -38,7 +39,7 @@ def routine():
 
 @pytest.fixture(scope="module")
 def kernel(routine):
-    return Kernel(routine)
+    return kernel_of(routine)
 
 
 def tokens_for(seed, count):
@@ -67,13 +68,13 @@ def test_lanes_and_steps_give_the_bits_of_single_tokens(kernel):
 
 @pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 16), (16, 32), (32, 16), (64, 32)])
 def test_every_vector_width_gives_the_same_bits(routine, kernel, vector_bytes, registers):
-    other = Kernel(routine, attrs.evolve(host(), vector_bytes=vector_bytes, registers=registers))
+    other = kernel_of(routine, attrs.evolve(host(), vector_bytes=vector_bytes, registers=registers))
     (outputs,) = other.run([new_lane(other, 0)], [[tokens_for(0, 23)]])
     assert [[t.tobytes() for t in port] for port in outputs] == alone(kernel, 0, 23)
 
 
 def test_a_processor_with_no_optional_feature_gives_the_same_bits(routine, kernel):
-    plain = Kernel(routine, Target(host().triple, "generic", "", 16, 16))
+    plain = kernel_of(routine, Target(host().triple, "generic", "", 16, 16))
     assert alone(plain, 0, 8) == alone(kernel, 0, 8)
 
 

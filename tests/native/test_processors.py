@@ -6,9 +6,11 @@ import pytest
 import dataflow as df
 from dataflow.kernels.native import jit, kernel
 from dataflow.kernels.native.emit import emit
-from dataflow.kernels.native.layout import schedule
+from dataflow.kernels.native.generate import generate
+from dataflow.kernels.native.image import INSTRUMENTED
+from dataflow.kernels.native.scheduling import schedule
 from dataflow.kernels.native.target import Target
-from tests.native.harness import WIDTHS, normal
+from tests.native.harness import WIDTHS, kernel_of, normal
 from tests.shared import SHARED, needs_shared, packaged_silero
 
 AARCH64 = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32)
@@ -27,11 +29,13 @@ def gtcrn():
 @pytest.fixture(scope="module", params=[silero, pytest.param(gtcrn, marks=needs_shared)])
 def routine(request):
     model, shape = request.param()
-    graph, seen, image_of = df.Graph(), [], kernel.image_of
+    graph, seen = df.Graph(), []
     graph.output("y", model(graph.input("x", shape)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernel, "image_of", lambda *given: seen.append(given[0]) or image_of(*given))
+    entered = INSTRUMENTED.set(lambda routine, to: seen.append(routine) or generate(routine, to))
+    try:
         df.compile(graph)
+    finally:
+        INSTRUMENTED.reset(entered)
     (only,) = seen
     return only
 
@@ -39,7 +43,7 @@ def routine(request):
 def test_every_vector_width_gives_the_same_bits(routine):
     tokens, results = list(normal(0, 14, *routine.inputs[0].shape)), []
     for target in WIDTHS:
-        compiled = kernel.Kernel(routine, target)
+        compiled = kernel_of(routine, target)
         results.append(np.array(compiled.run([kernel.Lane(compiled)], [[tokens]])))
     assert np.isfinite(results[0]).all()
     assert len({result.tobytes() for result in results}) == 1

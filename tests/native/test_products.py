@@ -5,8 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dataflow.kernels.instructions import Product
-from dataflow.kernels.native.kernel import Kernel
-from tests.native.harness import at_every_width, normal, routine_of
+from tests.native.harness import at_every_width, kernel_of, normal, routine_of
 
 
 def assert_close(actual, expected):
@@ -90,4 +89,4 @@ def test_weights_that_are_used_again_are_held_once():
             x = b.matmul(x, b.constant(weights))
         return [x]
 
-    assert Kernel(routine_of(write, normal(0, 64)))._constants.nbytes < 1.5 * weights.nbytes
+    assert kernel_of(routine_of(write, normal(0, 64)))._constants.nbytes < 1.5 * weights.nbytes

@@ -5,9 +5,9 @@ import pytest
 
 from dataflow.kernels.builder import Builder
 from dataflow.kernels.instructions import Product, Repeat, State
-from dataflow.kernels.native.kernel import Fault, Kernel, Lane
-from dataflow.kernels.native.layout import schedule
-from tests.native.harness import evaluate, normal, routine_of
+from dataflow.kernels.native.kernel import Fault, Lane
+from dataflow.kernels.native.scheduling import schedule
+from tests.native.harness import evaluate, kernel_of, normal, routine_of
 
 
 def unrolled(builder, body, carried, sliced=(), count=None, reverse=False):
@@ -103,7 +103,7 @@ def test_a_loop_carries_a_state_from_token_to_token():
     builder, rows = Builder(), normal(0, 12, 9)
     x, h = builder.placeholder((4, 9), "float32"), builder.placeholder((9,), "float32")
     last, stack = recurrent_layer(builder, x, h)
-    kernel = Kernel(builder.finish([x], [stack], states=[State(h, last, 1)]))
+    kernel = kernel_of(builder.finish([x], [stack], states=[State(h, last, 1)]))
     ((chunks,),) = kernel.run([Lane(kernel)], [[np.split(rows, 3)]])
     _, whole = evaluate(recurrent_layer, rows, np.zeros(9, "float32"))
     np.testing.assert_array_equal(np.concatenate(chunks), whole)
@@ -132,7 +132,7 @@ def test_an_index_out_of_range_fails_its_own_lane_at_its_own_step(bad, in_a_loop
         return [b.take(table, indices)]
 
     good = np.int64([1, -1])
-    kernel = Kernel(routine_of(write, good))
+    kernel = kernel_of(routine_of(write, good))
     lanes = [Lane(kernel), Lane(kernel)]
     results = kernel.run(lanes, [[[good, np.int64([0, bad]), good]], [[good] * 3]])
     assert [np.array(port).tolist() for (port,) in results] == [[[10, 40]], [[10, 40]] * 3]

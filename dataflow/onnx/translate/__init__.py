@@ -21,6 +21,6 @@ from dataflow.onnx.translate import (  # noqa: F401
     spectra,
 )
 from dataflow.onnx.translate.registry import TRANSLATORS
-from dataflow.onnx.translate.walk import node_name, translate_model
+from dataflow.onnx.translate.walk import translate_model
 
-__all__ = ["TRANSLATORS", "node_name", "translate_model"]
+__all__ = ["TRANSLATORS", "translate_model"]

@@ -29,6 +29,7 @@ from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.functions import function_body, has_function, present_only
 from dataflow.onnx.model import DAMAGED, Body, Context, OnnxNode
+from dataflow.onnx.naming import node_name
 from dataflow.onnx.read import read_node
 from dataflow.onnx.translate.opaque import generic_node, inferred_types
 from dataflow.onnx.translate.registry import (
@@ -48,11 +49,6 @@ Operands: TypeAlias = Sequence[Operand | None]
 
 class _Located(GraphError):
     """It names its ONNX node, so the nodes around that one need not add theirs."""
-
-
-def node_name(onnx_name: str) -> str:
-    """An ONNX name as one part of a node path: `/encoder/0/Conv` becomes `encoder.0.Conv`."""
-    return ".".join(filter(None, str(onnx_name).split("/"))) or "node"
 
 
 def translate_model(

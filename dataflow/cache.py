@@ -1,8 +1,8 @@
-"""Compiled routines on disk, so that a second start need not run the code generator.
+"""Translated models and machine code on disk, so that a second start need not make them.
 
-An entry is machine code that will be run, so it is read only from a folder and a file that belong
-to this user, and that no one else can write. It ends in a checksum, and appears by a rename, so a
-reader never takes part of one. Whatever goes wrong, the routine is simply compiled again.
+An entry may be code that will be run, so it is read only from a folder and a file that belong to
+this user, and that no one else can write. It ends in a checksum, and appears by a rename, so a
+reader never takes part of one. Whatever goes wrong, the work is simply done again.
 """
 
 from __future__ import annotations
@@ -10,20 +10,33 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import logging
 import os
 import stat
 import tempfile
 from pathlib import Path
 
+import llvmlite
+import numpy as np
 import platformdirs
+
+from dataflow import kernels
+from dataflow.errors import LOG
+from dataflow.kernels.native.target import host
 
 VARIABLE = "DATAFLOW_CACHE_DIR"
 _MOST_BYTES = 1 << 30
-_SUFFIXES = _ENTRY, _UNFINISHED = ".kernel", ".part"
+_SUFFIXES = _ENTRY, _UNFINISHED = ".entry", ".part"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
-_log = logging.getLogger("dataflow")
+
+def key_of(*parts: object) -> str | None:
+    """The name of what this software and processor make of `parts`, whose reprs must be whole.
+
+    It is None if there is no cache.
+    """
+    if not _root() or (version := _version()) is None:
+        return None
+    return hashlib.sha256(repr((version, host(), parts)).encode()).hexdigest()
 
 
 def read(key: str) -> bytes | None:
@@ -59,11 +72,30 @@ def write(key: str, content: bytes) -> None:
         _give_notice(folder, error.strerror)
 
 
+@functools.cache
+def _version() -> str | None:
+    """The package's own source, which tells apart even two checkouts of one release."""
+    folders = {os.path.dirname(__file__), *kernels.__path__}
+    sources = [
+        os.path.join(parent, name)
+        for folder in folders
+        for parent, _, names in os.walk(folder)
+        for name in names
+        if name.endswith(".py")
+    ]
+    digests = sorted({hashlib.sha256(Path(source).read_bytes()).digest() for source in sources})
+    ours = hashlib.sha256(b"".join(digests)).hexdigest()
+    return f"{ours} {np.__version__} {llvmlite.__version__}" if sources else None
+
+
+def _root() -> str:
+    return os.environ.get(VARIABLE, platformdirs.user_cache_dir("trio-dataflow", appauthor=False))
+
+
 def _folder() -> Path | None:
-    root = os.environ.get(VARIABLE, platformdirs.user_cache_dir("trio-dataflow", appauthor=False))
-    if not root:
+    if not (root := _root()):
         return None
-    folder = Path(root, "kernels")
+    folder = Path(root, "compiled")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if _is_private(folder.stat()):
@@ -104,7 +136,7 @@ def _make_room(folder: Path) -> None:
 
 @functools.cache
 def _give_notice(folder: Path, reason: str | None) -> None:
-    _log.warning(
+    LOG.warning(
         "compiled code is not kept in %s: %s; set %s to a folder of your own, "
         "or to nothing to turn the cache off",
         folder,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from html import escape
 
-from dataflow.graph.draw_layout import LINE_HEIGHT, PADDING, TITLE_HEIGHT, Frame, Layout
-from dataflow.graph.picture import FILLS, Arrow, Picture, Vertex
+from dataflow.graph.drawing.layout import LINE_HEIGHT, PADDING, TITLE_HEIGHT, Frame, Layout
+from dataflow.graph.drawing.picture import FILLS, Arrow, Picture, Vertex
 
 _BEND = 16
 _MOST_DOTS = 3

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from dataflow.graph.picture import Arrow, Box, Picture, Vertex
+from dataflow.graph.drawing.picture import Arrow, Box, Picture, Vertex
 
 LINE_HEIGHT, PADDING, TITLE_HEIGHT = 14, 14, 16
 _CHARACTER_WIDTH = 6.7

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from dataflow.graph.picture import FILLS, Arrow, Box, Picture, Vertex
+from dataflow.graph.drawing.picture import FILLS, Arrow, Box, Picture, Vertex
 
 
 def to_mermaid(picture: Picture) -> str:

@@ -6,17 +6,21 @@ import attrs
 import numpy as np
 import pytest
 
-from dataflow.kernels.native import cache, image, jit
+import dataflow as df
+from dataflow import cache, flow, ops
+from dataflow.graph.generic import KERNELS
+from dataflow.graph.operator import Operator
+from dataflow.kernels.native import jit
 from dataflow.kernels.native.target import host
-from tests.native.harness import evaluate, normal
+from tests.native.harness import normal
 
-X = normal(0, 3, 5)
+X = normal(0, 5, 5)
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv(cache.VARIABLE, str(tmp_path))
-    return tmp_path / "kernels"
+    return tmp_path / "compiled"
 
 
 @pytest.fixture
@@ -27,26 +31,31 @@ def builds(folder, monkeypatch):
     return texts
 
 
-def layer(seed=1, function="add", rounds=2, path="layer", target=None):
-    weights = normal(seed, 5, 5)
+def check(build):
+    """Three steps of the native back end against NumPy's."""
+    graph = df.Graph()
+    graph.output("y", build(graph.input("x", X.shape)))
+    feeds = {"x": [X, 2 * X, -X]}
+    native, plain = (df.compile(graph, each).run_static(feeds) for each in ("native", "numpy"))
+    np.testing.assert_allclose(native["y"], plain["y"], rtol=1e-4, atol=1e-5)
 
-    def write(b, x):
-        b.path = path
 
-        def body(carried, _):
-            return [b.map(function, b.matmul(carried[0], b.constant(weights)), x)], []
+def layer(seed=1, function="add", rounds=2, axis=0, swap=False, delay=1, gain=2.0, name="layer"):
+    def build(x):
+        def body(h, _):
+            operands = h @ normal(seed, 5, 5), x * gain
+            return ops.tanh(getattr(ops, function)(*operands) - operands[swap]), h
 
-        return b.scan(body, [x], count=rounds)[0]
+        last, _ = flow.scan(body, x, np.zeros((rounds, 1), np.float32), name=name)
+        total = flow.memorize(np.zeros(5, np.float32), delay=delay)
+        return total.feed(total.previous + last.sum(axis))
 
-    expected = X
-    for _ in range(rounds):
-        expected = getattr(np, function)(expected @ weights, X)
-    np.testing.assert_allclose(evaluate(write, X, target=target)[0], expected, atol=1e-5)
+    check(build)
 
 
 def test_a_second_start_compiles_nothing(builds):
     layer()
-    layer(path="renamed")
+    layer(name="renamed")
     assert len(builds) == 1
 
 
@@ -54,22 +63,57 @@ def test_a_second_start_compiles_nothing(builds):
     "change",
     [
         {"seed": 2},
-        {"function": "subtract"},
+        {"function": "multiply"},
         {"rounds": 4},
-        {"target": attrs.evolve(host(), vector_bytes=8)},
+        {"axis": 1},
+        {"swap": True},
+        {"delay": 2},
+        {"gain": 3.0},
     ],
 )
-def test_other_weights_work_or_processor_are_compiled_afresh(builds, change):
+def test_any_change_to_the_work_is_compiled_afresh(builds, change):
     layer()
     layer(**change)
     assert len(builds) == 2
 
 
-def test_another_version_is_compiled_afresh(builds, monkeypatch):
+@pytest.mark.parametrize(
+    "change", [("_version", lambda: "next"), ("host", lambda: attrs.evolve(host(), cpu="other"))]
+)
+def test_another_version_or_processor_is_compiled_afresh(builds, monkeypatch, change):
     layer()
-    monkeypatch.setattr(image, "_compiler_version", lambda: "next")
+    monkeypatch.setattr(cache, *change)
     layer()
     assert len(builds) == 2
+
+
+def test_a_users_native_kernel_is_keyed_by_what_it_builds(builds, monkeypatch):
+    scale = df.GenericOperator("Scale", ["x"], shape_rule=df.GenericOperator.same_as_inputs)
+    for gain in 2.0, 3.0, 2.0:
+        for backend in "native", "numpy":
+            monkeypatch.setitem(KERNELS, (backend, "Scale"), lambda x, gain=gain: x * gain)
+        check(scale)
+    assert len(builds) == 2
+
+
+def test_an_operator_that_is_not_built_in_is_never_taken_for_another(builds):
+    for function in "negative", "absolute":
+
+        def lower(builder, x, function=function):
+            return builder.map(function, x)
+
+        check(Operator("negative", ("x",), lambda x: x, kernel=getattr(np, function), lower=lower))
+    assert len(builds) == 2
+
+
+def test_a_fault_in_shared_code_names_its_own_node(builds):
+    for name in "first", "second":
+        graph = df.Graph()
+        graph.output("y", ops.take(X, graph.input("i", (), "int64"), 0, name=name) + 1)
+        with pytest.raises(df.NodeError, match="index 7 is out of bounds") as raised:
+            df.compile(graph).run_static({"i": [7]})
+        assert raised.value.node == name
+    assert len(builds) == 1
 
 
 @pytest.mark.parametrize(
@@ -87,7 +131,7 @@ def test_a_damaged_entry_is_rebuilt(folder, builds, damage):
 
 def test_an_entry_under_the_wrong_name_is_not_run(folder):
     cache.write("one", b"code")
-    (folder / "one.kernel").rename(folder / "two.kernel")
+    (folder / "one.entry").rename(folder / "two.entry")
     assert cache.read("two") is None
 
 
@@ -137,13 +181,13 @@ def test_readers_among_writers_see_only_whole_entries(folder):
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(write_and_read, contents * 25)) <= set(contents)
-    assert [path.name for path in folder.iterdir()] == ["key.kernel"]
+    assert [path.name for path in folder.iterdir()] == ["key.entry"]
 
 
 def test_the_entries_that_were_used_longest_ago_are_dropped(folder, monkeypatch):
     for age, key in enumerate(["new", "old", "used"]):
         cache.write(key, bytes(1000))
-        os.utime(folder / f"{key}.kernel", (0, 1000 - age))
+        os.utime(folder / f"{key}.entry", (0, 1000 - age))
     cache.read("used")
     monkeypatch.setattr(cache, "_MOST_BYTES", 2500)
     cache._make_room.cache_clear()
