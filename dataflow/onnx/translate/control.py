@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from dataflow import ops
-from dataflow.flow import control
+from dataflow.flow.control import building as control
 from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value

@@ -11,7 +11,8 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.errors import GraphError
-from dataflow.flow import cells, control
+from dataflow.flow import cells
+from dataflow.flow.control import building as control
 from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
