@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import ipaddress
 import logging
 import os
@@ -11,11 +12,12 @@ import sys
 import threading
 import urllib.parse
 import warnings
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 from unittest import mock
 
+from dataflow.actors.loop import Loop
 from dataflow.cluster.errors import ClusterError, MissingRay
 from dataflow.errors import DataflowError, UsageError
 
@@ -33,6 +35,8 @@ ANSWER_SECONDS = 5.0
 """How long the head of a cluster gets to show that it is there."""
 START_SECONDS = 60.0
 """How long Ray gets to start, and then to find room for a worker."""
+SILENCE_SECONDS = 60.0
+"""How long a worker that has started may take to answer, before it is taken to hang."""
 START_ATTEMPTS = 3
 """For the worker that replaces a dead one."""
 
@@ -87,11 +91,49 @@ class Connection:
                     Connection._session = None
 
 
+@contextlib.asynccontextmanager
+async def connected(loop: Loop, address: str) -> AsyncIterator[Connection]:
+    """A Ray whose start was cancelled is stopped once it is up."""
+    made: Future[Connection] = Future()
+    leaving, left = threading.Event(), loop.event()
+    ready = loop.event()
+    made.add_done_callback(lambda _: loop.from_thread(ready.set))
+    arguments = address, made, leaving, functools.partial(loop.from_thread, left.set)
+    threading.Thread(target=_hold, args=arguments, name="dataflow cluster", daemon=True).start()
+    try:
+        await ready.wait()
+        yield made.result()
+    finally:
+        leaving.set()
+        if made.done():
+            with loop.scope(shield=True):
+                await left.wait()
+
+
+def _hold(
+    address: str, made: Future[Connection], leaving: threading.Event, on_left: Callable[[], None]
+) -> None:
+    try:
+        with contextlib.closing(Connection(address)) as connection:
+            made.set_result(connection)
+            leaving.wait()
+    except Exception as error:
+        if made.done():
+            raise
+        made.set_exception(error)
+    finally:
+        on_left()
+
+
 def no_room() -> ClusterError:
     return ClusterError(
         f"the cluster did not start a worker within {START_SECONDS:g} s; each needs a free CPU, "
         "so ask for fewer workers, or see `ray status`"
     )
+
+
+def hung(seconds: float) -> ClusterError:
+    return ClusterError(f"it has not answered for {seconds:g} s")
 
 
 def could_not_start(error: BaseException) -> ClusterError:

@@ -1,4 +1,4 @@
-"""A program's workers: it places streams on them, and replaces those that die.
+"""A program's workers: it places streams on them, and replaces those that die or hang.
 
 Which stream killed a worker is known only if it was the only one at work there. So each stream
 that was at work gets a strike, and a stream fails only if it is alone at its second.
@@ -26,9 +26,17 @@ from dataflow.errors import LOG
 
 
 class Fleet:
-    def __init__(self, connection: Connection, program: bytes, loop: Loop, spawn: Spawn) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        program: bytes,
+        loop: Loop,
+        spawn: Spawn,
+        timeout: float | None,
+    ) -> None:
         self._connection, self._loop, self._spawn = connection, loop, spawn
         self._program = connection.share(program)
+        self._timeout = timeout
         self.links: dict[int, Link] = {}
         self._numbers = itertools.count()
         self._changed = Signal(loop)
@@ -51,15 +59,15 @@ class Fleet:
 
     def place(self, tether: Tether) -> None:
         if tether.is_done:
-            pass
-        elif tether.strikes > 1:
+            return
+        if tether.strikes > 1:
             self._isolated.append(tether)
             if len(self._isolated) == 1:
                 self._spawn(self._try_each_alone)
         elif links := self.usable:
             min(links, key=lambda link: (not link.is_ready, len(link.streams))).adopt(tether)
         else:
-            tether.end(WorkerError(f"no worker is left for the stream: {self._start_error}"))
+            self._strand(tether)
 
     def withdraw(self, tether: Tether) -> None:
         """End a stream that no worker has opened."""
@@ -84,6 +92,9 @@ class Fleet:
         for link in self._all_links():
             link.stop()
 
+    def _strand(self, tether: Tether) -> None:
+        tether.end(WorkerError(f"no worker is left for the stream: {self._start_error}"))
+
     def _all_links(self) -> list[Link]:
         return [*self.links.values(), *filter(None, [self._spare])]
 
@@ -99,7 +110,7 @@ class Fleet:
         try:
             await link.start(self._program)
             self._changed.notify()
-            await link.serve()
+            await link.serve(self._timeout)
         except Stopped:
             pass
         except Exception as error:
@@ -135,7 +146,8 @@ class Fleet:
                 tether.end(
                     WorkerError(
                         f"the stream has killed {tether.strikes} workers, so it is not tried "
-                        "again; look in Ray's logs for a node that crashes or runs out of memory"
+                        "again; look in the logs for a node that crashes, hangs or "
+                        "runs out of memory"
                     )
                 )
 
@@ -169,7 +181,7 @@ class Fleet:
         link = self._spare
         await self._until_started(link)
         if not link.is_ready:
-            tether.end(WorkerError(f"no worker is left for the stream: {self._start_error}"))
+            self._strand(tether)
         if tether.is_done or link.is_stopped:
             return
         link.adopt(tether)

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from dataflow.actors.loop import Loop, Signal
-from dataflow.cluster.connection import START_SECONDS, could_not_start, no_room
+from dataflow.cluster.connection import START_SECONDS, could_not_start, hung, no_room
 from dataflow.cluster.errors import WorkerError
 from dataflow.cluster.messages import LEAVING, Goal, Refusal, Report
 from dataflow.cluster.shipping import unpack_error
@@ -18,6 +18,8 @@ from dataflow.cluster.tether import Tether
 
 _MOST_OPENINGS, _MOST_SUSPECTS = 64, 16
 """In one turn, so that a dead worker's streams do not hold up this one's for long."""
+_SLICES = 4
+"""The timeout is counted in slices, so that a pause of the driver's own uses up only one."""
 
 
 @attrs.frozen
@@ -44,6 +46,7 @@ class Link:
         self.streams: dict[int, Tether] = {}
         self.is_ready = self.is_draining = self.is_stopped = False
         self._identity, self._calls = ("", 0), 0
+        self._timeout: float | None = None
         self._due: dict[Tether, None] = {}
         self._in_call: list[Tether] = []
         self._changed = Signal(loop)
@@ -80,12 +83,17 @@ class Link:
         await self._start_up(self.actor.load.remote(*program, self._loop.name))
         self.is_ready = True
 
-    async def serve(self) -> None:
-        """It ends only by raising `Stopped`, or Ray's error for a worker that is lost."""
+    async def serve(self, timeout: float | None) -> None:
+        """It ends only by raising `Stopped`, or an error for a worker that has died or hangs.
+
+        While it has streams, a worker gets a call in each slice, if only to show that it answers.
+        """
+        self._timeout = timeout
         while True:
             news = self._watch(self.actor.wait_for_news.remote())
             while True:
-                await self._until(lambda: bool(self._due) or news.done())  # noqa: B023
+                await self._until(lambda: bool(self.streams) or news.done())  # noqa: B023
+                await self._for_a_slice(lambda: bool(self._due) or news.done())  # noqa: B023
                 had_news = news.done()
                 await self._take_turn()
                 if had_news:
@@ -148,8 +156,17 @@ class Link:
 
     async def _result(self, reference: Any) -> Any:
         future = self._watch(reference)
-        await self._until(future.done)
-        return future.result()
+        for _ in range(_SLICES):
+            await self._for_a_slice(future.done)
+            if future.done():
+                return future.result()
+        assert self._timeout is not None
+        raise hung(self._timeout)
+
+    async def _for_a_slice(self, condition: Callable[[], bool]) -> None:
+        with self._loop.scope() as scope:
+            scope.set_timeout(self._timeout and self._timeout / _SLICES)
+            await self._until(condition)
 
     def _watch(self, reference: Any) -> Future[Any]:
         future: Future[Any] = reference.future()

@@ -1,7 +1,11 @@
-"""Run jobs on workers, one at a time on each. A job whose worker dies runs again, once."""
+"""Run jobs on workers, one at a time on each. A job whose worker dies runs again, once.
+
+A job may take any time, so each worker has a second thread that shows it to be alive meanwhile.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import time
 from collections import deque
@@ -12,10 +16,12 @@ from typing import Any, Generic, TypeVar
 import attrs
 
 from dataflow.cluster.connection import (
+    SILENCE_SECONDS,
     START_ATTEMPTS,
     START_SECONDS,
     Connection,
     could_not_start,
+    hung,
     is_death,
     last_line,
     no_room,
@@ -24,6 +30,9 @@ from dataflow.errors import LOG
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+_CHECKS = 12
+"""A worker hangs once it has missed this many. A pause of the driver's own costs it only one."""
 
 
 @attrs.frozen
@@ -53,6 +62,8 @@ class _Slot:
     job: int | None = None
     is_checking: bool = False
     """Its call only shows that it is alive, so that a job is not blamed for an earlier death."""
+    pulse: Future[None] | None = None
+    missed: int = 0
 
 
 class Pool(Generic[Job, Result]):
@@ -64,6 +75,7 @@ class Pool(Generic[Job, Result]):
         self._slots: list[_Slot] = []
         self._idle: list[_Slot] = []
         self._ended: queue.SimpleQueue[tuple[_Slot, Future[Any]]] = queue.SimpleQueue()
+        self._next_check = 0.0
         for _ in range(workers):
             self._start(START_ATTEMPTS)
 
@@ -93,7 +105,9 @@ class Pool(Generic[Job, Result]):
                 self._on_loss(self._jobs[slot.job])
 
     def _start(self, attempts: int) -> None:
-        self._slots.append(slot := _Slot(self._connection.start_actor(JobWorker), attempts))
+        self._slots.append(
+            slot := _Slot(self._connection.start_actor(JobWorker, threads=2), attempts)
+        )
         self._started_at = time.monotonic()
         self._watch(slot, slot.actor.ping.remote())
 
@@ -113,14 +127,33 @@ class Pool(Generic[Job, Result]):
         self._watch(slot, actor.ping.remote() if slot.is_checking else actor.run.remote(job))
 
     def _next_ended(self) -> tuple[_Slot, Future[Any]]:
+        while True:
+            if time.monotonic() >= self._next_check:
+                self._check()
+            with contextlib.suppress(queue.Empty):
+                slot, call = self._ended.get(timeout=max(0, self._next_check - time.monotonic()))
+                if slot in self._slots:  # the call of one that hung ends once it is killed
+                    return slot, call
+
+    def _check(self) -> None:
         """While any worker has found room, the others may take as long as they like."""
-        if any(slot.is_placed for slot in self._slots):
-            return self._ended.get()
-        try:
-            left = self._started_at + START_SECONDS - time.monotonic()
-            return self._ended.get(timeout=max(0, left))
-        except queue.Empty:
-            raise no_room() from None
+        self._next_check = time.monotonic() + SILENCE_SECONDS / _CHECKS
+        placed = [slot for slot in self._slots if slot.is_placed]
+        if (
+            not placed
+            and self._ended.empty()
+            and time.monotonic() > self._started_at + START_SECONDS
+        ):
+            raise no_room()
+        for slot in placed:
+            if slot.pulse is None or slot.pulse.done():
+                slot.pulse, slot.missed = slot.actor.ping.remote().future(), 0
+                continue
+            slot.missed += 1
+            if slot.missed >= _CHECKS:
+                silence: Future[None] = Future()
+                silence.set_exception(hung(SILENCE_SECONDS))
+                self._ended.put((slot, silence))
 
     def _hear(self, slot: _Slot, call: Future[Any]) -> tuple[Job, Result | Failure] | None:
         error = call.exception()

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import threading
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncIterator
 from typing import Any, Unpack
 
 import trio
@@ -18,7 +16,7 @@ from dataflow.actors.statistics import SupervisorStatistics
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.actors.threads import Threads
 from dataflow.cluster.archive import Archive
-from dataflow.cluster.connection import LOCAL, Connection
+from dataflow.cluster.connection import LOCAL, SILENCE_SECONDS, connected
 from dataflow.cluster.fleet import Fleet
 from dataflow.cluster.link import WorkerInfo
 from dataflow.cluster.messages import Opening
@@ -152,11 +150,13 @@ async def open_supervisor(
     workers: int | None = None,
     max_streams: int | None = None,
     grace: float = 5.0,
+    worker_timeout: float | None = SILENCE_SECONDS,
 ) -> AsyncIterator[Supervisor]:
     """Start workers that each compile the program's graph, under trio or asyncio.
 
     `address` is `"local"` for a new Ray on loopback, `"HOST:PORT"` for the head of a cluster, or
-    `"auto"` for the one that Ray finds. By default there is a worker for each free CPU.
+    `"auto"` for the one that Ray finds. By default there is a worker for each free CPU. One that
+    does not answer for `worker_timeout` seconds is killed and replaced.
     """
     if not isinstance(program, Program):
         raise UsageError(
@@ -164,13 +164,18 @@ async def open_supervisor(
         )
     if workers is not None and (not isinstance(workers, int) or workers < 1):
         raise UsageError(f"workers= must be a whole number from 1 up, got {workers!r}")
+    if worker_timeout is not None and not (
+        isinstance(worker_timeout, int | float) and worker_timeout > 0
+    ):
+        raise UsageError(f"worker_timeout= must be a positive number, got {worker_timeout!r}")
     limits = Limits(max_streams, grace, 1)
     loop: Loop = TrioLoop() if trio.lowlevel.in_trio_task() else AsyncioLoop()
     model = model_stream(program, loop)
     packed = await Threads(1).run(loop, functools.partial(pack_program, program._plan))
-    async with _connected(loop, address) as connection:
+    async with connected(loop, address) as connection, loop.open_tasks() as spawn:
+        fleet = Fleet(connection, packed, loop, spawn, worker_timeout)
         count = workers or connection.free_processors()
-        async with supervise(model, packed, connection, loop, limits, count) as supervisor:
+        async with supervise(model, fleet, loop, limits, count) as supervisor:
             yield supervisor
 
 
@@ -186,51 +191,15 @@ def model_stream(program: Program, loop: Loop) -> StreamCore:
 
 @contextlib.asynccontextmanager
 async def supervise(
-    model: StreamCore, packed: bytes, connection: Connection, loop: Loop, limits: Limits, count: int
+    model: StreamCore, fleet: Fleet, loop: Loop, limits: Limits, workers: int
 ) -> AsyncIterator[Supervisor]:
-    async with loop.open_tasks() as spawn:
-        fleet = Fleet(connection, packed, loop, spawn)
-        supervisor = Supervisor(model, loop, fleet, limits)
-        try:
-            await fleet.add(count)
-            yield supervisor
-            await supervisor._roster.drain()
-        finally:
-            await supervisor._halt()
-
-
-@contextlib.asynccontextmanager
-async def _connected(loop: Loop, address: str) -> AsyncIterator[Connection]:
-    """A Ray whose start was cancelled is stopped once it is up."""
-    made: Future[Connection] = Future()
-    leaving, left = threading.Event(), loop.event()
-    ready = loop.event()
-    made.add_done_callback(lambda _: loop.from_thread(ready.set))
-    arguments = address, made, leaving, functools.partial(loop.from_thread, left.set)
-    threading.Thread(target=_hold, args=arguments, name="dataflow cluster", daemon=True).start()
+    supervisor = Supervisor(model, loop, fleet, limits)
     try:
-        await ready.wait()
-        yield made.result()
+        await fleet.add(workers)
+        yield supervisor
+        await supervisor._roster.drain()
     finally:
-        leaving.set()
-        if made.done():
-            with loop.scope(shield=True):
-                await left.wait()
-
-
-def _hold(
-    address: str, made: Future[Connection], leaving: threading.Event, on_left: Callable[[], None]
-) -> None:
-    try:
-        with contextlib.closing(Connection(address)) as connection:
-            made.set_result(connection)
-            leaving.wait()
-    except Exception as error:
-        if made.done():
-            raise
-        made.set_exception(error)
-    finally:
-        on_left()
+        await supervisor._halt()
 
 
 def _packed_context(context: Any) -> bytes:

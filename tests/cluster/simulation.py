@@ -5,6 +5,8 @@ import functools
 import types
 from concurrent.futures import Future
 
+from dataflow.cluster.connection import SILENCE_SECONDS
+from dataflow.cluster.fleet import Fleet
 from dataflow.cluster.shipping import pack_program, unpack_program
 from dataflow.cluster.supervisor import model_stream, supervise
 from dataflow.cluster.worker import Host
@@ -39,6 +41,7 @@ class Actor:
     def __init__(self, cluster):
         self._cluster, self._loop = cluster, cluster.loop
         self._host, self._calls, self.is_dead = None, set(), False
+        self.hangs = False
         for name in ("identify", "load", "exchange", "wait_for_news"):
             remote = functools.partial(self._call, getattr(self, f"_{name}"))
             setattr(self, name, types.SimpleNamespace(remote=remote))
@@ -68,7 +71,7 @@ class Actor:
             await self._loop.sleep(LATENCY)
             if self.is_dead:
                 self.kill()
-            else:
+            elif not self.hangs:
                 self._calls.remove(future)
                 future.set_result(result)
 
@@ -126,10 +129,11 @@ async def simulated(loop, program, *, workers=2, grace=5.0, most=None, loses_ans
     model, packed = model_stream(program, loop), pack_program(program._plan)
     async with loop.open_tasks() as spawn:
         cluster, limits = Cluster(loop, spawn, loses_answer), Limits(most, grace, 1)
-        async with supervise(model, packed, cluster, loop, limits, workers) as supervisor:
+        fleet = Fleet(cluster, packed, loop, spawn, SILENCE_SECONDS)
+        async with supervise(model, fleet, loop, limits, workers) as supervisor:
             supervisor.cluster = cluster
             if loses_answer:
-                supervisor._fleet._blame = lambda suspects: None
+                fleet._blame = lambda suspects: None
             yield supervisor
 
 

@@ -22,8 +22,10 @@ from dataflow import cluster
 from dataflow.cluster.pool import Pool
 from tests.cli.conftest import dataflow  # noqa: F401 - a fixture
 from tests.loops import On
-from tests.running import bits, joined, objects
+from tests.running import bits, graph_of, joined, objects
+from tests.server.serving import eventually
 from tests.shared import CLIP, packaged_silero
+from tests.test_memorize_in_meta_operator import accumulate
 
 pytestmark = pytest.mark.usefixtures("local_ray")
 SPEECH = soundfile.read(CLIP, dtype="float32")[0]
@@ -110,6 +112,31 @@ def test_live_streams_keep_their_bits_through_a_kill_a_drain_and_a_killer():
         assert bits(outputs) == bits(expected)
 
 
+def test_a_stopped_worker_is_killed_and_its_stream_goes_on_in_one_recording(tmp_path):
+    program = df.compile(graph_of(accumulate), "numpy")
+
+    async def main():
+        async with cluster.open_supervisor(program, workers=1, worker_timeout=4) as supervisor:
+            async with supervisor.open_stream(record=tmp_path / "run.mcap") as stream:
+                await stream.step({"x": 1.0})
+                (worker,) = supervisor.workers
+                os.kill(worker.pid, signal.SIGSTOP)
+                assert await stream.step({"x": 2.0}) == {"y": [3]}
+                return worker.pid
+
+    assert eventually(functools.partial(has_ended, On("trio")(main, virtual=False)))
+    report = df.replay(tmp_path / "run.mcap", program)
+    assert (report.matches, report.cut_short, report.outputs) == (True, False, {"y": [1, 3]})
+
+
+def has_ended(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
 def test_async_nodes_under_asyncio_on_a_cluster_that_is_joined(tmp_path):
     (tmp_path / "service.py").write_text(
         """
@@ -162,6 +189,28 @@ def test_workers_run_their_jobs_at_the_same_time(local_ray, tmp_path):
     with contextlib.closing(Pool(local_ray, lambda: meet, workers=2)) as pool:
         pids = {pid for _, pid in pool.run([tmp_path] * 2, on_loss=print)}
     assert pids == {int(path.name) for path in tmp_path.iterdir()}
+
+
+def stop_once(job):
+    """The first worker stops itself, and the next takes longer than one may be silent."""
+    path, seconds = job
+    if not path.exists():
+        path.write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(seconds)
+    return os.getpid()
+
+
+def test_a_job_runs_again_if_its_worker_hangs_but_may_take_its_time(
+    local_ray, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dataflow.cluster.pool.SILENCE_SECONDS", 3)
+    job, lost = (tmp_path / "pid", 3.5), []
+    with contextlib.closing(Pool(local_ray, lambda: stop_once, workers=1)) as pool:
+        ((_, pid),) = pool.run([job], on_loss=lost.append)
+    stopped = int(job[0].read_text())
+    assert (lost, type(pid)) == ([job], int)
+    assert eventually(lambda: has_ended(stopped))
 
 
 MODEL = """

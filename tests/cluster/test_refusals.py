@@ -98,5 +98,7 @@ def test_a_node_that_cannot_travel():
 def test_bad_arguments():
     with pytest.raises(df.UsageError, match="workers= must be"):
         start(objects(lambda x: x), workers=0)
+    with pytest.raises(df.UsageError, match="worker_timeout= must be"):
+        start(objects(lambda x: x), worker_timeout=0)
     with pytest.raises(df.UsageError, match="takes a program"):
         start(df.Graph())

@@ -334,6 +334,27 @@ def test_draining_repeats_only_a_firing_that_outlasts_the_grace(grace, calls, on
     assert (list(on(main).values()), CALLS) == ([[1, 2]], calls)
 
 
+@pytest.mark.parametrize("delay", [0, 0.5], ids=["in a call", "between calls"])
+def test_a_worker_that_hangs_is_replaced(delay, on_trio):
+    on = on_trio
+
+    async def main():
+        async with simulated(on, objects(lambda x: History()(with_effect(x)))) as supervisor:
+            async with supervisor.open_stream() as stream:
+                await stream.step({"x": 1})
+                await on.sleep(1000)  # silence is no fault in a worker that has nothing to say
+                assert stream.worker == 0
+                await stream.send({"x": 2})
+                await on.sleep(delay)
+                supervisor.cluster.actors[0].hangs, since = True, on.now()
+                outputs = await stream.finish()
+                return outputs, on.now() - since, [w.number for w in supervisor.workers]
+
+    outputs, seconds, workers = on(main)
+    assert (outputs, workers) == ({"y": [(1, 2)]}, [1, 2])
+    assert 60 < seconds < 77
+
+
 @pytest.mark.parametrize("moment", [0, 0.0005, 0.0015, 0.0025, 0.0035])
 def test_a_stream_may_close_as_it_moves(moment, on):
     async def main():
