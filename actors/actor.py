@@ -17,6 +17,7 @@ import attrs
 
 from dataflow.actors.behavior import NOTHING, Behavior, Claim
 from dataflow.actors.channel import ALL, Channel
+from dataflow.actors.failures import NODE_ERRORS, as_error
 from dataflow.actors.wiring import ActorSpec
 
 if TYPE_CHECKING:
@@ -52,8 +53,11 @@ class Actor:
         self.outputs = [[network.channels[number] for number in port] for port in spec.outputs]
         self.outgoing = [channel for port in self.outputs for channel in port]
         self.plain = spec.driven and not spec.lazy
+        """It fires whenever it can, and is sure to end when the graph's inputs have."""
         self.awaits_room = spec.lazy
-        self.queued = self.flushed = self.finished = self.doubted = False
+        self.queued = self.flushed = self.finished = False
+        self.doubted = False
+        """It has lost a consumer, and must check that something still needs it."""
         self.restless = not self.plain
         """It must look again after each commit, though no token is waiting."""
         self.firings = 0
@@ -87,8 +91,8 @@ class Actor:
             network.executing = True
             try:
                 self.behavior.execute(claim)
-            except Exception as error:
-                claim.error = error
+            except NODE_ERRORS as error:
+                claim.error = as_error(error)
             network.executing = False
             self.commit(claim)
         network.turn_taken()
@@ -124,7 +128,9 @@ class Actor:
             room = 1
         if count > room:
             count = room
-        return self._watched_claim(count, room) if self.network.observers else self._on(count, room)
+        if self.network.observers:
+            return self._watched_claim(count, room)
+        return self._claim_of(count, room)
 
     def commit(self, claim: Claim) -> None:
         """Remove the tokens that execution took, and deliver those that it made."""
@@ -219,9 +225,9 @@ class Actor:
         self.queued, network.executing = False, True
         try:
             result = relay(inward.tokens[0])
-        except Exception as error:
+        except NODE_ERRORS as error:
             network.executing = False
-            network.fail(self, error)
+            network.fail(self, as_error(error))
         else:
             network.executing = False
             self.firings += 1
@@ -232,7 +238,7 @@ class Actor:
             network.run_deferred()
         return True
 
-    def _on(self, count: int, room: int) -> Claim:
+    def _claim_of(self, count: int, room: int) -> Claim:
         needs = self.behavior.needs
         if len(needs) == 1:
             tokens = [self.inputs[0].tokens[: count * needs[0]]]
@@ -247,7 +253,8 @@ class Actor:
             budget = self.allowance.moves
             if budget <= 0 and (behavior.stepwise or (count and not behavior.in_flight)):
                 return None
-        claim = self._on(max(0, min(count, budget, count if behavior.regular else 1)), room)
+        most = budget if behavior.regular else min(budget, 1)
+        claim = self._claim_of(max(0, min(count, most)), room)
         claim.budget = budget
         for observer in self.network.observers:
             observer.on_claim(self)

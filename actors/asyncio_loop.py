@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
-from dataflow.actors.loop import Event, Scope, Spawn, Work
+from dataflow.actors.loop import Event, RenewableScope, Scope, Spawn, Work
 
 RECANCEL_SECONDS = 1.0
 """asyncio cancels one `await`. Cleanup gets this long before its own is cancelled in turn."""
@@ -27,14 +27,19 @@ class _Scope:
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
         self._inside = False
-        self._replace_timer(None)
-        for _ in range(self._sent):
-            self._task.uncancel()
+        was_cancelled = self.renew()
         if not isinstance(error, asyncio.CancelledError) or self._task.cancelling() > self._level:
             return False
-        if self._sent:
+        if was_cancelled:
             return True
         raise RuntimeError("it awaited a task or future that something else cancelled") from error
+
+    def renew(self) -> bool:
+        self._replace_timer(None)
+        sent, self._sent, self._cancelled = self._sent, 0, False
+        for _ in range(sent):
+            self._task.uncancel()
+        return sent > 0
 
     def cancel(self) -> None:
         if self._inside and not self._cancelled:
@@ -98,6 +103,7 @@ class _Tasks:
 
 class AsyncioLoop:
     name = "asyncio"
+    cancellation: type[BaseException] = asyncio.CancelledError
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -119,6 +125,12 @@ class AsyncioLoop:
 
     def scope(self, *, shield: bool = False) -> Scope:
         return _Scope(self._loop)
+
+    def renewable_scope(self) -> RenewableScope:
+        return _Scope(self._loop)
+
+    def run_apart(self, work: Work) -> Awaitable[None]:
+        return work()
 
     def from_thread(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):

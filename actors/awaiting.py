@@ -10,14 +10,15 @@ from __future__ import annotations
 import contextvars
 import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import Claim, by_port
+from dataflow.actors.behavior import Behavior, Claim, by_port
 from dataflow.actors.calling import Calling
 from dataflow.actors.channel import Channel
-from dataflow.actors.hosts import Host
+from dataflow.actors.failures import NODE_ERRORS
+from dataflow.actors.hosts import Host, PrivateHost
 from dataflow.actors.loop import Work
 from dataflow.actors.policy import Code, Runner
 from dataflow.actors.tasks import Job, Life, Reader, Report
@@ -36,7 +37,7 @@ class Awaiting(Calling):
         self._jobs: deque[Job] = deque()
         self._life: Life | None = None
         self._opening = False
-        self._all, self._none = self.needs, (0,) * code.inputs
+        self._one_each, self._none = self.needs, (0,) * code.inputs
         self._next: Callable[[Claim], None] = self._start
 
     def ready(self, inputs: Sequence[Channel]) -> int:
@@ -45,7 +46,7 @@ class Awaiting(Calling):
             return self._plan(self._deliver, self._none, ignores_room=True)
         if head is not None and head.paused:
             return self._plan(self._resume, self._none)
-        self._plan(self._start, self._all)
+        self._plan(self._start, self._one_each)
         return int(self._may_start() and all(channel.tokens for channel in inputs))
 
     def lacking(self, inputs: Sequence[Channel]) -> list[Channel]:
@@ -68,7 +69,7 @@ class Awaiting(Calling):
         earlier, loop = self._end_life(), self._host.loop
         try:
             self.runner = Runner(self.code, loop, self.threads, self)
-        except Exception as error:
+        except NODE_ERRORS as error:
             self.fault(error, "open")
             return
         if self.code.is_class:
@@ -146,6 +147,10 @@ class Awaiting(Calling):
         async def counted() -> None:
             try:
                 await work()
+            except BaseException as error:
+                if not isinstance(self._host, PrivateHost):
+                    raise
+                self._post(self.fault, error, "task")  # nobody would hear of it in that thread
             finally:
                 self._post(self._count_task, -1)
 
@@ -192,7 +197,7 @@ class Streaming(Awaiting):
     ) -> None:
         super().__init__(code, threads, host)
         self._counted = counted
-        self._settings = tuple(int(not each) for each in counted)
+        self._needs_at_start = tuple(int(not each) for each in counted)
         self._readers: dict[int, Reader] = {}
         self._asked: dict[int, None] = {}
 
@@ -202,7 +207,7 @@ class Streaming(Awaiting):
 
     def ready(self, inputs: Sequence[Channel]) -> int:
         if not self._jobs:
-            self._plan(self._start, self._settings)
+            self._plan(self._start, self._needs_at_start)
             return int(not self.done)
         for port in self._asked if self._jobs[0].report is None else ():
             if inputs[port].tokens or inputs[port].closed:
@@ -214,7 +219,7 @@ class Streaming(Awaiting):
     def lacking(self, inputs: Sequence[Channel]) -> list[Channel]:
         return [inputs[port] for port in self._asked]
 
-    def interrupt(self, paths: Any, fresh: Any) -> None:
+    def interrupt(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
         self.abort()
 
     def _start(self, claim: Claim) -> None:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dataflow.actors.behavior import Behavior, Claim, Row, by_port
 from dataflow.actors.channel import Channel
-from dataflow.actors.policy import INITIAL, Code, Firing, Runner
+from dataflow.actors.failures import NODE_ERRORS, as_error
+from dataflow.actors.policy import CLOSE_SECONDS, INITIAL, Code, Firing, Runner, timed_out
 from dataflow.actors.threads import BlockingWaiter, Threads
 from dataflow.errors import LOG
 
@@ -64,21 +65,23 @@ class Calling(Behavior):
         else:
             self.done = self.code.once
 
-    def fault(self, error: Exception, when: str) -> None:
-        if self.actor is None:
+    def fault(self, error: BaseException, when: str) -> None:
+        if self.actor is None:  # in a body, whose owner fails in its place
             raise error
-        self.actor.network.fail(self.actor, error, when)
+        self.actor.network.fail(self.actor, as_error(error), when)
 
     def export_state(self) -> dict[str, Any]:
-        code, runner = self.code, self.runner
-        if not (code.is_class or code.policy.restarts):
+        if not (self.code.is_class or self.code.policy.restarts):
             return {}
-        attributes = self._to_load
-        if self._stale or attributes is INITIAL or runner is None or runner.initial is None:
-            attributes = attributes or None
-        elif attributes is None:
-            attributes = runner.export()
-        return {code.name: {"attributes": attributes, "restarts": self._restarts}}
+        return {self.code.name: {"attributes": self._attributes(), "restarts": self._restarts}}
+
+    def _attributes(self) -> dict[str, Any] | None:
+        """What the next firing starts from. None stands for what `open` leaves."""
+        if self._to_load is not None:
+            return None if self._to_load is INITIAL else self._to_load
+        if self._stale or self.runner is None or self.runner.initial is None:
+            return None
+        return self.runner.export()
 
     def load_state(self, states: dict[str, Any]) -> None:
         attributes = states[self.code.name]["attributes"]
@@ -125,19 +128,28 @@ def _suspend(row: Row) -> Generator[Row, None, None]:
     yield row
 
 
-def _finish(coroutine: Coroutine[Any, Any, None]) -> None:
-    try:
-        coroutine.send(None)
-    except StopIteration:
-        return
-    coroutine.close()
-    raise TypeError("it returned something to await; declare the method with `async def`")
+def _finish(
+    coroutine: Coroutine[Any, Any, None], waiter: BlockingWaiter, seconds: float | None
+) -> None:
+    """Run an `open` or a `close`. The time limit has effect only on one that is in a thread."""
+    with waiter.scope() as scope:
+        scope.set_timeout(seconds)
+        try:
+            coroutine.send(None)
+        except StopIteration:
+            return
+        coroutine.close()
+        raise TypeError("it returned something to await; declare the method with `async def`")
+    raise timed_out(seconds)
 
 
 class Inline(Calling):
     """Runs the code in the scheduler's turn. Each yield is a commit of its own."""
 
-    _firing: _InlineFiring | None = None
+    def __init__(self, code: Code, threads: Threads | None) -> None:
+        super().__init__(code, threads)
+        self._waiter = BlockingWaiter()
+        self._firing: _InlineFiring | None = None
 
     def ready(self, inputs: Sequence[Channel]) -> int:
         return 0 if self.done else min(1, super().ready(inputs))
@@ -168,16 +180,16 @@ class Inline(Calling):
             firing.cancelled = True
             try:
                 firing.coroutine.close()
-            except Exception:
+            except NODE_ERRORS:
                 self.errors += 1
                 LOG.exception("node %r failed as its firing was cancelled", self.code.name)
 
     def renew(self) -> None:
         self._close_instance()
         try:
-            self.runner = Runner(self.code, BlockingWaiter(), self.threads, self)
-            _finish(self.runner.open())
-        except Exception as error:
+            self.runner = Runner(self.code, self._waiter, self.threads, self)
+            _finish(self.runner.open(), self._waiter, self.code.policy.timeout)
+        except NODE_ERRORS as error:
             self.fault(error, "open")
 
     def close(self) -> None:
@@ -192,6 +204,6 @@ class Inline(Calling):
         runner, self.runner = self.runner, None
         if runner is not None:
             try:
-                _finish(runner.close())
-            except Exception as error:
+                _finish(runner.close(), self._waiter, CLOSE_SECONDS)
+            except NODE_ERRORS as error:
                 self.fault(error, "close")

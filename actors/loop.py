@@ -33,6 +33,13 @@ class Scope(Protocol):
         """Count from now, or stop counting."""
 
 
+class RenewableScope(Scope, Protocol):
+    """Bounds two phases in turn, where the second leaves scopes that the first has entered."""
+
+    def renew(self) -> bool:
+        """Start the second phase, uncancelled and with no timeout. Says if the first was cut."""
+
+
 class Spawn(Protocol):
     def __call__(self, work: Work, *, self_ending: bool = False) -> None:
         """Start a task. Its owner waits for a `self_ending` one, and never cancels it."""
@@ -54,8 +61,14 @@ class Waiter(Protocol):
 
 class Loop(Waiter, Protocol):
     name: str
+    cancellation: type[BaseException]
 
     def now(self) -> float: ...
+
+    def renewable_scope(self) -> RenewableScope: ...
+
+    def run_apart(self, work: Work) -> Awaitable[None]:
+        """Run code that may never leave a scope it enters. That is an error here, and no crash."""
 
     def checkpoint(self) -> Awaitable[None]:
         """Let other tasks run, and raise if this one is cancelled."""
@@ -110,8 +123,27 @@ class _TrioScope:
         self._scope.deadline = math.inf if seconds is None else trio.current_time() + seconds
 
 
+class _TrioRenewableScope(_TrioScope):
+    """A trio scope stays cancelled, so a spare one waits inside it, to shield the second phase."""
+
+    def __enter__(self) -> Self:
+        self._both = contextlib.ExitStack()
+        self._both.enter_context(self._scope)
+        self._spare = self._both.enter_context(trio.CancelScope())
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+        return bool(self._both.__exit__(kind, error, traceback))
+
+    def renew(self) -> bool:
+        first, self._scope = self._scope, self._spare
+        self._spare.shield = True
+        return first.cancel_called
+
+
 class TrioLoop:
     name = "trio"
+    cancellation: type[BaseException] = trio.Cancelled
 
     def __init__(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
@@ -133,6 +165,13 @@ class TrioLoop:
 
     def scope(self, *, shield: bool = False) -> Scope:
         return _TrioScope(shield)
+
+    def renewable_scope(self) -> RenewableScope:
+        return _TrioRenewableScope(shield=False)
+
+    async def run_apart(self, work: Work) -> None:
+        async with self.open_tasks() as spawn:
+            spawn(work, self_ending=True)
 
     def from_thread(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(trio.RunFinishedError):

@@ -21,6 +21,8 @@ from dataflow.actors.loop import Scope, Waiter
 from dataflow.actors.threads import Threads
 from dataflow.errors import LOG
 
+CLOSE_SECONDS = 5.0
+"""How long a node's `close` may wait before it is cancelled."""
 MOST_BACKOFF_SECONDS = 30.0
 _EXHAUSTED = object()
 
@@ -98,18 +100,24 @@ class Runner:
     async def open(self) -> None:
         if self.methods.open is not None:
             await self._call(self.methods.open)
-        self.initial = self.export()
+        try:
+            self.initial = self.export()
+        except Exception as error:
+            error.add_note("each attribute in state= must be set by now, and be copyable")
+            raise
 
     async def close(self) -> None:
         if self.methods.close is not None:
+            # It must not queue behind stuck calls: it may be just what releases them.
+            self._threads = self._threads and Threads(1)
             await self._call(self.methods.close)
 
     def export(self) -> dict[str, Any]:
         instance, names = self.methods.instance, self._code.state or ()
         return {name: copy.deepcopy(getattr(instance, name)) for name in names}
 
-    def load(self, state: dict[str, Any] | None) -> None:
-        for name, value in ((self.initial if state is INITIAL else state) or {}).items():
+    def load(self, state: dict[str, Any]) -> None:
+        for name, value in ((self.initial or {}) if state is INITIAL else state).items():
             setattr(self.methods.instance, name, copy.deepcopy(value))
 
     async def flush(self, firing: Firing) -> Row | None:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 import attrs
 
 from dataflow.actors.behavior import Row
 from dataflow.actors.calling import Body
-from dataflow.actors.loop import Event, Loop, Scope, Signal
-from dataflow.actors.policy import Runner, timed_out
-
-CLOSE_SECONDS = 5.0
-"""How long a node's `close` may wait before it is cancelled."""
+from dataflow.actors.loop import Event, Loop, RenewableScope, Scope, Signal
+from dataflow.actors.policy import CLOSE_SECONDS, Runner, timed_out
 
 _OTHER_LOOP = {
     "trio": ("asyncio", ("no running event loop", "unrecognized yield")),
@@ -80,7 +77,8 @@ class Job:
 class Life:
     """Opens an instance, runs its firings and closes it, all in one task.
 
-    `open` may enter a scope or a nursery that `close` leaves, so nothing else may enclose either.
+    `open` may enter a scope or a nursery that `close` leaves, so one scope of ours encloses both,
+    however `open` ends. If a task in that nursery fails, `close` runs at once and finds its error.
     """
 
     def __init__(
@@ -97,6 +95,8 @@ class Life:
         self._jobs: deque[Job] = deque()
         self._opening: Scope | None = None
         self._opened = self._stopped = self._ended = False
+        self._is_disrupted = False
+        """Something that `open` entered has cancelled this task."""
         self._beside = 0
 
     def submit(self, job: Job) -> None:
@@ -124,51 +124,72 @@ class Life:
         if earlier is not None:
             await earlier._until(lambda: earlier._ended)
         try:
-            await self._live()
+            await self._loop.run_apart(self._live)
         except Exception as error:
-            self._tell(error, "close")
+            self._tell(_lone(error), "background task" if self._is_disrupted else "close")
         finally:
             self._ended = True
             self._changed.notify()
 
     async def _live(self) -> None:
-        try:
-            with self._loop.scope() as scope:
-                await self._open(scope)
-                await self._serve()
-                return await self._close(scope)
-            if not self._stopped:
-                self._tell(timed_out(self._timeout), "open")
-        except Exception as error:
-            if self._opened:
-                raise
-            self._tell(_with_loop_hint(error, self._loop), "open")
-        if self._opened:
-            raise timed_out(CLOSE_SECONDS)
-        with self._loop.scope() as scope:
-            await self._close(scope)
+        with self._loop.renewable_scope() as scope:
+            try:
+                if await self._open(scope):
+                    self._is_disrupted = not await self._completes(self._serve())
+            finally:
+                scope.set_timeout(CLOSE_SECONDS)
+                await self._runner.close()
+            if self._is_disrupted:
+                raise RuntimeError("a task group or scope that `open` entered was cancelled")
+            return
+        raise timed_out(CLOSE_SECONDS)
 
-    async def _open(self, scope: Scope) -> None:
+    async def _open(self, scope: RenewableScope) -> bool:
         self._opening = scope
         scope.set_timeout(0 if self._stopped else self._timeout)
+        try:
+            self._opened = await self._completes(self._call_open())
+        except Exception as error:
+            self._tell(_with_loop_hint(error, self._loop), "open")
+            return False
+        finally:
+            self._opening, was_cancelled = None, scope.renew()
+        if self._opened:
+            self._changed.notify()
+            self._tell(None, "open")
+        elif not was_cancelled:
+            self._is_disrupted = True
+        elif not self._stopped:
+            self._tell(timed_out(self._timeout), "open")
+        return self._opened
+
+    async def _call_open(self) -> None:
         await self._runner.open()
-        await self._loop.sleep(0)  # so that a cancellation meant for `open` cannot hit `close`
-        scope.set_timeout(None)
-        self._opening, self._opened = None, True
-        self._changed.notify()
-        self._tell(None, "open")
+        await self._loop.sleep(0)  # a late timeout has also cancelled the tasks that it started
+
+    async def _completes(self, work: Awaitable[None]) -> bool:
+        """A cancellation must stop here: the scope that it is meant for may be left in `close`."""
+        is_complete = False
+        try:
+            await work
+            is_complete = True
+        except* self._loop.cancellation:
+            pass
+        return is_complete
 
     async def _serve(self) -> None:
         while self._jobs or self._beside or not self._stopped:
             await (self._jobs.popleft().run() if self._jobs else self._changed.wait())
 
-    async def _close(self, scope: Scope) -> None:
-        scope.set_timeout(CLOSE_SECONDS)
-        await self._runner.close()
-
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.wait()
+
+
+def _lone(error: Exception) -> Exception:
+    while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+        (error,) = error.exceptions
+    return error
 
 
 def _with_loop_hint(error: Exception, loop: Loop) -> Exception:

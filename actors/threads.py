@@ -114,7 +114,9 @@ class BlockingWaiter:
 
     @property
     def seconds_left(self) -> float | None:
-        return None if self._deadline is None else max(0, self._deadline - time.monotonic())
+        if self._deadline is None:
+            return None
+        return min(max(0, self._deadline - time.monotonic()), threading.TIMEOUT_MAX)
 
 
 class _BlockingEvent:

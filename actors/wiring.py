@@ -23,6 +23,7 @@ class Environment:
     host: Host | None = None
     """Where firings that wait can run."""
     interrupt: Callable[[str], None] = lambda node: None
+    """Takes the path of an interrupt node, whose input has turned true."""
     warn: Callable[[Warning], None] = lambda warning: None
 
     def token(self, producer: Hashable) -> Any:

@@ -217,6 +217,14 @@ async def test_step_and_iteration_cannot_be_mixed():
             await anext(stream)
 
 
+def test_an_empty_numpy_string_survives_a_snapshot():
+    program = df.compile(graph_of(lambda x: flow.stack(x, 2), None, object))
+    with program.open_static_stream() as stream:
+        stream.step({"x": np.str_("")})
+        snapshot = stream.snapshot()
+    assert listed(program.run_static({"x": [np.str_("a")]}, restore=snapshot)) == {"y": [["", "a"]]}
+
+
 def test_a_program_never_sees_later_edits():
     graph = graph_of(lambda x: x + 1)
     program = df.compile(graph, "numpy")

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, NoReturn, Self
 
 from dataflow.actors.loop import Loop
+from dataflow.actors.policy import CLOSE_SECONDS
 from dataflow.actors.statistics import StreamStatistics
-from dataflow.actors.tasks import CLOSE_SECONDS
 from dataflow.cluster.counts import Counts
 from dataflow.cluster.messages import Goal
 from dataflow.cluster.shipping import Parcel, pack
@@ -19,7 +19,7 @@ from dataflow.errors import LOG, InputError, StreamFailure, UsageError, choices
 from dataflow.graph.names import frames_to_user
 from dataflow.streams import parts
 from dataflow.streams.core import Outputs, StreamCore, check_parameters, derive
-from dataflow.streams.live import _mixed_use, _OutputReader
+from dataflow.streams.live import OutputReader, mixed_use
 
 _CLOSE_SECONDS = 2 * CLOSE_SECONDS
 
@@ -65,7 +65,7 @@ class Stream:
         """
         self._check_collecting("step")
         if self._iterated:
-            raise _mixed_use()
+            raise mixed_use()
         parcels, tether = self._check(feeds), self._tether
         self._stepped = self._collecting = True
         try:
@@ -154,7 +154,7 @@ class Stream:
                 + choices(output, self._tether.buffers)
             )
         self._turns = deque(name for name in self._turns if name != output)
-        return _OutputReader(self, deque([output]))  # type: ignore[arg-type, list-item]
+        return OutputReader(lambda: self._next(lambda: deque([output])))
 
     def __aiter__(self) -> Self:
         return self
@@ -166,7 +166,7 @@ class Stream:
     async def _next(self, turns: Callable[[], deque[str]]) -> tuple[str, Any]:
         self._check_open("read")
         if self._stepped:
-            raise _mixed_use()
+            raise mixed_use()
         self._give_warnings()
         self._iterated = True
         await self._loop.checkpoint()

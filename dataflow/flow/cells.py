@@ -123,6 +123,11 @@ def rnn(
 
     `w` is `[H, I]` and `r` is `[H, H]`. `bias` is `[H]`, or `[2H]` with two that are added.
     """
+    if not callable(activation):
+        raise GraphError(
+            f"rnn ({user_line()}): activation= must be a function of a value, such as ops.relu, "
+            f"got {activation!r}"
+        )
     cell = _Cell("rnn", 1, x, w, r, bias)
     hidden = cell.state("hidden", h0)
     projected = cell.projected(both=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import types
@@ -18,6 +19,7 @@ from dataflow.actors.calling import Inline
 from dataflow.actors.policy import Code, Methods, OutputError, Policy
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError, InputError
+from dataflow.flow import inspection
 from dataflow.graph.gradient import Declared, declare_gradient
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
@@ -73,20 +75,25 @@ class Definition:
 
     @functools.cached_property
     def with_context(self) -> frozenset[str]:
-        return frozenset(name for name, each in self.functions.items() if _has_context(each))
+        return frozenset(n for n, each in self.functions.items() if inspection.has_context(each))
 
     @functools.cached_property
     def is_async(self) -> bool:
-        return any(map(_is_async, [*self.functions.values(), self.policy.fallback]))
+        return any(map(inspection.is_async, [*self.functions.values(), self.policy.fallback]))
 
     @functools.cached_property
     def is_generator(self) -> bool:
-        return _is_generator(self.functions["__call__"])
+        return inspection.is_generator(self.functions["__call__"])
 
     @property
     def ports(self) -> inspect.Signature:
-        signature = without_context(self.functions["__call__"])
-        return signature.replace(parameters=list(signature.parameters.values())[self.is_class :])
+        return inspection.ports_of(self.code)
+
+    @property
+    def waits(self) -> bool:
+        """Whether a firing may have to wait: for its own code, or between retries."""
+        policy = self.policy
+        return self.is_async or policy.blocking or bool(policy.retries and policy.backoff)
 
     def is_pure(self, *, as_source: bool) -> bool:
         """Whether replay may call it, and needs no record of what it gave."""
@@ -98,29 +105,51 @@ class Definition:
         return not (self.is_async or policy.blocking or self.with_context or as_source)
 
     def check(self, where: str) -> None:
-        for is_wrong, problem in self._problems():
+        if self.is_class and not inspection.has_call_method(self.code):
+            raise GraphError(f"{where}: a class needs a __call__ method that takes its inputs")
+        for is_wrong, problem in (*self._code_problems(), *self._option_problems()):
             if is_wrong:
                 raise GraphError(f"{where}: {problem}")
 
-    def _problems(self) -> list[tuple[Any, str]]:
-        policy = self.policy
-        if self.is_class and not any("__call__" in vars(c) for c in inspect.getmro(self.code)):  # type: ignore[arg-type]
-            return [(True, "a class needs a __call__ method that takes its inputs")]
-        call = self.functions["__call__"]
-        waits = _is_async(call) or policy.blocking
+    def _code_problems(self) -> list[tuple[Any, str]]:
+        functions = self.functions
+        return [
+            ("name" in self.ports.parameters, "a port cannot be called `name`; rename it"),
+            (
+                any(map(inspection.context_is_in_the_way, functions.values())),
+                "`context` is given by keyword; put it last, as in (x, *, context)",
+            ),
+            (
+                any(inspection.is_generator(functions.get(hook)) for hook in ("open", "close")),
+                "`open` and `close` cannot yield; give tokens from `__call__` or `flush`",
+            ),
+            (
+                self.streaming and "flush" in functions,
+                "a streaming node is never flushed; yield the rest after its loop over the input",
+            ),
+        ]
+
+    def _option_problems(self) -> list[tuple[Any, str]]:
+        policy, is_async = self.policy, inspection.is_async(self.functions["__call__"])
+        overlaps = policy.concurrency > 1
+        is_supervised = policy.timeout or policy.retries or policy.fallback
         return [
             (
-                not waits and (policy.timeout or policy.concurrency > 1),
+                (policy.timeout or overlaps) and not (is_async or policy.blocking),
                 "timeout= and concurrency= need a node that waits, and this one holds the event "
                 "loop; make it `async def`, or add blocking=True",
             ),
             (
-                policy.blocking and _is_async(call),
+                policy.blocking and is_async,
                 "blocking=True is for synchronous code, and this is async; leave it out",
             ),
             (
-                policy.concurrency > 1 and self.is_class and (self.state != () or policy.restarts),
-                "concurrency= needs a node with no state and no restarts; declare state=() if so",
+                overlaps and self.is_class and self.state != (),
+                "concurrency= needs a node with no state; declare state=() if it has none",
+            ),
+            (
+                overlaps and policy.restarts,
+                "a node cannot restart under its other firings; with concurrency=, use fallback=",
             ),
             (self.state and not self.is_class, "state= names attributes of a class; make it one"),
             (
@@ -128,17 +157,14 @@ class Definition:
                 f"fallback= must be a function of the error and inputs, got {policy.fallback!r}",
             ),
             (
-                self.streaming
-                and not (_is_async(call) and (self.is_generator or not self.outputs)),
+                self.streaming and not (is_async and (self.is_generator or not self.outputs)),
                 "streaming=True needs an async generator, or an `async def` with outputs=()",
             ),
             (
-                self.streaming
-                and (policy.timeout or policy.retries or policy.fallback or policy.concurrency > 1),
+                self.streaming and (overlaps or is_supervised),
                 "a streaming node has one firing, whose input cannot be given again, so it takes "
                 "no timeout=, retries=, fallback= or concurrency=; use restarts=",
             ),
-            ("name" in self.ports.parameters, "a port cannot be called `name`; rename it"),
         ]
 
     def rates(self, node: Node) -> Rates:
@@ -163,18 +189,17 @@ class Definition:
             inputs=len(node.inputs),
             is_class=self.is_class,
             state=self.state,
-            yields=any(map(_is_generator, self.functions.values())),
+            yields=any(map(inspection.is_generator, self.functions.values())),
             once=once,
         )
-        threads = host.threads(node.path, policy.threads) if host and policy.blocking else None
-        waits = policy.blocking or (policy.retries and policy.backoff)
-        if host and self.streaming:
+        if host is None:  # in a body, which admits no node that waits
+            return Inline(code, None)
+        threads = host.threads(node.path, policy.threads) if policy.blocking else None
+        if self.streaming:
             return Streaming(code, threads, host, [not v.node.is_producer for v in node.inputs])
-        if host and (self.is_async or policy.concurrency > 1 or (waits and not host.is_static)):
+        if self.is_async or policy.concurrency > 1 or (self.waits and not host.is_static):
             return Awaiting(code, threads, host)
-        inline = Inline(code, threads)
-        inline.asynchronous = bool(self.is_async or waits)
-        return inline
+        return Inline(code, threads)
 
     def to_row(self, result: Any) -> Row:
         """Check what the code gave, and make a token or `NOTHING` of it for each output."""
@@ -212,10 +237,20 @@ class Definition:
             return Methods(_by_keyword(given_context("__call__", self.code), keywords))
         args, kwargs = self.settings
         instance = given_context("__init__", self.code)(*args, **kwargs)
+        self._unshare_state(instance)
         hooks = {n: given_context(n, getattr(instance, n)) for n in _HOOKS if n in self.functions}
         return Methods(
             _by_keyword(given_context("__call__", instance), keywords), instance, **hooks
         )
+
+    def _unshare_state(self, instance: Any) -> None:
+        """All streams get the same settings and class attributes, so state starts as a copy."""
+        args, kwargs = self.settings
+        for name in self.state or ():
+            value = getattr(instance, name, None)
+            shared = (*args, *kwargs.values(), getattr(self.code, name, None))
+            if any(value is each for each in shared) and (own := copy.deepcopy(value)) is not value:
+                setattr(instance, name, own)
 
 
 @attrs.frozen(eq=False)
@@ -263,38 +298,6 @@ class _Plain(Filtering):
                     break
         finally:
             claim.taken = claim.fired = count
-
-
-def without_context(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        signature = inspect.signature(function)
-    except ValueError:  # a builtin that does not describe itself
-        signature = inspect.signature(lambda *inputs: None)
-    return signature.replace(
-        parameters=[p for n, p in signature.parameters.items() if n != "context"]
-    )
-
-
-def _has_context(function: Callable[..., Any]) -> bool:
-    try:
-        return "context" in inspect.signature(function).parameters
-    except ValueError:
-        return False
-
-
-def _layers(function: Any) -> list[Any]:
-    """A callable, what it decorates, and the method that runs if it is an object."""
-    return [function, inspect.unwrap(function), type(function).__call__]
-
-
-def _is_async(function: Callable[..., Any] | None) -> bool:
-    tests = inspect.iscoroutinefunction, inspect.isasyncgenfunction
-    return any(test(each) for test in tests for each in _layers(function))
-
-
-def _is_generator(function: Callable[..., Any]) -> bool:
-    tests = inspect.isgeneratorfunction, inspect.isasyncgenfunction
-    return any(test(each) for test in tests for each in _layers(function))
 
 
 def _is_source(node: Node) -> bool:

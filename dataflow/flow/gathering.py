@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from dataflow.actors.behavior import NOTHING, Claim, Filtering
+from dataflow.actors.behavior import NOTHING, Claim, Filtering, Row
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.flow.regroup import stacked, stacked_type
@@ -22,14 +23,11 @@ def _gathered_type(x: TokenType, n: int | None) -> TokenType:
 
 
 class _Gathering(Filtering):
-    def __init__(self, node: Node, environment: Environment) -> None:
-        super().__init__(self.gather, len(node.inputs), 1)
+    def __init__(self, node: Node, gather: Callable[..., Row]) -> None:
+        super().__init__(gather, len(node.inputs), 1)
         self._path, self._attributes = node.path, node.attributes
         self._join = stacked if node.inputs[0].type.is_fixed else tuple
         self._held: list[Any] = []
-
-    def gather(self, token: Any, last: Any = False) -> tuple[Any]:
-        raise NotImplementedError
 
     def export_state(self) -> dict[str, Any]:
         return {self._path: {"tokens": list(self._held), "unused": self.unused}}
@@ -39,7 +37,10 @@ class _Gathering(Filtering):
 
 
 class _Window(_Gathering):
-    def gather(self, token: Any, last: Any = False) -> tuple[Any]:
+    def __init__(self, node: Node, environment: Environment) -> None:
+        super().__init__(node, self._gather)
+
+    def _gather(self, token: Any) -> Row:
         self._held.append(token)
         self.unused += 1
         if len(self._held) < self._attributes["size"]:
@@ -78,11 +79,13 @@ def window(x: Any, size: int, hop: int = 1, *, name: str | None = None) -> Value
 
 
 class _Collect(_Gathering):
-    def gather(self, token: Any, last: Any = False) -> tuple[Any]:
+    def __init__(self, node: Node, environment: Environment) -> None:
+        super().__init__(node, self._gather)
+
+    def _gather(self, token: Any, until: Any) -> Row:
         self._held.append(token)
-        return (
-            self._release() if last or len(self._held) == self._attributes["limit"] else NOTHING,
-        )
+        is_last = until or len(self._held) == self._attributes["limit"]
+        return (self._release() if is_last else NOTHING,)
 
     def flush(self) -> None:
         self.busy = bool(self._held)

@@ -58,7 +58,8 @@ class _Memory(Behavior):
         steps = node.attributes["steps"]
         self._steps_left: int = sys.maxsize if steps is None else steps
         self._checks = [value.type != self._type for value in node.inputs]
-        self._watches_nan = self._is_float = self._type.is_array and self._type.dtype.kind == "f"
+        self._can_be_nan = self._type.is_array and self._type.dtype.kind in "fc"
+        self._watches_nan = self._can_be_nan
         self._first: list[Any] = []
         self._held: list[Any] = []
         self._owed: list[Any] = []
@@ -112,7 +113,7 @@ class _Memory(Behavior):
             return
         if len(held) != self._delay:
             raise ValueError(f"expected {self._delay} tokens, got {len(held)}")
-        self._watches_nan = self._is_float
+        self._watches_nan = self._can_be_nan
         self._held, channels = held, self._actor.outputs[PREVIOUS]
         if self.starting:
             self.needs, self.starting = _AFTER_START, False
@@ -133,9 +134,7 @@ class _Memory(Behavior):
         if not self.starting:
             start = self._node.inputs[INITIAL]
             first = [self._environment.token(start)] if start.node.is_producer else self._first
-            self.load_state(
-                {self._node.path: fresh().export_state()[self._node.path] | {"first": []}}
-            )
+            self.load_state(fresh().export_state())
             # The very token, and no copy, so that a tape knows where it came from.
             self._first = [
                 t if self._type.admits(type_of(t)) else self._checked(INITIAL, t) for t in first
@@ -209,11 +208,8 @@ RESTART = register(
 
 
 def _with_reset(node: Node, reset: Value) -> Value:
-    initial, previous, delay = (
-        node.inputs[INITIAL],
-        node.outputs[PREVIOUS],
-        node.attributes["delay"],
-    )
+    initial, previous = node.inputs[INITIAL], node.outputs[PREVIOUS]
+    delay = node.attributes["delay"]
     try:
         check_single("reset=", reset.type)
     except GraphError as error:

@@ -11,7 +11,8 @@ import numpy as np
 
 from dataflow.actors.policy import Policy
 from dataflow.errors import GraphError
-from dataflow.flow.definition import Definition, PythonOperator, without_context
+from dataflow.flow.definition import Definition, PythonOperator
+from dataflow.flow.inspection import takes, without_context
 from dataflow.graph.meta import bind_ports
 from dataflow.graph.names import user_line
 from dataflow.graph.operator import constant
@@ -68,9 +69,9 @@ def operator(
             blocking=blocking,
             threads=declare_count(f"{where}: threads=", threads),
             concurrency=declare_count(f"{where}: concurrency=", concurrency),
-            timeout=None if timeout is None else _seconds(f"{where}: timeout=", timeout, 1e-9),
+            timeout=None if timeout is None else _seconds(f"{where}: timeout=", timeout),
             retries=declare_count(f"{where}: retries=", retries, least=0),
-            backoff=_seconds(f"{where}: backoff=", backoff, 0),
+            backoff=0.0 if backoff == 0 else _seconds(f"{where}: backoff=", backoff),
             fallback=fallback,
             restarts=declare_count(f"{where}: restarts=", restarts, least=0),
         )
@@ -124,6 +125,7 @@ def _callable(definition: Definition) -> Callable[..., Any]:
     def call(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
         bound = bind_ports(definition.title, signature, args, kwargs)
         operands = [*map(_operand, bound.args), *map(_operand, bound.kwargs.values())]
+        _check_fallback(definition, len(operands))
         attributes = {"keywords": tuple(bound.kwargs)} if bound.kwargs else {}
         values = record.apply(operands, attributes, name).outputs
         return values[0] if len(values) == 1 else values or None
@@ -132,13 +134,24 @@ def _callable(definition: Definition) -> Callable[..., Any]:
     return call
 
 
+def _check_fallback(definition: Definition, inputs: int) -> None:
+    """Otherwise the mistake would show only at the first failure, in production."""
+    fallback = definition.policy.fallback
+    if fallback is not None and not takes(fallback, 1 + inputs):
+        raise GraphError(
+            f"{definition.title} ({user_line()}): fallback= is called with the error and the "
+            f"node's {inputs} input(s), but takes {without_context(fallback)}; "
+            "write it as `lambda error, *inputs: ...`"
+        )
+
+
 def _operand(argument: Any) -> Any:
     """Python's own values reach Python code as they are."""
     return argument if isinstance(argument, Value | np.ndarray) else constant(argument, object)
 
 
-def _seconds(where: str, seconds: object, least: float) -> float:
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= least:
+def _seconds(where: str, seconds: object) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
         raise GraphError(f"{where} must be a positive number of seconds, got {seconds!r}")
     return seconds
 

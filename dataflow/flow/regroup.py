@@ -36,13 +36,13 @@ class _Pop(Expanding):
         self.once = node.inputs[0].node.is_producer
 
     def expand(self, token: Any) -> Iterator[Any]:
+        if isinstance(token, np.ndarray) and not token.ndim:
+            raise TypeError("pop takes an array with an axis, got shape (); add one with x[None]")
         if isinstance(token, np.ndarray) and token.dtype != object:
-            rows = iter(token) if token.ndim > 1 else (token[n, ...] for n in range(len(token)))
-        elif isinstance(token, list | tuple | np.ndarray):
-            rows = (seal(item) for item in tuple(token))
-        else:
-            raise TypeError(f"pop takes an array, list or tuple, got {type(token).__name__}")
-        return rows
+            return iter(token) if token.ndim > 1 else (token[n, ...] for n in range(len(token)))
+        if isinstance(token, list | tuple | np.ndarray):
+            return map(seal, tuple(token))
+        raise TypeError(f"pop takes an array, list or tuple, got {type(token).__name__}")
 
 
 POP = register(
@@ -63,12 +63,17 @@ def stacked_type(x: TokenType, n: int | None) -> TokenType:
 
 def stacked(tokens: Sequence[Any]) -> Any:
     """Arrays along a new axis 0; any other tokens as a tuple."""
-    if set(map(type, tokens)) == {np.ndarray}:
-        array = np.array(tokens)  # the same as np.stack, in a fraction of its time
-    elif all(isinstance(token, np.ndarray | np.generic) for token in tokens):
-        array = np.stack(tokens)
-    else:
+    are_plain = set(map(type, tokens)) == {np.ndarray}
+    if not (are_plain or all(isinstance(token, np.ndarray | np.generic) for token in tokens)):
         return tuple(tokens)
+    try:
+        array = np.array(tokens) if are_plain else np.stack(tokens)  # the first is much faster
+    except ValueError:
+        shapes = list(dict.fromkeys(token.shape for token in tokens))
+        raise ValueError(
+            f"expected arrays of one shape to stack, got {shapes}; pad them, or join tokens of "
+            "varying shape as tuples, with flow.window"
+        ) from None
     array.setflags(write=False)
     return array
 

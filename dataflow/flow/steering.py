@@ -1,7 +1,8 @@
-"""Operators that pick, route, repeat and gather tokens. Their results depend on the data alone."""
+"""Operators that pick, route and repeat tokens. Their results depend on the data alone."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,15 +18,19 @@ from dataflow.graph.meta import open_scope
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates, as_value
 from dataflow.graph.registry import register
-from dataflow.graph.types import ANY, TokenType, declare_count
+from dataflow.graph.types import TokenType, declare_count
 from dataflow.graph.value import Value
 
 
-def check_single(what: str, type_: TokenType, kinds: str = "b") -> None:
+def may_be_single(type_: TokenType, kinds: str) -> bool:
     """A flag or an index is one element. With no declared type it is checked as it arrives."""
-    if type_.dtype is object:
-        return
-    if not type_.is_array or type_.dtype.kind not in kinds or type_.size not in (1, None):
+    if not type_.is_array:
+        return type_.dtype is object
+    return type_.dtype.kind in kinds and all(size in (1, None) for size in type_.shape or ())
+
+
+def check_single(what: str, type_: TokenType, kinds: str = "b") -> None:
+    if not may_be_single(type_, kinds):
         expected = "one bool" if kinds == "b" else "one integer"
         raise GraphError(
             f"{what} must be {expected} for each token, got {type_}; compare or reduce it first"
@@ -34,14 +39,7 @@ def check_single(what: str, type_: TokenType, kinds: str = "b") -> None:
 
 def common_type(types: Sequence[TokenType]) -> TokenType:
     """The narrowest type that covers the tokens of them all."""
-    first, *others = types
-    if any(other.is_array != first.is_array or other.dtype != first.dtype for other in others):
-        return ANY
-    shapes = [type_.shape for type_ in types if type_.shape is not None]
-    if len(shapes) < len(types) or len(set(map(len, shapes))) > 1:
-        return TokenType(None, first.dtype)
-    axes = zip(*shapes, strict=True)
-    return TokenType(tuple(n[0] if len(set(n)) == 1 else None for n in axes), first.dtype)
+    return functools.reduce(TokenType.widened, types)
 
 
 def _whole(token: Any, what: str, stop: float) -> int:

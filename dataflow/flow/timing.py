@@ -22,9 +22,12 @@ from dataflow.graph.value import Value
 
 
 def _counted(what: str, x: Any) -> Value:
+    where = f"{what} ({user_line()})"
+    if isinstance(x, list | tuple) and any(isinstance(each, Value) for each in x):
+        raise GraphError(f"{where}: expected a value, got a {type(x).__name__}; unpack it with *")
     if not isinstance(x, Value) or x.node.is_producer:
         raise GraphError(
-            f"{what} ({user_line()}): expected a stream of tokens, got a constant or parameter, "
+            f"{where}: expected a stream of tokens, got a constant or parameter, "
             "which never arrives or ends; use flow.pop or flow.repeat to make tokens of it"
         )
     return x
@@ -89,9 +92,11 @@ MERGE = register(
 )
 
 
-def merge(first: Any, *others: Any, name: str | None = None) -> Value:
+def merge(*values: Any, name: str | None = None) -> Value:
     """The tokens of all the values, in the order of their arrival. It ends when they all have."""
-    return MERGE(*(_counted("merge", x) for x in (first, *others)), name=name)
+    if not values:
+        raise GraphError(f"merge ({user_line()}): expected one or more values, got none")
+    return MERGE(*(_counted("merge", x) for x in values), name=name)
 
 
 _SAMPLED, _PACE, _DEFAULT = range(3)
@@ -213,11 +218,11 @@ def drop_oldest(x: Any, keep: int = 1, *, name: str | None = None) -> Value:
 
 class _Interrupter(Behavior):
     def __init__(self, node: Node, environment: Environment) -> None:
-        self._target, self._interrupt = node.attributes["node"], environment.interrupt
+        self._path, self._interrupt = node.path, environment.interrupt
 
     def execute(self, claim: Claim) -> None:
         if any(bool(flag) for flag in claim.tokens[0]):
-            self._interrupt(self._target)
+            self._interrupt(self._path)
         claim.taken = claim.fired = claim.count
 
 
@@ -233,10 +238,14 @@ INTERRUPT = register(
 )
 
 
-def interrupt(node: str | Value, when: Any, *, name: str | None = None) -> None:
+def interrupt(node: str, when: Any, *, name: str | None = None) -> None:
     """At each true token of `when`, do what `stream.interrupt(node)` does.
 
-    `node` is a node's or a meta-operator's path, or a value that the node gives.
+    `node` is a node's or a meta-operator's path. Inside a meta-operator, it is sought there first.
     """
-    path = node.node.path if isinstance(node, Value) else node
-    INTERRUPT.apply([_counted("interrupt", when)], {"node": path}, name)
+    if not isinstance(node, str):
+        raise GraphError(
+            f"interrupt ({user_line()}): expected a node's path, got {node!r}; "
+            "give that node a name=, and pass the same text here"
+        )
+    INTERRUPT.apply([_counted("interrupt", when)], {"node": node}, name)

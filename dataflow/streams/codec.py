@@ -27,6 +27,7 @@ from dataflow.errors import UsageError
 _LENGTH = struct.Struct("<Q")
 _DTYPE = re.compile(r"[<>|][biufcSU][1-9]\d{0,7}")
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MALFORMED = (TypeError, LookupError, ArithmeticError, AttributeError, RecursionError, struct.error)
 NO_DIGEST = 0
 Classes: TypeAlias = dict[tuple[str, str], list[type]]
 
@@ -127,15 +128,8 @@ def decode(data: bytes | memoryview, classes: Classes | None = None) -> Any:
     """
     try:
         return _Decoder(memoryview(data), {} if classes is None else classes).value
-    except (
-        TypeError,
-        LookupError,
-        ArithmeticError,
-        AttributeError,
-        RecursionError,
-        struct.error,
-    ) as e:
-        raise ValueError(f"malformed data ({type(e).__name__}: {e})") from None
+    except _MALFORMED as error:
+        raise ValueError(f"malformed data ({type(error).__name__}: {error})") from None
 
 
 @functools.lru_cache(1024)
@@ -180,7 +174,8 @@ class _Encoder:
             return {"codec": [_CODECS[kind].name, self._tree(stored_form(value))]}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
             tag = "array" if isinstance(value, np.ndarray) else "scalar"
-            return {tag: [value.dtype.str, value.shape, *self._blob(value.tobytes())]}
+            array = np.asarray(value)  # an empty string's own dtype has no width
+            return {tag: [array.dtype.str, array.shape, *self._blob(array.tobytes())]}
         if kind in (bytes, bytearray):
             return {kind.__name__: self._blob(bytes(value))}
         if kind is list:

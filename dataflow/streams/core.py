@@ -75,9 +75,8 @@ class StreamCore:
         self.plan, self.options, self.now = plan, options, scheduler.now
         self._snapshot = None if options.restore is None else snapshot.parse(options.restore)
         stored = {} if self._snapshot is None else self._snapshot.parameters
-        self.chosen = check_parameters(
-            plan, {n: v for n, v in stored.items() if n in plan.defaults}
-        )
+        restored = {name: token for name, token in stored.items() if name in plan.defaults}
+        self.chosen = check_parameters(plan, restored)
         """The parameters that were set for this stream alone."""
         self.chosen |= check_parameters(plan, options.parameters or {})
         self.parameters = {**plan.defaults, **options.defaults, **self.chosen}
@@ -95,7 +94,7 @@ class StreamCore:
         self._concluded = self._warned_of_nan = False
         self.warnings: list[Warning] = []
         self._closing: list[Observer] = []
-        self._ports = {name: f"input {name!r}" for name in plan.inputs}
+        self._places = {name: f"input {name!r}" for name in plan.inputs}
 
     def start(self, *, strict: bool = True) -> None:
         """Open the nodes. If this raises, the stream must still be closed."""
@@ -124,9 +123,9 @@ class StreamCore:
         """Private, checked copies of the tokens. A refusal changes nothing."""
         if type(feeds) is not dict:
             self.check_mapping(feeds, "token")
-        types, ports = self.plan.inputs, self._ports
+        types, places = self.plan.inputs, self._places
         return [
-            (self.inlet(name), conform(ports[name], types[name], token))
+            (self.inlet(name), conform(places[name], types[name], token))
             for name, token in feeds.items()
         ]
 
@@ -244,23 +243,26 @@ class StreamCore:
         while self.warnings:
             warnings.warn(self.warnings.pop(0), stacklevel=frames_to_user())
 
-    def set(self, given: Mapping[str, Any], *, own: bool = True) -> None:
+    def set(self, given: Mapping[str, Any]) -> None:
         self.check_open("set a parameter")
         checked = check_parameters(self.plan, given)
-        variables = derive(self.plan, self.parameters | checked)
-        known = self.parameters
-        if own:
-            self.chosen |= checked
+        change = self.prepare_change(checked)
+        self.chosen |= checked
+        change()
+
+    def prepare_change(self, checked: Mapping[str, Any]) -> Callable[[], None]:
+        """Do all that may refuse these parameters, and return the call that sets them."""
+        known, variables = self.parameters, derive(self.plan, {**self.parameters, **checked})
 
         def apply() -> None:
             self._announce("set", checked, ())
             is_current = self.parameters is known  # a node may have set others meanwhile
-            self.parameters = self.parameters | checked
+            self.parameters = {**self.parameters, **checked}
             control.supply(
                 self.network, variables if is_current else derive(self.plan, self.parameters)
             )
 
-        self._control(apply, settle=True)
+        return lambda: self._control(apply, settle=True)
 
     def reset(self, node: str | None, *, drained: bool | None = None) -> None:
         self.check_open("reset")
@@ -302,7 +304,7 @@ class StreamCore:
         return spec.make(environment)
 
     def _interrupt_from_graph(self, node: str) -> None:
-        self.interrupt(node)
+        self.interrupt(parts.target_of(self.plan, node))
 
     def _control(self, apply: Callable[[], None], *, settle: bool) -> None:
         network = self.network

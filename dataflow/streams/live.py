@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, Self
 
 import attrs
@@ -41,6 +41,7 @@ class Stream(BaseStream):
         self._turns = deque(self._network.outlets.values())
         """The outputs that iteration reads: all but those that `read` has taken."""
         self._stepped = self._iterated = False
+        self._readers = 0
         self._shortcut: Shortcut | None = None
 
     async def step(self, feeds: Mapping[str, Any]) -> Outputs:
@@ -80,6 +81,11 @@ class Stream(BaseStream):
     async def finish(self) -> Outputs:
         """End the inputs, wait for the stream's end, and return all undelivered output."""
         self._check_collecting("finish")
+        if self._readers:
+            raise UsageError(
+                "cannot finish: another task is reading this stream, and `finish` would take its "
+                "output; call `end`, and let that task read to the end"
+            )
         self._network.set_collecting(True)
         try:
             self._core.end()
@@ -128,7 +134,8 @@ class Stream(BaseStream):
                 + choices(output, outlets)
             )
         self._turns = deque(outlet for outlet in self._turns if outlet.name != output)
-        return _OutputReader(self, deque([outlets[output]]))
+        alone = deque([outlets[output]])
+        return OutputReader(functools.partial(self._next, lambda: alone))
 
     def __aiter__(self) -> Self:
         return self
@@ -140,11 +147,15 @@ class Stream(BaseStream):
     async def _next(self, turns: Callable[[], deque[Outlet]]) -> tuple[str, Any]:
         self._core.check_open("read")
         if self._stepped:
-            raise _mixed_use()
+            raise mixed_use()
         self._core.give_warnings()
         self._iterated = True
-        await self._loop.checkpoint()
-        await self._core.until(lambda: self._can_read(turns()))
+        self._readers += 1
+        try:
+            await self._loop.checkpoint()
+            await self._core.until(lambda: self._can_read(turns()))
+        finally:
+            self._readers -= 1
         outlets = turns()
         for _ in range(len(outlets)):
             outlet = outlets[0]
@@ -179,7 +190,7 @@ class Stream(BaseStream):
                 "open a stream for each task, or use `send` and `async for`"
             )
         if self._iterated and action == "step":
-            raise _mixed_use()
+            raise mixed_use()
 
     async def _check(self, feeds: Mapping[str, Any]) -> Offer:
         if _is_bulky(feeds):
@@ -222,15 +233,16 @@ def core_of(stream: Stream) -> LiveCore:
 
 
 @attrs.frozen
-class _OutputReader:
-    _stream: Stream
-    _turns: deque[Outlet]
+class OutputReader:
+    """The tokens of the (name, token) pairs that a function gives."""
+
+    _next_pair: Callable[[], Awaitable[tuple[str, Any]]]
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
-        _, token = await self._stream._next(lambda: self._turns)
+        _, token = await self._next_pair()
         return token
 
 
@@ -243,7 +255,7 @@ def _is_bulky(feeds: Mapping[str, Any]) -> bool:
     return False
 
 
-def _mixed_use() -> UsageError:
+def mixed_use() -> UsageError:
     return UsageError(
         "`step` and iteration both take this stream's output, so they cannot be mixed; "
         "use `step` and `finish`, or else `send` and `end` with `async for`"

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
+
+import attrs
 
 from dataflow.compiler.plan import Plan
 from dataflow.errors import GraphError, choices
 from dataflow.flow.timing import INTERRUPT
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.graph.value import Value
+
+
+@attrs.define
+class _Known:
+    """A graph may interrupt at every token, so each search of its plan is made once."""
+
+    parts: dict[str, frozenset[str]] = attrs.Factory(dict)
+    targets: dict[str, str] = attrs.Factory(dict)
+
+
+_KNOWN: weakref.WeakKeyDictionary[Plan, _Known] = weakref.WeakKeyDictionary()
 
 
 def named_paths(plan: Plan, path: str | None) -> set[str]:
@@ -28,8 +42,37 @@ def has_node(plan: Plan, path: str | None) -> bool:
     return path is None or any(_is_within(node.path, path) for node in nested_nodes(_nodes(plan)))
 
 
-def interrupted_paths(plan: Plan, path: str) -> set[str]:
+def interrupted_paths(plan: Plan, path: str) -> frozenset[str]:
     """The nodes at `path` and all below them, if these can be interrupted alone."""
+    if not isinstance(path, str):
+        raise GraphError(f"cannot interrupt {path!r}: expected the path of a node, as text")
+    parts = _KNOWN.setdefault(plan, _Known()).parts
+    if path not in parts:
+        parts[path] = _find_part(plan, path)
+    return parts[path]
+
+
+def target_of(plan: Plan, interrupter: str) -> str:
+    """The full path that an interrupt node names, sought from its own meta-operator outwards."""
+    targets = _KNOWN.setdefault(plan, _Known()).targets
+    if interrupter not in targets:
+        (named,) = (node.attributes["node"] for node in _nodes(plan) if node.path == interrupter)
+        scopes = interrupter.split("/")[:-1]
+        nearby = ("/".join([*scopes[:depth], named]) for depth in range(len(scopes), 0, -1))
+        targets[interrupter] = next((path for path in nearby if has_node(plan, path)), named)
+    return targets[interrupter]
+
+
+def check_interrupts(plan: Plan) -> None:
+    for node in _nodes(plan):
+        if node.operator is INTERRUPT:
+            try:
+                interrupted_paths(plan, target_of(plan, node.path))
+            except GraphError as error:
+                raise GraphError(f"{node}: {error}") from None
+
+
+def _find_part(plan: Plan, path: str) -> frozenset[str]:
     nodes, wanted = _nodes(plan), named_paths(plan, path)
     named = [node for node in nodes if node.path in wanted]
     if not named:
@@ -49,16 +92,7 @@ def interrupted_paths(plan: Plan, path: str) -> set[str]:
                 f"cannot interrupt {path!r}: that would split the native region {unit.name!r}, "
                 f"which also holds {outside[0]}; start there, or part them with flow.buffer"
             )
-    return {node.path for node in nested_nodes(part)}
-
-
-def check_interrupts(plan: Plan) -> None:
-    for node in _nodes(plan):
-        if node.operator is INTERRUPT:
-            try:
-                interrupted_paths(plan, node.attributes["node"])
-            except GraphError as error:
-                raise GraphError(f"{node}: {error}") from None
+    return frozenset(node.path for node in nested_nodes(part))
 
 
 def _nodes(plan: Plan) -> list[Node]:

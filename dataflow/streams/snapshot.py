@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, get_origin, get_type_hints
 
 import attrs
 
@@ -103,12 +103,7 @@ def take(
         ],
         firings={path: packed(f"node {path!r}", rest) for path, rest in rests.items()},
         flushed=[actor.name for actor in live if actor.flushed],
-        finished={
-            path: any(channel.broken for channel in actor.outgoing)
-            for actor in network.actors
-            if actor.finished
-            for path in actor.spec.nodes
-        },
+        finished=_finished(network),
         accepted={name: inlet.accepted for name, inlet in network.inlets.items()},
         ended=[name for name, inlet in network.inlets.items() if inlet.closed],
     )
@@ -137,9 +132,9 @@ def parse(data: object) -> Snapshot:
         )
     try:
         snapshot = Snapshot(**codec.decode(view[_HEAD.size :]))
-        for field in attrs.fields(Snapshot):
-            if not str(field.type).startswith(type(getattr(snapshot, field.name)).__name__):
-                raise ValueError(f"its {field.name} are malformed")
+        for name, hint in get_type_hints(Snapshot).items():
+            if not isinstance(getattr(snapshot, name), get_origin(hint)):
+                raise ValueError(f"its {name} are malformed")
     except (TypeError, ValueError) as error:
         raise InputError(f"the snapshot cannot be read: {error}") from None
     return snapshot
@@ -166,6 +161,15 @@ def _states(actors: Collection[Actor]) -> dict[str, Any]:
                 "each attribute in state= must be set, and be data that can be copied"
             ) from error
     return states
+
+
+def _finished(network: Network) -> dict[str, bool]:
+    return {
+        path: any(channel.broken for channel in actor.outgoing)
+        for actor in network.actors
+        if actor.finished
+        for path in actor.spec.nodes
+    }
 
 
 def _nodes(plan: Plan) -> dict[str, Node]:
@@ -227,8 +231,8 @@ def _load_queues(plan: Plan, network: Network, snapshot: Snapshot) -> None:
         if found and channel.spec.producer is None:
             channel.tokens = _conformed(channel.spec.value, found[0])
             channel.produced = len(channel.tokens)
-    for edge in unplaced:
-        raise _fused(plan, edge)
+    if unplaced:
+        raise _fused(plan, next(iter(unplaced)))
     for path, state in snapshot.states.items():
         if isinstance(state, dict) and state.get("owed") and _is_fused_memory(plan, path):
             raise _fused(plan, f"{path}[1]")

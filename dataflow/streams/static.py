@@ -58,7 +58,8 @@ class StaticStream(BaseStream):
 
     def _run(self, feeds: Mapping[str, Any] | None, deliver: Deliver | None = None) -> Outputs:
         feeder = Feeder(self._core, feeds, deliver)
-        for name in feeder.awaited:
+        if feeder.awaited:
+            name = next(iter(feeder.awaited))
             raise InputError(
                 f"input {name!r}: run_static takes plain iterables, got an async one; "
                 "use `await program.run(...)`"

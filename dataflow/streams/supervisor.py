@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import attrs
 
 from dataflow.actors import statistics
-from dataflow.actors.loop import Loop
+from dataflow.actors.loop import Event, Loop
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.actors.threads import Threads
 from dataflow.compiler.plan import Plan
@@ -28,17 +28,16 @@ class Limits:
     threads: int
 
     def __attrs_post_init__(self) -> None:
-        counts = {
-            "threads": self.threads,
-            "max_streams": self.max_streams or self.max_streams is None,
-        }
-        for name, count in counts.items():
-            if not isinstance(count, int) or count < 1:
-                raise UsageError(
-                    f"{name}= must be a whole number from 1 up, got {getattr(self, name)!r}"
-                )
+        _check_count("threads", self.threads)
+        if self.max_streams is not None:
+            _check_count("max_streams", self.max_streams)
         if not isinstance(self.grace, int | float) or not self.grace >= 0:
             raise UsageError(f"grace= must be a number of seconds, got {self.grace!r}")
+
+
+def _check_count(name: str, count: object) -> None:
+    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+        raise UsageError(f"{name}= must be a whole number from 1 up, got {count!r}")
 
 
 class Supervisor:
@@ -73,12 +72,14 @@ class Supervisor:
         """Change parameters for every stream, open or yet to open, that has not set its own."""
         checked = check_parameters(self._plan, parameters)
         derive(self._plan, {**self._plan.defaults, **self._defaults, **checked})
-        self._defaults = {**self._defaults, **checked}
-        for stream in list(self._roster.streams):
-            core = core_of(stream)
+        changes = []  # all are prepared first, so that a refusal changes no stream
+        for core in map(core_of, self._roster.streams):
             inherited = {name: token for name, token in checked.items() if name not in core.chosen}
             if inherited and not core.closed:
-                core.set(inherited, own=False)
+                changes.append(core.prepare_change(inherited))
+        self._defaults = {**self._defaults, **checked}
+        for change in changes:
+            change()
         self._dispatcher.kick()
 
     def statistics(self) -> statistics.SupervisorStatistics:
@@ -110,9 +111,9 @@ async def supervise(
     dispatcher = Dispatcher(loop, plan.graph.loop, limits.threads)
     supervisor = Supervisor(plan, dispatcher, limits, interpret)
     async with loop.open_tasks() as spawn:
+        stopping = loop.event()
         if dispatcher.has_threads:
-            stopping = loop.event()
-            spawn(functools.partial(_stop_threads, dispatcher, stopping.wait), self_ending=True)
+            spawn(functools.partial(_stop_threads, dispatcher, stopping), self_ending=True)
         dispatcher.bind(spawn)
         spawn(dispatcher.serve)
         try:
@@ -120,10 +121,9 @@ async def supervise(
             await supervisor._roster.drain()
         finally:
             supervisor._halt()
-            if dispatcher.has_threads:
-                stopping.set()
+            stopping.set()
 
 
-async def _stop_threads(dispatcher: Dispatcher, wait: Callable[[], Any]) -> None:
-    await wait()
+async def _stop_threads(dispatcher: Dispatcher, stopping: Event) -> None:
+    await stopping.wait()
     await Threads(1).run(dispatcher.loop, dispatcher.stop)

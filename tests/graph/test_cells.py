@@ -107,3 +107,8 @@ def test_wrong_weights_are_refused_and_leave_no_node(port, wrong):
     with pytest.raises(df.GraphError, match=rf"test_cells.py.* for {port}, got"):
         flow.lstm(graph.input("x", (3,)), **given)
     assert len(graph.nodes) == 1
+
+
+def test_an_activation_is_a_function():
+    with pytest.raises(df.GraphError, match="test_cells.py.*such as ops.relu, got 'relu'"):
+        flow.rnn(df.Graph().input("x", (1,)), [[1]], [[1]], activation="relu")

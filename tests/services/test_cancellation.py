@@ -154,8 +154,7 @@ def test_a_node_that_sticks_in_its_cleanup_is_cancelled_again(on):
 
 @pytest.mark.parametrize("endless", ["source", "cycle"])
 def test_endless_work_starves_no_other_task(endless, on):
-    turns, ignore = [], df.operator(outputs=())(lambda x: None)
-    graph = df.Graph()
+    graph, ignore = df.Graph(), df.operator(outputs=())(lambda x: None)
     graph.output("y", graph.input("x", ()))
     if endless == "source":
         ignore(graph.include(df.operator(lambda: 1)()))
@@ -166,9 +165,8 @@ def test_endless_work_starves_no_other_task(endless, on):
     async def main():
         async with on.stream(df.compile(graph)) as stream:
             for number in range(20):
-                await stream.send({"x": 1.0})
-                turns.append(await anext(stream))
-                assert len(turns) == number + 1
+                await stream.send({"x": float(number)})
+                assert await anext(stream) == ("y", number)
             assert stream.statistics().nodes["lambda"].firings > 20
 
     on(main)

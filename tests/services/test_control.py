@@ -64,6 +64,26 @@ def test_the_supervisor_sets_what_streams_have_not(backend, on):
     on(main)
 
 
+def test_parameters_that_one_stream_refuses_change_no_stream(on):
+    graph = df.Graph()
+    table, index = graph.parameter("table", [1.0, 2.0]), graph.parameter("index", 0)
+    offset = ops.take(table, index + graph.parameter("shift", 0))
+    graph.output("y", graph.input("x", ()) + offset)
+
+    async def main():
+        async with (
+            on.open_supervisor(df.compile(graph, "numpy")) as supervisor,
+            supervisor.open_stream() as plain,
+            supervisor.open_stream(parameters={"shift": 1}),
+        ):
+            with pytest.raises(df.InputError, match="these parameter values do not work"):
+                supervisor.set(index=1)
+            async with supervisor.open_stream() as later:
+                assert [await s.step({"x": 0.0}) for s in (plain, later)] == [{"y": [1]}] * 2
+
+    on(main)
+
+
 def test_a_node_may_control_its_own_stream():
     @df.operator
     def watch(total, *, context):
@@ -170,8 +190,9 @@ def test_a_loop_reset_in_mid_round_starts_afresh_on_the_next(on):
     on(main)
 
 
-def test_a_state_that_turns_nan_warns_once_by_name(backend, caplog):
-    program = df.compile(graph_of(lambda x: accumulate(x, name="sum")), backend)
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_state_that_turns_nan_warns_once_by_name(dtype, backend, caplog):
+    program = df.compile(graph_of(lambda x: accumulate(x, name="sum"), dtype=dtype), backend)
     with program.open_static_stream() as stream:
         for _ in range(2):
             stream.step({"x": 1.0})
@@ -246,6 +267,29 @@ def test_an_interrupt_closes_generators_and_empties_a_stack():
         assert stream.step({"x": 2}) == {"y": [(0, 1)]}
         assert stream.finish() == {"y": []}
     assert closed == [3, 2]
+
+
+def test_an_interrupt_in_a_meta_operator_names_its_own_node_first():
+    @df.meta_operator
+    def pairs(x, stop):
+        flow.interrupt("held", when=stop)
+        return flow.stack(x, 2, name="held")
+
+    def build(x, a, b):
+        return {"a": pairs(x, a), "b": pairs(x, b), "outer": flow.stack(x, 2, name="held")}
+
+    with objects(build, inputs="xab").open_static_stream() as stream:
+        stream.step({"x": 1})
+        stream.step({"a": False, "b": True})
+        assert stream.step({"x": 2}) == {"a": [(1, 2)], "b": [], "outer": [(1, 2)]}
+
+
+def test_an_interrupt_takes_a_path():
+    with pytest.raises(df.GraphError, match="expected a node's path.*give that node a name="):
+        graph_of(lambda x: flow.interrupt(x + 1, when=x > 0))
+    stream = objects(lambda x: flow.stack(x, 2)).open_static_stream()
+    with stream, pytest.raises(df.GraphError, match="expected the path of a node"):
+        stream.interrupt(None)
 
 
 @pytest.mark.parametrize(

@@ -38,9 +38,8 @@ def vad():
 
 
 def chunks(number):
-    samples = soundfile.read(CLIP, dtype="float32", start=6000 + 97 * number, frames=FRAMES * 500)[
-        0
-    ]
+    start = 6000 + 97 * number
+    samples, _ = soundfile.read(CLIP, dtype="float32", start=start, frames=FRAMES * 500)
     return np.split(samples, FRAMES)
 
 

@@ -84,7 +84,11 @@ def test_each_kind_gives_its_tokens(kind, capacity, run):
         assert run(program, {"x": [1, 2, 3]}) == {"y": expected}
 
 
-@pytest.mark.parametrize("code", [lambda x: threading.get_ident(), lambda x: iter_ident()])
+def iter_ident(x):
+    yield threading.get_ident()
+
+
+@pytest.mark.parametrize("code", [lambda x: threading.get_ident(), iter_ident])
 def test_a_blocking_node_runs_in_a_thread(code, on):
     program = objects(df.operator(blocking=True)(code))
     for outputs in (
@@ -93,10 +97,6 @@ def test_a_blocking_node_runs_in_a_thread(code, on):
     ):
         (ident,) = outputs["y"]
         assert ident != threading.get_ident()
-
-
-def iter_ident():
-    yield threading.get_ident()
 
 
 def test_several_outputs_and_their_types(run):
@@ -366,6 +366,10 @@ def test_wrong_outputs_name_the_remedy(node, message):
         ({"timeout": 1}, twice, "`async def`, or add blocking=True"),
         ({"concurrency": 2}, twice, "`async def`, or add blocking=True"),
         ({"concurrency": 2, "blocking": True}, Sums, r"state=\(\)"),
+        ({"concurrency": 2, "restarts": 1}, odd_async, "with concurrency=, use fallback="),
+        ({}, lambda context, x: x, r"put it last, as in \(x, \*, context\)"),
+        ({}, type("Greeter", (Sums,), {"open": twice}), "`open` and `close` cannot yield"),
+        ({"streaming": True}, type("Pairs", (Sums,), {"__call__": pairs}), "never flushed"),
         ({"blocking": True}, odd_async, "leave it out"),
         ({"streaming": True}, twice, "needs an async generator"),
         ({"streaming": True, "retries": 1}, pairs, "use restarts="),
@@ -380,6 +384,17 @@ def test_wrong_outputs_name_the_remedy(node, message):
 def test_a_bad_declaration_is_refused(options, code, message):
     with pytest.raises(df.GraphError, match=message):
         df.operator(**options)(code)
+
+
+def test_a_fallback_must_take_the_error_and_the_inputs():
+    node = df.operator(fallback=lambda error: None)(twice)
+    with pytest.raises(df.GraphError, match=r"the node's 1 input\(s\), but takes \(error\)"):
+        graph_of(node)
+
+
+def test_a_class_may_fire_through_a_static_method():
+    node = df.operator(type("Twice", (), {"__call__": staticmethod(twice)}))
+    assert objects(node()).run_static({"x": [1]}) == {"y": [1, 1]}
 
 
 def test_a_class_takes_its_settings_first():

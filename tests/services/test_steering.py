@@ -57,9 +57,31 @@ def test_an_index_out_of_range_fails_the_node(build):
         objects(build).run_static({"x": [2]})
 
 
-def test_a_condition_is_one_bool():
-    with pytest.raises(df.GraphError, match=r"one bool for each token, got float32.*compare"):
-        graph_of(lambda x: flow.keep(x, x))
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda x: flow.keep(x, x.sum()), "one bool for each token, got float32.*compare"),
+        (lambda x: flow.keep(x, x > 0), r"one bool for each token, got bool of shape \(None, 2\)"),
+        (lambda x: flow.merge(), "one or more values"),
+        (lambda x: flow.merge([x, x]), "got a list; unpack it"),
+        (lambda x: flow.merge(x, 1.0), "got a constant or parameter"),
+    ],
+)
+def test_a_bad_operand_is_refused(build, message):
+    with pytest.raises(df.GraphError, match=message):
+        graph_of(build, (None, 2))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda x: flow.stack(x, 2), r"one shape to stack, got \[\(\), \(2,\)\].*flow.window"),
+        (flow.pop, r"an array with an axis, got shape \(\)"),
+    ],
+)
+def test_a_token_that_cannot_be_regrouped_names_the_remedy(build, message):
+    with pytest.raises(df.NodeError, match=message):
+        objects(build).run_static({"x": [np.ones(()), np.ones(2)]})
 
 
 def test_merge_keeps_the_order_of_arrival_under_backpressure(on):

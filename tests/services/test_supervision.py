@@ -218,12 +218,27 @@ def test_statistics_count_each_node_and_add_up_over_streams(on):
                 mine, total = stream.statistics(), supervisor.statistics()
         assert (mine.nodes["three"].firings, mine.nodes["three"].queued) == (1, 2)
         assert mine.unread == {"y": 1}
-        assert (total.nodes["check"].firings, total.nodes["check"].errors, total.failed) == (
-            5,
-            1,
-            1,
-        )
-        assert total.nodes["check"].seconds > 0
+        checks = total.nodes["check"]
+        assert (checks.firings, checks.errors, total.failed) == (5, 1, 1)
+        assert checks.seconds > 0
+
+    on(main)
+
+
+def test_finish_does_not_take_the_output_of_a_waiting_reader(on):
+    async def main():
+        async def send():
+            await on.sleep(1)
+            await stream.send({"x": 1})
+            with pytest.raises(df.UsageError, match="another task is reading.*call `end`"):
+                await stream.finish()
+            await stream.end()
+
+        async def read():
+            assert [pair async for pair in stream] == [("y", 1)]
+
+        async with on.stream(objects(lambda x: x)) as stream:
+            await on.gather(send, read)
 
     on(main)
 

@@ -20,12 +20,12 @@ from typing import Any
 
 import attrs
 
-from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.flow.control.runs import CaseRun, CondRun, Firing, Run, ScanRun, WhileRun
 from dataflow.flow.definition import PythonOperator, is_recorded
 from dataflow.flow.memory import MEMORIZE
 from dataflow.flow.regroup import stacked_type
+from dataflow.flow.steering import may_be_single
 from dataflow.graph.bodies import Interpreter, working_nodes
 from dataflow.graph.graph import INPUT, Graph
 from dataflow.graph.lowering import can_lower_body, lower_body
@@ -100,7 +100,7 @@ def _check_member(node: Node) -> None:
     if isinstance(record, PythonOperator):
         if record.definition.is_class or record.definition.is_generator:
             raise _misplaced(node, "is a class or a generator, which may give any number")
-        if record.definition.behavior(node, Environment({}, {})).asynchronous:
+        if record.definition.waits:
             raise _misplaced(node, "waits: it is async or blocking, or backs off between retries")
     elif record is MEMORIZE:
         if record.rates(node).finite:
@@ -157,8 +157,7 @@ def _check_inputs(bodies: Bodies, given: Sequence[TokenType]) -> None:
 
 
 def _check_selector(type_: TokenType, kinds: str, what: str, remedy: str) -> None:
-    single = all(size in (1, None) for size in type_.shape or ())
-    if type_.dtype is not object and not (type_.is_array and type_.dtype.kind in kinds and single):
+    if not may_be_single(type_, kinds):
         raise GraphError(f"expected {what}, got {type_}; {remedy}")
 
 
