@@ -105,10 +105,11 @@ def _binary(kernel: Callable[..., Any], **rules: Any) -> Binary:
 
 
 def _power_gradient(g: Value, y: Value, x: Value, exponent: Value) -> tuple[Value, Value]:
-    """Where the base is 0, the limits stand in for 0 times infinity."""
+    """Where the base is 0, a root has no gradient, as for `sqrt`, and nor has the exponent."""
     x, exponent = x.astype(y.dtype), exponent.astype(y.dtype)
-    base = where((x == 0) & (exponent == 0), 1, x)
-    return g * exponent * base ** (exponent - 1), g * y * log(where(x == 0, 1, x))
+    is_flat = (x == 0) & ((exponent >= 0) & (exponent < 1))
+    slope = where(is_flat, 0, exponent * where(is_flat, 1, x) ** (exponent - 1))
+    return g * slope, g * y * log(where(x == 0, 1, x))
 
 
 def _choice_gradient(g: Value, y: Value, x1: Value, x2: Value) -> tuple[Value, Value]:

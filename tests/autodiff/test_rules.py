@@ -125,6 +125,7 @@ def test_every_operator_has_a_rule_or_needs_none():
         (ops.relu, [0, 1], [0, 1]),
         (ops.absolute, [0, -1], [0, -1]),
         (ops.sqrt, [0, 4], [0, 0.25]),
+        (lambda x: x**0.5 + x**0.25, [0, 1], [0, 0.75]),
         (lambda x: ops.maximum(x, 1), [1, 2], [0.5, 1]),
         (ops.max, [2, 2, 1], [0.5, 0.5, 0]),
         (lambda x: ops.clip(x, 0, 1), [0, 1, 2], [1, 1, 0]),

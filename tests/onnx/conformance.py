@@ -26,6 +26,7 @@ from tests.shared import ROOT
 REFUSED = Path(__file__).with_name("refused.txt")
 TABLE = ROOT / "docs" / "onnx-operators.md"
 SUITE_VERSION = "1.24"
+NOISY_DFTS = ("test_dft_inverse", "test_dft_inverse_opset19")
 
 PAGE = """\
 # ONNX operators
@@ -75,7 +76,7 @@ def is_unattainable(name, backend):
     """
     return bool(
         re.fullmatch("test_logsoftmax_small_log_probability_.*_expanded.*", name)
-        or (backend == "native" and name in ("test_dft_inverse", "test_dft_inverse_opset19"))
+        or (backend == "native" and name in NOISY_DFTS)
     )
 
 

@@ -43,6 +43,16 @@ def test_native_code_passes_too_as_the_page_of_operators_says(outcomes):
     assert page == conformance.TABLE.read_text(), "run python -m tests.onnx.conformance"
 
 
+@pytest.mark.skipif(not LISTS_APPLY, reason="it is another version's case")
+@pytest.mark.parametrize("name", conformance.NOISY_DFTS)
+def test_where_a_case_expects_rounding_noise_native_code_gives_the_true_value(name):
+    case = conformance.cases()[name]
+    x = conformance.arrays(case.data_sets[0][0])[0]
+    exact = np.fft.ifft(x.astype(np.float64).view(np.complex128), axis=1).view(np.float64)
+    (found,) = onnx_backend.run_model(conformance.with_weights(case), [x], backend="native")
+    np.testing.assert_allclose(found, exact, case.rtol, case.atol)
+
+
 @pytest.mark.parametrize("backend", ["numpy", "native"])
 def test_a_prepared_model_takes_any_shape_by_place_or_name(tmp_path, backend):
     model = onnx.load(save_accumulator(tmp_path / "m.onnx", ["n"]))

@@ -105,6 +105,7 @@ def elementwise():
     yield Case("Where", FLAGS, X, f(4))
     yield Case("Clip", X, opset=9, min=-0.5, max=0.3)
     yield Case("Clip", X, opset=9, max=0.3)
+    yield Case("Clip", X.astype(np.float16), opset=9, min=0.0)
     yield Case("Clip", X)
     yield Case("Clip", X, None, Fixed(np.float32(0.3)))
     yield Case("Clip", X, np.float32(1), np.float32(-1))
@@ -125,6 +126,7 @@ def activations():
         yield Case(name, WIDE)
     yield Case("Selu", WIDE, gamma=2.0)
     yield Case("HardSigmoid", WIDE, beta=0.1)
+    yield from (Case("Celu", WIDE, alpha=-20.0), Case("LogSoftmax", f(3, 0)))
     yield Case("PRelu", X, Fixed(f(3, 1)))
     for name, opset in itertools.product(("Softmax", "LogSoftmax"), (11, 13)):
         yield Case(name, X * 100, opset=opset)
@@ -194,6 +196,7 @@ def reductions():
         yield Case(*name_x, ints(), noop_with_empty_axes=1)
         if "Log" not in name:
             yield Case(name, WHOLE * 3 - 1, ints(1))
+    yield from (Case(name, f(0, 3), ints(0), varying=[0]) for name in ("ReduceMax", "ReduceMin"))
     yield Case("ReduceLogSumExp", WIDE * 100)
     yield Case("ReduceLogSumExp", np.float32([[-np.inf, -np.inf], [0, -np.inf]]), ints(1))
     for name, last, keepdims in itertools.product(("ArgMax", "ArgMin"), (0, 1), (0, 1)):
@@ -295,6 +298,9 @@ def others():
         yield Case("Einsum", *(f(*shape) for shape in shapes), equation=equation)
     for mode in ("nearest", "linear"):
         yield Case("Resize", X, Fixed(np.float32([1, 1, 2])), mode=mode, opset=10)
+        yield Case(
+            "Resize", f(1, 1, 4, 9), Fixed(np.float32([1, 1, 1.7, 0.6])), mode=mode, opset=10
+        )
         yield Case("Upsample", X, Fixed(np.float32([1, 1, 3])), mode=mode, opset=9)
         yield Case("Resize", X, None, Fixed(np.float32([1, 1, 2.5])), mode=mode, varying=[0])
     for name in ("Sinh", "Cosh", "Asinh", "Atan", "Erf", "Tan", "Round"):

@@ -29,7 +29,12 @@ def _thresholded_relu(node: OnnxNode, x: Value, *, alpha: float) -> Value:
 
 @translates("Elu")
 def _elu(node: OnnxNode, x: Value, *, alpha: float) -> Value:
-    return ops.where(x < 0, alpha * (ops.exp(x) - 1), x)
+    return ops.where(x < 0, alpha * (ops.exp(_negative_part(x)) - 1), x)
+
+
+def _negative_part(x: Value) -> Value:
+    """An exponential that overflows makes the gradient NaN, even where it is not chosen."""
+    return ops.minimum(x, 0)
 
 
 @translates("Selu")
@@ -39,7 +44,7 @@ def _selu(node: OnnxNode, x: Value, *, alpha: float, gamma: float) -> Value:
 
 @translates("Celu")
 def _celu(node: OnnxNode, x: Value, *, alpha: float) -> Value:
-    return ops.relu(x) + ops.minimum(alpha * (ops.exp(x / alpha) - 1), 0)
+    return ops.where(x < 0, alpha * (ops.exp(_negative_part(x) / alpha) - 1), x)
 
 
 @translates("HardSigmoid")
@@ -54,7 +59,9 @@ def _hard_swish(node: OnnxNode, x: Value) -> Value:
 
 @translates("Softplus")
 def _softplus(node: OnnxNode, x: Value) -> Value:
-    return ops.relu(x) + ops.log1p(ops.exp(-abs(x)))  # log(1 + exp(x)), without overflow
+    """log(1 + exp(x)), without overflow. `relu` and `abs` would give it no gradient at 0."""
+    is_negative = x < 0
+    return ops.where(is_negative, 0, x) + ops.log1p(ops.exp(ops.where(is_negative, x, -x)))
 
 
 @translates("Softsign")
@@ -70,6 +77,8 @@ def _softmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
 @translates("LogSoftmax")
 def _log_softmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
     axes = _softmax_axes(node, x, axis)
+    if 0 in x.shape:
+        return x
     shifted = x - ops.max(x, axes, keepdims=True)
     # The sum of exponentials, less 1. Adding that 1 first would round small terms away.
     peaks = shifted == 0

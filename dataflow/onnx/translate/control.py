@@ -164,7 +164,7 @@ def _loop(
     made = None
     if limit is not None:
         rounds = max(int(limit.item()), 0)
-        if not 0 < rounds <= _MOST_UNROLLED and rounds <= control.MAX_ITERATIONS:
+        if rounds == 0 or _MOST_UNROLLED < rounds <= control.MAX_ITERATIONS:
             made = loop.scanned(rounds)
         made = made or loop.unrolled(rounds)
     return made or loop.repeated(len(node.outputs) - len(initial))

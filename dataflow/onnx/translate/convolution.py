@@ -84,31 +84,35 @@ def _conv_transpose(
     Along one axis, out[q * stride + phase] = the sum over t of x[q - t] * w[t * stride + phase].
     """
     sweeps = stated_sweeps(_window(weight, kernel_shape), auto_pad, strides, dilations, pads)
-    rank = len(sweeps)
-    for axis, (sweep, extra) in enumerate(zip(sweeps, output_padding or [0] * rank, strict=True)):
-        if output_shape:
-            full = (size_of(x, axis + 2) - 1) * sweep.stride + sweep.span + extra
-            total = full - output_shape[axis - rank]
-            sweep = sweep.padded_by(total, auto_pad) if total > 0 else _trimming(sweep, 0, total)
-        elif auto_pad in SAME:
-            sweep = sweep.padded_by(max(sweep.span + extra - sweep.stride, 0), auto_pad)
-        sweeps[axis] = _trimming(sweep, sweep.before, sweep.after - extra)
+    sweeps = _with_trims(x, sweeps, auto_pad, output_padding, output_shape)
     filters = moved(regrouped(weight, 0, 1, group, -1), 2, 1)
     filters = regrouped(filters, 0, 2, -1)  # [filter, channel of its group, *window]
     for axis, sweep in enumerate(sweeps, start=2):
         filters = _by_phase(filters, axis, sweep)
     plans = [_phased(sweep) for sweep in sweeps]
     y = _swept(x, filters, None, [plain for plain, _ in plans], group)
-    for axis in reversed(range(2, rank + 2)):
+    for axis in reversed(range(2, len(sweeps) + 2)):
         if (stride := sweeps[axis - 2].stride) > 1:
             y = regrouped(moved(regrouped(y, 1, 2, -1, stride), 2, axis + 1), axis, axis + 2, -1)
         y = sliced(y, axis, plans[axis - 2][1])
     return y if bias is None else y + along_axis(bias, 1, y.ndim)
 
 
-def _trimming(sweep: Sweep, before: int, after: int) -> Sweep:
+def _with_trims(
+    x: Value, sweeps: list[Sweep], auto_pad: str, extras: Sequence[int], shape: Sequence[int]
+) -> list[Sweep]:
     """A transpose's padding is taken off its output. A negative amount adds to it."""
-    return attrs.evolve(sweep, before=before, after=after)
+    rank, trimmed = len(sweeps), []
+    for axis, (sweep, extra) in enumerate(zip(sweeps, extras or [0] * rank, strict=True)):
+        if shape:
+            full = (size_of(x, axis + 2) - 1) * sweep.stride + sweep.span + extra
+            total = full - shape[axis - rank]
+            extended = attrs.evolve(sweep, before=0, after=total)
+            sweep = sweep.padded_by(total, auto_pad) if total > 0 else extended
+        elif auto_pad in SAME:
+            sweep = sweep.padded_by(max(sweep.span + extra - sweep.stride, 0), auto_pad)
+        trimmed.append(attrs.evolve(sweep, after=sweep.after - extra))
+    return trimmed
 
 
 def _by_phase(filters: Value, axis: int, sweep: Sweep) -> Value:

@@ -55,6 +55,8 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "Xor": ops.logical_xor,
 }
 _FOLDS = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
+_HUGE = 1e9
+"""From here on, x * x + 1 and x * x - 1 round to x * x."""
 
 
 @translates(*_DIRECT)
@@ -62,10 +64,17 @@ def _direct(node: OnnxNode, *operands: Value) -> Value:
     return _DIRECT[node.schema.name](*operands)
 
 
+def _negated_with(x: Value, y: Value) -> Value:
+    """`y`, negated where `x` is negative. Unlike `abs` and `sign`, it keeps the gradient at 0."""
+    return ops.where(x < 0, -y, y)
+
+
 def _arcsinh(x: Value) -> Value:
-    size = abs(x)
-    near = ops.log1p(size + size * size / (1 + ops.sqrt(1 + size * size)))
-    return ops.sign(x) * ops.where(size < _HUGE, near, ops.log(size) + math.log(2))
+    """Each formula is kept finite where the other is chosen, or the gradient would be NaN."""
+    size = _negated_with(x, x)
+    small, large = ops.minimum(size, 2 * _HUGE), ops.maximum(size, 1)
+    near = ops.log1p(small + small * small / (1 + ops.sqrt(1 + small * small)))
+    return _negated_with(x, ops.where(size < _HUGE, near, ops.log(large) + math.log(2)))
 
 
 def _arccosh(x: Value) -> Value:
@@ -73,24 +82,28 @@ def _arccosh(x: Value) -> Value:
     return ops.where(x < _HUGE, near, ops.log(x) + math.log(2))
 
 
-def _half_exp(x: Value) -> Value:
-    root = ops.exp(abs(x) / 2)
-    return root / 2 * root  # finite for as long as exp(|x|) / 2 is
+def _half_exp(size: Value) -> Value:
+    root = ops.exp(size / 2)
+    return root / 2 * root  # finite for as long as exp(size) / 2 is
 
 
 def _sinh(x: Value) -> Value:
-    return ops.sign(x) * -ops.expm1(-2 * abs(x)) * _half_exp(x)
+    size = _negated_with(x, x)
+    return _negated_with(x, -ops.expm1(-2 * size) * _half_exp(size))
 
 
-_HUGE = 1e9
-"""From here on, x * x + 1 and x * x - 1 round to x * x."""
+def _cosh(x: Value) -> Value:
+    size = _negated_with(x, x)
+    return (1 + ops.exp(-2 * size)) * _half_exp(size)
+
+
 _COMPOSED: dict[str, Callable[[Value], Value]] = {
     "Acos": lambda x: 2 * ops.arctan(ops.sqrt((1 - x) / (1 + x))),
     "Acosh": _arccosh,
     "Asin": lambda x: ops.arctan(x / ops.sqrt((1 - x) * (1 + x))),
     "Asinh": _arcsinh,
     "Atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
-    "Cosh": lambda x: (1 + ops.exp(-2 * abs(x))) * _half_exp(x),
+    "Cosh": _cosh,
     "Sinh": _sinh,
     "Tan": lambda x: ops.sin(x) / ops.cos(x),
 }
@@ -133,7 +146,7 @@ def _mod(node: OnnxNode, a: Value, b: Value, *, fmod: int) -> Value:
 def _truncated_remainder(a: Value, b: Value) -> Value:
     """C's remainder, which has the sign of `a`."""
     if a.dtype.kind == "f":
-        return ops.sign(a) * (abs(a) % abs(b))
+        return _negated_with(a, _negated_with(a, a) % abs(b))
     floored = a % b
     return ops.where((floored != 0) & ((a < 0) != (b < 0)), floored - b, floored)
 
@@ -148,10 +161,8 @@ def _power(node: OnnxNode, x: Value, exponent: Value) -> Value:
 @translates("IsInf")
 def _is_infinite(node: OnnxNode, x: Value, *, detect_negative: int, detect_positive: int) -> Value:
     nothing = np.nan  # equals no element
-    lowest, highest = (
-        -np.inf if detect_negative else nothing,
-        np.inf if detect_positive else nothing,
-    )
+    lowest = -np.inf if detect_negative else nothing
+    highest = np.inf if detect_positive else nothing
     return (x == lowest) | (x == highest)
 
 
@@ -159,7 +170,8 @@ def _is_infinite(node: OnnxNode, x: Value, *, detect_negative: int, detect_posit
 def _clip(
     node: OnnxNode, x: Value, min: Value | float | None = None, max: Value | float | None = None
 ) -> Value:
-    return ops.clip(x, min, max)
+    with np.errstate(over="ignore"):  # before opset 11, the default bounds are float32's extremes
+        return ops.clip(x, min, max)
 
 
 @translates("Identity")

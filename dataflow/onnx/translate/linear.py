@@ -1,4 +1,4 @@
-"""Matrix products and convolution."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
@@ -33,9 +33,8 @@ def _gemm(
         raise GraphError(f"expected matrices, got {a.type} and {b.type}; check the input's shape")
     if a.dtype.kind != "f" and (alpha, beta) != (1, 1):
         raise unsupported("alpha or beta on integers")
-    product = (ops.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a) @ (
-        ops.transpose(b) if transB else b
-    )
+    left = ops.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a
+    product = left @ (ops.transpose(b) if transB else b)
     scaled = product if alpha == 1 else product * alpha
     if c is None or beta == 0:
         return scaled

@@ -94,7 +94,7 @@ def _batch(
 @translates("LpNormalization")
 def _lp(node: OnnxNode, x: Value, *, axis: int, p: int) -> Value:
     norm = ops.sum(abs(widened(x)) ** p, axis, keepdims=True) ** (1 / p)
-    return cast(ops.where(norm == 0, 0, x / norm), x.dtype)
+    return cast(x / ops.where(norm == 0, 1, norm), x.dtype)
 
 
 @translates("LRN")

@@ -17,7 +17,14 @@ from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.registry import TRANSLATORS, moved, size_of, translates, unsupported
+from dataflow.onnx.translate.registry import (
+    TRANSLATORS,
+    moved,
+    size_of,
+    sizes_of,
+    translates,
+    unsupported,
+)
 
 State: TypeAlias = tuple[Value, ...]
 Activation: TypeAlias = Callable[[Value], Value]
@@ -150,11 +157,7 @@ def _passes(
     if x.ndim != 3:
         raise GraphError(f"expected X of rank 3, got {x.type}; check the shapes given to the model")
     passes, hidden = _RUNS_BACKWARDS[direction], hidden_size or size_of(r, -1)
-    if [size_of(r, a) for a in range(r.ndim)] != [
-        len(passes),
-        _GATES[node.operator] * hidden,
-        hidden,
-    ]:
+    if sizes_of(r) != [len(passes), _GATES[node.operator] * hidden, hidden]:
         raise GraphError(
             f"it is {direction} with hidden_size={hidden_size}, but R is {r.type}; export it again"
         )

@@ -42,8 +42,6 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceSum": ops.sum,
     "ReduceSumSquare": lambda x, axes, keepdims: ops.sum(x * x, axes, keepdims=keepdims),
 }
-
-
 _PICKING = ("ReduceMax", "ReduceMin", "ReduceLogSumExp")
 
 
@@ -52,6 +50,15 @@ def extreme(dtype: np.dtype[Any], *, lowest: bool) -> float:
     if dtype.kind in "iu":
         return int(np.iinfo(dtype).min if lowest else np.iinfo(dtype).max)
     return (not lowest) if dtype.kind == "b" else -np.inf if lowest else np.inf
+
+
+def _never_empty(x: Value, axes: tuple[int, ...], *, lowest: bool) -> Value:
+    """With an element that is never picked over another, on each of `axes` that may have none."""
+    lacking = {axis_of(x, axis) for axis in axes if not x.shape[axis_of(x, axis)]}
+    if not lacking:
+        return x
+    widths = [(0, int(axis in lacking)) for axis in range(x.ndim)]
+    return ops.pad(x, widths, constant_values=extreme(x.dtype, lowest=lowest))
 
 
 @translates(*_REDUCTIONS)
@@ -66,14 +73,8 @@ def _reduce(
     chosen = () if axes is None else tuple(integers("axes", axes))
     if not chosen and not noop_with_empty_axes:
         chosen = tuple(range(x.ndim))
-    if node.operator in _PICKING and 0 in (x.shape[axis_of(x, axis)] for axis in chosen):
-        widths = [
-            (0, int(size == 0 and axis in [axis_of(x, a) for a in chosen]))
-            for axis, size in enumerate(x.shape)
-        ]
-        x = ops.pad(
-            x, widths, constant_values=extreme(x.dtype, lowest=node.operator != "ReduceMin")
-        )
+    if node.operator in _PICKING:
+        x = _never_empty(x, chosen, lowest=node.operator != "ReduceMin")
     return cast(_REDUCTIONS[node.schema.name](widened(x), chosen, keepdims=bool(keepdims)), x.dtype)
 
 

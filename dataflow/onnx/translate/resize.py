@@ -28,7 +28,7 @@ from dataflow.onnx.translate.registry import (
     widened,
 )
 
-_BEFORE_OPSET_11 = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+_BEFORE_OPSET_11 = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": None}
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
@@ -77,7 +77,7 @@ class _Stretch:
 class _Filter:
     mode: str
     coordinate_transformation_mode: str
-    nearest_mode: str
+    nearest_mode: str | None
     cubic_coeff_a: float = -0.75
     exclude_outside: int = 0
     extrapolation_value: float = 0
@@ -88,7 +88,9 @@ class _Filter:
         if np.array_equal(places, np.arange(stretch.size)):
             return x
         if self.mode == "nearest":
-            nearest = _ROUNDINGS[self.nearest_mode](places.round(9))
+            # Opset 10 states no rounding. onnxruntime rounds up when shrinking.
+            rounding = self.nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
+            nearest = _ROUNDINGS[rounding](places.round(9))
             y = ops.take(x, nearest.clip(0, stretch.size - 1).astype(np.int64), axis)
         else:
             terms = (
@@ -124,8 +126,10 @@ class _Filter:
 
 
 def _resized(x: Value, stretches: Sequence[_Stretch], filter_: _Filter) -> Value:
-    if filter_.mode not in ("nearest", "linear", "cubic") or filter_.nearest_mode not in _ROUNDINGS:
-        raise unsupported(f"mode={filter_.mode!r} with nearest_mode={filter_.nearest_mode!r}")
+    if filter_.mode not in ("nearest", "linear", "cubic"):
+        raise unsupported(f"mode={filter_.mode!r}")
+    if filter_.nearest_mode not in (None, *_ROUNDINGS):
+        raise unsupported(f"nearest_mode={filter_.nearest_mode!r}")
     y = x
     if filter_.mode != "nearest":
         y = widened(x) if x.dtype.kind == "f" else cast(x, np.float64)
@@ -179,6 +183,6 @@ def _resize(
         stretches = _by_scales(x, chosen, known("scales", () if scales is None else scales))
     if filter_.coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
         crops = dict(zip(chosen, known("roi", roi).reshape(2, -1).T.tolist(), strict=True))
-        sizes_of(x, chosen)
+        sizes_of(x, chosen)  # defers the node, since an axis that varies has no stretch to crop
         stretches = [attrs.evolve(each, crop=crops[each.axis]) for each in stretches]
     return _resized(x, stretches, filter_)

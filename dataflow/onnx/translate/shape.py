@@ -100,10 +100,9 @@ def _flatten(node: OnnxNode, x: Value, *, axis: int) -> Value:
     cut = axis if axis == x.ndim else axis_of(x, axis)
     outer, inner = range(cut), range(cut, x.ndim)
     if None in x.shape[cut:]:
-        return ops.reshape(x, (math.prod(size_of(x, each) for each in outer), -1))
-    columns = math.prod(size_of(x, each) for each in inner)
-    rows = -1 if None in x.shape else math.prod(size_of(x, each) for each in outer)
-    return ops.reshape(x, (rows, columns))
+        return ops.reshape(x, (math.prod(sizes_of(x, outer)), -1))
+    rows = -1 if None in x.shape else math.prod(sizes_of(x, outer))
+    return ops.reshape(x, (rows, math.prod(sizes_of(x, inner))))
 
 
 @translates("Transpose")
@@ -127,8 +126,8 @@ def _expand(node: OnnxNode, x: Value, shape: Value) -> Value:
     given = shape_from("shape", shape)
     wanted = tuple(settled(given, broadcast(x.shape, tuple(given))))
     if x.type.is_fixed:
-        own = tuple(size_of(x, axis) for axis in range(x.ndim))
-        return ops.broadcast_to(x, np.broadcast_shapes(own, wanted))
+        return ops.broadcast_to(x, np.broadcast_shapes(x.type.sizes, wanted))
+    # `broadcast_to` needs every size, but `where` broadcasts those that vary.
     return ops.where(ops.broadcast_to(constant(True), wanted), x, x)
 
 
