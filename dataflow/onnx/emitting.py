@@ -17,7 +17,7 @@ from dataflow.errors import GraphError
 from dataflow.graph.node import Node
 from dataflow.graph.value import INDICES
 from dataflow.onnx.sheet import LAST, OPSET, Sheet, Wire
-from dataflow.ops import indexing, joining
+from dataflow.ops import fourier, indexing, joining
 from dataflow.ops.elementwise import working_dtype
 from dataflow.ops.rules import axes_in, is_integer
 
@@ -223,13 +223,8 @@ def _flip(s: Sheet, node: Node, x: Wire, *, axis: Any) -> Wire:
 @_emits("scatter")
 def _scatter(s: Sheet, node: Node, x: Wire, rows: Wire, updates: Wire, *, combine: Any) -> Wire:
     places = s("Unsqueeze", s.cast(rows, np.int64), [1])
-    return s(
-        "ScatterND",
-        s.wide(x),
-        places,
-        s.wide(updates),
-        reduction=combine[:3] if combine else "none",
-    )
+    reduction = {None: "none", "add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
+    return s("ScatterND", s.wide(x), places, s.wide(updates), reduction=reduction[combine])
 
 
 @_emits("concatenate", "stack")
@@ -312,8 +307,7 @@ def _fourier(s: Sheet, node: Node, x: Wire, *, n: int | None) -> Wire:
         bins, n = node.inputs[0].shape[-2], node.outputs[0].shape[-1]
         if bins is None or n is None:
             raise GraphError("expected a fixed number of bins; declare the input's shape")
-        counts = np.where(2 * np.arange(bins) % n, 2, 1) * (np.arange(bins) <= n // 2)
-        x = s("Mul", x, s.constant(counts[:, None], x.dtype))
+        x = s("Mul", x, s.constant(fourier.mirror_counts(n, bins)[:, None], x.dtype))
     length = [] if n is None else [s.constant(n, np.int64)]
     y = s("DFT", x, *length, axis=axis, inverse=int(name[0] == "i"), onesided=int(name == "rfft"))
     y = s("Squeeze", y, [0])
@@ -326,7 +320,8 @@ def _deferred(
 ) -> Wire:
     """The node that was imported, if this opset writes it the same way."""
     proto = onnx.NodeProto.FromString(node)
-    known = onnx.defs.has(proto.op_type, OPSET) and not ("max" in proto.op_type and opset < 13)
+    means_another_axis = proto.op_type in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13
+    known = onnx.defs.has(proto.op_type, OPSET) and not means_another_axis
     old, new = (onnx.defs.get_schema(proto.op_type, v if known else opset) for v in (opset, OPSET))
     ports = [[port.name for port in schema.inputs][: len(proto.input)] for schema in (old, new)]
     if not known or ports[0] != ports[1] or {a.name for a in proto.attribute} - set(new.attributes):

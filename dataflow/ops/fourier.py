@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import numpy as np
 
 from dataflow.errors import GraphError
@@ -78,15 +79,19 @@ def _fitted(builder: Builder, x: Tensor, n: int) -> Tensor:
 
 
 def _lower_rfft(builder: Builder, x: Tensor, n: int) -> Tensor:
-    return _transform(builder, _fitted(builder, x, n)[..., None, :], -1, n // 2 + 1).moveaxis(
-        -2, -1
-    )
+    real = _fitted(builder, x, n)[..., None, :]
+    return _transform(builder, real, -1, n // 2 + 1).moveaxis(-2, -1)
+
+
+def mirror_counts(n: int, bins: int) -> Array:
+    """How often each bin of a real transform is in the whole one, with its mirror image."""
+    return np.where(2 * np.arange(bins) % n, 2, 1) * (np.arange(bins) <= n // 2)
 
 
 def _lower_irfft(builder: Builder, x: Tensor, n: int) -> Tensor:
     """The real part of an inverse, in which a bin also counts for its mirror image."""
     half = x.moveaxis(-1, -2)[..., : n // 2 + 1]
-    counts = np.where(2 * np.arange(half.shape[-1]) % n, 2, 1)
+    counts = mirror_counts(n, half.shape[-1])
     scaled = builder.map("multiply", half, builder.constant(counts / n, x.dtype))
     return _transform(builder, _fitted(builder, scaled, n), 1, n, parts=1)[..., 0, :]
 
@@ -104,72 +109,81 @@ def _rfft_gradient(g: Value, n: int) -> Value:
 
 
 def _irfft_gradient(g: Value, n: int) -> Value:
-    counts = np.where(2 * np.arange(n // 2 + 1) % n, 2, 1)
-    return rfft(g) * (counts[:, None] / n).astype(g.dtype)
+    return rfft(g) * (mirror_counts(n, n // 2 + 1)[:, None] / n).astype(g.dtype)
 
 
-def _define(
-    function: Callable[..., Any],
-    lower: Callable[[Builder, Tensor, int], Tensor],
-    adjoint: Callable[[Value, int], Value],
-    *,
-    real_input: bool = False,
-    real_output: bool = False,
-) -> Operator:
-    axis = -1 if real_input else -2
+@attrs.frozen
+class _Transform:
+    """One of NumPy's transforms. Its lowering and its adjoint are given the number of points."""
 
-    def points(size: int | None, n: int | None) -> int | None:
-        return n if n is not None or size is None else 2 * (size - 1) if real_output else size
+    function: Callable[..., Any]
+    lowering: Callable[[Builder, Tensor, int], Tensor]
+    adjoint: Callable[[Value, int], Value]
+    real_input: bool = False
+    real_output: bool = False
 
-    def infer(x: TokenType, *, n: Any) -> TokenType:
-        if (
-            x.dtype.kind != "f"
-            or len(x.dims) < -axis
-            or not (real_input or x.dims[-1] in (2, None))
-        ):
-            layout = "[..., samples]" if real_input else "[..., bins, 2], real then imaginary"
+    @property
+    def axis(self) -> int:
+        return -1 if self.real_input else -2
+
+    def points(self, size: int, n: int | None) -> int:
+        if n is not None:
+            return n
+        return 2 * (size - 1) if self.real_output else size
+
+    def infer(self, x: TokenType, *, n: Any) -> TokenType:
+        has_axes = len(x.dims) >= -self.axis and (self.real_input or x.dims[-1] in (2, None))
+        if x.dtype.kind != "f" or not has_axes:
+            layout = "[..., samples]" if self.real_input else "[..., bins, 2], real then imaginary"
             raise GraphError(f"expected floats of shape {layout}, got {x}; reshape or convert it")
-        count = points(x.dims[axis], n)
+        size = x.dims[self.axis]
+        count = n if size is None else self.points(size, n)
         if count is not None:
             integers("the number of points", (count,), least=1)
-        bins = count // 2 + 1 if real_input and count else count
-        return TokenType((*x.dims[:axis], *((count,) if real_output else (bins, 2))), x.dtype)
+        bins = count // 2 + 1 if self.real_input and count else count
+        last = (count,) if self.real_output else (bins, 2)
+        return TokenType((*x.dims[: self.axis], *last), x.dtype)
 
-    def kernel(x: Any, *, n: int | None) -> Any:
+    def kernel(self, x: Any, *, n: int | None) -> Any:
         dtype = np.asarray(x).dtype
         wide = np.ascontiguousarray(x, np.promote_types(dtype, np.float32))
-        pairs = np.result_type(wide, 1j)
-        result = function(wide if real_input else wide.view(pairs).squeeze(-1), n)
-        return (result if real_output else np.stack([result.real, result.imag], -1)).astype(dtype)
+        given = wide if self.real_input else wide.view(np.result_type(wide, 1j)).squeeze(-1)
+        y = self.function(given, n)
+        return (y if self.real_output else np.stack([y.real, y.imag], -1)).astype(dtype)
 
-    def lowerable(node: Node) -> bool:
+    def lower(self, builder: Builder, x: Tensor, *, n: int | None) -> Tensor:
+        return self.lowering(builder, x, self.points(x.shape[self.axis], n))
+
+    def lowerable(self, node: Node) -> bool:
         (x,) = node.inputs
-        count = points(x.shape[axis], node.attributes["n"]) or 1
+        count = self.points(x.type.sizes[self.axis], node.attributes["n"])
         return bool(x.size) and supports("matmul", x.dtype) and _is_smooth(count)
 
-    def gradient(g: Value, y: Value, x: Value, *, n: int | None) -> tuple[Value]:
+    def gradient(self, g: Value, y: Value, x: Value, *, n: int | None) -> tuple[Value]:
         """The input was cut or padded to fit the transform, and so this is padded or cut."""
-        size, last = x.type.sizes[axis], [slice(None)] * (-1 - axis)
-        cut = adjoint(g, points(size, n) or 1)[(..., slice(size), *last)]
-        return (placed_along(cut, axis, slice(cut.shape[axis]), x.shape),)
+        size, last = x.type.sizes[self.axis], [slice(None)] * (-1 - self.axis)
+        cut = self.adjoint(g, self.points(size, n))[(..., slice(size), *last)]
+        return (placed_along(cut, self.axis, slice(cut.shape[self.axis]), x.shape),)
 
+
+def _define(transform: _Transform) -> Operator:
     return register(
         Operator(
-            function.__name__,
+            transform.function.__name__,
             ("x",),
-            infer,
-            kernel=kernel,
-            lower=lambda builder, x, n: lower(builder, x, points(x.shape[axis], n) or 1),
-            lowerable=lowerable,
-            gradient=gradient,
+            transform.infer,
+            kernel=transform.kernel,
+            lower=transform.lower,
+            lowerable=transform.lowerable,
+            gradient=transform.gradient,
         )
     )
 
 
-RFFT = _define(np.fft.rfft, _lower_rfft, _rfft_gradient, real_input=True)
-IRFFT = _define(np.fft.irfft, _lower_irfft, _irfft_gradient, real_output=True)
-FFT = _define(np.fft.fft, _lower_fft, lambda g, n: ifft(g) * n)
-IFFT = _define(np.fft.ifft, _lower_ifft, lambda g, n: fft(g) / n)
+RFFT = _define(_Transform(np.fft.rfft, _lower_rfft, _rfft_gradient, real_input=True))
+IRFFT = _define(_Transform(np.fft.irfft, _lower_irfft, _irfft_gradient, real_output=True))
+FFT = _define(_Transform(np.fft.fft, _lower_fft, lambda g, n: ifft(g) * n))
+IFFT = _define(_Transform(np.fft.ifft, _lower_ifft, lambda g, n: fft(g) / n))
 
 
 def rfft(x: Operand, n: int | None = None, *, name: str | None = None) -> Value:

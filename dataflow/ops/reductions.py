@@ -58,7 +58,7 @@ def _reduction(
     def lower(builder: Builder, x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
         result = infer(TokenType(x.shape, x.dtype), axis=axis, keepdims=keepdims)
         folded = fold(builder, x if picks else builder.cast(x, result.dtype), axes_in(x.ndim, axis))
-        return builder.reshape(folded, [size or 0 for size in result.dims])
+        return builder.reshape(folded, result.sizes)
 
     def gradient(g: Value, y: Value, x: Value, *, axis: Any, keepdims: bool) -> tuple[Value]:
         assert spread is not None
@@ -69,6 +69,11 @@ def _reduction(
     operator = register(
         Operator(kernel.__name__, ("x",), infer, kernel=kernel, lower=lower, gradient=rule)
     )
+    return _adder(operator)
+
+
+def _adder(operator: Operator) -> Reduction:
+    """The public function that adds its nodes."""
 
     def function(
         x: Operand, axis: Axes | None = None, *, keepdims: bool = False, name: str | None = None

@@ -71,7 +71,7 @@ def _reshaping(name: str, infer: Callable[..., TokenType], kernel: Callable[...,
 
     def lower(builder: Builder, x: Tensor, **attributes: Any) -> Tensor:
         result = infer(TokenType(x.shape, x.dtype), **attributes)
-        return builder.reshape(x, [size or 0 for size in result.dims])
+        return builder.reshape(x, result.sizes)
 
     def gradient(g: Value, y: Value, x: Value, **_: Any) -> tuple[Value]:
         return (g.reshape(x.shape),)

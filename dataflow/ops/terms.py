@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import attrs
 from numpy.typing import DTypeLike
@@ -34,14 +33,6 @@ class Term:
     __and__, __or__ = _binary("logical_and"), _binary("logical_or")
     equals = _binary("equal")
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape
-
-    @property
-    def T(self) -> Term:
-        return Term(self.builder, self.tensor.transpose())
-
     def map(self, function: str, *others: Term | float) -> Term:
         operands = (other.tensor if isinstance(other, Term) else other for other in others)
         return Term(self.builder, self.builder.map(function, self.tensor, *operands))
@@ -68,9 +59,3 @@ class Term:
 
     def __abs__(self) -> Term:
         return self.map("absolute")
-
-    def __matmul__(self, other: Term) -> Term:
-        return Term(self.builder, self.builder.matmul(self.tensor, other.tensor))
-
-    def __getitem__(self, key: Any) -> Term:
-        return Term(self.builder, self.tensor[key])
