@@ -38,7 +38,7 @@ class _Windows(Stateful, Expanding):
         self._size, self._hop, self._lead, self._extra, self._reflect = (
             node.attributes[key] for key in ("size", "hop", "lead", "extra", "reflect")
         )
-        self._whole = frozen(np.array(self._hop, np.int64))
+        self._whole_hop = _count(self._hop)
         held = silence(self._type, 0 if self._reflect else self._lead)
         self.state = {"held": held, "start": 0, "seen": 0, "given": 0}
 
@@ -56,35 +56,34 @@ class _Windows(Stateful, Expanding):
             if state["seen"] <= self._lead:
                 state["held"] = joined
                 return iter(())
-            joined = self._reflected(joined, self._lead, 0)
+            joined = _reflected(joined, self._lead, 0)
         joined.setflags(write=False)
         starts = range(state["start"], len(joined) - size + 1, hop)
         following = starts.start + len(starts) * hop
         kept = min(following, len(joined) - self._lead - 1) if self._reflect else following
         state["held"], state["start"] = joined[kept:].copy(), following - kept
         state["given"] += len(starts) * hop
-        return ((joined[start : start + size], self._whole) for start in starts)
+        return ((joined[start : start + size], self._whole_hop) for start in starts)
 
     def flush(self) -> None:
         held, seen, first = self.state["held"], self.state["seen"], self.state["start"]
         if not seen:
             return
         if self._reflect:
-            held = self._reflected(held, self._lead if seen <= self._lead else 0, self._lead)
+            held = _reflected(held, self._lead if seen <= self._lead else 0, self._lead)
         owed = seen + self._extra - self.state["given"]
         padded = frozen(np.concatenate((held, silence(self._type, owed + self._size))))[first:]
-        self.give_at_end(
-            [
-                (
-                    padded[at : at + self._size],
-                    frozen(np.array(min(self._hop, owed - at), np.int64)),
-                )
-                for at in range(0, owed, self._hop)
-            ]
-        )
+        size, hop = self._size, self._hop
+        starts = range(0, owed, hop)
+        self.give_at_end([(padded[at : at + size], _count(min(hop, owed - at))) for at in starts])
 
-    def _reflected(self, samples: Array, before: int, after: int) -> Array:
-        return np.pad(samples, [(before, after), *[(0, 0)] * (samples.ndim - 1)], "reflect")
+
+def _count(samples: int) -> Array:
+    return frozen(np.array(samples, np.int64))
+
+
+def _reflected(samples: Array, before: int, after: int) -> Array:
+    return np.pad(samples, [(before, after), *[(0, 0)] * (samples.ndim - 1)], "reflect")
 
 
 WINDOWS = register(

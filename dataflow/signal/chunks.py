@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,24 @@ def float_chunk_of(x: TokenType) -> TokenType:
     if chunk.dtype.kind != "f":
         raise GraphError(f"expected float samples, got {x}; scale them so that full scale is 1")
     return chunk
+
+
+def declare_number(what: str, number: Any) -> float:
+    """Check a user's argument that need not be whole."""
+    if isinstance(number, bool) or not isinstance(number, Real) or not math.isfinite(number):
+        raise GraphError(f"{what} must be a finite number, got {number!r}")
+    return float(number)
+
+
+def real_array(what: str, numbers: Any) -> Array:
+    """Check a user's coefficients, which a cast to floats must not change in kind."""
+    try:
+        array = np.asarray(numbers)
+    except ValueError:
+        array = np.asarray(None)
+    if array.dtype.kind not in "iuf" or not np.isfinite(array).all():
+        raise GraphError(f"expected {what} as an array of finite real numbers, got {numbers!r:.60}")
+    return array
 
 
 def silence(like: TokenType, length: int) -> Array:

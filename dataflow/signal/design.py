@@ -31,7 +31,7 @@ def window(kind: str, size: int, *, periodic: bool = True) -> Array:
 
     A periodic window is the one for an STFT. The other kind is symmetric, for designing filters.
     """
-    if kind not in _COSINE_SUMS:
+    if not isinstance(kind, str) or kind not in _COSINE_SUMS:
         raise GraphError(f"there is no window {kind!r}; {choices(kind, _COSINE_SUMS)}")
     if declare_count("window: size", size) == 1:
         return np.ones(1, np.float32)
@@ -67,7 +67,7 @@ def _bessel(x: Array) -> Array:
 
 def mel_filters(rate: float, size: int, bands: int, low: float, high: float, scale: str) -> Array:
     """Triangles as [bin, band]. Slaney's have unit area in hertz, and HTK's have unit height."""
-    if scale not in _MEL_SCALES:
+    if not isinstance(scale, str) or scale not in _MEL_SCALES:
         raise GraphError(f"there is no scale {scale!r}; {choices(scale, _MEL_SCALES)}")
     to_mel, to_hertz = _MEL_SCALES[scale]
     step = (to_mel(high) - to_mel(low)) / (bands + 1)

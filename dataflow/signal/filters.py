@@ -23,7 +23,7 @@ from dataflow.graph.operator import constant
 from dataflow.graph.types import Array, declare_count
 from dataflow.graph.value import Value
 from dataflow.signal.blocks import CUT_BLOCKS, windows
-from dataflow.signal.chunks import float_chunk_of, scope, silence
+from dataflow.signal.chunks import declare_number, float_chunk_of, real_array, scope, silence
 from dataflow.signal.design import kaiser_low_pass, kaiser_reach
 
 _COLUMNS = 32
@@ -64,11 +64,7 @@ def resample(
     with scope("resample", name, x) as chunks:
         float_chunk_of(chunks.type)
         rate, new_rate = declare_count("rate", rate), declare_count("new_rate", new_rate)
-        if not (0 < passband < 1 and 50 <= attenuation <= 200):
-            raise GraphError(
-                "expected a passband between 0 and 1 and an attenuation from 50 to 200 dB, "
-                f"got {passband} and {attenuation}"
-            )
+        _check_quality(passband, attenuation)
         if rate == new_rate:
             return chunks
         up, down = (each // math.gcd(rate, new_rate) for each in (new_rate, rate))
@@ -88,13 +84,20 @@ def resample(
         return CUT_BLOCKS(samples, covered, hop=hop)
 
 
+def _check_quality(passband: Any, attenuation: Any) -> None:
+    if not 0 < declare_number("passband=", passband) < 1:
+        raise GraphError(f"expected a passband between 0 and 1, got {passband}")
+    if not 50 <= declare_number("attenuation=", attenuation) <= 200:
+        raise GraphError(f"expected an attenuation from 50 to 200 dB, got {attenuation}")
+
+
 def fir(x: Any, taps: Any, *, block: int = 64, name: str | None = None) -> Value:
     """Filter from silence, as `scipy.signal.lfilter(taps, 1, x)`. `taps` may be a parameter.
 
     Chunks of a fixed length keep it. Others are filtered `block` samples at a time.
     """
     with scope("fir", name, x) as chunks:
-        weights = _coefficients(taps, float_chunk_of(chunks.type).dtype)
+        weights = _coefficients("taps", taps, float_chunk_of(chunks.type).dtype)
         if len(weights.type.dims) != 1 or not weights.type.size:
             raise GraphError(f"expected a 1-d array of taps, got {weights.type}")
         past = weights.type.size - 1
@@ -117,7 +120,7 @@ def biquad(x: Any, sections: Any, *, block: int = 64, name: str | None = None) -
     """
     with scope("biquad", name, x) as chunks:
         channels = float_chunk_of(chunks.type).sizes[1:]
-        given = _coefficients(sections, np.float64)
+        given = _coefficients("sections", sections, np.float64)
         if not given.type.size or given.type.dims[-1:] != (6,) or len(given.type.dims) > 2:
             raise GraphError(
                 f"expected sections of shape (6,) or (n, 6), got {given.type}; "
@@ -149,10 +152,10 @@ def _cascade_step(cascade: list[list[Value]], delays: Value, x: Value) -> tuple[
     return ops.stack(following), x
 
 
-def _coefficients(given: Any, dtype: Any) -> Value:
+def _coefficients(what: str, given: Any, dtype: Any) -> Value:
     if isinstance(given, Value):
         return ops.astype(given, dtype)
-    return constant(given, dtype)
+    return constant(real_array(what, given), dtype)
 
 
 def _by_block(chunks: Value, block: int, filtered: Callable[[Value], Value]) -> Value:

@@ -18,6 +18,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, TokenType, declare_count
 from dataflow.graph.value import Value
+from dataflow.signal.chunks import frozen, silence
 
 
 def _chunk_type(x: TokenType) -> TokenType:
@@ -57,7 +58,7 @@ class _Frame(Expanding):
         self._window = node.outputs[0]
         given = node.inputs[0].type
         self._unchecked = _chunk_type(given) if given.shape is None else None
-        self._held = self._zeros(self._size - self._hop)
+        self._held = silence(self._window.type, self._size - self._hop)
 
     def expand(self, token: Any) -> Iterator[Array]:
         chunk = token if self._unchecked is None else _checked(self._unchecked, token)
@@ -77,9 +78,8 @@ class _Frame(Expanding):
 
     def flush(self) -> None:
         if len(self._held) > self._size - self._hop:
-            window = np.concatenate((self._held, self._zeros(self._size - len(self._held))))
-            window.setflags(write=False)
-            self.give_at_end([window])
+            padding = silence(self._window.type, self._size - len(self._held))
+            self.give_at_end([frozen(np.concatenate((self._held, padding)))])
 
     def export_state(self) -> dict[str, Any]:
         return {self._window.node.path: {"samples": self._held}}
@@ -88,9 +88,6 @@ class _Frame(Expanding):
         samples = states[self._window.node.path]["samples"]
         expected = TokenType((None, *self._window.shape[1:]), self._window.dtype)
         self._held = conform("frame", expected, samples)
-
-    def _zeros(self, length: int) -> Array:
-        return np.zeros((length, *self._window.type.sizes[1:]), self._window.dtype)
 
 
 FRAME = register(
@@ -105,6 +102,5 @@ def frame(x: Any, size: int, hop: int | None = None, *, name: str | None = None)
     give ceil(n / hop) windows. `hop` defaults to `size`.
     """
     size = declare_count("frame: size", size)
-    return FRAME(
-        x, name=name, size=size, hop=size if hop is None else declare_count("frame: hop", hop)
-    )
+    hop = size if hop is None else declare_count("frame: hop", hop)
+    return FRAME(x, name=name, size=size, hop=hop)

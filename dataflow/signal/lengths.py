@@ -67,11 +67,8 @@ class _Trim(Stateful):
         if not self.needs[_DATA]:
             state["allowed"] += len(claim.tokens[_LIKE][0])
         elif not len(state["held"]):
-            chunk = claim.tokens[_DATA][0]
-            state["held"], state["skip"] = (
-                chunk[state["skip"] :],
-                max(0, state["skip"] - len(chunk)),
-            )
+            chunk, skip = claim.tokens[_DATA][0], state["skip"]
+            state["held"], state["skip"] = chunk[skip:], max(0, skip - len(chunk))
         claim.taken = claim.fired = 1
         count = min(len(state["held"]), state["allowed"]) if self._limited else len(state["held"])
         if count:

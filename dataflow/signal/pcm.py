@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -104,7 +103,7 @@ def to_bytes(samples: Array, encoding: str) -> bytes:
 
 
 def _check_encoding(encoding: str) -> None:
-    if encoding not in WIDTHS:
+    if not isinstance(encoding, str) or encoding not in WIDTHS:
         raise GraphError(f"there is no encoding {encoding!r}; {choices(encoding, WIDTHS)}")
 
 
@@ -121,6 +120,7 @@ class _Decoder(Stateful, Expanding):
         self._encoding: str = node.attributes["encoding"]
         self._channels: int = node.attributes["channels"]
         self._stride = WIDTHS[self._encoding] * self._channels
+        self._warn = environment.warn
         self.state = {"held": b""}
 
     def expand(self, token: bytes) -> Iterator[Array]:
@@ -131,16 +131,12 @@ class _Decoder(Stateful, Expanding):
         return iter((samples if self._channels == 1 else samples.reshape(-1, self._channels),))
 
     def flush(self) -> None:
-        if self.state["held"]:
-            self._rest, self.busy, self._flushing = iter(self._warn, None), True, True
-
-    def _warn(self) -> None:
-        warnings.warn(
-            f"node {self._path!r}: the stream ended {len(self.state['held'])} bytes into a sample "
-            f"of {self._stride}, which is dropped; check the encoding and the channels",
-            LeftoverWarning,
-            stacklevel=1,
-        )
+        if spare := len(self.state["held"]):
+            message = (
+                f"node {self._path!r}: the stream ended {spare} bytes into a sample of "
+                f"{self._stride}, which is dropped; check the encoding and the channels"
+            )
+            self._warn(LeftoverWarning(message))
 
 
 def _encoded_type(x: TokenType, *, encoding: str) -> TokenType:

@@ -16,7 +16,7 @@ from dataflow.graph.types import Array, declare_count
 from dataflow.graph.value import Value
 from dataflow.signal import design
 from dataflow.signal.blocks import HOPS, windows
-from dataflow.signal.chunks import float_chunk_of, scope, silence
+from dataflow.signal.chunks import declare_number, float_chunk_of, real_array, scope, silence
 from dataflow.signal.lengths import trim
 
 _LEAST_WEIGHT = 1e-11
@@ -61,11 +61,7 @@ def istft(
     that hop, unless `like` gives the original chunks, whose length it then has.
     """
     with scope("istft", name, spectrum) as spectra:
-        if _bins(spectra) != declare_count("size", size) // 2 + 1:
-            raise GraphError(
-                f"expected {size // 2 + 1} bins for size {size}, got {spectra.type}; "
-                "give the size of the stft"
-            )
+        _check_size(spectra, size)
         weights = _weights(window, size, hop, spectra.dtype)
         _check_invertible(weights, hop)
         frames = ops.irfft(spectra, size) * weights
@@ -117,10 +113,16 @@ def log_mel(
     that of the stft, and is needed only if it is odd.
     """
     with scope("log_mel", name, spectrum) as spectra:
-        high = rate / 2 if high is None else high
-        size = declare_count("size", 2 * _bins(spectra) - 2 if size is None else size)
+        rate, low = declare_number("rate", rate), declare_number("low=", low)
+        high = rate / 2 if high is None else declare_number("high=", high)
+        size = 2 * _bins(spectra) - 2 if size is None else size
+        _check_size(spectra, size)
+        if (floor := declare_number("floor=", floor)) < 0:
+            raise GraphError(f"expected a floor from 0 up, got {floor}; it is a power, not a log")
         if not 0 <= low < high <= rate / 2:
-            raise GraphError(f"expected 0 <= low < high <= {rate / 2:g} Hz, got {low} and {high}")
+            raise GraphError(
+                f"expected 0 <= low < high <= {rate / 2:g} Hz, got {low:g} to {high:g}"
+            )
         filters = design.mel_filters(rate, size, declare_count("bands", bands), low, high, scale)
         return ops.log(ops.maximum(_power(spectra) @ filters.astype(spectra.dtype), floor))
 
@@ -129,7 +131,17 @@ def _bins(spectra: Value) -> int:
     type_ = spectra.type
     if not (type_.is_fixed and len(type_.dims) > 1 and type_.dims[-1] == 2):
         raise GraphError(f"expected a spectrum of shape (bins, 2), got {type_}; use signal.stft")
+    if type_.dtype.kind != "f":
+        raise GraphError(f"expected a spectrum of floats, got {type_}; convert it with .astype")
     return type_.sizes[-2]
+
+
+def _check_size(spectra: Value, size: int) -> None:
+    if _bins(spectra) != declare_count("size", size) // 2 + 1:
+        raise GraphError(
+            f"expected {size // 2 + 1} bins for size {size}, got {spectra.type}; "
+            "give the size of the stft"
+        )
 
 
 def _power(spectra: Value) -> Value:
@@ -145,12 +157,10 @@ def _check_hop(size: int, hop: int) -> None:
 def _weights(window: Any, size: int, hop: int, dtype: Any) -> Array:
     """A shorter window is centred among zeros."""
     _check_hop(size, hop)
-    weights = design.window(window, size) if isinstance(window, str) else np.asarray(window)
-    if weights.ndim != 1 or not 0 < len(weights) <= size or weights.dtype.kind not in "iuf":
-        raise GraphError(
-            f"expected a window's name, or an array of up to {size} numbers, got {weights.dtype} "
-            f"of shape {weights.shape}"
-        )
+    is_name = isinstance(window, str)
+    weights = design.window(window, size) if is_name else real_array("a name, or a window", window)
+    if weights.ndim != 1 or not 0 < len(weights) <= size:
+        raise GraphError(f"expected a window of 1 to {size} numbers, got shape {weights.shape}")
     spare = size - len(weights)
     return np.pad(weights.astype(dtype), (spare // 2, spare - spare // 2))
 

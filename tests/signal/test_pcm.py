@@ -70,5 +70,6 @@ def test_integers_round_and_clip():
 
 
 def test_half_a_sample_at_the_end_is_warned_of():
-    with pytest.warns(df.LeftoverWarning, match="3 bytes into a sample of 4"):
+    with pytest.warns(df.LeftoverWarning, match="3 bytes into a sample of 4") as caught:
         assert decoded([bytes(7)], "s16le", 2).shape == (1, 2)
+    assert [warning.filename for warning in caught] == [__file__]
