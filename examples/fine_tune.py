@@ -75,7 +75,7 @@ def main(training: Samples, test: Samples) -> None:
     path = str(wheel.locate_file("silero_vad/data/silero_vad.onnx"))
     student = load(path, LAST_LAYERS)
     graph = build_graph(student, teacher=load(path, []))
-    program, optimizer = df.compile(graph), df.Adam(graph.defaults, rate=5e-4)
+    program, optimizer = df.compile(graph), df.Adam(graph.defaults, learning_rate=5e-4)
     rng = np.random.default_rng(1)
     print("Loss against model-labelled targets, on the clip that is not trained on:")
     for epoch in range(EPOCHS + 1):

@@ -121,9 +121,24 @@ def test_adam_agrees_with_autograds():
 
 
 def test_sgd_with_momentum_and_decay():
-    optimizer = df.SGD({"w": np.float32(8), "other": np.ones(1)}, 0.5, momentum=0.5, decay=0.25)
+    weights = {"w": np.float32(8), "other": np.ones(1)}
+    optimizer = df.SGD(weights, 0.5, momentum=0.5, weight_decay=0.25)
     assert optimizer.step({"w": 2.0}) == {"w": 6, "other": 1}
     np.testing.assert_array_equal(optimizer.step({"w": 1.0})["w"], np.float32(4.25), strict=True)
+    optimizer.learning_rate = 0
+    assert optimizer.step({"w": 1.0})["w"] == 4.25
+
+
+def test_adam_goes_on_after_a_gradient_whose_square_overflows():
+    optimizer = df.Adam({"w": np.float32(0)}, 0.5)
+    assert [optimizer.step({"w": np.float32(1e25)})["w"] for _ in range(2)] == [-0.5, -1]
+
+
+def test_a_step_that_overflows_changes_nothing():
+    optimizer = df.SGD({"a": 1.0, "b": np.float32(1)}, 100, momentum=0.5)
+    with pytest.raises(df.InputError, match="'b' overflows float32.*clip_gradients"):
+        optimizer.step({"a": 1.0, "b": 1e38})
+    assert optimizer.step({"a": 0.0, "b": 0.0}) == {"a": 1, "b": 1}
 
 
 @pytest.mark.parametrize(
@@ -165,6 +180,8 @@ def test_clipping():
     np.testing.assert_allclose(clipped["w"], np.float32([6, 0]), 1e-6, strict=True)
     np.testing.assert_allclose(clipped["x"], [-8], 1e-6)
     assert df.clip_gradients(gradients, 10, value=2)["w"].tolist() == [2, 0]
+    narrow = df.clip_gradients({"w": np.float16(6e4)}, 2**-10, value=1e6)["w"]
+    np.testing.assert_array_equal(narrow, np.float16(2**-10), strict=True)
 
 
 def test_the_example_lowers_the_loss_on_another_clip(monkeypatch, tmp_path, capsys):
