@@ -22,7 +22,7 @@ from dataflow.autodiff.records import (
 from dataflow.graph.node import Node
 from dataflow.graph.value import Value
 
-_MOST_LAYOUTS = 256
+MOST_LAYOUTS = 256
 """How many combinations of shapes a node's rule stays traced for."""
 
 NO_RULE = (
@@ -39,7 +39,7 @@ class ArrayRule:
         self.node, self.blamed = node, blamed
         self._is_fixed = all(value.type.is_fixed for value in (*node.inputs, *node.outputs))
         self._by_tracked: dict[int, _Traced | Barrier | None] = {}
-        self._by_layouts = functools.lru_cache(_MOST_LAYOUTS)(self._entries)
+        self._by_layouts = functools.lru_cache(MOST_LAYOUTS)(self._entries)
 
     def note(self, history: History, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         sources = list(map(history.find, inputs))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.actors.behavior import NOTHING
-from dataflow.autodiff.arrays import Runnable
+from dataflow.autodiff.arrays import MOST_LAYOUTS, Runnable
 from dataflow.autodiff.formulas import Formula
 from dataflow.autodiff.records import (
     Barrier,
@@ -33,8 +33,6 @@ from dataflow.graph.node import Node
 from dataflow.graph.operator import as_value
 from dataflow.graph.types import TokenType, type_of
 from dataflow.graph.value import Value
-
-_MOST_LAYOUTS = 256
 
 
 class DeclaredRule:
@@ -122,7 +120,7 @@ class _Entry:
         self.inputs = _flat([rule.numbers(port) for port in declared.ports])
         self.keeps = [number for number in _flat([*self._reads.values()]) if number is not None]
         self._uses_ops = False
-        self._traced = functools.lru_cache(_MOST_LAYOUTS)(self._trace)
+        self._traced = functools.lru_cache(MOST_LAYOUTS)(self._trace)
 
     def run(self, operands: list[Any], asked: dict[int, Any], outer: Watchers) -> Any:
         if not (outer or self._uses_ops):

@@ -1,11 +1,11 @@
-"""What firings leave on a tape, and the pass that walks it backwards.
+"""What firings leave on a tape.
 
 Tokens never change, so a token is known by its identity. A `History` maps each token that depends
 on a `wrt` to a *link*: the record that made it, and the port. Whatever only hands tokens on
 (a channel, a Memorize, a merge, a reset) therefore needs no record at all.
 
-A record's rank is one more than the highest among those that made its inputs. So when the pass
-comes down to a rank, every gradient of the records there is complete.
+A record's rank is one more than the highest among those that made its inputs. So when a backward
+pass comes down to a rank, every gradient of the records there is complete.
 """
 
 from __future__ import annotations

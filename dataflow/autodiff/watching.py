@@ -6,13 +6,14 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import NOTHING, Claim
 from dataflow.actors.observer import Observer
 from dataflow.autodiff.arrays import NO_RULE
 from dataflow.autodiff.bodies import Notes, Recorder, TapedControl, is_foreign, renewed
+from dataflow.autodiff.ends import Ends
 from dataflow.autodiff.moves import Bundle, Mover, follow, plain
 from dataflow.autodiff.records import Barrier, History, is_real
 from dataflow.compiler.control import ControlBehavior
@@ -26,22 +27,10 @@ _NOTES: weakref.WeakKeyDictionary[Plan, Notes] = weakref.WeakKeyDictionary()
 _NOT_AN_ARRAY = "which got a token that is no array of floats; declare shape= and dtype= for it"
 
 
-class Listener(Protocol):
-    """A tape, as its stream sees it."""
-
-    _history: History
-
-    def _accept(self, name: str, tokens: Sequence[Any]) -> None: ...
-
-    def _supply(self, name: str, token: Any) -> None: ...
-
-    def _deliver(self, name: str, tokens: Sequence[Any]) -> None: ...
-
-
 class Watch(Observer):
     def __init__(self, core: StreamCore) -> None:
         self._core = core
-        self._tapes: list[Listener] = []
+        self._tapes: list[Ends] = []
         self._histories: list[History] = []
         self._recorder = Recorder(_NOTES.setdefault(core.plan, Notes()), self._histories)
         self._stale: set[History] = set()
@@ -58,20 +47,20 @@ class Watch(Observer):
             elif follower := self._follower(actor, node):
                 self._followers[actor] = follower
 
-    def join(self, tape: Listener) -> None:
+    def join(self, tape: Ends) -> None:
         self._tapes.append(tape)
-        self._histories.append(tape._history)
-        self._stale.add(tape._history)
+        self._histories.append(tape.history)
+        self._stale.add(tape.history)
 
-    def forget(self, history: History) -> None:
-        history.clear()
-        self._stale.add(history)
+    def forget(self, tape: Ends) -> None:
+        tape.forget()
+        self._stale.add(tape.history)
         for node in self._opaque:
-            node.reach.pop(history, None)
+            node.reach.pop(tape.history, None)
 
     def on_input(self, name: str, tokens: Sequence[Any]) -> None:
         for tape in self._tapes:
-            tape._accept(name, tokens)
+            tape.note_input(name, tokens)
 
     def on_claim(self, actor: Actor) -> None:
         if self._stale:
@@ -84,7 +73,7 @@ class Watch(Observer):
 
     def on_output(self, name: str, tokens: Sequence[Any]) -> None:
         for tape in self._tapes:
-            tape._deliver(name, tokens)
+            tape.note_output(name, tokens)
 
     def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
         if kind == "set":
@@ -94,14 +83,14 @@ class Watch(Observer):
 
     def _link_parameters(self) -> None:
         stale, self._stale = self._stale, set()
-        tapes = [tape for tape in self._tapes if tape._history in stale]
-        recorder = Recorder(self._recorder.notes, [tape._history for tape in tapes])
+        tapes = [tape for tape in self._tapes if tape.history in stale]
+        recorder = Recorder(self._recorder.notes, [tape.history for tape in tapes])
         token = self._core.network.environment.token
         for node in self._core.plan.producers.derived:
             inputs, outputs = list(map(token, node.inputs)), list(map(token, node.outputs))
             if node.operator is PARAMETER:
                 for tape in tapes:
-                    tape._supply(node.attributes["port"], outputs[0])
+                    tape.note_parameter(node.attributes["port"], outputs[0])
             elif node.bodies:  # it was computed before any tape could see inside it
                 for output, again in zip(outputs, recorder.run(node, inputs), strict=True):
                     Mover(node, recorder.watchers).same(output, again)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from dataflow.autodiff.grouping import grouped
+from dataflow.autodiff.seeds import check_outputs
 from dataflow.autodiff.tape import Gradients, Names, Tape, listed
-from dataflow.errors import InputError, UsageError, choices
+from dataflow.errors import UsageError
 from dataflow.program import Program, compile
 from dataflow.streams.options import StreamOptions
 
@@ -29,24 +30,23 @@ def gradients(
     """Run a stream as `run_static` does, and differentiate the sum of output `of`'s tokens.
 
     For each name in `wrt`, the result has a list of tokens if it is an input, and an array if it
-    is a parameter. By default that is all of floats. `seed` weights the tokens, as in
+    is a parameter. By default that is all those of floats. `seed` weights the tokens, as in
     `Tape.backward`.
     """
     if not isinstance(program, Program):
         raise UsageError(
             f"gradients takes a program, got {type(program).__name__}; pass df.compile(graph)"
         )
-    for name in listed("of=", of):
-        if name not in program.outputs:
-            raise InputError(
-                f"of= names {name!r}, which is no output; {choices(name, program.outputs)}"
-            )
+    names, others = listed("of=", of), options.get("tapes") or ()
+    check_outputs(names, program.outputs)
+    if not isinstance(others, Sequence):
+        raise UsageError(f"tapes= takes a list of df.Tape, got {others!r}")
     if options.keys() <= _BLIND_TO_NODES:
         program = _with_groups(program)
     tape = Tape(wrt)
-    options["tapes"] = [tape, *(options.get("tapes") or ())]
+    options["tapes"] = [tape, *others]
     program.run_static(feeds, **options)
-    return tape.backward(of, seed=seed)
+    return tape.backward(names, seed=seed)
 
 
 def _with_groups(program: Program) -> Program:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.autodiff.tape import Names, Tape, differentiable, listed
+from dataflow.autodiff.ends import differentiable
+from dataflow.autodiff.tape import Names, Tape, listed
 from dataflow.errors import InputError
 from dataflow.graph.graph import Graph
 from dataflow.graph.tokens import conform

@@ -171,6 +171,8 @@ def test_misused_tapes():
     program = scalar_loop()
     with pytest.raises(df.UsageError, match="watched nothing"):
         df.Tape().backward()
+    with pytest.raises(df.UsageError, match="takes a list of df.Tape"):
+        df.gradients(program, XS, tapes=df.Tape())
     tape = taped(program, wrt="w")
     with pytest.raises(df.UsageError, match="one stream"):
         program.run_static(XS, tapes=[tape])
