@@ -23,7 +23,7 @@ from dataflow.graph.value import Value
 from dataflow.onnx.emitting import RULES
 from dataflow.onnx.model import type_proto
 from dataflow.onnx.sheet import OPSET, Sheet, Wire
-from dataflow.onnx.storing import check_arguments, store
+from dataflow.onnx.storing import store, writing
 
 _IR_VERSION = 9
 _FLAG, _COUNT = TokenType((), np.dtype(bool)), TokenType((), np.dtype(np.int64))
@@ -35,8 +35,7 @@ def export_onnx(graph: Graph, path: str | os.PathLike[str]) -> dict[str, str]:
     Each Memorize becomes an input and an output. The result pairs them as `load_onnx` takes them.
     A parameter becomes an input with a default, as does a state that does not start as zeros.
     """
-    check_arguments("export_onnx", graph, path)
-    try:
+    with writing("export_onnx", graph, path):
         step = _Step()
         model = helper.make_model(
             step.write(graph),
@@ -49,8 +48,6 @@ def export_onnx(graph: Graph, path: str | os.PathLike[str]) -> dict[str, str]:
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise GraphError(f"standard ONNX cannot express it ({error}); use df.save") from None
         store(model, path)
-    except GraphError as error:
-        raise GraphError(f"cannot export graph {graph.name!r}: {error}") from None
     return step.state
 
 
@@ -165,18 +162,8 @@ class _Step:
 
     def _open(self, memory: Node) -> Wire:
         """With a delay of k, the state is the last k tokens, oldest first."""
-        type_, delay, sheet = (
-            memory.attributes["type"],
-            memory.attributes["delay"],
-            self.writer.sheet,
-        )
-        start = fold(memory.inputs[INITIAL])
-        is_whole = len(memory.inputs) > FED and memory.attributes["steps"] is None
-        if start is None or not is_whole or (delay > 1 and not type_.is_fixed):
-            raise GraphError(
-                f"{memory} must start from a constant array, be fed, and have no steps=, and with "
-                "delay= its shape must be fixed; change it, or keep the graph with df.save"
-            )
+        type_, delay = memory.attributes["type"], memory.attributes["delay"]
+        start, sheet = _start_of(memory), self.writer.sheet
         if delay > 1:
             start = np.stack([start] * delay)
             type_ = TokenType(start.shape, start.dtype)
@@ -194,6 +181,22 @@ class _Step:
             kept = sheet.sliced(held, 0, None, slice(1, None))
             fed = sheet("Concat", kept, sheet("Unsqueeze", fed, [0]), axis=0)
         self._output(held.name.removesuffix("in") + "out", self._inputs[held.name], fed)
+
+
+def _start_of(memory: Node) -> Array:
+    """The initial token of a Memorize whose state can be a pair of ports."""
+    start, stated = fold(memory.inputs[INITIAL]), memory.attributes
+    if len(memory.inputs) <= FED:
+        problem = "is never fed"
+    elif stated["steps"] is not None:
+        problem = "must have no steps="
+    elif stated["delay"] > 1 and not stated["type"].is_fixed:
+        problem = "must have a fixed shape, since it has delay="
+    elif start is None:
+        problem = "must start from a constant array, and not from a parameter or a token"
+    else:
+        return start
+    raise GraphError(f"{memory} {problem}; change it, or keep the graph with df.save")
 
 
 def _inlined(sheet: Sheet, body: Graph, operands: Sequence[Wire]) -> list[Wire]:

@@ -12,6 +12,9 @@ hold the rest, and keep the file free of cycles:
 | Output | the value | the port's name and sample rate |
 | MergePoint | the value | its name |
 
+Nodes are listed after their inputs. Their metadata has `chosen`, a digit for each part of the path
+that tells whether the user chose it, and optionally `place`, their place in the graph's own order.
+
 The domain's version is the format's. A change to any built-in operator's name or attributes needs
 a new version, a step here that reads the old one, and a sample file in tests/onnx/saved/.
 """
@@ -49,7 +52,7 @@ from dataflow.onnx import limits
 from dataflow.onnx.model import DAMAGED, SAVED_DOMAIN, blaming
 from dataflow.onnx.parse import check_extent, load_external_data, parse_file, subgraphs
 from dataflow.onnx.python_nodes import Descriptions, Supplied
-from dataflow.onnx.storing import check_arguments, store
+from dataflow.onnx.storing import store, writing
 
 FORMAT_VERSION = 1
 _IR_VERSION = 10
@@ -57,8 +60,7 @@ _IR_VERSION = 10
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Write all of a graph to a file that `load` reads. Python nodes are saved by name."""
-    check_arguments("save", graph, path)
-    try:
+    with writing("save", graph, path):
         model = helper.make_model(
             _Writer().graph(graph),
             opset_imports=[helper.make_opsetid(SAVED_DOMAIN, FORMAT_VERSION)],
@@ -66,9 +68,8 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
             producer_name="dataflow",
         )
         helper.set_model_props(model, {"loop": graph.loop} if graph.loop else {})
+        check_extent(model)  # a file that `load` would refuse must not replace one that it reads
         store(model, path)
-    except GraphError as error:
-        raise GraphError(f"cannot save graph {graph.name!r}: {error}") from None
 
 
 @attrs.define
@@ -80,7 +81,10 @@ class _Writer:
         limits.check_nesting(depth)
         ports = [value.node for value in (*graph.inputs.values(), *graph.parameters.values())]
         nodes = _feeding_order([*dict.fromkeys([*ports, *graph.nodes])])
+        places = {node: place for place, node in enumerate(graph.nodes)}
         written = [self._node(node, graph, depth) for node in nodes]
+        for node, proto in zip(nodes, written, strict=True):
+            proto.metadata_props.add(key="place", value=str(places[node]))
         for node in nodes:
             if node.operator is MEMORIZE and len(node.inputs) > FED:
                 written.append(self._proto("Feed", [node.outputs[PREVIOUS], node.inputs[FED]], {}))
@@ -92,6 +96,7 @@ class _Writer:
         return helper.make_graph(written, str(graph.name), [], [])
 
     def _node(self, node: Node, graph: Graph, depth: int) -> onnx.NodeProto:
+        _check_sizes(node)
         operator, stated = node.operator.name, dict(node.attributes)
         if (declaration := generic.declaration_of(node)) is not None:
             operator, stated = "Generic", declaration
@@ -130,6 +135,12 @@ def _feeding_order(nodes: Sequence[Node]) -> list[Node]:
     """Each node after those that it is made from. A Memorize is fed later."""
     sort_nodes(nodes)  # refuses a cycle with no Memorize
     return topological(nodes, lambda node: [value.node for value in _given_at_first(node)])
+
+
+def _check_sizes(node: Node) -> None:
+    for value in node.outputs if node.operator is not INPUT else ():
+        if value.type.shape is not None:
+            limits.check_tensor(str(node), value.shape, value.dtype.itemsize)
 
 
 def _written(name: str, attribute: Any) -> Any:
@@ -177,7 +188,21 @@ def load(
         properties = {each.key: each.value for each in model.metadata_props}
         graph = Graph(model.graph.name, loop=properties.get("loop"))
         _Reader(supplied, "", graph).read(model.graph)
+        _restore_order(graph, model.graph)
     return graph
+
+
+def _restore_order(graph: Graph, saved: onnx.GraphProto) -> None:
+    """The static schedule, the names of regions and a recording's fingerprint follow it."""
+    places = {
+        node.name: int(each.value)
+        for node in saved.node
+        for each in node.metadata_props
+        if each.key == "place"
+    }
+    if places:
+        ordered = sorted(graph.nodes, key=lambda node: places.get(node.label.path, len(places)))
+        ordered[0].owner.nodes = {node: place for place, node in enumerate(ordered)}
 
 
 def _python_nodes(graph: onnx.GraphProto, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -260,9 +285,7 @@ class _Reader:
             unite([self._graph._members, node.owner], node)
         for label, chosen in zip(node.label.lineage, proto.metadata_props[0].value, strict=True):
             label.chosen = chosen == "1"
-        for value in node.outputs:
-            if value.type.shape is not None:
-                limits.check_tensor(str(node), value.shape, value.dtype.itemsize)
+        _check_sizes(node)
         return node.outputs
 
     def _bodies(
@@ -276,7 +299,10 @@ class _Reader:
         for body in stated["bodies"]:
             prefix = f"{self._prefix}{proto.name}/{body.name}/"
             traced.trace(body.name, functools.partial(self._body, body, prefix))
-        return traced.close()[0]
+        bodies = traced.close()[0]
+        for body, saved in zip(bodies, stated["bodies"], strict=True):
+            _restore_order(body, saved)
+        return bodies
 
     def _body(self, body: onnx.GraphProto, prefix: str, operands: list[Value]) -> list[Value]:
         return _Reader(self._supplied, prefix, None, list(operands)).read(body)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -16,31 +18,50 @@ from dataflow.graph.names import user_line
 from dataflow.onnx import limits
 
 
-def check_arguments(function: str, graph: object, path: object) -> None:
+@contextlib.contextmanager
+def writing(function: str, graph: object, path: object) -> Iterator[None]:
+    """Check the arguments of a public function that writes a graph. Its errors name the graph."""
     if not isinstance(graph, Graph) or not isinstance(path, str | os.PathLike):
         raise GraphError(
             f"{function} ({user_line()}) takes a df.Graph and then a path, got "
             f"{type(graph).__name__} and {type(path).__name__}"
         )
+    where = f"{function} of graph {graph.name!r}"
+    try:
+        yield
+    except GraphError as error:
+        raise GraphError(f"{where}: {error}") from None
+    except UnicodeEncodeError as error:
+        raise GraphError(f"{where}: the name {error.object!r} is not UTF-8; rename it") from None
 
 
 def store(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
     """A failure leaves any earlier file at `path` as it was."""
-    target = Path(path).resolve()
-    draft = target.parent / f".{target.name}.{secrets.token_hex(4)}"
     try:
         content = model.SerializeToString()
     except (EncodeError, ValueError):
         content = b""
     if not 0 < len(content) <= limits.FILE_BYTES:
         raise GraphError(f"it is past the limit of {limits.FILE_BYTES:,} bytes for one file")
-    if target.exists() and not target.is_file():
-        raise GraphError(f"cannot write {str(path)!r}: it is not a regular file; check the path")
     try:
-        draft.write_bytes(content)
+        _replace(Path(os.path.realpath(path)), content)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise GraphError(f"cannot write {str(path)!r}: {reason}; check the path") from None
+
+
+def _replace(target: Path, content: bytes) -> None:
+    if target.exists() and not target.is_file():
+        raise OSError("it is not a regular file")
+    draft = target.with_name(f".{secrets.token_hex(8)}.onnx")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():  # a private model stays private
+                shutil.copymode(target, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(target)
-    except OSError as error:
-        raise GraphError(f"cannot write {str(path)!r}: {error.strerror}; check the path") from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

@@ -102,6 +102,7 @@ def test_an_imported_model_comes_out_again(tmp_path):
         (lambda x: signal.frame(x, 2), "is frame, which is not array maths.*df.save"),
         (df.operator(abs), "is abs, which is not array maths"),
         (lambda x: flow.memorize(x).feed(x), "must start from a constant"),
+        (lambda x: flow.memorize(np.zeros(4, "f4"), steps=2).feed(x), "must have no steps="),
         (lambda x: x * 1j, "real numbers"),
     ],
 )

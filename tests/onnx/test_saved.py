@@ -10,7 +10,9 @@ import dataflow as df
 from dataflow import flow, ops, signal
 from dataflow.graph.generic import KERNELS
 from dataflow.graph.node import nested_nodes
+from dataflow.onnx import limits
 from dataflow.onnx.saved import FORMAT_VERSION, is_saved_graph
+from dataflow.recording.header import fingerprint
 from tests.onnx.models import graph_of
 from tests.random_graphs import negate, random_recipe
 from tests.running import bits, listed, run_static, with_leftovers
@@ -57,7 +59,8 @@ def assert_survives(graph, path, feeds, backend, operators=(), parameters=None):
     df.save(graph, path)
     loaded = df.load(path, operators)
     assert outline(loaded) == outline(graph)
-    programs = (df.compile(each, backend) for each in (graph, loaded))
+    programs = [df.compile(each, backend) for each in (graph, loaded)]
+    assert fingerprint(programs[0]._plan) == fingerprint(programs[1]._plan)
     before, after = (with_leftovers(run_static, p, feeds, parameters) for p in programs)
     assert (bits(before[0]), before[1]) == (bits(after[0]), after[1])
 
@@ -166,6 +169,40 @@ def test_an_object_is_refused_and_the_old_file_stays(path):
     assert [each.read_text() for each in path.parent.iterdir()] == ["old"]
     with pytest.raises(df.GraphError, match="cannot write .*No such file"):
         df.save(df.Graph(), path.parent / "missing" / "graph.onnx")
+
+
+def test_what_could_not_be_loaded_is_not_saved(path, monkeypatch):
+    huge = df.Graph()
+    huge.output("y", ops.broadcast_to(huge.input("x", ()), (2**20, 2**20))[0, 0])
+    monkeypatch.setattr(limits, "NODES", 20)
+    for graph, message in [
+        (huge, "past the limit"),
+        (sample_graph(), "limit of 20 nodes"),
+        (df.Graph("caf\udce9"), "is not UTF-8"),
+    ]:
+        with pytest.raises(df.GraphError, match=message):
+            df.save(graph, path)
+    assert not path.exists()
+
+
+def test_a_replaced_file_keeps_its_permissions_and_may_have_a_long_name(tmp_path):
+    path = tmp_path / ("g" * 250 + ".onnx")
+    path.touch(0o600)
+    df.save(sample_graph(), path)
+    assert (is_saved_graph(path), path.stat().st_mode & 0o777) == (True, 0o600)
+
+
+def test_a_loaded_graph_takes_the_originals_snapshot_and_recording(path, backend):
+    df.save(sample_graph(), path)
+    original, loaded = (
+        df.compile(graph, backend) for graph in (sample_graph(), df.load(path, [Accumulate]))
+    )
+    with original.open_static_stream(record=path.with_name("run.mcap")) as stream:
+        for row in ROWS[:3]:
+            stream.step({"x": row})
+        snapshot, rest = stream.snapshot(), stream.step({"x": ROWS[3]})
+    assert df.replay(path.with_name("run.mcap"), loaded).matches
+    assert bits(loaded.run_static({"x": ROWS[3:]}, restore=snapshot)) == bits(rest)
 
 
 def test_python_nodes_must_be_supplied_and_fit(path):
