@@ -7,16 +7,16 @@ NumPy, which compiles at once, unless `prepare(model, backend="native")` asks fo
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx.backend.base import Backend, BackendRep, namedtupledict
+from onnx.backend.base import BackendRep, namedtupledict
 
-from dataflow.errors import InputError, UsageError
+from dataflow.errors import GraphError, InputError, UsageError
 from dataflow.graph.graph import Graph
-from dataflow.graph.types import TokenType, type_of
+from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.onnx.model import type_proto
 from dataflow.onnx.ports import wire
 from dataflow.onnx.read import read_model
@@ -30,6 +30,17 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 _KEPT_PROGRAMS = 16
 
 
+def _by_name(inputs: Any, needed: Sequence[str], allowed: Iterable[str]) -> dict[str, Array]:
+    if not isinstance(inputs, Mapping):
+        listed = inputs if isinstance(inputs, Sequence) else [inputs]
+        if len(listed) != len(needed):
+            raise InputError(f"the model's inputs are {needed}, got {len(listed)} arrays")
+        inputs = dict(zip(needed, listed, strict=True))
+    if not set(needed) <= set(inputs) <= set(allowed):
+        raise InputError(f"the model's inputs are {needed}, got {list(inputs)}")
+    return {name: np.asarray(given) for name, given in inputs.items()}
+
+
 class PreparedModel(BackendRep):
     def __init__(self, model: onnx.ModelProto, backend: str) -> None:
         self._model, self._backend = read_model(model), backend
@@ -37,29 +48,18 @@ class PreparedModel(BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Take arrays in port order or by name. The results can be indexed either way."""
-        arrays = {name: np.asarray(given) for name, given in self._by_name(inputs).items()}
+        ports, weights = self._model.inputs, self._model.body.weights
+        arrays = _by_name(inputs, [name for name in ports if name not in weights], ports)
         program = self._program(tuple((name, type_of(array)) for name, array in arrays.items()))
         tokens = zip(program.inputs, [*arrays.values(), True], strict=False)
         made = program.run_static({port: [token] for port, token in tokens})
         names = self._model.body.outputs
         return namedtupledict("Outputs", names)(*(made[name][0].copy() for name in names))
 
-    def _by_name(self, inputs: Any) -> Mapping[str, Any]:
-        ports, weights = self._model.inputs, self._model.body.weights
-        needed = [name for name in ports if name not in weights]
-        if not isinstance(inputs, Mapping):
-            listed = inputs if isinstance(inputs, Sequence) else [inputs]
-            if len(listed) != len(needed):
-                raise InputError(f"the model's inputs are {needed}, got {len(listed)} arrays")
-            return dict(zip(needed, listed, strict=True))
-        if not set(needed) <= set(inputs) <= set(ports):
-            raise InputError(f"the model's inputs are {needed}, got {list(inputs)}")
-        return inputs
-
     def _compile(self, types: tuple[tuple[str, TokenType], ...]) -> Program:
-        return compile(self.graph(dict(types)), self._backend)
+        return compile(self._graph(dict(types)), self._backend)
 
-    def graph(self, types: Mapping[str, TokenType]) -> Graph:
+    def _graph(self, types: Mapping[str, TokenType]) -> Graph:
         """One run of the model for each token. Without inputs, a clock sets that pace."""
         graph = Graph(self._model.path)
         values = [
@@ -75,40 +75,48 @@ class PreparedModel(BackendRep):
         return graph
 
 
-class DataflowBackend(Backend):
-    @classmethod
-    def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0] == "CPU"
-
-    @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-        if not cls.supports_device(device):
-            raise UsageError(f"there is no device {device!r}; use 'CPU'")
-        return PreparedModel(model, kwargs.get("backend", "numpy"))
-
-    @classmethod
-    def run_node(
-        cls,
-        node: onnx.NodeProto,
-        inputs: Any,
-        device: str = "CPU",
-        outputs_info: Any = None,
-        **kwargs: Any,
-    ) -> tuple[Any, ...]:
-        arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
-        graph = onnx.helper.make_graph(
-            [node],
-            node.op_type,
-            [onnx.helper.make_value_info(n, type_proto(type_of(a))) for n, a in arrays.items()],
-            [onnx.ValueInfoProto(name=name) for name in node.output if name],
-        )
-        version = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
-        model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", version)])
-        return cls.run_model(model, arrays, device, **kwargs)
+def supports_device(device: str) -> bool:
+    """Whether it is "CPU"."""
+    return device.partition(":")[0] == "CPU"
 
 
-is_compatible = DataflowBackend.is_compatible
-prepare = DataflowBackend.prepare
-run_model = DataflowBackend.run_model
-run_node = DataflowBackend.run_node
-supports_device = DataflowBackend.supports_device
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+    """Whether `prepare` takes the model. An operator may still be refused when it first runs."""
+    try:
+        prepare(model, device, **kwargs)
+    except (GraphError, UsageError):
+        return False
+    return True
+
+
+def prepare(
+    model: onnx.ModelProto, device: str = "CPU", *, backend: str = "numpy", **kwargs: Any
+) -> PreparedModel:
+    """A model whose `run` takes arrays, in port order or by name."""
+    if not supports_device(device):
+        raise UsageError(f"there is no device {device!r}; use 'CPU'")
+    return PreparedModel(model, backend)
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+) -> tuple[Any, ...]:
+    """`prepare` a model, and run it once."""
+    return prepare(model, device, **kwargs).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+) -> tuple[Any, ...]:
+    """Run one node, of the newest opset or of `opset_version=`."""
+    ports = [name for name in node.input if name]
+    arrays = _by_name(inputs, ports, ports)
+    graph = onnx.helper.make_graph(
+        [node],
+        node.op_type,
+        [onnx.helper.make_value_info(n, type_proto(type_of(a))) for n, a in arrays.items()],
+        [onnx.ValueInfoProto(name=name) for name in node.output if name],
+    )
+    version = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", version)])
+    return run_model(model, arrays, device, **kwargs)

@@ -67,5 +67,17 @@ def test_a_prepared_model_takes_any_shape_by_place_or_name(tmp_path, backend):
 def test_one_node_and_devices():
     (y,) = onnx_backend.run_node(node("Neg", ["x"], ["y"]), [np.int64([1, -2])])
     assert y.tolist() == [-1, 2]
+    subtract = node("Sub", ["a", "b"], ["y"])
+    assert onnx_backend.run_node(subtract, {"b": y, "a": 3 * y})[0].tolist() == [-2, 4]
+    with pytest.raises(df.InputError, match="inputs are .*got 1 arrays"):
+        onnx_backend.run_node(subtract, [y])
     assert onnx_backend.supports_device("CPU")
     assert not onnx_backend.supports_device("CUDA")
+
+
+def test_a_model_that_is_refused_is_not_compatible(tmp_path):
+    model = onnx.load(save_accumulator(tmp_path / "m.onnx"))
+    assert onnx_backend.is_compatible(model)
+    assert not onnx_backend.is_compatible(model, "CUDA")
+    model.opset_import[0].version = 6
+    assert not onnx_backend.is_compatible(model)
