@@ -30,7 +30,7 @@ class _Optimizer:
 
     @property
     def learning_rate(self) -> float:
-        """It may be set between steps."""
+        """The size of a step. It may be set between steps."""
         return self._learning_rate
 
     @learning_rate.setter

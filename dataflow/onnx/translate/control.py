@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from dataflow import ops
-from dataflow.flow.control import building as control
+from dataflow import flow, ops
+from dataflow.flow.control.building import MAX_ITERATIONS
 from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
@@ -41,7 +41,7 @@ def _tensors_only(operands: Sequence[Operand]) -> tuple[Value, ...]:
 def _if(node: OnnxNode, condition: Value, *, then_branch: Call, else_branch: Call) -> Any:
     if (decided := fold(condition)) is not None:
         return then_branch() if decided.item() else else_branch()
-    return control.cond(
+    return flow.cond(
         condition,
         lambda: _tensors_only(then_branch()),
         lambda: _tensors_only(else_branch()),
@@ -68,7 +68,7 @@ def _scan(
     carried = len(operands) - num_scan_inputs
     inputs = layouts(operands[carried:], scan_input_axes, scan_input_directions)
     xs = tuple(_directed(moved(x, axis, 0), backwards) for x, axis, backwards in inputs)
-    last, ys = control.scan(step, operands[:carried], xs, varying_shapes=True)
+    last, ys = flow.scan(step, operands[:carried], xs, varying_shapes=True)
     outputs = layouts(ys, scan_output_axes, scan_output_directions)
     return [*last, *(moved(_directed(y, backwards), 0, axis) for y, axis, backwards in outputs)]
 
@@ -123,7 +123,7 @@ class _Loop:
             return None
         try:
             start = (constant(0, np.int64), *self.initial)
-            last, ys = control.scan(step, start, length=rounds, varying_shapes=True)
+            last, ys = flow.scan(step, start, length=rounds, varying_shapes=True)
         except _MayStop:
             return None
         return [*last[1:], *ys]
@@ -141,7 +141,7 @@ class _Loop:
         # The first iteration's rows, of which none is kept, give the stacks their types.
         samples = self.step(zero, initial)[2] if stacked else []
         start = zero, self.first_condition.reshape(()), initial, tuple(map(_no_rows, samples))
-        *_, state, stacks = control.while_loop(goes_on, step, *start, varying_shapes=True)
+        *_, state, stacks = flow.while_loop(goes_on, step, *start, varying_shapes=True)
         return [*state, *stacks]
 
 
@@ -164,7 +164,7 @@ def _loop(
     made = None
     if limit is not None:
         rounds = max(int(limit.item()), 0)
-        if rounds == 0 or _MOST_UNROLLED < rounds <= control.MAX_ITERATIONS:
+        if rounds == 0 or _MOST_UNROLLED < rounds <= MAX_ITERATIONS:
             made = loop.scanned(rounds)
         made = made or loop.unrolled(rounds)
     return made or loop.repeated(len(node.outputs) - len(initial))

@@ -9,10 +9,9 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from dataflow import ops
+from dataflow import flow, ops
 from dataflow.errors import GraphError
 from dataflow.flow import cells
-from dataflow.flow.control import building as control
 from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
@@ -114,7 +113,7 @@ class _Direction:
         if x.shape[0] == 1:
             last, y = advance(state, tuple(each[0] for each in xs))
             return y[None], *last
-        last, ys = control.scan(advance, state, xs, reverse=backwards, varying_shapes=True)
+        last, ys = flow.scan(advance, state, xs, reverse=backwards, varying_shapes=True)
         return ys, *last
 
 
