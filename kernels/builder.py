@@ -22,6 +22,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from dataflow.kernels import products
 from dataflow.kernels.instructions import (
     BOOL,
     DTYPES,
@@ -34,7 +35,6 @@ from dataflow.kernels.instructions import (
     Gather,
     Instruction,
     Map,
-    Product,
     Reduce,
     Routine,
     State,
@@ -47,7 +47,6 @@ from dataflow.kernels.instructions import (
 from dataflow.kernels.scanning import Scan
 from dataflow.kernels.views import (
     as_slices,
-    find_mirror,
     laid_out_like,
     memory_order,
     reshaped_strides,
@@ -60,11 +59,8 @@ Body: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor],
 """From the carried values and this round's slices, to the next carried values and the results."""
 
 _FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
-# These fix the order of sums, so they must never depend on the processor.
+# It fixes the order of sums, so it must never depend on the processor.
 _PARTIAL_SUMS = 16
-_UNROLLED_DEPTH = 32
-_LEAST_MIRRORED = 64
-_FEW_COLUMNS, _LONG = 4, 16
 
 
 class Builder:
@@ -108,7 +104,7 @@ class Builder:
             return x
         if x.known is not None and np.can_cast(x.dtype, dtype):
             return self.constant(x.known, dtype)
-        return self._copy(laid_out_like([x], x.shape, _held(dtype)), x)
+        return self.copy(laid_out_like([x], x.shape, _held(dtype)), x)
 
     def map(self, function: str, *operands: Tensor | float) -> Tensor:
         """Apply the NumPy ufunc of that name, with broadcasting.
@@ -125,7 +121,7 @@ class Builder:
         shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         spread = tuple(x.broadcast_to(shape) for x in tensors)
         result = laid_out_like(spread, shape, BOOL if function in PREDICATES else dtype)
-        return self._add(Map(self.path, result, spread, function))
+        return self.add(Map(self.path, result, spread, function))
 
     def reduce(
         self, function: str, x: Tensor, axes: Sequence[int], keepdims: bool = False
@@ -171,13 +167,12 @@ class Builder:
             return self.constant(0, dtype).broadcast_to((*outer, *columns))
         if left.is_constant and not right.is_constant:
             left, right = rotated(right, batch, depth), rotated(left, batch, len(outer) - batch)
-            return rotated(
-                self.contract(left, right, batch=batch, depth=depth), batch, len(columns)
-            )
+            swapped = self.contract(left, right, batch=batch, depth=depth)
+            return rotated(swapped, batch, len(columns))
         right = self.reshape(right, (*right.shape[: batch + depth], -1))
-        left, right = self._without_zero_terms(left, right, batch, depth)
-        product = self._folded_product(left, right, batch, depth)
-        return self.reshape(product or self._product(left, right, batch, depth), (*outer, *columns))
+        if (zeros := self._known_zeros.get(left.buffer)) is not None:
+            left, right = products.without_zero_terms(left, right, zeros, batch, depth)
+        return self.reshape(products.multiply(self, left, right, batch, depth), (*outer, *columns))
 
     def concatenate(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
         """As `numpy.concatenate`, for one dtype."""
@@ -192,7 +187,7 @@ class Builder:
             place = result.along(axis, slice(start, start + part.shape[axis]))
             if place.shape != part.shape:
                 raise ValueError(f"{parts[0].shape} and {part.shape} differ off axis {axis}")
-            self._copy(place, part)
+            self.copy(place, part)
             start += part.shape[axis]
         return result
 
@@ -208,9 +203,9 @@ class Builder:
         for axis, (before, after) in enumerate(widths):
             end = shape[axis] - after
             for edge in inside.along(axis, slice(before)), inside.along(axis, slice(end, None)):
-                self._copy(edge, filling.broadcast_to(edge.shape))
+                self.copy(edge, filling.broadcast_to(edge.shape))
             inside = inside.along(axis, slice(before, end))
-        self._copy(inside, x)
+        self.copy(inside, x)
         if value == 0:
             self._known_zeros[result.buffer] = np.ones(result.size, bool)
             inside.view_of(self._known_zeros[result.buffer])[...] = False
@@ -233,7 +228,7 @@ class Builder:
             spread = offsets[(slice(None), *[None] * (x.ndim - axis - 1))].broadcast_to(shape)
             source = x.along(axis, slice(1)).broadcast_to(shape) if table.size else spread
             result = laid_out_like([x], shape, x.dtype)
-            taken = self._add(Gather(self.path, result, (source, spread)))
+            taken = self.add(Gather(self.path, result, (source, spread)))
         return self.reshape(taken, (*x.shape[:axis], *np.shape(indices), *x.shape[axis + 1 :]))
 
     def take_along_axis(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -292,6 +287,14 @@ class Builder:
         """A tensor to name in `finish` as an input, a parameter or a state's previous value."""
         return Tensor.whole(Buffer(_held(dtype), math.prod(shape)), shape)
 
+    def add(self, instruction: Instruction) -> Tensor:
+        if instruction.result.size:
+            self._instructions.append(instruction)
+        return instruction.result
+
+    def copy(self, destination: Tensor, source: Tensor) -> Tensor:
+        return self.add(Map(self.path, destination, (source,), "cast"))
+
     def finish(
         self,
         inputs: Sequence[Tensor],
@@ -337,18 +340,10 @@ class Builder:
         )
         offsets = self.map("multiply", self.map("select", valid, wrapped, 0), rows.strides[-1])
         operands = rows[..., 0].broadcast_to(shape), offsets.broadcast_to(shape)
-        return self._add(Gather(self.path, self.placeholder(shape, rows.dtype), operands))
+        return self.add(Gather(self.path, self.placeholder(shape, rows.dtype), operands))
 
     def _variable(self, x: Tensor) -> Tensor:
-        return self._copy(self.placeholder(x.shape, x.dtype), x)
-
-    def _add(self, instruction: Instruction) -> Tensor:
-        if instruction.result.size:
-            self._instructions.append(instruction)
-        return instruction.result
-
-    def _copy(self, destination: Tensor, source: Tensor) -> Tensor:
-        return self._add(Map(self.path, destination, (source,), "cast"))
+        return self.copy(self.placeholder(x.shape, x.dtype), x)
 
     def _fold_in_parts(self, function: str, x: Tensor, kept: int) -> Tensor:
         """Fold a long contiguous axis as interleaved parts, which are independent and so fast."""
@@ -367,84 +362,7 @@ class Builder:
         if first.size == x.size:
             return first
         result = laid_out_like([first], first.shape, x.dtype)
-        return self._add(Reduce(self.path, result, (x,), function))
-
-    def _without_zero_terms(
-        self, left: Tensor, right: Tensor, batch: int, depth: int
-    ) -> tuple[Tensor, Tensor]:
-        """Drop the ends of each depth axis at which finite weights only ever meet padding."""
-        zeros = self._known_zeros.get(left.buffer)
-        if zeros is None or right.known is None or not np.isfinite(right.known).all():
-            return left, right
-        for axis in range(-depth, 0):
-            others = tuple(other for other in range(-left.ndim, 0) if other != axis)
-            used = np.flatnonzero(~left.view_of(zeros).all(others))
-            span = slice(int(used[0]), int(used[-1]) + 1) if used.size else slice(1)
-            left, right = left.along(axis, span), right.along(batch + depth + axis, span)
-        return left, right
-
-    def _folded_product(self, left: Tensor, right: Tensor, batch: int, depth: int) -> Tensor | None:
-        """Half the work where the weights mirror themselves: a w + b w = (a + b) w."""
-        length, columns = max(right.shape[:-1], default=1), right.shape[-1]
-        is_matrix = right.size == length * columns and math.prod(right.shape[:batch]) == 1
-        if right.known is None or not is_matrix or min(length, columns) < _LEAST_MIRRORED:
-            return None
-        weights = right.known.reshape(length, columns)
-        if not np.isfinite(weights).all() or (mirror := find_mirror(weights)) is None:
-            return None
-        rows, pairs = self.reshape(left, (*left.shape[: left.ndim - depth], length)), mirror.pairs
-        kept = length - (pairs.stop - pairs.start)
-        near, far, halves = rows[..., pairs], rows[..., : kept - 1 : -1], []
-        for function, chosen in ("add", mirror.even), ("subtract", mirror.odd):
-            if chosen.size:
-                folded = self.placeholder((*rows.shape[:-1], kept), rows.dtype)
-                self._add(Map(self.path, folded[..., pairs], (near, far), function))
-                for unpaired in slice(pairs.start), slice(pairs.stop, kept):
-                    self._copy(folded[..., unpaired], rows[..., unpaired])
-                halves.append(self._product(folded, self.constant(weights[:kept, chosen]), 0, 1))
-        order = np.argsort(np.concatenate([mirror.even, mirror.odd]))
-        return self.take(self.concatenate(halves, -1), order, -1)
-
-    def _product(self, left: Tensor, right: Tensor, batch: int, depth: int) -> Tensor:
-        outer = left.ndim - depth
-        order = [axis - outer for axis in memory_order(left) if axis >= outer]
-        left = left.transpose([*range(outer), *(outer + axis for axis in order)])
-        right = right.transpose([*range(batch), *(batch + axis for axis in order), -1])
-        rows, terms, columns = left.shape[batch:outer], left.shape[outer:], right.shape[-1]
-        if columns == 1 and math.prod(terms) <= _UNROLLED_DEPTH:
-            return self._weighted_sum(left, right[..., 0], batch, depth)
-        dense = [n for n in range(batch, outer) if left.strides[n] == 1 and left.shape[n] >= _LONG]
-        if columns <= _FEW_COLUMNS and dense and not left.is_constant:
-            return self._product_along_rows(left, right, batch, depth, dense[-1])
-        is_scattered = not right.is_constant and columns > 1 and right.strides[-1] != 1
-        is_one_row = is_scattered and math.prod(rows) == 1
-        if (columns == 1 or is_one_row) and math.prod(terms) == max(terms) > _UNROLLED_DEPTH:
-            spread = right[(*[slice(None)] * batch, *[None] * len(rows))]
-            summed = range(outer, left.ndim)
-            return self.reduce("sum", self.map("multiply", left[..., None], spread), summed)
-        right = self.contiguous(right) if is_scattered else right
-        result = self.placeholder((*left.shape[:outer], columns), left.dtype)
-        return self._add(Product(self.path, result, (left, right), batch, depth))
-
-    def _product_along_rows(
-        self, left: Tensor, right: Tensor, batch: int, depth: int, axis: int
-    ) -> Tensor:
-        """Too few columns to fill a vector change places with a contiguous axis of the rows."""
-        wide, others = left.moveaxis(axis, -1), left.ndim - depth - 1
-        narrow = right.moveaxis(-1, batch)[(*[slice(None)] * batch, *[None] * (others - batch))]
-        narrow = narrow.broadcast_to((*wide.shape[:others], *narrow.shape[others:]))
-        result = self.placeholder((*narrow.shape[: others + 1], wide.shape[-1]), left.dtype)
-        return self._add(Product(self.path, result, (narrow, wide), others, depth)).moveaxis(
-            -1, axis
-        )
-
-    def _weighted_sum(self, left: Tensor, weights: Tensor, batch: int, depth: int) -> Tensor:
-        """A short product with no columns to fill a vector, as maps, which use any axis."""
-        weights = weights[(*[slice(None)] * batch, *[None] * (left.ndim - weights.ndim))]
-        total = self.constant(0, left.dtype)
-        for term in np.ndindex(left.shape[left.ndim - depth :]):
-            total = self.map("multiply_add", left[(..., *term)], weights[(..., *term)], total)
-        return total
+        return self.add(Reduce(self.path, result, (x,), function))
 
 
 def _checked(

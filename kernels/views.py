@@ -1,11 +1,10 @@
-"""What the builder works out about views and constants, without adding an instruction."""
+"""What the builder works out about views, without adding an instruction."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-import attrs
 import numpy as np
 
 from dataflow.kernels.instructions import Array, Buffer, DType, Tensor, dense_strides, merge_axes
@@ -66,30 +65,3 @@ def as_slices(table: Array) -> list[slice]:
         runs.append(slice(first, stop if stop >= 0 else None, step or 1))
         table = table[count:]
     return runs
-
-
-@attrs.frozen(eq=False)
-class Mirror:
-    """Rows `pairs` of a matrix are its last rows in reverse, with odd columns negated."""
-
-    pairs: slice
-    even: Array
-    odd: Array
-
-
-def find_mirror(weights: Array) -> Mirror | None:
-    """Linear-phase filters have one about their middle, and a Fourier basis about the next row."""
-    for start in 0, 1:
-        count = (len(weights) - start) // 2
-        near, far = weights[start : start + count], weights[: -count - 1 : -1]
-        if np.array_equal(abs(near[-1]), abs(far[-1])):
-            is_even, is_odd = (near == far).all(axis=0), (near == -far).all(axis=0)
-            if (is_even | is_odd).all():
-                # A column of zeros is both, and stays with its neighbours.
-                decided = np.flatnonzero(is_even != is_odd)
-                if decided.size:
-                    after = np.searchsorted(decided, np.arange(is_even.size))
-                    is_even = is_even[decided[np.minimum(after, decided.size - 1)]]
-                pairs = slice(start, start + count)
-                return Mirror(pairs, np.flatnonzero(is_even), np.flatnonzero(~is_even))
-    return None

@@ -257,8 +257,9 @@ class _Module:
             for is_tiny, steps in itertools.groupby(repeat.body, _is_tiny):
                 if is_tiny:
                     self._inline(code, [step for step in steps if isinstance(step, Loop)])
-                for step in () if is_tiny else steps:
-                    self._call(code, step)
+                else:
+                    for step in steps:
+                        self._call(code, step)
 
     def _inline(self, code: Function, loops: Sequence[Loop]) -> None:
         """Steps that take less time than a call, written one after another for each row."""

@@ -11,7 +11,16 @@ from typing import TypeAlias
 
 import attrs
 
-from dataflow.kernels.instructions import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from dataflow.kernels.instructions import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    DType,
+    Tensor,
+    merge_axes,
+)
 
 Integer: TypeAlias = int | str
 """An i64: a number, or the name of a register."""
@@ -41,6 +50,16 @@ class Axis:
     size: int
     strides: Sequence[int]
     width: int = 1
+
+
+def merged_axes(shape: Sequence[int], views: Sequence[Tensor], axes: Sequence[int]) -> list[Axis]:
+    """The fewest loops that move a pointer into each view along `axes`, in that order."""
+    in_bytes = (
+        [view.strides[axis] * view.dtype.itemsize if axis < view.ndim else 0 for axis in axes]
+        for view in views
+    )
+    sizes, strides = merge_axes([shape[axis] for axis in axes], *in_bytes)
+    return [Axis(size, [each[axis] for each in strides]) for axis, size in enumerate(sizes)]
 
 
 def vector_type(dtype: DType, width: int) -> str:

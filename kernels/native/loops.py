@@ -12,11 +12,11 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import Buffer, DType, Tensor, merge_axes
+from dataflow.kernels.instructions import Buffer, DType, Tensor
 from dataflow.kernels.native.constants import is_number, with_dense_constants, with_tabled_numbers
 from dataflow.kernels.native.functions import Maths
 from dataflow.kernels.native.fusing import Loop, Term
-from dataflow.kernels.native.ir import Axis, Function, Vector, splat
+from dataflow.kernels.native.ir import Axis, Function, Vector, merged_axes, splat
 from dataflow.kernels.native.target import Target
 
 _TERM_COSTS = {"exp": 16, "log": 24, "tanh": 24, "sigmoid": 20, "divide": 4, "sqrt": 6}
@@ -176,17 +176,9 @@ class _Body:
 def _axes(loop: Loop, views: Sequence[Tensor]) -> tuple[list[Axis], list[Axis]]:
     """The result's axes in their order in memory, and the folded ones in their given order."""
     result, shape = loop.result, loop.source.shape
-    padding = (0,) * (len(shape) - result.ndim)
-    in_bytes = [[s * view.dtype.itemsize for s in (*view.strides, *padding)] for view in views]
-
-    def merged(order: Sequence[int]) -> list[Axis]:
-        sizes, strides = merge_axes(
-            [shape[axis] for axis in order], *([each[axis] for axis in order] for each in in_bytes)
-        )
-        return [Axis(size, [each[axis] for each in strides]) for axis, size in enumerate(sizes)]
-
     kept = sorted(range(result.ndim), key=lambda axis: -abs(result.strides[axis]))
-    return merged(kept), merged(range(result.ndim, len(shape)))
+    folded = range(result.ndim, len(shape))
+    return merged_axes(shape, views, kept), merged_axes(shape, views, folded)
 
 
 def _vectorise(

@@ -17,9 +17,9 @@ from collections.abc import Collection, Sequence
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import INT64, Array, Buffer, Product, Tensor, merge_axes
+from dataflow.kernels.instructions import INT64, Array, Buffer, Product, Tensor
 from dataflow.kernels.native.functions import Maths
-from dataflow.kernels.native.ir import Axis, Function, Integer, Vector, splat
+from dataflow.kernels.native.ir import Axis, Function, Integer, Vector, merged_axes, splat
 from dataflow.kernels.native.target import Target
 
 _TALLEST = 8
@@ -34,15 +34,13 @@ def write_product(
     """Write the body of f(%rows, %p0, %p1, ...), and return the view that each pointer is to."""
     left, right = product.operands
     width, shared = target.vector_bytes // left.dtype.itemsize, right.is_constant
-    each_token, tokens = (
-        math.prod(product.result.shape[product.batch : -1]),
-        most_rows if shared else 1,
-    )
+    each_token = math.prod(product.result.shape[product.batch : -1])
+    tokens = most_rows if shared else 1
     counts = [each_token * (1 + more) for more in range(tokens)]
     panel, tiles = _tiling(math.ceil(right.shape[-1] / width), counts, target.registers)
     panels = (_packed if shared else _in_place)(product, panel * width)
     writer = _Tiles(code, product, panels, panel, width)
-    batch = _merged(product.result, [product.result, left, panels], range(product.batch))
+    batch = merged_axes(product.result.shape, [product.result, left, panels], range(product.batch))
     for token in [0] if shared else code.loop(0, "%rows"):
         starts = [
             code.advance(f"%p{number}", token, 0 if view.is_constant else row_bytes)
@@ -152,19 +150,12 @@ class _Tiles:
     def _depth(self, height: int) -> list[Axis]:
         left, batch, depth = self.product.operands[0], self.product.batch, self.product.depth
         left = left[(*[0] * (left.ndim - depth), ...)]
-        return _merged(left, [self.panels[(*[0] * batch, ...)], *[left] * height], range(depth))
+        views = [self.panels[(*[0] * batch, ...)], *[left] * height]
+        return merged_axes(left.shape, views, range(depth))
 
     def _look_up(self, base: str, entries: str, number: int) -> str:
         entry = self.code.advance(entries, number * INT64.itemsize)
         return self.code.advance(base, self.code.let(f"load i64, ptr {entry}"))
-
-
-def _merged(shaped: Tensor, views: Sequence[Tensor], axes: range) -> list[Axis]:
-    sizes, strides = merge_axes(
-        [shaped.shape[axis] for axis in axes],
-        *([view.strides[axis] * view.dtype.itemsize for axis in axes] for view in views),
-    )
-    return [Axis(size, [each[axis] for each in strides]) for axis, size in enumerate(sizes)]
 
 
 def _packed(product: Product, span: int) -> Tensor:
