@@ -11,6 +11,7 @@ import click
 
 from benchmarks.measure import on_cores
 from benchmarks.models import Unavailable
+from dataflow import cache
 from dataflow.kernels.native.target import host
 
 # Each is imported when it is run, so that a missing peer costs only the rows that need it.
@@ -28,10 +29,9 @@ ROWS = {
     "latency": ("live", "latency"),
     "hold": ("live", "longest_hold"),
     "floor": ("floor", "every_model"),
-    "start": ("growth", "start_up"),
+    "start": ("start", "every_model"),
     "length": ("growth", "clips"),
     "streams": ("growth", "streams"),
-    "nodes": ("growth", "nodes"),
 }
 _CORES = {"threads": 2}
 
@@ -39,7 +39,7 @@ _CORES = {"threads": 2}
 @click.command(help=f"Time some rows, or all: {', '.join(ROWS)}.")
 @click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)), metavar="[ROW]...")
 def main(rows: tuple[str, ...]) -> None:
-    os.environ["DATAFLOW_CACHE_DIR"] = ""
+    os.environ[cache.VARIABLE] = ""
     versions = (
         f"{each.name} {each.version}"
         for name in ("onnxruntime", "tract", "aidge_core")

@@ -17,7 +17,7 @@ _ROUNDS, _TOKENS, _STREAMS = 5, 768, 64
 def every_model() -> None:
     print("us a step in the products / in all machine code / in all: one stream, then 64")
     for name, model in models.public().items():
-        if name not in ("silero_vad_16k_sequence", "silero_vad_repo"):
+        if name not in (models.SEQUENCE, "silero_vad_repo"):
             print(f"{name:<16}{'    '.join(_shares(model))}", flush=True)
 
 

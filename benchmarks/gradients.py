@@ -12,7 +12,7 @@ import autograd.numpy as anp
 import numpy as np
 
 import dataflow as df
-from benchmarks.measure import compare, pin_to_one_core, seconds, verdict
+from benchmarks.measure import compare, on_cores, seconds, verdict
 from dataflow import flow, ops
 
 STEPS = 100
@@ -114,7 +114,7 @@ def truncation() -> None:
 
 
 if __name__ == "__main__":
-    pin_to_one_core()
-    beside_autograd()
-    long_streams()
-    truncation()
+    with on_cores(1):
+        beside_autograd()
+        long_streams()
+        truncation()

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 import dataflow as df
-from benchmarks.measure import pin_to_one_core, seconds
+from benchmarks.measure import on_cores, seconds
 from dataflow import cache, flow, ops
 
 Work = Callable[[], object]
@@ -97,7 +97,6 @@ def report(title: str, prepare: Callable[[int], Work], size: int, rounds: int) -
 
 
 def main() -> None:
-    pin_to_one_core()
     os.environ[cache.VARIABLE] = ""
     report("build, compile and run a chain (numpy)", whole_life, 10_000, rounds=1)
     report("a path query over diamonds", path_query, 100, rounds=9)
@@ -109,4 +108,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with on_cores(1):
+        main()

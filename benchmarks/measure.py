@@ -15,11 +15,6 @@ import attrs
 import numpy as np
 
 
-def pin_to_one_core() -> None:
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-
-
 def seconds(work: Callable[[], object]) -> float:
     gc.collect()
     start = time.perf_counter()

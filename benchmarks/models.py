@@ -18,6 +18,8 @@ from dataflow.graph.types import Array
 
 ROOT = Path(__file__).resolve().parent.parent
 LISTING = ROOT.parent / "shared" / "models" / "models.json"
+SEQUENCE = "silero_vad_16k_sequence"
+"""The one public model that takes a whole clip, and not a step."""
 RATE, SIZE, HOP = 16_000, 576, 512
 """Of Silero's frames."""
 ROOT_HANN = np.sqrt(np.hanning(513)[:-1]).astype(np.float32)

@@ -17,17 +17,10 @@ import trio
 
 import dataflow as df
 from benchmarks import peers
-from benchmarks.measure import Stopwatch, compare, pin_to_one_core, race
-from benchmarks.models import HOP, RATE, SIZE, silero, speech
+from benchmarks.measure import Stopwatch, compare, on_cores, race
+from benchmarks.models import HOP, RATE, clip_program, silero, speech
 
 CHAIN = 20
-
-
-@functools.cache
-def chunked() -> df.Program:
-    graph = df.Graph()
-    graph.output("y", silero()(df.signal.frame(graph.input("x", (None,)), SIZE, HOP)[None]))
-    return df.compile(graph)
 
 
 @functools.cache
@@ -120,7 +113,7 @@ def beside_an_hour() -> None:
                 await stream.step({"x": hour})
             nursery.cancel_scope.cancel()
 
-        async with df.open_supervisor(chunked()) as supervisor, trio.open_nursery() as nursery:
+        async with df.open_supervisor(clip_program()) as supervisor, trio.open_nursery() as nursery:
             nursery.start_soon(flood)
             async with supervisor.open_stream() as stream:
                 while True:
@@ -164,7 +157,10 @@ async def memory() -> None:
 
     async with df.open_supervisor(program) as supervisor, supervisor.open_stream() as stream:
         await growth("over a million tokens", lambda: stream.step({"x": block}), rounds=100)
-    async with df.open_supervisor(chunked()) as supervisor, contextlib.AsyncExitStack() as stack:
+    async with (
+        df.open_supervisor(clip_program()) as supervisor,
+        contextlib.AsyncExitStack() as stack,
+    ):
         await growth("over 10,000 streams", churn)
         deaf = await stack.enter_async_context(supervisor.open_stream())
         for _ in range(10):
@@ -176,8 +172,8 @@ async def memory() -> None:
         print(f"an idle Silero stream holds {(held() - before) / 1e6:.1f} KB")
 
 
-def recording(folder: Path) -> None:
-    program, tokens, file = silero().program, silero().tokens(2000), folder / "steps.mcap"
+def recording(title: str, program: df.Program, tokens: list[Any], file: Path) -> None:
+    frames = silero().tokens(len(tokens))
 
     def recorded(watch: Stopwatch) -> Any:
         file.unlink(missing_ok=True)
@@ -186,39 +182,41 @@ def recording(folder: Path) -> None:
     def peer(watch: Stopwatch) -> Any:
         step = peers.plain(silero())
         with watch:
-            return [step(token) for token in tokens]
+            return [step(frame) for frame in frames]
 
     sides = {"plain": lambda watch: trio.run(steps, program, tokens, watch), "peer": peer}
     found = race(recorded, sides, rounds=11)
     added = np.subtract(found["plain"].ours, found["plain"].theirs)
     share = np.median(added / found["peer"].theirs)
     each = np.median(added) / len(tokens) * 1e6
-    print(f"recording adds {each:.1f} us, which is {share:.2f} of onnxruntime's step")
+    print(f"recording {title} adds {each:.1f} us, which is {share:.2f} of onnxruntime's step")
 
 
 def replay_memory(folder: Path) -> None:
     second = speech(RATE)
     for minutes in (6, 60):
         file = folder / f"{minutes}.mcap"
-        chunked().run_static({"x": [second] * 60 * minutes}, record=file)
+        clip_program().run_static({"x": [second] * 60 * minutes}, record=file)
         tracemalloc.start()
-        assert df.replay(file, chunked(), keep_outputs=False).matches
+        assert df.replay(file, clip_program(), keep_outputs=False).matches
         _, peak = tracemalloc.get_traced_memory()
         print(f"replaying {minutes} minutes peaks at {peak / 1e6:.1f} MB")
         tracemalloc.stop()
 
 
 def main() -> None:
-    pin_to_one_core()
     hops()
     openings()
     beside_an_hour()
     with tempfile.TemporaryDirectory() as folder:
-        recording(Path(folder))
+        file, hops_of_speech = Path(folder, "steps.mcap"), list(speech(2000 * HOP).reshape(-1, HOP))
+        recording("Silero", silero().program, silero().tokens(2000), file)
+        recording("a Frame and Silero", clip_program(), hops_of_speech, file)
         replay_memory(Path(folder))
     tracemalloc.start()
     trio.run(memory)
 
 
 if __name__ == "__main__":
-    main()
+    with on_cores(1):
+        main()

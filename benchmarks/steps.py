@@ -12,12 +12,11 @@ import trio
 import dataflow as df
 from benchmarks import models, peers
 from benchmarks.measure import Comparison, Stopwatch, race, report, verdict
-from benchmarks.models import HOP, RATE, SIZE, Model
+from benchmarks.models import HOP, RATE, SEQUENCE, SIZE, Model
 from dataflow.graph.types import Array
 
 _STEPS = 200
 _CLIP_FRAMES = 600 * RATE // HOP
-_SEQUENCE = "silero_vad_16k_sequence"
 
 
 def silero_step() -> None:
@@ -29,7 +28,7 @@ def every_model() -> None:
     ratios = [
         report(f"one step of {name}", _race_steps(model, peers.all_for(model), 11), _STEPS, 1)
         for name, model in models.public().items()
-        if name != _SEQUENCE
+        if name != SEQUENCE
     ]
     mean = statistics.geometric_mean(ratios)
     print(f"their geometric mean: {mean:.2f}x  {verdict(mean, 2)}")
@@ -60,7 +59,7 @@ def loop(
 def clip() -> None:
     samples, program = models.speech(_CLIP_FRAMES * HOP), models.clip_program()
     frames = np.ascontiguousarray(models.windows(samples, SIZE, HOP))
-    peer = peers.session(models.silero().path.with_name(f"{_SEQUENCE}.onnx"))
+    peer = peers.session(models.silero().path.with_name(f"{SEQUENCE}.onnx"))
 
     def ours(stopwatch: Stopwatch) -> object:
         with stopwatch:
