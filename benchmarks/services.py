@@ -209,9 +209,9 @@ def main() -> None:
     openings()
     beside_an_hour()
     with tempfile.TemporaryDirectory() as folder:
-        file, hops_of_speech = Path(folder, "steps.mcap"), list(speech(2000 * HOP).reshape(-1, HOP))
+        file, chunks = Path(folder, "steps.mcap"), list(speech(2000 * HOP).reshape(-1, HOP))
         recording("Silero", silero().program, silero().tokens(2000), file)
-        recording("a Frame and Silero", clip_program(), hops_of_speech, file)
+        recording("a Frame and Silero", clip_program(), chunks, file)
         replay_memory(Path(folder))
     tracemalloc.start()
     trio.run(memory)

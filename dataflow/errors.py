@@ -32,33 +32,34 @@ class OverloadError(DataflowError):
 
 
 class StreamFailure(DataflowError):
-    """An error that ended a stream.
-
-    `outputs` holds the tokens that the stream made and had not delivered, and `accepted` the
-    number of tokens that each input took.
-    """
+    """An error that ended a stream."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
         self.outputs: dict[str, list[Any]] = {}
+        """The tokens that the stream made and had not delivered."""
         self.accepted: dict[str, int] = {}
+        """The number of tokens that each input took."""
 
 
 class NodeError(StreamFailure):
-    """The node at the path `node` failed in its firing number `firing`, counted from 0."""
+    """A node failed. Its own exception is the cause."""
 
     def __init__(self, message: str, node: str = "", firing: int = 0) -> None:
         super().__init__(message)
         self.node = node
+        """The node's path."""
         self.firing = firing
+        """The number of the firing that failed, counted from 0."""
 
 
 class DeadlockError(StreamFailure):
-    """The actors named in `actors` wait for each other, and nothing can release them."""
+    """Some actors wait for each other, and nothing can release them."""
 
     def __init__(self, message: str, actors: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.actors = actors
+        """The names of those that wait."""
 
 
 class DataflowWarning(UserWarning):

@@ -48,6 +48,7 @@ class Program:
 
     @property
     def backend(self) -> str:
+        """The back end that it was compiled for."""
         return self._plan.backend
 
     @property
@@ -57,10 +58,12 @@ class Program:
 
     @property
     def outputs(self) -> dict[str, TokenType]:
+        """The `shape` and `dtype` of each output's tokens."""
         return {name: value.type for name, value in self._plan.graph.outputs.items()}
 
     @property
     def parameters(self) -> dict[str, TokenType]:
+        """The `shape` and `dtype` of each parameter."""
         return {name: value.type for name, value in self._plan.graph.parameters.items()}
 
     async def run(

@@ -25,6 +25,7 @@ class Turn:
     """An actor's place in the static schedule."""
 
     actor: str
+    """A node's path, or a region's name."""
     repetitions: int
     """Its firings in one period, relative to the actors that fixed rates tie it to."""
 
@@ -34,17 +35,25 @@ class Buffer:
     """A channel into an actor."""
 
     source: str
+    """The path of the value that it carries."""
     target: str
+    """The actor that reads it."""
     type: TokenType
+    """The `shape` and `dtype` of its tokens."""
     bound: int | None
     """The most tokens in it during a period, or None if that depends on the data."""
 
 
 @attrs.frozen
 class Region:
+    """Some nodes that run as one piece of machine code."""
+
     name: str
+    """The path of one of its nodes. Statistics and traces know it by this."""
     nodes: tuple[str, ...]
+    """The paths of its nodes."""
     operators: Mapping[str, int]
+    """The number of nodes of each operator, by its name."""
     stream_bytes: int
     """The state and the parameters that each stream holds."""
     arena_bytes: int
@@ -56,6 +65,7 @@ class Loop:
     """Where a loop's carried values, by position, live between iterations."""
 
     node: str
+    """The loop's path."""
     resident: tuple[int, ...]
     """In a region's own memory, from the first iteration to the last."""
     unchanged: tuple[int, ...]
@@ -66,17 +76,24 @@ class Loop:
 
 @attrs.frozen(repr=False)
 class Report:
-    """Print it to read it."""
+    """What the compiler made of a graph. Print it to read it."""
 
     graph: str
+    """The graph's name."""
     backend: str
+    """The back end that the program was compiled for."""
     schedule: tuple[Turn, ...]
+    """The actors, in the order of the static schedule."""
     buffers: tuple[Buffer, ...]
+    """The channels into actors."""
     regions: tuple[Region, ...]
+    """Those inside bodies too."""
     unfused: Mapping[str, str]
     """Why each node that is in no region stayed out, by path."""
     loops: tuple[Loop, ...]
+    """The loops that no region took in."""
     constant_bytes: int
+    """The size of the constants, which all streams share."""
 
     def __repr__(self) -> str:
         buffers = [

@@ -83,12 +83,18 @@ class GenericOperator:
         if isinstance(outputs, int) and outputs >= 0:
             outputs = ("output",) if outputs == 1 else [f"output{n}" for n in range(outputs)]
         self.type_name = type_name
+        """The name that its kernels are registered under."""
         self.inputs = _declare_ports(where, "inputs", inputs)
+        """The ports that take any value."""
         self.parameters = _declare_ports(where, "parameters", parameters)
+        """The ports that take a constant or a parameter."""
         self.optional = _declare_ports(where, "optional", optional)
+        """The ports that may be left out."""
         self.outputs = _declare_ports(where, "outputs", outputs)
+        """The names of its output ports."""
         _declare_ports(where, "inputs and parameters", (*self.inputs, *self.parameters))
         self.attributes = _declare_attributes(where, attributes or {})
+        """The settings that each of its nodes gets a copy of."""
         self._rule = ShapeRule.declare(where, shape_rule, dtype, len(self.outputs))
         self._gradient = declare_gradient(
             where, gradient, self.ports, self.outputs, tuple(self.attributes)

@@ -19,6 +19,7 @@ from dataflow.graph.value import Value
 class Joins(Nesting):
     @property
     def merge_points(self) -> Mapping[str, Value]:
+        """The value at each merge point, by name."""
         return MappingProxyType(self._merge_points)
 
     def merge_point(self, name: str, value: Value) -> None:

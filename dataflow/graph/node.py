@@ -32,11 +32,15 @@ class Node:
     """One use of an operator."""
 
     operator: Operator
+    """The kind of node that it is."""
     inputs: tuple[Value, ...] = attrs.field(on_setattr=_rewiring)
+    """The values that it reads, in port order."""
     attributes: Mapping[str, Any] = attrs.field()
+    """Its settings that are not values, such as an axis."""
     label: Label = attrs.field()
     owner: NodeSet = attrs.field()
     outputs: tuple[Value, ...] = ()
+    """The values that it makes, in port order."""
     is_producer: bool = False
     """A constant, a parameter, or array maths on these alone: always available, never counted."""
 

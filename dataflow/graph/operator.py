@@ -47,6 +47,7 @@ class Operator:
     """
 
     name: str
+    """As in `add` or `memorize`. Saved graphs know it by this."""
     inputs: tuple[str, ...]
     """Port names. A last name that starts with `*` stands for any number of ports."""
     infer: Callable[..., TokenType | tuple[TokenType, ...]]

@@ -28,7 +28,9 @@ class Ports:
         if loop not in (None, *LOOPS):
             raise GraphError(f"graph {name!r}: there is no loop {loop!r}; {choices(loop, LOOPS)}")
         self.name = name
+        """What messages, drawings and recordings call it."""
         self.loop = loop
+        """The event loop that its async nodes need, or None for any."""
         self._members = NodeSet(str(name), graph=self)
         self._inputs: dict[str, Value] = {}
         self._parameters: dict[str, Value] = {}
@@ -39,10 +41,12 @@ class Ports:
 
     @property
     def inputs(self) -> Mapping[str, Value]:
+        """The value of each input, by name."""
         return MappingProxyType(self._inputs)
 
     @property
     def parameters(self) -> Mapping[str, Value]:
+        """The value of each parameter, by name."""
         return MappingProxyType(self._parameters)
 
     @property
@@ -52,6 +56,7 @@ class Ports:
 
     @property
     def outputs(self) -> Mapping[str, Value]:
+        """The value that each output delivers, by name."""
         return MappingProxyType(self._outputs)
 
     @property
@@ -66,6 +71,7 @@ class Ports:
 
     @property
     def nodes(self) -> tuple[Node, ...]:
+        """Its nodes, oldest first, without those inside bodies."""
         return tuple(self._members.nodes)
 
     def input(

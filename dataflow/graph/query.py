@@ -26,10 +26,13 @@ _MOST_CHOICES = 20
 @attrs.frozen
 class Counts:
     nodes: int
+    """The nodes, without those inside bodies."""
     values: int
+    """One for each output of each node."""
     edges: int
     """One for each input of each node."""
     operators: Mapping[str, int]
+    """The number of nodes of each operator, by its name."""
 
 
 @attrs.frozen(eq=False)
@@ -37,6 +40,7 @@ class Part:
     """Some nodes of a graph, such as those of one meta-operator, seen from the outside."""
 
     nodes: tuple[Node, ...]
+    """Oldest first."""
     inputs: tuple[Value, ...]
     """The values that they read and do not make, in the order of first use."""
     outputs: tuple[Value, ...]
@@ -48,6 +52,7 @@ class Queries(Ports):
 
     @property
     def values(self) -> tuple[Value, ...]:
+        """The outputs of all its nodes."""
         return tuple(value for node in self._members.nodes for value in node.outputs)
 
     @property
@@ -63,6 +68,7 @@ class Queries(Ports):
         return paths[path]
 
     def producer(self, value: Value) -> Node:
+        """The node that makes a value."""
         return self._own_value(value).node
 
     def consumers(self, value: Value) -> tuple[Node, ...]:
@@ -105,6 +111,7 @@ class Queries(Ports):
         return source is target or goal in self._downstream(readers, back_edges)
 
     def counts(self) -> Counts:
+        """How many nodes, values and edges it has."""
         nodes = self._members.nodes
         return Counts(
             nodes=len(nodes),

@@ -26,7 +26,9 @@ class TokenType:
     """
 
     shape: Shape | None
+    """None for a size that varies, or for the whole if the rank does."""
     dtype: Any
+    """A NumPy dtype, `bytes` or `object`."""
 
     @property
     def is_array(self) -> bool:

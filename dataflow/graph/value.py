@@ -36,6 +36,7 @@ def _reduction(operator: str) -> Callable[..., Value]:
     def method(value: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
         return OPERATORS[operator](value, axis=plain(axis), keepdims=bool(keepdims))
 
+    method.__doc__ = f"As `ops.{operator}`."
     return method
 
 
@@ -44,6 +45,7 @@ class Value:
     """The tokens that one output port of a node will carry, with their `shape` and `dtype`."""
 
     node: Node
+    """The node that makes it."""
     index: int
     type: TokenType
     known: Array | None = None
@@ -51,14 +53,17 @@ class Value:
 
     @property
     def shape(self) -> Shape:
+        """The shape of one token, with None for a size that varies."""
         return self.type.dims
 
     @property
     def dtype(self) -> Any:
+        """A NumPy dtype, `bytes` or `object`."""
         return self.type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes in a token."""
         return len(self.shape)
 
     @property
@@ -101,18 +106,23 @@ class Value:
 
     @property
     def T(self) -> Value:
+        """Each token with its axes reversed."""
         return self.transpose()
 
     def transpose(self, *axes: Any) -> Value:
+        """As `ops.transpose`."""
         return OPERATORS["transpose"](self, axes=_spread(axes) if axes else None)
 
     def reshape(self, *shape: Any) -> Value:
+        """As `ops.reshape`."""
         return OPERATORS["reshape"](self, shape=_spread(shape))
 
     def squeeze(self, axis: Any = None) -> Value:
+        """As `ops.squeeze`."""
         return OPERATORS["squeeze"](self, axis=plain(axis))
 
     def astype(self, dtype: Any) -> Value:
+        """As `ops.astype`."""
         return OPERATORS["astype"](self, dtype=plain_dtype(dtype))
 
     def __getitem__(self, key: Any) -> Value:
