@@ -183,11 +183,12 @@ class Flight(Journal):
         self.flush()
         try:
             state = snapshot.take(core.plan, core.network, {}, self.recorded, self.note_opaque)
-        except DataflowError as error:
+            header = self.header(state)
+        except Exception as error:  # a user's codec must not reach the scheduler
             self._count_from(0)
             core.warn(RecordingWarning(f"the flight recorder cannot renew its window: {error}"))
         else:
-            self.begin(self.header(state))
+            self.begin(header)
 
     def _count_from(self, size: int) -> None:
         self._due = self.core.now() + self._segment.seconds

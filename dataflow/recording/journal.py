@@ -36,6 +36,14 @@ def output_key(name: str) -> str:
     return f"output:{name}"
 
 
+def digest(token: Any) -> int:
+    """A token whose codec raises has none, as one with no codec."""
+    try:
+        return codec.digest(token)
+    except Exception:
+        return codec.NO_DIGEST
+
+
 class Witness(Observer):
     """Puts a stream's events into words. A subclass notes its inputs, commits and outputs."""
 
@@ -146,7 +154,7 @@ class Journal(Witness):
         ended = not (network.unfinished or network.open_inlets)
         return self._encode([(["close", ended, error, unread], "", (), ())])
 
-    def note_opaque(self, error: codec.Unstorable) -> None:
+    def note_opaque(self, error: Exception) -> None:
         if str(error) not in self._opaque:
             self._opaque.add(str(error))
             self.core.warn(RecordingWarning(f"the recording lacks a token: {error}"))
@@ -180,21 +188,29 @@ class Journal(Witness):
             if type(token) is np.ndarray and not token.dtype.hasobject:
                 size += token.nbytes
             else:
-                token = codec.Packed(codec.encode(token, on_opaque=self.note_opaque))
+                token = codec.Packed(self._encode_token(token))
                 size += len(token.data)
             kept.append(token)
         self._bytes += size
         return kept
 
     def _digests(self, ports: Sequence[Sequence[Any]]) -> Sequence[int]:
-        return [codec.digest(token) for tokens in ports for token in tokens]
+        return [digest(token) for tokens in ports for token in tokens]
+
+    def _encode_token(self, token: Any) -> bytes:
+        try:
+            return codec.encode(token, on_opaque=self.note_opaque)
+        except Exception as error:  # a user's codec must not reach the scheduler
+            name = type(token).__qualname__
+            self.note_opaque(ValueError(f"encoding a {name} raised {type(error).__name__}"))
+            return codec.encode(codec.Opaque(name))
 
     def _encode(self, entries: Sequence[_Entry]) -> bytes:
         tokens: dict[str, list[Any]] = {}
         for _, key, kept, _ in entries:
             if kept:
                 tokens.setdefault(key, []).extend(kept)
-        digests = [digest for entry in entries for digest in entry[3]]
+        digests = [each for entry in entries for each in entry[3]]
         events = codec.Plain([entry[0] for entry in entries])
         batch = {"events": events, "tokens": tokens, "digests": np.array(digests, "<u4")}
         return codec.encode(batch, on_opaque=self.note_opaque)

@@ -15,11 +15,11 @@ from dataflow.actors.behavior import NOTHING, Claim
 from dataflow.actors.network import Network
 from dataflow.actors.observer import Observer
 from dataflow.recording.header import Header
+from dataflow.recording.journal import digest
 from dataflow.recording.reader import Event
 from dataflow.replaying.report import Divergence
 from dataflow.replaying.script import is_same
 from dataflow.replaying.tokens import Tolerance, agree, largest_difference
-from dataflow.streams import codec
 
 _NO_LONGER_FAILS = "it failed when it was recorded, and does not now"
 
@@ -95,7 +95,7 @@ class Judge(Observer):
         if self._node is None and not claim.released:
             for track, tokens in itertools.zip_longest(self._ports[actor], claim.outputs):
                 if track is not None:
-                    digests = list(map(codec.digest, tokens or ()))
+                    digests = list(map(digest, tokens or ()))
                     track.actual.add(actor.firings, claim.fired, digests)
                     self._weigh(track)
         if claim.error is not None:

@@ -10,6 +10,7 @@ from typing import Any
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.channel import Channel
+from dataflow.recording.journal import digest
 from dataflow.recording.reader import Event
 from dataflow.streams import codec
 
@@ -69,7 +70,7 @@ class Script(Behavior):
                 actor.finish(broken=broken)
 
     def _check(self, claim: Claim, digests: list[int]) -> None:
-        actual = map(codec.digest, itertools.chain.from_iterable(claim.tokens))
+        actual = map(digest, itertools.chain.from_iterable(claim.tokens))
         if self._differs and not all(map(is_same, digests, actual)):
             self._differs(self._actor, "its input is not the recorded one")
 

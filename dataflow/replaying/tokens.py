@@ -68,9 +68,9 @@ def _bits(array: Any) -> bytes:
 
 def _floats(expected: Any, actual: Any, kinds: str = "fc") -> Iterator[tuple[Any, Any]]:
     """The numbers that stand in the same places in the two tokens."""
-    expected, actual = codec.stored_form(expected), codec.stored_form(actual)
     if isinstance(expected, codec.Opaque):
         return
+    expected, actual = codec.stored_form(expected), codec.stored_form(actual)
     if all(
         isinstance(x, np.ndarray | np.generic | int | float | complex) for x in (expected, actual)
     ):

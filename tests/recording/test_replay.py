@@ -341,6 +341,21 @@ def test_a_type_with_no_codec_warns_and_the_rest_replays(tmp_path):
     assert df.replay(tmp_path / "b", changed).divergence.expected.number == 1
 
 
+@pytest.mark.parametrize("whole", [True, False], ids=["file", "flight"])
+def test_a_codec_that_raises_costs_the_recording_a_token_and_the_stream_nothing(whole, file, on):
+    class Fragile:
+        pass
+
+    df.register_codec(Fragile, lambda token: 1 / 0, Fragile)
+    program = objects(df.operator(lambda x: Fragile()))
+    record = file if whole else df.FlightRecorder(file, seconds=1e-9)
+    with pytest.warns(df.RecordingWarning) as caught:
+        outputs = on(lambda: on.run(program, {"x": [1, 2]}, record=record))
+    assert list(map(type, outputs["y"])) == [Fragile] * 2
+    assert any("Fragile raised ZeroDivisionError" in str(each.message) for each in caught)
+    assert df.replay(file if whole else record.save(), program).matches
+
+
 def test_a_program_with_other_ports_is_told_so(file):
     objects(lambda x: x).run_static({"x": [1]}, record=file)
     with pytest.raises(df.InputError, match="only the recording has the input 'x'"):
