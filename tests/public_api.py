@@ -45,7 +45,6 @@ NOT_CONSTRUCTED = {"Node", "Program", "StaticStream", "Stream", "Supervisor", "V
 INTERNAL = {
     "Node": {"operator", "label", "owner", "is_producer", "hold_bodies"},
     "NaNWarning": {"at"},
-    "Model": {"input_rate", "takes_frames"},
     "Value": {"index", "type", "known", "is_delayed"},
 }
 REQUIRED = "required"

@@ -51,6 +51,8 @@ class Application:
         record: str | os.PathLike[str] | None = None,
         record_failures: str | os.PathLike[str] | None = None,
     ) -> None:
+        if not isinstance(limits, Limits | None):
+            raise UsageError(f"limits= takes a dataflow.server.Limits, got {limits!r}")
         limits = limits or Limits()
         self._guard = Guard(token, allowed_hosts, allowed_origins)
         self._service = Service(_models(models), limits, _folder(record, record_failures, limits))
@@ -120,7 +122,7 @@ def _own_path(scope: Scope) -> str:
     return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
-def check_model_name(name: object) -> None:
+def _check_model_name(name: object) -> None:
     if not isinstance(name, str) or not _MODEL_NAME.fullmatch(name):
         raise UsageError(
             f"a model's name goes in URLs, so it takes letters, digits and _ . + -, got {name!r}; "
@@ -132,7 +134,7 @@ def _models(given: Mapping[str, Program | Model]) -> dict[str, Model]:
     if not isinstance(given, Mapping) or not given:
         raise UsageError(f"expected programs by name, as in {{'vad': program}}, got {given!r}")
     for name in given:
-        check_model_name(name)
+        _check_model_name(name)
     return {name: each if isinstance(each, Model) else Model(each) for name, each in given.items()}
 
 

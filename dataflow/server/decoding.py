@@ -20,13 +20,13 @@ from dataflow.graph.graph import Graph
 from dataflow.graph.types import Array, TokenType
 from dataflow.program import Program, compile
 from dataflow.server.plain import array_from
-from dataflow.server.refusal import Refusal, known, optional, read_shape
-from dataflow.server.settings import Model
+from dataflow.server.refusal import Refusal, known, optional, read_shape, too_large
+from dataflow.server.settings import Model, input_rate, takes_frames
 from dataflow.signal.pcm import WIDTHS, to_samples
 
-RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96000)
+_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96000)
 """Each needs a resampler compiled, so clients choose from a list."""
-MOST_CHANNELS = 32
+_MOST_CHANNELS = 32
 _PIECE_BYTES = 16 << 10
 """A long message is decoded a piece at a time, as the stream takes it."""
 
@@ -46,7 +46,7 @@ class Format:
             known(changes["encoding"], WIDTHS, "encoding")
         if changes.get("shape") is not None:
             changes["shape"] = read_shape(changes["shape"], "'shape'")
-        for key, most in (("rate", 1_000_000), ("channels", MOST_CHANNELS)):
+        for key, most in (("rate", 1_000_000), ("channels", _MOST_CHANNELS)):
             if (count := optional(changes, key, int)) is not None and not 1 <= count <= most:
                 raise Refusal(400, f"{key!r} must be from 1 to {most}, got {count}")
         if changes.get("encoding", "") is None:
@@ -165,23 +165,25 @@ def _resampler(rate: int, new_rate: int, row: tuple[int, ...], backend: str) -> 
 class Decoders:
     """Makes decoders. A resampler is compiled once, in a thread, while other streams go on."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
+        """A token's bytes are held until it is whole, so a client's shape must fit `most_bytes`."""
+        self._most_bytes = most_bytes
         self._compiling = asyncio.Lock()
 
     async def open(self, model: Model, name: str, given: Format) -> Decoder:
-        port = model.program._plan.inputs[name]
+        port = model.program.inputs[name]
         where = f"input {name!r} takes {port}"
         if given.encoding is None:
             if given.rate or given.channels:
                 raise Refusal(400, "'rate' and 'channels' describe PCM; add its 'encoding'")
-            return _array_decoder(where, port, given.shape)
+            return _array_decoder(where, port, given.shape, self._most_bytes)
         if given.shape is not None:
             raise Refusal(400, "'shape' describes arrays; leave it out, or leave out 'encoding'")
         row, framer = _pcm_layout(where, model, name, given.channels or 1)
-        rate, resampler = model.input_rate(name), None
+        rate, resampler = input_rate(model, name), None
         if rate is not None and given.rate not in (None, rate):
-            if given.rate not in RATES:
-                listed = ", ".join(map(str, sorted({rate, *RATES})))
+            if given.rate not in _RATES:
+                listed = ", ".join(map(str, sorted({rate, *_RATES})))
                 raise Refusal(400, f"cannot resample from {given.rate} Hz; use one of {listed}")
             async with self._compiling:
                 arguments = given.rate, rate, row, model.program.backend
@@ -201,10 +203,10 @@ def _pcm_layout(
     where: str, model: Model, name: str, channels: int
 ) -> tuple[tuple[int, ...], _Framer | None]:
     """The shape of one sample, and what cuts samples into frames."""
-    port = model.program._plan.inputs[name]
+    port = model.program.inputs[name]
     if port.dtype is bytes or (port.is_array and port.dtype.kind != "f"):
         raise Refusal(400, f"{where}, but PCM decodes to floats; leave out 'encoding'")
-    if model.frame is not None and model.takes_frames(name):
+    if model.frame is not None and takes_frames(model, name):
         shape = port.sizes if port.is_fixed else (model.frame,)
         return (), _Framer(model.frame, model.hop or model.frame, shape)
     if port.admits_shape((None,)):
@@ -220,13 +222,17 @@ def _pcm_layout(
     raise Refusal(400, f"{where}, which audio with {channels} channel(s) does not fit")
 
 
-def _array_decoder(where: str, port: TokenType, shape: tuple[int, ...] | None) -> Decoder:
+def _array_decoder(
+    where: str, port: TokenType, shape: tuple[int, ...] | None, most_bytes: int
+) -> Decoder:
     if not port.is_array:
         if shape is not None:
             raise Refusal(400, f"{where}, which has no shape; leave out 'shape'")
         return Decoder()
     if shape is not None and not port.admits_shape(shape):
         raise Refusal(400, f"{where}, but 'shape' is {list(shape)}")
+    if shape is not None and math.prod(shape) * port.dtype.itemsize > most_bytes:
+        raise too_large(f"a token of shape {list(shape)}", most_bytes)
     type_ = port if shape is None else attrs.evolve(port, shape=shape)
     if type_.shape is None or None in type_.shape[1:] or 0 in type_.shape:
         return _Unsized(where)

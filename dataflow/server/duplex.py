@@ -29,11 +29,12 @@ class Duplex:
 
     def offer(self, name: str, token: Any) -> Offer | None:
         """Take a token, or else return what to `wait_to_send`."""
-        network, offer = self._network, self._core.check({name: token})
+        network = self._network
         if network.failure is not None:
             return None  # dropped: the writer is about to report the failure
         if network.inlets[name].closed:
             raise Refusal(400, f"input {name!r} has ended; send everything before 'end'")
+        offer = self._core.check({name: token})
         if len(network.inlets) > 1:
             check_lead(self._stream, name, offer[0][1], self._most_ahead)
         if not self._core.try_accept(offer):
@@ -48,12 +49,12 @@ class Duplex:
         core, network = self._core, self._network
         while True:
             try:
-                await self._core.until(lambda: core.should_retry(offer))
+                await core.until(lambda: core.should_retry(offer))
             finally:
                 core.withdraw(offer)
             if network.failure is not None or core.try_accept(offer):
                 break
-        self._core.dispatcher.kick()
+        core.dispatcher.kick()
 
     async def settle(self) -> None:
         """Wait until all that was sent has been worked on, bar firings that take their time."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
@@ -12,10 +13,12 @@ from starlette.datastructures import Headers
 from dataflow.errors import UsageError
 from dataflow.server.refusal import Refusal, shown
 
+_TOKEN = re.compile("[!-~]+")
+
 
 class Guard:
     def __init__(self, token: str | None, hosts: Iterable[str], origins: Iterable[str]) -> None:
-        if token is not None and not (token.isascii() and token.split() == [token]):
+        if token is not None and not (isinstance(token, str) and _TOKEN.fullmatch(token)):
             raise UsageError("the token must be ASCII text with no spaces, and not empty")
         if isinstance(hosts, str) or isinstance(origins, str):
             raise UsageError("allowed_hosts= and allowed_origins= each take a list of strings")

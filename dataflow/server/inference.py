@@ -41,6 +41,15 @@ class Inference:
     outputs: dict[str, bool]
     """Those that are wanted, and whether as binary."""
 
+    @property
+    def opens(self) -> bool:
+        """Whether its stream begins with it. A request with no sequence is a whole stream."""
+        return self.starts or self.sequence is None
+
+    @property
+    def closes(self) -> bool:
+        return self.ends or self.sequence is None
+
 
 class Signature:
     def __init__(self, name: str, model: Model) -> None:

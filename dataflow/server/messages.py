@@ -12,7 +12,7 @@ from dataflow.graph.types import NUMERIC_KINDS
 from dataflow.server.decoding import takes_pcm
 from dataflow.server.plain import array_bytes, describe_type, to_json
 from dataflow.server.refusal import Refusal
-from dataflow.server.settings import Model
+from dataflow.server.settings import Model, input_rate
 
 _LONGEST_REASON = 123
 """In bytes, by RFC 6455."""
@@ -52,7 +52,8 @@ def farewell(refusal: Refusal | None) -> list[Message]:
 def describe_ports(model: Model) -> dict[str, Any]:
     plan = model.program._plan
     inputs = {
-        name: describe_type(type_) | {"rate": model.input_rate(name), "pcm": takes_pcm(model, name)}
+        name: describe_type(type_)
+        | {"rate": input_rate(model, name), "pcm": takes_pcm(model, name)}
         for name, type_ in plan.inputs.items()
     }
     outputs = {

@@ -87,12 +87,8 @@ class Page:
 
 def _describe(session: Session, now: float) -> dict[str, Any]:
     counts = session.stream.statistics()
-    return {
-        "stream": session.client.stream,
-        "model": session.model,
-        "protocol": session.protocol,
-        "client": session.client.address,
-        "sequence": None if session.sequence is None else str(session.sequence),
+    return session.identity() | {
+        "sequence": session.sequence and str(session.sequence),  # JavaScript would round a number
         "seconds": now - session.opened,
         "accepted": sum(session.stream.accepted.values()),
         "queued": sum(node.queued for node in counts.nodes.values()) + sum(counts.unread.values()),

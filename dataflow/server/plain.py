@@ -6,6 +6,7 @@ import base64
 import dataclasses
 import json
 import math
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,7 +40,7 @@ def _plain(value: Any) -> Any:
             return base64.b64encode(value).decode()
         case Mapping():
             return {str(key): _plain(each) for key, each in value.items()}
-        case list() | tuple() | set() | frozenset():
+        case list() | tuple() | deque() | set() | frozenset():
             return [_plain(each) for each in value]
     if dataclasses.is_dataclass(value):
         return _plain({each.name: getattr(value, each.name) for each in dataclasses.fields(value)})

@@ -11,6 +11,8 @@ from dataflow.errors import DataflowError, OverloadError, StreamFailure, choices
 Kind = TypeVar("Kind")
 
 LONGEST_NAME = 256
+GOING_AWAY = 1001
+"""The close code of a server that shuts down."""
 _LONGEST_MESSAGE = 2000
 _CLOSE_CODES = {413: 1009, 500: 1011, 503: 1013}
 _JSON_NAMES = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from dataflow.errors import DataflowError
 from dataflow.server.duplex import check_lead
@@ -20,7 +20,6 @@ _Job: TypeAlias = tuple[Inference, "asyncio.Future[Outputs | Refusal]"]
 _REMEMBERED = 10_000
 """How many past sequences can be told why they are gone. The rest are just unknown."""
 _MOST_WAITING = 64
-_ENDED = "it has ended"
 
 
 class Sequences:
@@ -69,9 +68,9 @@ class _Sequence:
         self._jobs: asyncio.Queue[_Job | Refusal] = asyncio.Queue()
         self._current: asyncio.Future[Outputs | Refusal] | None = None
         self._closed = asyncio.Event()
-        self._patience: asyncio.Timeout | None = None
+        self._deadline: asyncio.Timeout | None = None
         self._stopped: Refusal | None = None
-        self.reason = _ENDED
+        self.reason = "it has ended"
 
     async def submit(self, request: Inference) -> Outputs:
         if self._jobs.qsize() >= _MOST_WAITING:
@@ -95,9 +94,9 @@ class _Sequence:
             async with opening as session:
                 session.sequence = first.sequence
                 last = await self._serve(session)
-        except Refusal as refusal:
+        except Refusal as refusal:  # it did not open, so the first request is still waiting
             last, self.reason = refusal, str(refusal)
-            _, self._current = self._jobs.get_nowait()  # type: ignore[misc]
+            _, self._current = cast(_Job, self._jobs.get_nowait())
         finally:
             # The last reply waits until the stream has closed: its place is free, and its
             # recording whole, by the time that the client hears.
@@ -109,12 +108,14 @@ class _Sequence:
             self._closed.set()
 
     def _stop(self, refusal: Refusal) -> None:
-        if self._patience is None:
-            if refusal.status != 408 or self._jobs.empty():
+        """A sequence that has a request in hand, or waiting, is not idle."""
+        is_expiry = refusal.status == 408
+        if self._deadline is None:
+            if not is_expiry or self._jobs.empty():
                 self._jobs.put_nowait(refusal)
-        elif refusal.status != 408 and not self._patience.expired():
+        elif not is_expiry and not self._deadline.expired():
             self._stopped = refusal
-            self._patience.reschedule(0)
+            self._deadline.reschedule(0)
 
     async def _serve(self, session: Session) -> Outputs | Refusal:
         while not isinstance(result := await self._jobs.get(), Refusal):
@@ -123,11 +124,11 @@ class _Sequence:
                 outputs = await self._step(session, request)
             except (Refusal, DataflowError) as error:
                 result = Refusal.of(error)
-                if result.status >= 500 or request.starts or request.sequence is None:
+                if result.status >= 500 or request.opens:
                     break
                 self._current.set_result(result)  # refused, and the stream is as it was
             else:
-                if request.ends or request.sequence is None:
+                if request.closes:
                     session.outcome = "ended"
                     return outputs
                 self._current.set_result(outputs)
@@ -142,11 +143,11 @@ class _Sequence:
         for name, token in request.feeds.items() if len(stream.accepted) > 1 else ():
             check_lead(stream, name, token, limits.message_bytes)
         try:
-            async with asyncio.timeout(seconds) as self._patience:
-                if request.parameters and not request.starts and request.sequence is not None:
+            async with asyncio.timeout(seconds) as self._deadline:
+                if request.parameters and not request.opens:
                     stream.set(**request.parameters)
                 outputs = await stream.step(request.feeds)
-                if request.ends or request.sequence is None:
+                if request.closes:
                     for name, tail in (await stream.finish()).items():
                         outputs[name] += tail
                 return outputs
@@ -154,7 +155,7 @@ class _Sequence:
             late = Refusal(504, f"a request took over {seconds:g} s, so its stream was closed")
             raise self._stopped or late from None
         finally:
-            self._patience = None
+            self._deadline = None
 
 
 def _not_open(sequence: int | str | None, reason: str) -> Refusal:

@@ -17,7 +17,7 @@ from dataflow import aio
 from dataflow.errors import DataflowError
 from dataflow.server.logs import log
 from dataflow.server.recordings import Folder, Recording
-from dataflow.server.refusal import Refusal, known
+from dataflow.server.refusal import GOING_AWAY, Refusal, known
 from dataflow.server.settings import Limits, Model
 from dataflow.streams.core import check_parameters, derive
 from dataflow.streams.live import Stream, core_of
@@ -26,15 +26,18 @@ from dataflow.streams.supervisor import Supervisor
 LAST_WORDS_SECONDS = 2.0
 """How long a stream that is being stopped has to send its tail, or its reason."""
 _SWEEP_SECONDS = 0.25
+_OUTCOMES = {408: "expired", 500: "failed", 503: "drained", 504: "expired"}
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Client:
-    """What a Python node gets as its `context`."""
+    """What a served graph's Python nodes get as their `context`."""
 
     stream: str
+    """The stream's id, as in the logs."""
     address: str | None
     headers: Mapping[str, str] = attrs.field(repr=False)
+    """Of the request that opened the stream, by lower-case name, less `authorization`."""
 
 
 @attrs.define(eq=False)
@@ -55,9 +58,17 @@ class Session:
     outcome: str = "abandoned"
     reason: str | None = None
 
+    def identity(self) -> dict[str, Any]:
+        return {
+            "stream": self.client.stream,
+            "model": self.model,
+            "protocol": self.protocol,
+            "client": self.client.address,
+            "sequence": self.sequence,
+        }
+
     def conclude(self, refusal: Refusal) -> None:
-        outcomes = {408: "expired", 500: "failed", 503: "drained", 504: "expired"}
-        self.outcome, self.reason = outcomes.get(refusal.status, "refused"), str(refusal)
+        self.outcome, self.reason = _OUTCOMES.get(refusal.status, "refused"), str(refusal)
 
 
 class Service:
@@ -98,7 +109,7 @@ class Service:
             log("draining", streams=len(self.sessions))
         await self._wait_until_empty(self.limits.drain_seconds if seconds is None else seconds)
         for session in list(self.sessions):
-            session.stop(Refusal(503, "the server is shutting down", close_code=1001))
+            session.stop(Refusal(503, "the server is shutting down", close_code=GOING_AWAY))
         await self._wait_until_empty(2 * LAST_WORDS_SECONDS)
 
     def find(self, name: str) -> Model:
@@ -144,7 +155,7 @@ class Service:
             async with opening as stream:
                 session = Session(name, protocol, client, stream, stop)
                 self.sessions[session] = None
-                log("stream opened", logging.DEBUG, **_identity(session))
+                log("stream opened", logging.DEBUG, **session.identity())
                 yield session
         except DataflowError as error:
             if session is None:  # the client's part was checked before, so the fault is ours
@@ -171,7 +182,7 @@ class Service:
         log(
             "stream closed",
             logging.INFO if failure is None else logging.ERROR,
-            **_identity(session),
+            **session.identity(),
             outcome=session.outcome,
             reason=session.reason,
             seconds=round(time.monotonic() - session.opened, 3),
@@ -214,14 +225,4 @@ def _address(scope: Mapping[str, Any]) -> str | None:
 def _client(scope: Mapping[str, Any]) -> Client:
     headers = {key.decode("latin-1"): value.decode("latin-1") for key, value in scope["headers"]}
     headers.pop("authorization", None)
-    return Client(secrets.token_hex(6), _address(scope), headers)
-
-
-def _identity(session: Session) -> dict[str, Any]:
-    return {
-        "stream": session.client.stream,
-        "model": session.model,
-        "protocol": session.protocol,
-        "client": session.client.address,
-        "sequence": session.sequence,
-    }
+    return Client(stream=secrets.token_hex(6), address=_address(scope), headers=headers)

@@ -24,6 +24,8 @@ def _seconds(owner: object, field: attrs.Attribute[Any], value: Any) -> None:
 
 @attrs.frozen(kw_only=True)
 class Limits:
+    """What a server allows its clients."""
+
     streams: int = attrs.field(default=1000, validator=_count)
     """Open streams, over all models and both protocols."""
     message_bytes: int = attrs.field(default=4 << 20, validator=_count)
@@ -66,7 +68,7 @@ class Model:
             raise UsageError(
                 f"a hop of {self.hop} needs a frame at least as long, got {self.frame}"
             )
-        if self.frame is not None and not any(map(self.takes_frames, plan.inputs)):
+        if self.frame is not None and not any(takes_frames(self, name) for name in plan.inputs):
             listed = "; ".join(f"{name!r} takes {type_}" for name, type_ in plan.inputs.items())
             raise UsageError(
                 f"no input holds a frame of {self.frame} samples: {listed}. Set the frame to an "
@@ -79,11 +81,13 @@ class Model:
                     f"{self.rate}; leave it out, as clients state their own"
                 )
 
-    def takes_frames(self, name: str) -> bool:
-        port = self.program._plan.inputs[name]
-        if self.frame is None or not port.is_array:
-            return False
-        return port.size == self.frame or port.admits_shape((self.frame,))
 
-    def input_rate(self, name: str) -> int | None:
-        return self.program._plan.graph.input_rates.get(name, self.rate)
+def takes_frames(model: Model, name: str) -> bool:
+    port = model.program.inputs[name]
+    if model.frame is None or not port.is_array:
+        return False
+    return port.size == model.frame or port.admits_shape((model.frame,))
+
+
+def input_rate(model: Model, name: str) -> int | None:
+    return model.program._plan.graph.input_rates.get(name, model.rate)

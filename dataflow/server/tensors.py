@@ -14,14 +14,14 @@ from dataflow.graph.types import Array, TokenType
 from dataflow.server.plain import array_bytes, array_from, to_json
 from dataflow.server.refusal import Refusal, expect, known, read_shape, shown
 
-DTYPES: dict[str, np.dtype[Any]] = {
+_DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
     **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
 }
 BYTES = "BYTES"
-_DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+_DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float, str}}
 _NOT_FINITE = {"NaN", "Infinity", "-Infinity"}
 
@@ -41,14 +41,14 @@ def shape_of(type_: TokenType, *, stacked: bool = False) -> list[int]:
 
 def read_tensor(where: str, tensor: dict[str, Any], data: memoryview | None) -> Array | bytes:
     """`data` is its part of the body, if it is binary."""
-    datatype = known(tensor.get("datatype"), [*DTYPES, BYTES], "datatype")
+    datatype = known(tensor.get("datatype"), [*_DTYPES, BYTES], "datatype")
     shape = read_shape(tensor.get("shape"), f"{where}: 'shape'")
     if data is not None and "data" in tensor:
         raise Refusal(400, f"{where} has both 'data' and 'binary_data_size'; give one")
     elements = None if data is not None else expect(tensor.get("data"), list, f"{where}: 'data'")
     if datatype == BYTES:
         return _read_bytes(where, shape, elements, data)
-    dtype, count = DTYPES[datatype], math.prod(shape)
+    dtype, count = _DTYPES[datatype], math.prod(shape)
     if data is None:
         array = _from_json(where, _flattened(elements or []), datatype)
         if array.size != count:
@@ -94,7 +94,7 @@ def _flattened(elements: list[Any]) -> list[Any]:
 
 
 def _from_json(where: str, elements: list[Any], datatype: str) -> Array:
-    dtype, kinds = DTYPES[datatype], set(map(type, elements))
+    dtype, kinds = _DTYPES[datatype], set(map(type, elements))
     allowed = _JSON_TYPES[dtype.kind]
     if str in kinds or not kinds <= allowed:
         for each in elements:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -13,10 +14,12 @@ from starlette.types import Message, Receive, Scope, Send
 
 from dataflow.errors import DataflowError
 from dataflow.server import messages
-from dataflow.server.decoding import Decoder, Decoders, Format
+from dataflow.server.decoding import Decoders
 from dataflow.server.duplex import Duplex
 from dataflow.server.guard import Guard
+from dataflow.server.intake import Intake
 from dataflow.server.refusal import (
+    GOING_AWAY,
     LONGEST_NAME,
     Refusal,
     expect,
@@ -27,7 +30,7 @@ from dataflow.server.refusal import (
 )
 from dataflow.server.service import LAST_WORDS_SECONDS, Service, Session
 
-START_SECONDS = 10.0
+_START_SECONDS = 10.0
 _FORMAT = ("encoding", "rate", "channels", "shape")
 _START = ("type", "token", "input", "parameters", "outputs", *_FORMAT)
 _FIELDS = {
@@ -38,7 +41,6 @@ _FIELDS = {
     "interrupt": ("type", "node"),
     "end": ("type", "input"),
 }
-_SHUTTING_DOWN = 1001
 
 
 class _Gone(Exception):
@@ -49,7 +51,8 @@ class Endpoint:
     """An ASGI application for one route."""
 
     def __init__(self, service: Service, guard: Guard) -> None:
-        self._service, self._guard, self._decoders = service, guard, Decoders()
+        self._service, self._guard = service, guard
+        self._decoders = Decoders(service.limits.message_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
@@ -71,8 +74,8 @@ class Endpoint:
         service.check_room()
         parameters = service.check_parameters(name, optional(start, "parameters", dict) or {})
         conversation = _Conversation(service, name, self._decoders, start, receive, send)
-        with contextlib.closing(conversation):
-            await conversation.prepare()
+        with contextlib.closing(conversation.intake):
+            await conversation.intake.start(start)  # a bad format is not to cost a stream
             opening = service.open_session(name, "websocket", scope, parameters, conversation.stop)
             async with opening as session:
                 await conversation.run(session)
@@ -80,7 +83,7 @@ class Endpoint:
 
     async def _start_message(self, receive: Receive) -> dict[str, Any]:
         limits = self._service.limits
-        seconds = min(START_SECONDS, limits.idle_seconds)
+        seconds = min(_START_SECONDS, limits.idle_seconds)
         example = '{"type": "start", "encoding": "s16le", "rate": 16000}'
         try:
             async with asyncio.timeout(seconds):
@@ -110,26 +113,16 @@ class _Conversation:
         send: Send,
     ) -> None:
         self._service, self._name, self._model = service, name, service.models[name]
-        self._receive, self._send, self._start = receive, send, start
+        self._receive, self._send = receive, send
         self._inputs = self._model.program.inputs
         chosen = known(start.get("outputs", "json"), messages.OUTPUT_FORMATS, "output format")
         self._encode = messages.OUTPUT_FORMATS[chosen]
-        self._factory = decoders
-        self._decoders: dict[str, Decoder] = {}
-        self._formats: dict[str, Format] = {}
-        self._selected: str | None = None
+        self.intake = Intake(
+            self._inputs, functools.partial(decoders.open, self._model), self._feed
+        )
         self._outbox: deque[Message] = deque()
         self._sending = asyncio.Lock()
         self._verdict: asyncio.Future[BaseException | None] = asyncio.Future()
-        self._spare: Refusal | None = None
-
-    async def prepare(self) -> None:
-        """Check the start message's format before a stream is spent on it."""
-        self._default = Format().updated(self._start)
-        if self._start.get("input") is not None:
-            await self._select(self._start)
-        elif len(self._inputs) == 1:
-            await self._select({"input": next(iter(self._inputs))})
 
     async def run(self, session: Session) -> None:
         self._session = session
@@ -140,7 +133,7 @@ class _Conversation:
         try:
             verdict = await self._verdict
             reader.cancel()
-            if isinstance(verdict, Refusal) and verdict.close_code == _SHUTTING_DOWN:
+            if isinstance(verdict, Refusal) and verdict.close_code == GOING_AWAY:
                 await self._flush_tail(writer)
         finally:
             reader.cancel()
@@ -159,10 +152,6 @@ class _Conversation:
         if not self._verdict.done():
             self._verdict.set_result(verdict)
 
-    def close(self) -> None:
-        while self._decoders:
-            self._decoders.popitem()[1].close()
-
     def _conclude(self, verdict: BaseException | None) -> None:
         session = self._session
         if isinstance(verdict, _Gone | OSError):
@@ -171,7 +160,7 @@ class _Conversation:
         if verdict is not None and not isinstance(verdict, Refusal | DataflowError):
             raise verdict
         self._collect()
-        refusal = self._spare if verdict is None else Refusal.of(verdict)
+        refusal = self.intake.torn if verdict is None else Refusal.of(verdict)
         if refusal is None:
             session.outcome = "ended"
             self._outbox.append(messages.notice("end", leftovers=session.stream.leftovers))
@@ -221,10 +210,8 @@ class _Conversation:
                     await self._obey(_parse(message, limit))
                 elif len(data) > limit:
                     raise too_large("a message", limit)
-                elif (name := self._selected) is None:
-                    raise Refusal(400, f"'select' an input first, from {list(self._inputs)}")
                 else:
-                    await self._feed(name, self._decoders[name].decode(data))
+                    await self.intake.take(data)
         except (Refusal, DataflowError):
             await self._duplex.settle()  # what came before the bad message is still answered
             raise
@@ -239,7 +226,7 @@ class _Conversation:
         kind = known(order.get("type"), _FIELDS, "message type")
         _check_fields(order, _FIELDS[kind])
         if kind == "select":
-            await self._select(order)
+            await self.intake.select(order)
         elif kind == "send":
             for name, token in expect(order.get("inputs"), dict, "'inputs'").items():
                 await self._feed(known(name, self._inputs, "input"), [token])
@@ -250,37 +237,9 @@ class _Conversation:
             await self._control(kind, order)
         await asyncio.sleep(0)  # a burst of these must not hold up other clients
 
-    async def _select(self, order: dict[str, Any]) -> None:
-        name = known(order.get("input"), self._inputs, "input")
-        given = self._formats.get(name, self._default).updated(order)
-        if given != self._formats.get(name):
-            await self._flush_decoder(name)
-            await self._open_decoder(name, given)
-        self._selected = name
-
-    async def _open_decoder(self, name: str, given: Format) -> None:
-        decoder = await self._factory.open(self._model, name, given)
-        if name in self._decoders:
-            self._decoders[name].close()
-        self._decoders[name], self._formats[name] = decoder, given
-
-    async def _flush_decoder(self, name: str) -> None:
-        if (decoder := self._decoders.get(name)) is None:
-            return
-        await self._feed(name, decoder.flush())
-        if decoder.spare:
-            self._spare = Refusal(
-                400,
-                f"input {name!r} ended {len(decoder.spare)} byte(s) into a sample or a token; "
-                "check the encoding, the channels and the shape",
-            )
-
     async def _end(self, names: Iterable[str]) -> None:
         for name in names:
-            await self._flush_decoder(name)
-            if name in self._decoders:
-                self._decoders[name].close()
-            self._decoders[name] = Decoder()
+            await self.intake.end(name)
             await self._session.stream.end(name)
 
     async def _control(self, kind: str, order: dict[str, Any]) -> None:
@@ -299,8 +258,7 @@ class _Conversation:
         self._collect()
         self._outbox.append(messages.notice(kind))
         if kind == "reset" and node is None:
-            for name, given_format in self._formats.items():
-                await self._open_decoder(name, given_format)
+            await self.intake.restart()
         await self._flush()
 
 

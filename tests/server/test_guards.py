@@ -147,6 +147,8 @@ def test_bad_command_lines(fails, words, cause):
         lambda: Application({"a": df.Graph("uncompiled")}),
         lambda: Application({"a": program("total")}, token=""),
         lambda: Application({"a": program("total")}, allowed_hosts="vad.test"),
+        lambda: Application({"a": program("total")}, token=b"bytes"),
+        lambda: Application({"a": program("total")}, limits={"streams": 1}),
         lambda: Model(program("total"), frame=0),
         lambda: Limits(streams=0),
     ],

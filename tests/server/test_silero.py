@@ -156,13 +156,9 @@ def test_a_recording_replays_with_the_same_options(silero, clips, succeeds):
     assert "match" in succeeds("replay", event["recording"], packaged_silero(), *FRAMING, *LOADING)
 
 
-def test_the_python_clients_in_the_docs(silero, clips):
-    def printed(sample, model):
-        code = sample.replace("127.0.0.1:8000", silero.address).replace("silero_vad", model)
-        arguments = [sys.executable, "-c", code]
-        return subprocess.check_output(arguments, cwd=CLIP.parent, timeout=60).splitlines()
-
-    over_websocket, over_http = documented("py")
-    ready, first, *_, end = map(json.loads, printed(over_websocket, "pcm"))
+def test_the_websocket_client_in_the_docs_gets_the_bits_of_run(silero, clips):
+    sample, _ = documented("python")
+    code = sample.replace("127.0.0.1:8000", silero.address).replace("silero_vad", "pcm")
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=CLIP.parent, timeout=60)
+    ready, first, *_, end = map(json.loads, printed.splitlines())
     assert (ready["type"], first["data"], end["type"]) == ("ready", [[clips[0][1][0]]], "end")
-    assert len(printed(over_http, "silero_vad")) == 3

@@ -6,6 +6,7 @@ import socket
 import numpy as np
 import pytest
 import uvicorn
+from websockets.exceptions import ConnectionClosed
 
 from dataflow.server import Application
 from tests.server.serving import Talk, data_of, eventually, in_thread, program, serving
@@ -75,7 +76,15 @@ def test_one_input_may_run_far_ahead_of_another(server):
         assert talk.finish() == [0.5, *range(2, 501)]
 
 
-def test_but_not_without_limit(server):
+def test_data_for_an_input_that_has_ended_is_told_so(server):
+    with server.stream("pair", input="a") as talk:
+        talk.say("end", input="a")
+        talk.floats(1)
+        (error,), code = talk.rest()
+    assert (code, "input 'a' has ended" in error["error"]) == (4400, True)
+
+
+def test_one_input_may_not_run_ahead_without_limit(server):
     with server.stream("pair", input="a") as talk:
         talk.floats(*range(20_000))
         (error,), code = talk.rest()
@@ -114,6 +123,7 @@ def test_a_failure_comes_after_the_outputs_before_it(server):
         ("total", {"parameters": [1]}, 4400, "'parameters' must be an object"),
         ("total", {"record": "x.mcap"}, 4400, "no 'start' field 'record'"),
         ("total", {"shape": [3]}, 4400, "but 'shape' is [3]"),
+        ("ragged", {"shape": [2**30]}, 1009, "a token of shape [1073741824] is over the limit"),
         ("total", {"outputs": "xml"}, 4400, "no output format 'xml'"),
         ("frames", {"encoding": "mp3"}, 4400, "no encoding 'mp3'"),
         ("frames", {"encoding": "s16le", "rate": 12345}, 4400, "cannot resample from 12345"),
@@ -165,7 +175,7 @@ def test_a_bad_message_ends_the_stream_after_its_answers(server, bad, cause):
 
 def test_a_message_over_the_limit(server):
     with server.stream("louder") as talk:
-        with contextlib.suppress(Exception):  # the close may come before the send is done
+        with contextlib.suppress(ConnectionClosed):  # the close may come before the send is done
             talk.send(bytes((1 << 20) + 4))
         assert talk.rest() == ([], 1009)
 
