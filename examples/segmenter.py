@@ -96,4 +96,8 @@ async def main(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    trio.run(main, Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("speech.wav"))
+    audio = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("speech.wav")
+    try:
+        trio.run(main, audio)
+    except (OSError, EOFError, wave.Error) as error:
+        sys.exit(f"{audio}: cannot read it ({error}); give a 16-bit WAV file")

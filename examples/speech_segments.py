@@ -14,10 +14,10 @@ from dataflow import flow, ops, signal
 RATE = 16_000
 WINDOW, HOP = 576, 512
 SHORTEST_PAUSE = 0.25  # seconds
-CHUNK = RATE // 10  # as audio might arrive from a microphone; any size gives the same result
+CHUNK = 1600  # samples, as audio might arrive from a microphone; any size gives the same result
 
 
-def build_graph() -> df.Graph:
+def build_graph(rate: int = RATE) -> df.Graph:
     # Importing silero_vad needs torch, so only look up its model file.
     wheel = importlib.metadata.distribution("silero-vad")
     silero = df.load_onnx(
@@ -27,6 +27,7 @@ def build_graph() -> df.Graph:
     )
     graph = df.Graph("speech segments")
     audio = graph.input("audio", shape=(None,), dtype="float32")
+    audio = signal.resample(audio, rate, RATE)
     speech = silero(signal.frame(audio, size=WINDOW, hop=HOP)[None])[0, 0]
 
     # Speech starts above one threshold and lasts until a lower one, so that it does not flicker.
@@ -39,8 +40,8 @@ async def detect(program: df.Program, clip: soundfile.SoundFile) -> list[bool]:
     """Whether someone is talking, for each hop of the clip."""
     talking = []
     async with df.open_supervisor(program) as supervisor, supervisor.open_stream() as stream:
-        while len(chunk := clip.read(CHUNK, dtype="float32")):
-            talking += (await stream.step({"audio": chunk}))["talking"]
+        while len(chunk := clip.read(CHUNK, dtype="float32", always_2d=True)):
+            talking += (await stream.step({"audio": chunk.mean(axis=1)}))["talking"]
         talking += (await stream.finish())["talking"]
     return talking
 
@@ -58,13 +59,8 @@ def segments(talking: list[bool]) -> list[tuple[float, float]]:
 
 def main(path: Path) -> None:
     with path.open("rb") as file, soundfile.SoundFile(file) as clip:
-        if (clip.samplerate, clip.channels) != (RATE, 1):
-            sys.exit(
-                f"{path}: expected 1 channel at {RATE} Hz, got {clip.channels} at "
-                f"{clip.samplerate} Hz; convert it with `sox IN -r {RATE} -c 1 OUT`"
-            )
-        talking = trio.run(detect, df.compile(build_graph()), clip)
-        seconds = clip.frames / RATE
+        talking = trio.run(detect, df.compile(build_graph(clip.samplerate)), clip)
+        seconds = clip.frames / clip.samplerate
     found = segments(talking)
     print(f"Speech in {path.name} ({seconds:.2f} s):" + ("" if found else " none"))
     for start, end in found:
@@ -77,5 +73,7 @@ if __name__ == "__main__":
         main(audio)
     except OSError as error:
         sys.exit(f"{audio}: {error.strerror}; give the path of an audio file")
+    except df.DataflowError as error:
+        sys.exit(f"{audio}: {error}")
     except soundfile.LibsndfileError as error:
         sys.exit(f"{audio}: {error.error_string} Give a whole WAV, FLAC or Ogg file.")

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import soundfile
+import soxr
 
 from tests.shared import CLIP, ROOT
 
@@ -28,8 +29,12 @@ def phrases(path):
     return [(run[0], run[-1]) for run in np.split(loud, np.flatnonzero(np.diff(loud) > 0.4) + 1)]
 
 
+def times(printed):
+    return np.array(re.findall(r"([\d.]+) s to +([\d.]+) s", printed), float)
+
+
 def test_it_finds_each_phrase(demo):
-    found = np.array(re.findall(r"([\d.]+) s to +([\d.]+) s", demo()), float)
+    found = times(demo())
     assert len(found) == 3
     np.testing.assert_allclose(found, phrases(CLIP), atol=0.2)
 
@@ -39,11 +44,11 @@ def test_silence_has_no_speech(demo, tmp_path):
     assert demo(tmp_path / "quiet.wav") == "Speech in quiet.wav (0.50 s): none\n"
 
 
-@pytest.mark.parametrize(("rate", "channels"), [(44100, 1), (16000, 2)])
-def test_other_rates_and_channels_are_refused(demo, tmp_path, rate, channels):
-    soundfile.write(tmp_path / "other.wav", np.zeros((100, channels)), rate)
-    with pytest.raises(SystemExit, match=f"1 channel at 16000 Hz, got {channels} at {rate} Hz"):
-        demo(tmp_path / "other.wav")
+@pytest.mark.parametrize(("rate", "channels"), [(44100, 1), (8000, 2)])
+def test_other_rates_and_channels_give_the_same_phrases(demo, tmp_path, rate, channels):
+    audio = soxr.resample(soundfile.read(CLIP)[0], 16000, rate)
+    soundfile.write(tmp_path / "other.flac", np.stack([audio] * channels, axis=1), rate)
+    np.testing.assert_allclose(times(demo(tmp_path / "other.flac")), phrases(CLIP), atol=0.2)
 
 
 def test_files_that_are_missing_or_not_audio(demo, tmp_path):
