@@ -18,6 +18,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -86,8 +87,8 @@ def serving(script, **options):
     ids=lambda page: page.name,
 )
 def test_the_samples_run(page, tmp_path):
-    (tmp_path / "silero_vad.onnx").symlink_to(packaged_silero())
-    (tmp_path / "speech.wav").symlink_to(CLIP)
+    for given in (packaged_silero(), CLIP):
+        shutil.copy(given, tmp_path)
     text = re.sub(r"(?<=--port )8000|(?<=127.0.0.1:)8000", str(free_port()), page.read_text())
     for name, source in {"page.py": program(text), **saved_files(text)}.items():
         (tmp_path / name).write_text(source)
