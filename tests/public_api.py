@@ -115,7 +115,8 @@ def python_surface():
 def command_surface():
     found = {}
     for name in _SUBCOMMANDS:
-        for option in importlib.import_module(f"dataflow.cli.{name}").command.params:
+        command = importlib.import_module(f"dataflow.cli.{name}").command
+        for option in (*getattr(command, "model_params", ()), *command.params):
             if isinstance(option, click.Option) and not option.hidden:
                 summary = " ".join((option.help or "").split())
                 for flag in (*option.opts, *option.secondary_opts):

@@ -12,6 +12,7 @@ from dataflow.cli.ledger import Ledger, fingerprint
 from dataflow.cli.messages import say
 from dataflow.cli.progress import Bar
 from dataflow.errors import InputError
+from dataflow.files.notes import note
 
 Outcomes: TypeAlias = Generator[tuple[Job, Outcome], None, None]
 Place: TypeAlias = Callable[[Runner, Sequence[Job]], Outcomes]
@@ -28,8 +29,8 @@ def run_batch(
         jobs = list({job.target: job for job in jobs}.values())  # a file that is named twice
     due = [j for j in jobs if redo or not (ledger and j.target and ledger.has(entries[j.target]))]
     if skipped := len(jobs) - len(due):
-        say(
-            f"note: skipped {skipped:,} of {len(jobs):,} files, which are done with this model and "
+        note(
+            f"skipped {skipped:,} of {len(jobs):,} files, which are done with this model and "
             "these options; --force runs them again"
         )
     failures = 0

@@ -51,6 +51,12 @@ def bind_files(
     return jobs or [Binding(named, Path(Path(next(iter(named.values()), model.path)).name))]
 
 
+def names_several(arguments: Sequence[str]) -> bool:
+    """Whether they look like several streams, before the model's inputs are known."""
+    bare = [each for each in arguments if "=" not in each or os.path.exists(each)]
+    return len(bare) > 1 or any(map(os.path.isdir, bare))
+
+
 def read_list(path: Path) -> list[str]:
     try:
         with open_text(path) as text:

@@ -16,9 +16,8 @@ from dataflow.cli.bindings import Binding
 from dataflow.cli.ledger import Ledger
 from dataflow.errors import InputError
 from dataflow.files.source import STANDARD
-from dataflow.files.write import WRITERS
+from dataflow.files.write import FORMATS_BY_SUFFIX, WRITERS
 
-_FORMATS = {f".{name}": name for name in WRITERS} | {".pcm": "raw", ".ndjson": "jsonl"}
 _TEXT_FORMATS = (None, "csv", "jsonl")
 
 
@@ -38,8 +37,9 @@ def find_destination(output: str | None, format_: str | None, *, several: bool) 
             raise InputError(f"{format_} is not for a terminal; pipe it, or name a file with -o")
         return Destination(format_)
     path, where = Path(output), f"-o {output!r}"
-    by_suffix = _FORMATS.get(path.suffix.lower())
-    if output.endswith(os.sep) or path.is_dir() or not (by_suffix or (path.suffix and not several)):
+    by_suffix = FORMATS_BY_SUFFIX.get(path.suffix.lower())
+    is_named_as_file = by_suffix or (path.suffix and not several)
+    if output.endswith(os.sep) or path.is_dir() or not is_named_as_file:
         existing = next(each for each in (path, *path.parents) if each.exists())
         if not existing.is_dir():
             raise InputError(f"-o: expected a folder, but {str(existing)!r} is not one")

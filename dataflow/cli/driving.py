@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -39,29 +38,26 @@ class Driver:
     def run_steps(self, steps: Iterable[Step]) -> None:
         """Each token's output is delivered before the next token is drawn.
 
-        Streams end in any order, so no one `with` block can hold them.
+        Streams end in any order, so each has an exit stack of its own.
         """
-        if self.scheduler != "static":
+        if self.scheduler == "static":
+            self._run_steps_static(steps)
+        else:
             trio.run(self._run_steps_live, steps)
-            return
+
+    def _run_steps_static(self, steps: Iterable[Step]) -> None:
         streams: dict[str, tuple[df.StaticStream, contextlib.ExitStack]] = {}
-        try:
+        with contextlib.ExitStack() as stacks:
             for name, tokens in steps:
                 if name not in streams:
-                    stack, opened = (
-                        contextlib.ExitStack(),
-                        self.program.open_static_stream(**self.settings),
-                    )
-                    streams[name] = stack.enter_context(opened), stack
+                    stack = stacks.enter_context(contextlib.ExitStack())
+                    opening = self.program.open_static_stream(**self.settings)
+                    streams[name] = stack.enter_context(opening), stack
                 stream, stack = streams[name]
                 self.deliver(name, stream.finish() if tokens is None else stream.step(tokens))
                 if tokens is None:
                     del streams[name]
                     stack.close()
-        except BaseException:
-            for _, stack in streams.values():
-                stack.__exit__(*sys.exc_info())
-            raise
 
     async def _run_whole_live(
         self, feeds: Mapping[str, Iterator[Any]], deliver: Callable[[Outputs], None]
@@ -74,23 +70,18 @@ class Driver:
 
     async def _run_steps_live(self, steps: Iterable[Step]) -> None:
         streams: dict[str, tuple[df.Stream, contextlib.AsyncExitStack]] = {}
-        async with df.open_supervisor(self.program) as supervisor:
-            try:
-                for name, tokens in steps:
-                    if name not in streams:
-                        stack, opened = (
-                            contextlib.AsyncExitStack(),
-                            supervisor.open_stream(**self.settings),
-                        )
-                        streams[name] = await stack.enter_async_context(opened), stack
-                    stream, stack = streams[name]
-                    self.deliver(
-                        name, await (stream.finish() if tokens is None else stream.step(tokens))
-                    )
-                    if tokens is None:
-                        del streams[name]
-                        await stack.aclose()
-            except BaseException:
-                for _, stack in streams.values():
-                    await stack.__aexit__(*sys.exc_info())
-                raise
+        async with (
+            df.open_supervisor(self.program) as supervisor,
+            contextlib.AsyncExitStack() as stacks,
+        ):
+            for name, tokens in steps:
+                if name not in streams:
+                    stack = await stacks.enter_async_context(contextlib.AsyncExitStack())
+                    opening = supervisor.open_stream(**self.settings)
+                    streams[name] = await stack.enter_async_context(opening), stack
+                stream, stack = streams[name]
+                outputs = await (stream.finish() if tokens is None else stream.step(tokens))
+                self.deliver(name, outputs)
+                if tokens is None:
+                    del streams[name]
+                    await stack.aclose()

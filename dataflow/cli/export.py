@@ -10,20 +10,22 @@ from typing import Any
 import attrs
 import numpy as np
 
+from dataflow.cli.destination import check_targets
 from dataflow.errors import InputError, choices
 from dataflow.files.results import Results
 from dataflow.files.spool import Spool
-from dataflow.files.write import WRITERS, replacing
+from dataflow.files.write import FORMATS_BY_SUFFIX, WRITERS, replacing
 from dataflow.graph.types import ANY, BYTES, TokenType, type_of
 from dataflow.recording.reader import Recording
 
 
 def export_input(file: Path, port: str | None, target: Path, rate: int | None) -> None:
-    kind = target.suffix.lower().removeprefix(".")
-    if kind not in WRITERS:
-        raise InputError(f"-o {target}: there is no format {kind!r}; {choices(kind, WRITERS)}")
-    if target.exists() and file.exists() and target.samefile(file):
-        raise InputError(f"-o {target}: that is the recording itself; choose another name")
+    if (kind := FORMATS_BY_SUFFIX.get(target.suffix.lower())) is None:
+        raise InputError(
+            f"-o {str(target)!r}: there is no format {target.suffix!r}; "
+            + choices(target.suffix, FORMATS_BY_SUFFIX)
+        )
+    check_targets([("-o", target)], [file])
     with Recording(file) as recording, contextlib.closing(Spool()) as spool:
         header = recording.header
         if port is None and len(header.inputs) == 1:
@@ -38,6 +40,8 @@ def export_input(file: Path, port: str | None, target: Path, rate: int | None) -
         for tokens in _batches(recording, port):
             results.outputs = {port: _type(header.inputs[port], tokens[0])}
             results.add("", {port: tokens})
+        if kind == "wav" and results.outputs[port].dtype is bytes:
+            raise InputError(f"{file}: input {port!r} took bytes of no known encoding; write .raw")
         is_chunked = (results.outputs[port].shape or (0,))[0] is None
         with replacing(target) as written:
             WRITERS[kind](written, attrs.evolve(results, chunked=[port] if is_chunked else []))

@@ -11,17 +11,17 @@ import importlib.metadata
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
-import numpy as np
 
-from dataflow.cli.models import GraphModel, Model
+import dataflow as df
+from dataflow.cli.models import Model
 from dataflow.cli.recipe import Recipe
 from dataflow.files.source import STANDARD
-from dataflow.graph.node import Node
+from dataflow.recording import header
 
 _NAME = ".dataflow-results.jsonl"
 Stamp: TypeAlias = list[int] | None
@@ -96,27 +96,13 @@ def _stamp(name: str) -> Stamp:
 
 def fingerprint(recipe: Recipe, model: Model) -> str:
     """Changes with all that could change a result, which the scheduler and a path cannot."""
-    entry_point = recipe.model_name.removeprefix(str(model.path)).rpartition(":")[2]
-    settings = attrs.evolve(
-        recipe, model_name=entry_point * (model.path.suffix == ".py"), scheduler=""
-    )
+    settings = attrs.asdict(attrs.evolve(recipe, model_name="", scheduler=""))
     digest = hashlib.sha256(importlib.metadata.version("trio-dataflow").encode())
-    digest.update(json.dumps(attrs.asdict(settings), sort_keys=True).encode())
+    digest.update(json.dumps(settings, sort_keys=True).encode())
     for path in model.files:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    if isinstance(model, GraphModel):
-        for data in _contents(model.graph().nodes):
-            digest.update(data)
+    if model.path.suffix == ".py":  # it may hold several graphs, and load weights from anywhere
+        digest.update(os.fsencode(recipe.model_name.rpartition(":")[2]))
+        digest.update(header.fingerprint(df.compile(model.graph(), "numpy")._plan).encode())
     return digest.hexdigest()
-
-
-def _contents(nodes: Iterable[Node]) -> Iterator[bytes]:
-    """A Python file may load weights from anywhere, so its graph's own are taken too."""
-    for node in nodes:
-        yield node.operator.name.encode()
-        for value in node.attributes.values():
-            if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-                yield value.tobytes()
-            elif isinstance(value, int | float | str):
-                yield ascii(value).encode()

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import math
-import runpy
-import sys
-import traceback
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,9 +14,10 @@ import numpy as np
 
 import dataflow as df
 from dataflow.cli.options import ModelOptions
-from dataflow.errors import DataflowError, GraphError, InputError, choices
+from dataflow.cli.python_file import load_graph, modules_beside
+from dataflow.errors import GraphError, InputError, choices
 from dataflow.graph.types import TokenType
-from dataflow.onnx.pairing import likely_state
+from dataflow.onnx.pairing import find_state, likely_state
 from dataflow.onnx.saved import is_saved_graph, load
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -35,11 +33,12 @@ class OnnxModel:
         self.parameters: dict[str, Any] = {}
         self.input_rates: Mapping[str, int] = {}
         self.output_rates: Mapping[str, int] = {}
+        self.constants = {name: _literal(text) for name, text in options.settings.items()}
         self._operator = df.load_onnx(
             path,
             state=options.state,
             initial_state={name: _array(text) for name, text in options.initial.items()},
-            constants={name: _literal(text) for name, text in options.settings.items()},
+            constants=self.constants,
             shapes=options.shapes,
         )
         self.inputs = self._operator.inputs
@@ -61,16 +60,35 @@ class OnnxModel:
             graph.input(name, given.get(name, _settled(port, frame)), port.dtype)
             for name, port in self.inputs.items()
         ]
-        made = self._operator(*tokens)
+        try:
+            made = self._operator(*tokens)
+        except GraphError as error:
+            if given or all(port.is_fixed for port in self.inputs.values()):
+                raise
+            raise GraphError(
+                f"{error}. Open dimensions are taken as 1: settle them with --frame or --shape, "
+                "and fix inputs that choose a branch with --set"
+            ) from error
         results = made if isinstance(made, tuple) else (made,)
         for name, value in zip(self.outputs, results, strict=True):
             graph.output(name, value)
         return graph
 
+    def likely_state(self) -> dict[str, str]:
+        """The pairs that look like state, and are not wired."""
+        try:
+            return find_state(self.outputs, self.inputs, with_defaults={})
+        except GraphError:  # there is a choice, so guess
+            return likely_state(self.outputs, dict(list(self.inputs.items())[1:]))
+
+    def flags_for(self, unfed: Mapping[str, TokenType]) -> str:
+        """The likeliest way to bind those inputs."""
+        state = likely_state(self.outputs, unfed)
+        fixed = (f"--set {shlex.quote(name)}=VALUE" for name in unfed if name not in state.values())
+        return " ".join([state_flags(state), *fixed]).strip()
+
     def remedy(self, unfed: Mapping[str, TokenType]) -> str:
-        state = {name: output for output, name in likely_state(self.outputs, unfed).items()}
-        guess = (f"--state {state[n]}:{n}" if n in state else f"--set {n}=VALUE" for n in unfed)
-        return f"try `{' '.join(guess)}`, or give an input a file with NAME=FILE"
+        return f"try `{self.flags_for(unfed)}`, or give an input a file with NAME=FILE"
 
 
 class GraphModel:
@@ -83,9 +101,10 @@ class GraphModel:
             option = "--state" if options.state else "--initial"
             raise InputError(f"{option} is for ONNX models; a graph wires its own, so leave it out")
         self.path = path
-        self.files: Sequence[Path] = [path, *_modules_beside(path)]
+        self.files: Sequence[Path] = [path, *(modules_beside(path) if path.suffix == ".py" else ())]
         self._graph = graph
         self.state: Mapping[str, str] = {}
+        self.constants: dict[str, Any] = {}
         self.input_rates, self.output_rates = graph.input_rates, graph.output_rates
         self.outputs = {port: value.type for port, value in graph.outputs.items()}
         self.inputs = {port: value.type for port, value in graph.inputs.items()}
@@ -111,10 +130,14 @@ class GraphModel:
 Model: TypeAlias = OnnxModel | GraphModel
 
 
+def state_flags(pairs: Mapping[str, str]) -> str:
+    return " ".join(f"--state {shlex.quote(f'{output}:{name}')}" for output, name in pairs.items())
+
+
 def open_model(argument: str, options: ModelOptions) -> Model:
     file, _, name = argument.rpartition(":")
     if file.endswith(".py"):
-        return GraphModel(Path(file), _load_graph(Path(file), name), options)
+        return GraphModel(Path(file), load_graph(Path(file), name), options)
     if argument.endswith(".py"):
         raise InputError(f"model {argument!r}: name a graph in it, as in {argument}:graph")
     if is_saved_graph(argument):
@@ -171,44 +194,3 @@ def _array(text: str) -> Any:
         return np.load(text, allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"--initial: cannot read {text!r} as an array: {error}") from None
-
-
-def _modules_beside(path: Path) -> list[Path]:
-    """The user's own modules that a Python file has imported."""
-    if path.suffix != ".py":
-        return []
-    folder = path.resolve().parent
-    files = (getattr(module, "__file__", None) for module in list(sys.modules.values()))
-    found = (Path(file) for file in files if isinstance(file, str) and "site-packages" not in file)
-    return sorted(file for file in found if file.is_relative_to(folder) and file.is_file())
-
-
-def _load_graph(path: Path, name: str) -> df.Graph:
-    where = f"model {f'{path}:{name}'!r}"
-    if not path.is_file():
-        raise GraphError(f"{where}: there is no file {str(path)!r}; check the path")
-    sys.path.insert(0, str(path.resolve().parent))  # as `python file.py` does
-    try:
-        names = runpy.run_path(str(path))
-        if name not in names:
-            public = [key for key, each in names.items() if _may_be_model(each)]
-            raise GraphError(f"{where}: the file defines no {name!r}; {choices(name, public)}")
-        graph = names[name]() if callable(names[name]) else names[name]
-    except DataflowError:
-        raise
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f" at line {each.lineno}" for each in frames if each.filename == str(path)]
-        raise GraphError(
-            f"{where}: building it raised {type(error).__name__}{''.join(lines[-1:])}: {error}"
-        ) from error
-    if not isinstance(graph, df.Graph):
-        raise GraphError(
-            f"{where}: expected a df.Graph or a function that returns one, "
-            f"got {type(graph).__name__}"
-        )
-    return graph
-
-
-def _may_be_model(candidate: object) -> bool:
-    return isinstance(candidate, df.Graph) or inspect.isfunction(candidate)

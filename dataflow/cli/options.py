@@ -1,4 +1,4 @@
-"""The options that say how to load and compile a model."""
+"""The options that subcommands share: how to load, frame and compile a model."""
 
 from __future__ import annotations
 
@@ -10,6 +10,18 @@ import attrs
 import click
 
 from dataflow.graph.types import Shape
+
+
+class _Amount(click.types.FloatParamType):
+    """Click's own range lets `nan` and `inf` through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not 0 < (number := super().convert(value, param, ctx)) < 1e9:
+            self.fail(f"expected a number above 0 and below 1e9, got {value}", param, ctx)
+        return number
+
+
+COUNT, AMOUNT = click.IntRange(min=1), _Amount()
 
 
 @attrs.frozen
@@ -68,21 +80,21 @@ def _shape(text: str) -> tuple[str, Shape]:
     return name, shape
 
 
-state = click.option(
+_state = click.option(
     "--state",
     multiple=True,
     metavar="OUT:IN|auto",
     callback=_states,
     help="Feed an ONNX output back to an input. `auto` finds the pairs.",
 )
-initial = click.option(
+_initial = click.option(
     "--initial",
     multiple=True,
     metavar="IN=FILE|VALUE",
     callback=pairs(_setting),
     help="Start a state from a .npy file or a value.  [default: zeros]",
 )
-settings = click.option(
+_settings = click.option(
     "--set",
     "settings",
     multiple=True,
@@ -90,7 +102,7 @@ settings = click.option(
     callback=pairs(_setting),
     help="Fix an ONNX input or a graph's parameter, as in sr=16000 or gains=[1,0.5].",
 )
-shapes = click.option(
+_shapes = click.option(
     "--shape",
     "shapes",
     multiple=True,
@@ -105,9 +117,17 @@ backend = click.option(
     show_default=True,
     help="Run fused machine code, or one NumPy kernel for each node.",
 )
-frame = click.option(
-    "--frame", type=click.IntRange(min=1), metavar="N", help="Cut samples into frames of N."
+frame = click.option("--frame", type=COUNT, metavar="N", help="Cut samples into frames of N.")
+hop = click.option(
+    "--hop", type=COUNT, metavar="N", help="Start a frame every N samples.  [default: --frame]"
 )
+ignored_hop = click.option("--hop", type=COUNT, hidden=True, expose_value=False)
+"""For a command that cuts no frames, so that `run`'s options can be pasted."""
+
+
+def check_hop(frame: int | None, hop: int | None) -> None:
+    if frame is not None and hop is not None and hop > frame:
+        raise click.UsageError(f"--hop must be at most --frame, {frame}, got {hop}")
 
 
 def model(command: Callable[..., None]) -> Callable[..., None]:
@@ -118,4 +138,4 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
         fields = {name: given.pop(name) for name in attrs.fields_dict(ModelOptions)}
         command(model_options=ModelOptions(**fields), **given)
 
-    return state(initial(settings(shapes(bundled))))
+    return _state(_initial(_settings(_shapes(bundled))))

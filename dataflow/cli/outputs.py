@@ -28,11 +28,8 @@ def choose_outputs(model: Model, recipe: Recipe) -> list[str]:
     for name in recipe.only:
         if name not in model.outputs:
             raise InputError(f"--only: there is no output {name!r}; {choices(name, model.outputs)}")
-    names, format_, table = (
-        list(dict.fromkeys(recipe.only or model.outputs)),
-        recipe.format,
-        recipe.table,
-    )
+    names = list(dict.fromkeys(recipe.only or model.outputs))
+    format_, table = recipe.format, recipe.table
     if format_ in ("npy", *_AUDIO) and len(names) != 1:
         raise InputError(
             f"a .{format_} file holds one output, but the model has {names}; "
@@ -49,6 +46,11 @@ def choose_outputs(model: Model, recipe: Recipe) -> list[str]:
         raise InputError("--encoding is for .wav and raw output; leave it out")
     if format_ == "wav" and recipe.encoding not in (None, *WAV_TAGS):
         raise InputError(f"a WAV cannot hold {recipe.encoding}; choose from {', '.join(WAV_TAGS)}")
+    if format_ == "wav" and recipe.encoding is None and model.outputs[names[0]].dtype is bytes:
+        raise InputError(
+            f"output {names[0]!r} gives bytes, and a WAV must say what they hold; "
+            "name their encoding with --encoding, or write .raw"
+        )
     return names
 
 

@@ -50,8 +50,7 @@ class Recipe:
         table = TableOptions(**{name: given.pop(name) for name in attrs.fields_dict(TableOptions)})
         if audio.hop is not None and audio.frame is None:
             raise click.UsageError("--hop needs --frame")
-        if audio.hop is not None and audio.frame is not None and audio.hop > audio.frame:
-            raise click.UsageError(f"--hop must be at most --frame, {audio.frame}, got {audio.hop}")
+        options.check_hop(audio.frame, audio.hop)
         if audio.mono and audio.channel is not None:
             raise click.UsageError("give --mono or --channel, not both")
         if table.decimal is not None and table.decimal == table.delimiter:
@@ -97,14 +96,11 @@ def _port_columns(text: str) -> tuple[str, str]:
     return port, columns
 
 
-_COUNT = click.IntRange(min=1)
 _OPTIONS = (
     options.model,
     options.frame,
-    click.option(
-        "--hop", type=_COUNT, metavar="N", help="Start a frame every N samples.  [default: --frame]"
-    ),
-    click.option("--rate", type=_COUNT, metavar="HZ", help="Resample audio to this rate."),
+    options.hop,
+    click.option("--rate", type=options.COUNT, metavar="HZ", help="Resample audio to this rate."),
     click.option("--mono", is_flag=True, help="Mix the channels of audio."),
     click.option(
         "--channel",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,13 @@ import click
 import dataflow as df
 from dataflow.cli import options
 from dataflow.cli.export import export_input
-from dataflow.cli.models import open_model
+from dataflow.cli.models import Sizes, open_model
+from dataflow.files.results import is_numeric
 from dataflow.graph.names import printable
+from dataflow.graph.types import TokenType
 from dataflow.recording.reader import Recording
+
+_GAP = click.FloatRange(min=0)
 
 
 @click.command("replay")
@@ -23,23 +27,23 @@ from dataflow.recording.reader import Recording
 @click.argument("model_name", metavar="[MODEL]", required=False)
 @options.model
 @options.frame
+@options.ignored_hop
 @click.option(
-    "--hop", type=int, hidden=True, expose_value=False
-)  # so `run`'s options can be pasted
-@click.option(
-    "--backend", type=click.Choice(["native", "numpy"]), help="[default: the recorded one]"
+    "--backend",
+    type=click.Choice(["native", "numpy"]),
+    help="Replay on this back end.  [default: the recorded one]",
 )
-@click.option("--rtol", type=click.FloatRange(0), help="Compare outputs within this relative gap.")
-@click.option("--atol", type=click.FloatRange(0), help="Compare outputs within this absolute gap.")
+@click.option("--rtol", type=_GAP, metavar="X", help="Compare outputs within this relative gap.")
+@click.option("--atol", type=_GAP, metavar="X", help="Compare outputs within this absolute gap.")
 @click.option("--live", multiple=True, metavar="NODE", help="Call this impure node.")
 @click.option("--trace", metavar="FILE", help="Write a trace of the replay, for Perfetto.")
 @click.option("--input", "port", metavar="NAME", help="The input to export, if there are several.")
-@click.option("--rate", type=click.IntRange(1), metavar="HZ", help="The exported audio's rate.")
-@click.option("-o", "--output", metavar="FILE", help="Export an input as .npy, or as audio.")
+@click.option("--rate", type=options.COUNT, metavar="HZ", help="The exported audio's rate.")
+@click.option("-o", "--output", metavar="FILE", help="Export an input, in a format of `run`.")
 def command(
     file: Path,
     model_name: str | None,
-    model_options: Any,
+    model_options: options.ModelOptions,
     frame: int | None,
     backend: str | None,
     rtol: float | None,
@@ -54,24 +58,41 @@ def command(
 
     MODEL and its options are as for `dataflow run`. With no MODEL, describe the recording.
     """
+    if model_name is None and (live or (rtol, atol, trace) != (None, None, None)):
+        raise click.UsageError("--rtol, --atol, --live and --trace are for a replay; add MODEL")
+    if output is None and port is not None:
+        raise click.UsageError("--input is for an export; add -o FILE")
     if output is not None:
         export_input(file, port, Path(output), rate)
     if model_name is None:
         if output is None:
-            _say(_description(file))
+            _print(_description(file))
         return
     with Recording(file) as recording:
-        backend = backend or recording.header.backend
-    program = df.compile(open_model(model_name, model_options).graph(frame=frame), backend)
+        model = open_model(model_name, model_options)
+        shapes = {} if frame or model.takes_chunks else _first_shapes(recording, model.inputs)
+        program = df.compile(model.graph(shapes, frame=frame), backend or recording.header.backend)
     report = df.replay(
         file, program, live=live, rtol=rtol, atol=atol, keep_outputs=False, trace=trace
     )
-    _say(str(report).splitlines())
+    _print(str(report).splitlines())
     if not report.matches:
         raise click.exceptions.Exit(1)
 
 
-def _say(lines: Any) -> None:
+def _first_shapes(recording: Recording, ports: Mapping[str, TokenType]) -> dict[str, Sizes]:
+    """The shape of each input's first token, which settles what the model leaves open."""
+    firsts: dict[str, Any] = {}
+    for event in (event for events in recording for event in events):
+        if event.kind == "input" and event.tokens:
+            firsts.setdefault(event.fields[0], event.tokens[0])
+        if len(firsts) == len(recording.header.inputs):
+            break
+    shapes = {name: token.shape for name, token in firsts.items() if is_numeric(token)}
+    return {n: shape for n, shape in shapes.items() if n in ports and ports[n].admits_shape(shape)}
+
+
+def _print(lines: Iterable[str]) -> None:
     """A file's text must not drive the terminal."""
     for line in lines:
         click.echo(printable(line))

@@ -13,13 +13,16 @@ import attrs
 import click
 
 from dataflow.cli.batch import Place, run_batch, run_here
-from dataflow.cli.bindings import bind_files, read_list
+from dataflow.cli.bindings import bind_files, names_several, read_list
 from dataflow.cli.destination import check_parent, check_targets, find_destination, plan_targets
 from dataflow.cli.jobs import Job, Runner
 from dataflow.cli.ledger import Ledger
+from dataflow.cli.models import state_flags
+from dataflow.cli.options import COUNT
 from dataflow.cli.outputs import choose_outputs
 from dataflow.cli.recipe import Recipe, recipe_options
 from dataflow.errors import InputError
+from dataflow.files.notes import note
 from dataflow.files.plot import check_plot
 
 _PATH = click.Path(path_type=Path)
@@ -51,7 +54,7 @@ _PATH = click.Path(path_type=Path)
 )
 @click.option(
     "--workers",
-    type=click.IntRange(min=1),
+    type=COUNT,
     metavar="N",
     help="How many workers --ray starts.  [default: one for each free CPU]",
 )
@@ -83,15 +86,14 @@ def command(
     recipe = Recipe.from_options(**options)
     place = _choose_place(ray, workers)
     listed = [] if list_ is None else read_list(list_)
-    several = len(files) > 1 or bool(listed) or any(map(os.path.isdir, files))
+    several = bool(listed) or names_several(files)
     destination = find_destination(output, recipe.format, several=several)
     runner = Runner(attrs.evolve(recipe, format=destination.format))
     ledger = None if destination.folder is None else Ledger(destination.folder)
     bindings = bind_files(files, listed, runner.model, recipe, ledger.results if ledger else ())
     choose_outputs(runner.model, runner.recipe)  # so that a bad format is refused just once
     if recipe.model_options.state == "auto":
-        pairs = " ".join(f"--state {out}:{in_}" for out, in_ in runner.model.state.items())
-        click.echo(f"note: --state auto found {pairs or 'no state'}", err=True)
+        note(f"--state auto found {state_flags(runner.model.state) or 'no state'}")
     targets = plan_targets(destination, bindings, ledger)
     extras = _check_extras(plot, record, len(bindings), force=force)
     inputs: list[str | Path] = [name for each in bindings for name in each.files.values()]

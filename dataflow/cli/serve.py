@@ -13,18 +13,16 @@ import click
 
 import dataflow as df
 from dataflow.cli import options
-from dataflow.cli.models import OnnxModel, _literal, open_model
-from dataflow.errors import GraphError, InputError, UsageError
+from dataflow.cli.models import open_model
+from dataflow.errors import InputError, UsageError
 
 if TYPE_CHECKING:
     from dataflow.server import Model
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
 
-TOKEN_VARIABLE = "DATAFLOW_TOKEN"
+_TOKEN_VARIABLE = "DATAFLOW_TOKEN"
 _MIB = 1 << 20
-_COUNT = click.IntRange(min=1)
-_POSITIVE = click.FloatRange(min=0, min_open=True)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
@@ -52,10 +50,10 @@ class _Entry:
 @click.argument("argument")
 @options.model
 @options.frame
+@options.hop
 @click.option(
-    "--hop", type=_COUNT, metavar="N", help="Start a frame every N samples.  [default: --frame]"
+    "--rate", type=options.COUNT, metavar="HZ", help="Resample clients' PCM to this rate."
 )
-@click.option("--rate", type=_COUNT, metavar="HZ", help="Resample clients' PCM to this rate.")
 @options.backend
 @click.pass_context
 def _entry(context: click.Context, /, **given: Any) -> None:
@@ -64,6 +62,8 @@ def _entry(context: click.Context, /, **given: Any) -> None:
 
 class _Serve(click.Command):
     """Click has no options that belong to an argument, so each model's are parsed apart."""
+
+    model_params = tuple(each for each in _entry.params if isinstance(each, click.Option))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         own, groups = self._split(ctx, args)
@@ -81,13 +81,12 @@ class _Serve(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Model options, each for the model before it"):
-            flags = (each for each in _entry.params if isinstance(each, click.Option))
-            records = (each.get_help_record(ctx) for each in flags)
+            records = (each.get_help_record(ctx) for each in self.model_params)
             formatter.write_dl([record for record in records if record])
         super().format_options(ctx, formatter)
 
     def _split(self, ctx: click.Context, args: list[str]) -> tuple[list[str], list[list[str]]]:
-        of_model = {flag for each in _entry.params for flag in each.opts}
+        of_model = {flag for each in self.model_params for flag in each.opts}
         valued = [p for p in self.params if isinstance(p, click.Option) and not p.is_flag]
         takes_value = of_model.union(*(each.opts for each in valued))
         own: list[str] = []
@@ -109,36 +108,34 @@ def _next_of(words: Iterator[str]) -> list[str]:
     return [] if (word := next(words, None)) is None else [word]
 
 
-def _limit(
+def _number(
     flag: str, kind: Any, unit: str, default: float, meaning: str
 ) -> Callable[[_Function], _Function]:
     help_ = f"{meaning}  [default: {default}]"
-    return click.option(
-        flag, type=kind, metavar=unit, default=default, help=help_, callback=_finite
-    )
-
-
-def _finite(context: click.Context, option: click.Parameter, value: float) -> float:
-    if not value < 1e9:
-        raise click.BadParameter(f"expected a number below 1e9, got {value}")
-    return value
+    return click.option(flag, type=kind, metavar=unit, default=default, help=help_)
 
 
 @click.command("serve", cls=_Serve)
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@_limit("--port", click.IntRange(0, 65535), "N", 8000, "The port, or 0 for any that is free.")
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Listen here."
+)
+@_number("--port", click.IntRange(0, 65535), "N", 8000, "The port, or 0 for any that is free.")
 @click.option("--no-token", is_flag=True, help="Listen beyond loopback with no token.")
 @click.option("--allow-host", multiple=True, metavar="NAME", help="Answer to this host name too.")
 @click.option("--allow-origin", multiple=True, metavar="URL", help="Let this site's pages connect.")
-@_limit("--max-streams", _COUNT, "N", 1000, "Refuse streams beyond this many.")
-@_limit("--max-message", _POSITIVE, "MIB", 4, "The largest message or body, also decompressed.")
-@_limit("--idle", _POSITIVE, "SECONDS", 60, "Close a stream that is idle for this long.")
-@_limit("--drain", _POSITIVE, "SECONDS", 20, "How long open streams may go on after a signal.")
+@_number("--max-streams", options.COUNT, "N", 1000, "Refuse streams beyond this many.")
+@_number(
+    "--max-message", options.AMOUNT, "MIB", 4, "The largest message or body, also decompressed."
+)
+@_number("--idle", options.AMOUNT, "SECONDS", 60, "Close a stream that is idle for this long.")
+@_number(
+    "--drain", options.AMOUNT, "SECONDS", 20, "How long open streams may go on after a signal."
+)
 @click.option("--record", type=_FOLDER, metavar="DIR", help="Record every stream.")
 @click.option(
     "--record-failures", type=_FOLDER, metavar="DIR", help="Keep the last 30 s of failed streams."
 )
-@_limit("--max-recorded", _POSITIVE, "MIB", 1000, "Delete the oldest recordings beyond this.")
+@_number("--max-recorded", options.AMOUNT, "MIB", 1000, "Delete the oldest recordings beyond this.")
 @click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"]),
@@ -159,11 +156,11 @@ def command(entries: Sequence[_Entry], host: str, port: int, no_token: bool, **g
     dataflow serve vad=vad.py:graph clean=denoise.py:graph --record-failures failed/
     """
     server, running = _import("dataflow.server"), _import("dataflow.server.running")
-    token = os.environ.get(TOKEN_VARIABLE)
+    token = os.environ.get(_TOKEN_VARIABLE)
     if token == "":
-        raise InputError(f"{TOKEN_VARIABLE} is empty; give it a long random value, or unset it")
+        raise InputError(f"{_TOKEN_VARIABLE} is empty; give it a long random value, or unset it")
     if token is not None and no_token:
-        raise InputError(f"--no-token is given, but {TOKEN_VARIABLE} is set; drop one of them")
+        raise InputError(f"--no-token is given, but {_TOKEN_VARIABLE} is set; drop one of them")
     limits = server.Limits(
         streams=given["max_streams"],
         message_bytes=max(1, round(given["max_message"] * _MIB)),
@@ -212,14 +209,7 @@ def _by_name(entries: Sequence[_Entry]) -> dict[str, _Entry]:
 
 def _compile(name: str, entry: _Entry, make: type[Model]) -> Model:
     model = open_model(entry.name_and_model[1], entry.model_options)
-    settings = entry.model_options.settings if isinstance(model, OnnxModel) else {}
-    try:
-        graph = model.graph(frame=entry.frame)
-    except GraphError as error:
-        raise GraphError(
-            f"model {name!r}: {error}. Open dimensions are taken as 1: settle them with --frame "
-            "or --shape, and fix inputs that choose a branch with --set"
-        ) from error
+    graph = model.graph(frame=entry.frame)
     try:
         return make(
             df.compile(graph, entry.backend),
@@ -227,7 +217,7 @@ def _compile(name: str, entry: _Entry, make: type[Model]) -> Model:
             hop=entry.hop,
             rate=entry.rate,
             parameters=model.parameters,
-            constants={key: _literal(text) for key, text in settings.items()},
+            constants=model.constants,
         )
     except UsageError as error:
         raise UsageError(f"model {name!r}: {error}") from None

@@ -10,19 +10,22 @@ import click
 
 import dataflow as df
 from dataflow.cli import options
-from dataflow.cli.models import Model, OnnxModel, open_model
+from dataflow.cli.destination import check_targets
+from dataflow.cli.models import Model, OnnxModel, open_model, state_flags
 from dataflow.compiler.report import section, table
 from dataflow.errors import GraphError, InputError
+from dataflow.files.write import replacing
 from dataflow.graph.drawing import FORMATS
 from dataflow.graph.types import TokenType
-from dataflow.onnx.pairing import find_state, likely_state
 
 _SUFFIXES = {".svg": "svg", ".mmd": "mermaid", ".mermaid": "mermaid", ".dot": "dot", ".gv": "dot"}
 
 
 @click.command("show")
 @click.argument("model_name", metavar="MODEL")
+@options.model
 @options.frame
+@options.ignored_hop
 @options.backend
 @click.option(
     "-o",
@@ -43,7 +46,6 @@ _SUFFIXES = {".svg": "svg", ".mmd": "mermaid", ".mermaid": "mermaid", ".dot": "d
     metavar="N",
     help="Draw meta-operators and bodies below N levels as single nodes.",
 )
-@options.model
 def command(
     model_name: str,
     model_options: options.ModelOptions,
@@ -62,11 +64,13 @@ def command(
         raise InputError("--depth is for drawings; add -o FILE or --format")
     model = open_model(model_name, model_options)
     if format_ is not None:
-        drawing = _build(model, frame).draw(format_, depth=depth)
+        drawing = model.graph(frame=frame).draw(format_, depth=depth)
         if output is None:
             click.echo(drawing, nl=False)
             return
-        _write(output, drawing, model)
+        check_targets([("-o", output)], model.files)
+        with replacing(output) as file:
+            file.write(drawing.encode())
     click.echo("\n\n".join(_describe(model, frame, backend)))
 
 
@@ -79,28 +83,6 @@ def _format_of(output: Path | None) -> str | None:
     return None if output is None else _SUFFIXES[output.suffix.lower()]
 
 
-def _write(path: Path, drawing: str, model: Model) -> None:
-    if path.exists() and any(map(path.samefile, model.files)):
-        raise InputError(f"-o {str(path)!r} would overwrite the model; choose another name")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(drawing, encoding="utf-8")
-    except OSError as error:
-        raise InputError(
-            f"cannot write the drawing to {str(path)!r}: {error.strerror}; choose another place"
-        ) from None
-
-
-def _build(model: Model, frame: int | None) -> df.Graph:
-    try:
-        return model.graph(frame=frame)
-    except GraphError as error:
-        raise GraphError(
-            f"{error}. Open dimensions are taken as 1: settle them with --frame or --shape, "
-            "and fix inputs that choose a branch with --set"
-        ) from error
-
-
 def _describe(model: Model, frame: int | None, backend: str) -> Iterator[str]:
     yield section("Inputs", _port_table(model.inputs, model.input_rates))
     yield section("Outputs", _port_table(model.outputs, model.output_rates))
@@ -109,11 +91,34 @@ def _describe(model: Model, frame: int | None, backend: str) -> Iterator[str]:
     else:
         parameters = {name: value.type for name, value in model.graph().parameters.items()}
         yield section("Parameters", _port_table(parameters, {}))
-    # The ports are what a user needs in order to mend the options, so they print in any case.
+    yield _report(model, frame, backend)
+
+
+def _report(model: Model, frame: int | None, backend: str) -> str:
+    """The ports are what a user needs in order to mend the options, so a failure is no error."""
+    graph = None
     try:
-        yield str(df.compile(_build(model, frame), backend).report())
+        graph = model.graph(frame=frame)
+        return str(df.compile(graph, backend).report())
     except GraphError as error:
-        yield section("No report, since it does not compile as it stands", str(error).splitlines())
+        is_guess = graph is None and frame is None
+        if isinstance(model, OnnxModel) and is_guess and (hint := _hint(model)):
+            return section("No report yet", hint)
+        return section("No report, since it does not compile as it stands", str(error).splitlines())
+
+
+def _hint(model: OnnxModel) -> list[str]:
+    """For a model that fails with its open dimensions at 1, the failure itself says little."""
+    state = model.likely_state().values()
+    data = [name for name, port in model.inputs.items() if not port.is_fixed and name not in state]
+    if not data:
+        return []
+    bound = {name: port for name, port in model.inputs.items() if name in state or port.size == 1}
+    return [
+        f"input {data[0]!r} has open dimensions: add --frame N for N samples, "
+        f"or --shape {shlex.quote(data[0])}=N,N...",
+        *([f"for the other inputs, try {model.flags_for(bound)}"] if bound else []),
+    ]
 
 
 def _port_table(ports: Mapping[str, TokenType], rates: Mapping[str, int]) -> list[str]:
@@ -125,13 +130,9 @@ def _port_table(ports: Mapping[str, TokenType], rates: Mapping[str, int]) -> lis
 
 
 def _state_table(model: OnnxModel) -> list[str]:
-    try:
-        likely = find_state(model.outputs, model.inputs, with_defaults={})
-    except GraphError:  # there is a choice, so guess
-        likely = likely_state(model.outputs, dict(list(model.inputs.items())[1:]))
     rows = [(output, name, "wired") for output, name in model.state.items()]
     rows += (
-        (output, name, f"likely: add --state {shlex.quote(f'{output}:{name}')}")
-        for output, name in likely.items()
+        (output, name, f"likely: add {state_flags({output: name})}")
+        for output, name in model.likely_state().items()
     )
     return table(("output", "input", "pair"), rows)

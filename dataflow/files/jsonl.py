@@ -25,7 +25,8 @@ def read_jsonl(file: File, text: TextIO, *, takes_all: bool) -> Grid:
     arrays = {name.partition("[")[0] for name in seen if "[" in name}
     # A null in place of an array is a gap in the array's columns, and not a column of its own.
     names = [n for n in seen if n not in arrays or any(fields.get(n) for _, fields in sample)]
-    return Grid(names, _rows(file, itertools.chain(sample, records), names, takes_all), ".")
+    rows = _rows(file, itertools.chain(sample, records), names, takes_all)
+    return Grid(names, rows, ".", has_order=False)
 
 
 def _records(file: File, text: TextIO) -> Iterator[_Record]:
@@ -57,11 +58,13 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, str]]:
         yield name, json.dumps(value) if isinstance(value, bool) else value or ""
 
 
-def _rows(file: File, records: Iterable[_Record], names: list[str], strict: bool) -> Iterator[Row]:
+def _rows(
+    file: File, records: Iterable[_Record], names: list[str], takes_all: bool
+) -> Iterator[Row]:
     known, arrays = set(names), {name.partition("[")[0] for name in names}
     for number, fields in records:
         for name in sorted(fields.keys() - known):
-            if fields[name] and (strict or name.partition("[")[0] in arrays):
+            if fields[name] and (takes_all or name.partition("[")[0] in arrays):
                 raise InputError(
                     f"{file}, line {number}: it has a field {name!r} that the first lines lack; "
                     "give each line the same fields and lengths, or pick fields with --columns"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator
 
 import attrs
@@ -14,6 +15,13 @@ from dataflow.files.notes import warn
 from dataflow.files.source import File, Source
 from dataflow.graph.types import Array, TokenType
 from dataflow.signal.pcm import WIDTHS, to_samples
+
+_WAV = re.compile(rb"(RIFF|RIFX|RF64)....WAVE", re.DOTALL)
+_CONTAINER = re.compile(
+    rb"FORM....AIF|fLaC[\0\x80]|OggS\0|ID3[\2-\4]\0|caff\0|\.snd\0|riff\.\x91|NIST_1A|\x93NUMPY",
+    re.DOTALL,
+)
+"""Read as samples, any of these would pass for noise."""
 
 
 @attrs.frozen
@@ -46,7 +54,7 @@ def open_bytes(file: File, *, is_pipe: bool) -> Source:
 def _pieces(file: File, size: int) -> Iterator[bytes]:
     with file.open() as stream:
         data = stream.read1(max(12, size))
-        if data.startswith(b"RIFF") and data[8:12] == b"WAVE":
+        if _WAV.match(data):
             raise InputError(
                 f"{file}: expected raw PCM, got a WAV header; give a WAV without --raw, "
                 "to an input that takes floats"
@@ -58,7 +66,9 @@ def _pieces(file: File, size: int) -> Iterator[bytes]:
 
 def _blocks(file: File, raw: RawFormat, samples: int) -> Iterator[Array]:
     held, shape = b"", (-1, *sample_type(raw.channels).sizes)
-    for arrived in _pieces(file, samples * raw.stride):
+    for place, arrived in enumerate(_pieces(file, samples * raw.stride)):
+        if place == 0 and _CONTAINER.match(arrived):
+            raise InputError(f"{file}: expected raw PCM, got another format's header; drop --raw")
         data = held + arrived
         whole = len(data) - len(data) % raw.stride
         yield to_samples(data[:whole], raw.encoding).reshape(shape)

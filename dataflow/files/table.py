@@ -16,7 +16,7 @@ import numpy as np
 
 from dataflow.errors import InputError
 from dataflow.files.columns import describe, pick_columns
-from dataflow.files.notes import warn
+from dataflow.files.notes import note, warn
 from dataflow.files.numbers import NumberReader, UnclearMark, is_number
 from dataflow.files.source import File, Source
 from dataflow.files.spool import Spool, Track
@@ -58,6 +58,8 @@ def read_table(
 ) -> tuple[dict[str, Source], Labels | None]:
     labelled = _label_columns(file, grid.names, options)
     picked = {port: _port_columns(file, grid.names, port, options, labelled) for port in ports}
+    for port in () if grid.has_order else ports:
+        _note_order(file, port, [grid.names[n] for n in picked[port]], options.columns_for(port))
     parser = _Parser(file, grid, sorted(set(itertools.chain(*picked.values()))), options.missing)
     tracks, texts, length = {port: Track(spool) for port in ports}, Track(spool), 0
     dtypes = {name: port.dtype if port.is_array else np.dtype("f8") for name, port in ports.items()}
@@ -72,8 +74,8 @@ def read_table(
     parser.report_gaps()
     if length > 2 and any(map(_SUMMARY.fullmatch, last[1])):
         warn(f"{file}, line {last[0]}: it looks like a summary, but is taken as data; remove it")
-    listed = ", ".join(map(repr, grid.names[:8])) + (", ..." if len(grid.names) > 8 else "")
-    remedy = "pick the columns with --columns" + (f", from {listed}" if any(grid.names) else "")
+    remedy = "pick the columns with --columns"
+    remedy += f", from {_listed(grid.names)}" if any(grid.names) else ""
     sources = {
         port: Source(
             file,
@@ -86,6 +88,20 @@ def read_table(
     }
     names = [grid.names[column] or f"column {column + 1}" for column in labelled]
     return sources, Labels(names, texts, bool(options.group_by)) if labelled else None
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
+
+
+def _note_order(file: File, port: str, names: Sequence[str], spec: str | None) -> None:
+    """Another writer of the same objects may put their fields in another order."""
+    fields = list(dict.fromkeys(re.sub(r"\[\d+\]", "", name) for name in names))
+    if len(fields) > 1 + (spec or "").count(","):
+        note(
+            f"{file}: input {port!r} takes {_listed(fields)}, in the order of the first line; "
+            "to fix the order, name each with --columns"
+        )
 
 
 def _blocks(track: Track, rows: int) -> Iterator[Array]:

@@ -24,6 +24,7 @@ WRITERS: Mapping[str, Callable[[BinaryIO, Results], None]] = {
     "wav": write_wav,
     "raw": write_raw,
 }
+FORMATS_BY_SUFFIX = {f".{name}": name for name in WRITERS} | {".pcm": "raw", ".ndjson": "jsonl"}
 
 
 @contextlib.contextmanager
@@ -43,7 +44,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             f"cannot write {str(path)!r}: {error.strerror or error}; choose another place"
         ) from None
     finally:
-        if draft.exists():
+        with contextlib.suppress(OSError):
             draft.unlink()
 
 

@@ -216,6 +216,23 @@ def test_raw_files(samples, succeeds, dataflow):
     assert np.fromfile("out.raw", "<i2").tolist() == [0, 32124]
 
 
+def test_bytes_become_a_wav_only_with_their_encoding(succeeds, fails):
+    Path("call.ul").write_bytes(b"\xff\x80")
+    line = "run g.py:call call.ul --rate 8000 -o out.wav"
+    assert "--encoding" in fails(line)
+    succeeds(f"{line} --encoding s16le --record call.mcap")
+    assert soundfile.read("out.wav", dtype="int16")[0].tolist() == [0, 32124]
+    assert "write .raw" in fails("replay call.mcap --rate 8000 -o in.wav")
+    succeeds("replay call.mcap -o in.pcm")
+    assert Path("in.pcm").read_bytes() == b"\xff\x80"
+
+
+@pytest.mark.parametrize("kind", ["FLAC", "OGG", "AIFF", "AU", "CAF", "W64", "RF64", "NIST"])
+def test_a_container_is_not_taken_for_raw_samples(fails, kind):
+    Path("sound").write_bytes(encoded(RAMP, kind, None))
+    assert "expected raw PCM" in fails("run g.py:same sound --raw s16le:8000:1")
+
+
 def test_a_pipe_is_answered_before_it_ends():
     command = "-m dataflow run g.py:sums - --raw s16le:8000:1 --frame 2 -o -"
     streams = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)

@@ -64,13 +64,22 @@ def test_every_kind_of_node_is_accounted_for(succeeds, backend):
 
 
 @pytest.mark.parametrize(
+    ("flags", "pace"),
+    [("", 8000 / 512), ("--frame 400 --hop 100 --rate 4000", 40), ("--steps-per-second 2.5", 2.5)],
+)
+def test_the_steps_in_a_second(succeeds, flags, pace):
+    figures = json.loads(succeeds(f"bench graphs.py:audio {flags} --json --backend numpy {QUICK}"))
+    assert figures["steps_per_second"] == pace
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("graphs.py:anything", "input 'x' takes any object"),
         ("graphs.py:broken", "ZeroDivisionError"),
-        ("graphs.py:audio --frame 4 --hop 5", "--hop 5 is more than --frame 4"),
-        ("graphs.py:audio --rate nan", "expected a number above 0"),
-        ("graphs.py:broken --sample-rate 8000", "add --frame or --hop"),
+        ("graphs.py:audio --frame 4 --hop 5", "--hop must be at most --frame, 4, got 5"),
+        ("graphs.py:audio --steps-per-second nan", "expected a number above 0"),
+        ("graphs.py:broken --rate 8000", "add --frame or --hop"),
         ("missing.onnx", "missing.onnx"),
     ],
 )

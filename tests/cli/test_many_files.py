@@ -108,16 +108,28 @@ def test_a_second_run_does_only_what_has_changed(dataflow, succeeds):
     assert results() == {"a.npy": 20, "b.npy": 2, "c.npy": 2}
 
 
-def test_weights_that_a_python_file_loads_count_as_the_model(succeeds):
+@pytest.mark.parametrize(
+    "product",
+    [
+        "x * w",
+        "flow.cond(x[0] > 0, lambda x: x * w, lambda x: x, x)",
+        "Scale(float(w))(x)",
+    ],
+)
+def test_weights_that_a_python_file_loads_count_as_the_model(succeeds, product):
     Path("g.py").write_text(
-        "import numpy as np, dataflow as df\ngraph = df.Graph()\n"
-        "graph.output('y', graph.input('x', (2,)) * np.load('w.npy'))"
+        "import numpy as np, dataflow as df\nfrom dataflow import flow\n"
+        "@df.operator\nclass Scale:\n"
+        "    def __init__(self, w): self.w = w\n    def __call__(self, x): return x * self.w\n"
+        "graph, w = df.Graph(), np.load('w.npy')\n"
+        f"x = graph.input('x', (2,))\ngraph.output('y', {product})"
     )
     table("a.csv", 1)
     for weight in (2, 3):
         np.save("w.npy", np.float32(weight))
         succeeds("run g.py:graph a.csv --format npy -o out")
         assert results() == {"a.npy": weight}
+    assert rewritten(lambda: succeeds("run g.py:graph a.csv --format npy -o out")) == []
 
 
 def test_results_inside_the_input_folder_are_not_inputs(succeeds):

@@ -111,6 +111,12 @@ def test_named_files_and_frames_beside_rows(succeeds):
     assert out == "y[0] 10.0 10.125\ny[1] 20.25 20.375\ny[2] 30.5 30.0\n"
 
 
+def test_two_named_files_are_one_stream_with_one_result(succeeds):
+    np.save("offsets.npy", [10.0, 20.0, 30.0])
+    succeeds("run graphs.py:added a=rows.npy b=offsets.npy --format csv -o out.txt")
+    assert read_csv("out.txt")[1] == ["11.0", "12.0"]
+
+
 def test_a_graph_that_takes_chunks_needs_no_frames(succeeds):
     succeeds("run graphs.py:chunks mono.wav -o out.npy")
     assert np.load("out.npy").tolist() == [0, 0.125, 0.25, 0.375, 0.5]
@@ -199,6 +205,26 @@ def test_a_recording_replays_and_is_not_overwritten_unasked(succeeds, fails, sch
     model = open_model("sum.onnx", ModelOptions({"total_out": "total"}, {"gain": "10"}, {}))
     report = df.replay("r.mcap", df.compile(model.graph()))
     assert (report.matches, np.array(report.outputs["y"]).tolist()) == (True, SUMS[:2])
+
+
+def test_a_replay_takes_open_dimensions_from_the_recording(succeeds, fails):
+    save_identity([None, None])
+    succeeds("run same.onnx rows.npy --record r.mcap")
+    assert "matches, over 3 output tokens" in succeeds("replay r.mcap same.onnx")
+    assert "add MODEL" in fails("replay r.mcap --atol 0")
+    assert "add -o FILE" in fails("replay r.mcap --input x")
+
+
+def test_a_recording_names_a_files_classes_as_an_import_would(succeeds):
+    Path("turning.py").write_text(
+        "from __future__ import annotations\nimport dataclasses, dataflow as df\n"
+        "def build():\n"
+        "    @dataclasses.dataclass\n    class Turn:\n        at: float\n"
+        "    graph, turn = df.Graph(), df.operator(lambda x: Turn(float(x[0])))\n"
+        "    graph.output('y', turn(graph.input('x', (2,))))\n    return graph\n"
+    )
+    assert succeeds("run turning.py:build even.npy --record r.mcap").startswith('y[0] {"at": 1.0}')
+    assert b'"turning"' in Path("r.mcap").read_bytes()
 
 
 def test_text_stays_text(succeeds):

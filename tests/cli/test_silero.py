@@ -70,6 +70,15 @@ def test_the_sequence_export(succeeds):
     np.testing.assert_allclose(np.load("speech.npy"), wanted[:, None], atol=1e-4, strict=True)
 
 
+def test_show_hints_at_the_options_that_a_bare_model_needs(succeeds):
+    hint = succeeds("show", packaged_silero()).partition("No report yet")[2]
+    assert "--frame N" in hint
+    assert "try --state stateN:state --set sr=VALUE" in hint
+    assert "Conv" not in hint
+    assert "Conv node" in succeeds("show --frame 100", packaged_silero())
+    assert "Static schedule" in succeeds(f"show {OPTIONS[16000]}", packaged_silero())
+
+
 def test_unwired_inputs_get_a_suggestion(fails):
     message = fails("run --frame 576 -o speech.npy", packaged_silero(), CLIP)
     assert "`--state stateN:state --set sr=VALUE`" in message

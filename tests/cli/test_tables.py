@@ -247,6 +247,15 @@ def test_json_lines(numbers, content, option):
     np.testing.assert_array_equal(numbers(f"pair {name} {option}"), np.float32(ROWS))
 
 
+@pytest.mark.parametrize(
+    ("spec", "is_noted"), [("imu", True), ("imu.x,imu.y", False), ("v", False)]
+)
+def test_an_order_that_only_the_first_line_gives_is_told_of(dataflow, spec, is_noted):
+    saved('{"imu": {"y": 1, "x": 2}, "v": [3, 4]}', "t.jsonl")
+    result = dataflow(f"run g.py:pair t.jsonl --columns {spec}")
+    assert (result.status, "takes 'imu.y', 'imu.x', in the order" in result.err) == (0, is_noted)
+
+
 def test_results_read_back_with_the_same_bits(succeeds, numbers):
     np.save("x.npy", rows := np.random.default_rng(0).normal(size=(50, 2)).astype(np.float32))
     for name in ("y.csv", "y.jsonl", "y.npz"):

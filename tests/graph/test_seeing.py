@@ -147,5 +147,5 @@ def test_show_takes_a_graph_from_python(succeeds, fails, tmp_path):
     assert (tmp_path / "a.mmd").read_text() == sample().draw("mermaid", depth=0)
     assert "ends in .svg" in fails("show model.py:sample -o a.png")
     assert "cannot write" in fails("show model.py:sample -o model.py/a.svg")
-    assert "overwrite the model" in fails("show model.py:sample -o model.py --format dot")
+    assert "also an input" in fails("show model.py:sample -o model.py --format dot")
     assert "--depth is for drawings" in fails("show model.py:sample --depth 1")
