@@ -193,7 +193,7 @@ def load(
 
 
 def _restore_order(graph: Graph, saved: onnx.GraphProto) -> None:
-    """The static schedule, the names of regions and a recording's fingerprint follow it."""
+    """An edit leaves nodes out of order, and the schedule and the regions depend on that order."""
     places = {
         node.name: int(each.value)
         for node in saved.node

@@ -46,10 +46,10 @@ def outline(graph):
     nodes = nested_nodes(graph.nodes)
     ports = graph.inputs, graph.parameters, graph.outputs, graph.merge_points
     return (
-        {
-            n.path: (n.operator.name, [(v.path, v.type, v.known is None) for v in n.inputs])
+        [
+            (n.path, n.operator.name, [(v.path, v.type, v.known is None) for v in n.inputs])
             for n in nodes
-        },
+        ],
         [[(name, value.path, value.type) for name, value in each.items()] for each in ports],
         (graph.name, graph.loop, dict(graph.input_rates), dict(graph.output_rates)),
     )
@@ -125,6 +125,12 @@ def test_every_kind_of_node_survives(path, backend):
     first = path.read_bytes()
     df.save(df.load(path, [Accumulate]), path)
     assert path.read_bytes() == first
+
+
+def test_an_edited_graph_keeps_its_order(path, backend):
+    graph = sample_graph()
+    graph.insert(graph.inputs["x"], ops.absolute)
+    assert_survives(graph, path, {"x": ROWS}, backend, [Accumulate])
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
