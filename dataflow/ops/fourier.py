@@ -113,8 +113,8 @@ def _irfft_gradient(g: Value, n: int) -> Value:
 
 
 @attrs.frozen
-class _Transform:
-    """One of NumPy's transforms. Its lowering and its adjoint are given the number of points."""
+class _Rules:
+    """For one of NumPy's transforms. The lowering and the adjoint get the number of points."""
 
     function: Callable[..., Any]
     lowering: Callable[[Builder, Tensor, int], Tensor]
@@ -166,24 +166,24 @@ class _Transform:
         return (placed_along(cut, self.axis, slice(cut.shape[self.axis]), x.shape),)
 
 
-def _define(transform: _Transform) -> Operator:
+def _define(rules: _Rules) -> Operator:
     return register(
         Operator(
-            transform.function.__name__,
+            rules.function.__name__,
             ("x",),
-            transform.infer,
-            kernel=transform.kernel,
-            lower=transform.lower,
-            lowerable=transform.lowerable,
-            gradient=transform.gradient,
+            rules.infer,
+            kernel=rules.kernel,
+            lower=rules.lower,
+            lowerable=rules.lowerable,
+            gradient=rules.gradient,
         )
     )
 
 
-RFFT = _define(_Transform(np.fft.rfft, _lower_rfft, _rfft_gradient, real_input=True))
-IRFFT = _define(_Transform(np.fft.irfft, _lower_irfft, _irfft_gradient, real_output=True))
-FFT = _define(_Transform(np.fft.fft, _lower_fft, lambda g, n: ifft(g) * n))
-IFFT = _define(_Transform(np.fft.ifft, _lower_ifft, lambda g, n: fft(g) / n))
+RFFT = _define(_Rules(np.fft.rfft, _lower_rfft, _rfft_gradient, real_input=True))
+IRFFT = _define(_Rules(np.fft.irfft, _lower_irfft, _irfft_gradient, real_output=True))
+FFT = _define(_Rules(np.fft.fft, _lower_fft, lambda g, n: ifft(g) * n))
+IFFT = _define(_Rules(np.fft.ifft, _lower_ifft, lambda g, n: fft(g) / n))
 
 
 def rfft(x: Operand, n: int | None = None, *, name: str | None = None) -> Value:
