@@ -36,6 +36,8 @@ def find_destination(output: str | None, format_: str | None, *, several: bool) 
         if format_ not in _TEXT_FORMATS and sys.stdout.isatty():
             raise InputError(f"{format_} is not for a terminal; pipe it, or name a file with -o")
         return Destination(format_)
+    if not output:
+        raise InputError("-o: expected a file or a folder, got an empty name; use . for this one")
     path, where = Path(output), f"-o {output!r}"
     by_suffix = FORMATS_BY_SUFFIX.get(path.suffix.lower())
     is_named_as_file = by_suffix or (path.suffix and not several)

@@ -10,7 +10,7 @@ from dataflow.errors import InputError
 from dataflow.files.notes import note
 from dataflow.files.numbers import is_gap, is_number
 from dataflow.files.source import File
-from dataflow.files.text import Row
+from dataflow.files.text import Row, shown
 
 _ROWS_JUDGED = 20
 
@@ -35,7 +35,7 @@ def find_header(file: File, sample: Sequence[Row], given: int | None) -> tuple[l
     if not judged:
         raise InputError(
             f"{file}: expected rows of numbers, but found none in its first lines; "
-            "if it is a table, check its content, or give --delimiter"
+            "if it is a table, check its content, or give --delimiter or --header"
         )
     judged = judged[-_ROWS_JUDGED:]
     common = usual_width(judged)
@@ -54,6 +54,7 @@ def find_header(file: File, sample: Sequence[Row], given: int | None) -> tuple[l
         note(f"{file}: line {sample[place][0]} is {kind}; skipped what is above it as a title")
     if has_header:
         return _names(rows[place], judged), place + 1
+    _check_not_names(file, sample[place], numeric)
     return unnamed, place
 
 
@@ -81,6 +82,18 @@ def _first_row(
     if header is not None:
         return header, True
     return first or 0, False
+
+
+def _check_not_names(file: File, row: Row, numeric: list[int]) -> None:
+    """Columns may be named by numbers, as a spectrum's are: `time,100,200`."""
+    line, cells = row
+    for column in numeric:
+        if column < len(cells) and not (is_number(cells[column]) or is_gap(cells[column])):
+            raise InputError(
+                f"{file}, line {line}, column {column + 1}: expected a number like those below "
+                f"it, got {shown(cells[column].strip())}; correct it, or say whether the line "
+                f"names the columns with `--header {line}` or `--header none`"
+            )
 
 
 def _is_title(above: Row, below: Row) -> bool:

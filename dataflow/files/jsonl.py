@@ -26,7 +26,7 @@ def read_jsonl(file: File, text: TextIO, *, takes_all: bool) -> Grid:
     # A null in place of an array is a gap in the array's columns, and not a column of its own.
     names = [n for n in seen if n not in arrays or any(fields.get(n) for _, fields in sample)]
     rows = _rows(file, itertools.chain(sample, records), names, takes_all)
-    return Grid(names, rows, ".", has_order=False)
+    return Grid(names, rows, ".", is_json=True)
 
 
 def _records(file: File, text: TextIO) -> Iterator[_Record]:

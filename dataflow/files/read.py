@@ -19,6 +19,7 @@ from dataflow.files.audio import NotAudio, open_audio
 from dataflow.files.columns import pick_columns
 from dataflow.files.delimited import read_delimited
 from dataflow.files.jsonl import read_jsonl
+from dataflow.files.notes import warn
 from dataflow.files.npy import open_npy, open_npz
 from dataflow.files.raw import RawFormat, open_bytes, open_raw
 from dataflow.files.source import STANDARD, File, Source
@@ -80,10 +81,14 @@ class Reader:
         if start.startswith(b"version https://git-lfs"):
             raise InputError(f"{file}: it is a Git LFS pointer; fetch it with `git lfs pull`")
         specs = {port: self.table.columns_for(port) for port in ports}
-        if start.startswith(b"PK"):
+        is_npz = start.startswith(b"PK")
+        is_npy = start.startswith(np.lib.format.MAGIC_PREFIX) or suffix in _ARRAYS
+        if self.table.missing and (is_npz or is_npy):
+            warn(f"{file}: --missing is for tables, so any NaN in this array stays")
+        if is_npz:
             alone = len(ports) == 1
             return Contents({p: open_npz(file, p, specs[p], alone=alone) for p in ports})
-        if start.startswith(np.lib.format.MAGIC_PREFIX) or suffix in _ARRAYS:
+        if is_npy:
             return Contents({port: _picked(open_npy(file), specs[port]) for port in ports})
         try:
             if suffix in _AUDIO | RAW_SUFFIXES or not _is_text(file):

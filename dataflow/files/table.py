@@ -58,7 +58,7 @@ def read_table(
 ) -> tuple[dict[str, Source], Labels | None]:
     labelled = _label_columns(file, grid.names, options)
     picked = {port: _port_columns(file, grid.names, port, options, labelled) for port in ports}
-    for port in () if grid.has_order else ports:
+    for port in ports if grid.is_json else ():
         _note_order(file, port, [grid.names[n] for n in picked[port]], options.columns_for(port))
     parser = _Parser(file, grid, sorted(set(itertools.chain(*picked.values()))), options.missing)
     tracks, texts, length = {port: Track(spool) for port in ports}, Track(spool), 0
@@ -136,7 +136,7 @@ class _Parser:
         self._last: dict[str, Array] = {}
         self._gaps = self._unheld = 0
         self._first_gap = ""
-        self._has_begun = False
+        self._may_be_header = not grid.is_json
 
     def text(self, row: Row, column: int) -> str:
         text = _cell(row, column).strip()
@@ -201,10 +201,10 @@ class _Parser:
             ]
             for row, column in sorted(places[:1] + short[:1])[:1]:
                 remedy = "correct it, leave it out with --columns, or add --missing hold|zero"
-                if row == 0 and not self._has_begun and gaps[0].all():
+                if row == 0 and self._may_be_header and gaps[0].all():
                     remedy += f"; if this line names the columns, add --header {rows[0][0]}"
                 self._refuse(rows[row], column, "a finite number", remedy)
-        self._has_begun = True
+        self._may_be_header = False
         if places and not self._gaps:
             self._first_gap = self._place(rows[places[0][0]], places[0][1])
         self._gaps += len(places)

@@ -25,8 +25,7 @@ class Grid:
     """The decimal mark, if the format or the user has settled it."""
     likely_decimal: str | None = None
     """The mark that the delimiter implies, for a number such as 1,234 that shows neither."""
-    has_order: bool = True
-    """Whether the columns' order means something, as that of an object's fields does not."""
+    is_json: bool = False
 
 
 def open_text(path: Path) -> TextIO:

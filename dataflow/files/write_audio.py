@@ -120,6 +120,8 @@ def write_wav(file: BinaryIO, results: Results) -> None:
 def _wav_header(encoding: str, rate: int, channels: int, size: int) -> bytes:
     """Past 4 GB it is RF64, which keeps the sizes in a chunk of its own."""
     tag, stride = WAV_TAGS[encoding], WIDTHS[encoding] * channels
+    if stride > 0xFFFF or rate * stride > _LONGEST:
+        raise InputError(f"a WAV cannot hold {channels:,} channel(s) at {rate:,} Hz; write .raw")
     form = struct.pack("<HHIIHH", tag, channels, rate, rate * stride, stride, 8 * WIDTHS[encoding])
     chunks = _chunk(b"fmt ", form if tag == 1 else form + bytes(2))
     if tag != 1:

@@ -322,6 +322,8 @@ def _bad_files():
         (f"{SUM} rows.npy -o link.npz", "is also an input"),
         (f"{SUM} rows.npy -o out.txt", "expected .npy, .npz, .csv, .* or a folder"),
         (f"{SUM} rows.npy -o nowhere/out.npy", "no folder 'nowhere'"),
+        (f"{SUM} rows.npy -o ''", "got an empty name"),
+        (f"{SUM} rows.npy --rate 5000000000 -o out.wav", "a WAV cannot hold"),
         (f"{SUM} rows.npy -o even.npy/", "expected a folder"),
         (f"{SUM} rows.npy even.npy -o out.npy", "holds one stream"),
         ("run graphs.py:scaled even.npy -o out.npy", r"one output.*\['y', 'pairs'\]"),

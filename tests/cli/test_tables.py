@@ -156,6 +156,16 @@ def test_one_table_feeds_several_inputs(numbers):
     assert numbers("joined t.npy --columns a=3,2 --columns b=1").tolist() == [[20, 10]]
 
 
+def test_columns_that_are_named_by_numbers(numbers):
+    saved("t,100,200\n0,1.5,2\n")
+    assert numbers("pair t.csv --columns 2-3 --header 1").tolist() == [[1.5, 2]]
+
+
+def test_an_arrays_gaps_are_not_left_unfilled_in_silence(dataflow):
+    np.save("t.npy", [[1, np.nan]])
+    assert "--missing is for tables" in dataflow("run g.py:pair t.npy --missing zero").err
+
+
 def test_what_pandas_writes(numbers):
     saved(",0,1\n0,0.5,2.0\n")
     assert numbers("pair t.csv --columns 2-3").tolist() == [[0.5, 2]]
@@ -284,6 +294,7 @@ def test_objects_are_written_as_json(succeeds):
         ("1,234\t5\n2,500\t6\n", "", "line 1, column 1.*--decimal"),
         ("1,5;2,5\n3.5;4,5\n", "--missing zero", "line 2, column 1.*one mark throughout"),
         ("0,1\n0.5,2.0\n", "", "--header 1"),
+        ("t,100,200\n0,1.5,2\n1,3,4\n", "--columns 2-3", "line 1, column 1.*`--header 1`"),
         ("a,b\n", "", "found none"),
         ("a,b,c\n1,2,3\n", "", r"\(3,\); pick the columns with --columns, from 'a'"),
         (NAMED, "--columns a,bb", "did you mean 'b'"),
