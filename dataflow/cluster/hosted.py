@@ -13,7 +13,7 @@ from dataflow.cluster.counts import Counts
 from dataflow.cluster.log import Log, catch_up
 from dataflow.cluster.messages import LEAVING, Entry, Goal, Opening, Order, Report, Status
 from dataflow.cluster.noting import Noting
-from dataflow.cluster.shipping import Parcel, pack, pack_error, unpack, unpack_error
+from dataflow.cluster.shipping import Parcel, pack, pack_error, unpack, unpack_all, unpack_error
 from dataflow.compiler.plan import Plan
 from dataflow.errors import DataflowError, DeadlockError, GraphError, StreamFailure
 from dataflow.streams.core import Options, StreamCore
@@ -29,7 +29,7 @@ class Hosted(Observer):
         """Call `start` next."""
         self._resumed = catch_up(plan, opening.log) if opening.log else None
         if self._resumed is None:
-            parameters, restore = _unpacked(opening.parameters), opening.restore
+            parameters, restore = unpack_all(opening.parameters), opening.restore
         else:
             parameters, restore = self._resumed.header.parameters, self._resumed.header.snapshot
         options = Options(parameters, pickle.loads(opening.context), restore)
@@ -117,7 +117,7 @@ class Hosted(Observer):
         elif kind == "end":
             core.end(argument)
         elif kind == "set":
-            core.set(_unpacked(argument))
+            core.set(unpack_all(argument))
         elif kind == "reset":
             core.reset(argument)
         else:
@@ -184,10 +184,6 @@ class Hosted(Observer):
             return None
         self._known_failure, failure.accepted = failure, self.core.accepted
         return pack_error(failure)
-
-
-def _unpacked(parcels: dict[str, Parcel]) -> dict[str, Any]:
-    return {name: unpack(parcel) for name, parcel in parcels.items()}
 
 
 def _packed(output: str, tokens: list[Any]) -> list[Parcel]:

@@ -7,7 +7,7 @@ import importlib
 import io
 import pickle
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import attrs
@@ -15,7 +15,7 @@ import numpy as np
 from ray import cloudpickle
 
 from dataflow.compiler.plan import Plan, make_plan
-from dataflow.errors import GraphError
+from dataflow.errors import GraphError, InputError
 from dataflow.flow.definition import PythonOperator
 from dataflow.graph.generic import KERNELS, GenericRecord, expansion_of
 from dataflow.graph.node import Node, nested_nodes
@@ -48,6 +48,22 @@ def unpack(parcel: Parcel) -> Any:
         return pickle.loads(parcel)
     dtype, shape, data = parcel
     return np.ndarray(shape, dtype, data)
+
+
+def pack_all(kind: str, tokens: Mapping[str, Any]) -> dict[str, Parcel]:
+    parcels = {}
+    for name, token in tokens.items():
+        try:
+            parcels[name] = pack(token)
+        except Exception as error:
+            raise InputError(
+                f"{kind} {name!r} cannot be sent to a worker: {error}; give plain data"
+            ) from None
+    return parcels
+
+
+def unpack_all(parcels: Mapping[str, Parcel]) -> dict[str, Any]:
+    return {name: unpack(parcel) for name, parcel in parcels.items()}
 
 
 def pack_error(error: BaseException) -> bytes:

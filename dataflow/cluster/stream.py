@@ -13,12 +13,13 @@ from dataflow.actors.policy import CLOSE_SECONDS
 from dataflow.actors.statistics import StreamStatistics
 from dataflow.cluster.counts import Counts
 from dataflow.cluster.messages import Goal
-from dataflow.cluster.shipping import Parcel, pack
+from dataflow.cluster.parameters import Parameters
+from dataflow.cluster.shipping import Parcel, pack_all
 from dataflow.cluster.tether import Tether
-from dataflow.errors import LOG, InputError, StreamFailure, UsageError, choices
+from dataflow.errors import LOG, StreamFailure, UsageError, choices
 from dataflow.graph.names import frames_to_user
-from dataflow.streams import parts
-from dataflow.streams.core import Outputs, StreamCore, check_parameters, derive
+from dataflow.streams import parts, snapshot
+from dataflow.streams.core import Outputs, StreamCore
 from dataflow.streams.live import OutputReader, mixed_use
 
 _CLOSE_SECONDS = 2 * CLOSE_SECONDS
@@ -31,14 +32,22 @@ class Stream:
     """
 
     def __init__(
-        self, model: StreamCore, loop: Loop, tether: Tether, parameters: dict[str, Any]
+        self,
+        model: StreamCore,
+        loop: Loop,
+        tether: Tether,
+        parameters: Parameters,
+        restore: bytes | None,
     ) -> None:
         """`model` is a stream of the program that never starts. Tokens are checked against it."""
-        self._model, self._loop, self._tether = model, loop, tether
-        self._parameters = parameters
-        self._chosen: set[str] = set()
+        self._model, self._loop, self._tether, self._parameters = model, loop, tether, parameters
         self._accepted = dict.fromkeys(model.plan.inputs, 0)
         self._ended: set[str] = set()
+        if restore is not None:
+            stored = snapshot.parse(restore)
+            self._accepted = {name: stored.accepted.get(name, 0) for name in self._accepted}
+            self._ended = self._accepted.keys() & stored.ended
+        self._readers = 0
         self._turns = deque(tether.buffers)
         self._stepped = self._iterated = self._collecting = False
         self._closed = self._concluded = False
@@ -85,6 +94,11 @@ class Stream:
     async def finish(self) -> Outputs:
         """End the inputs, wait for the stream's end, and return all undelivered output."""
         self._check_collecting("finish")
+        if self._readers:
+            raise UsageError(
+                "cannot finish: another task is reading this stream, and `finish` would take its "
+                "output; call `end`, and let that task read to the end"
+            )
         self._collecting = True
         try:
             self._end(self._accepted)
@@ -121,10 +135,7 @@ class Stream:
     def set(self, /, **parameters: Any) -> None:
         """Change parameters for the firings that follow. Work that can be done now comes first."""
         self._check_open("set a parameter")
-        checked = check_parameters(self._model.plan, parameters)
-        derive(self._model.plan, self._parameters | checked)
-        self._set(checked, pack_all("parameter", checked))
-        self._chosen |= checked.keys()
+        self._parameters.set(parameters)
 
     def reset(self, node: str | None = None) -> None:
         """Return the state of one node or meta-operator, or of all, to the start."""
@@ -169,8 +180,12 @@ class Stream:
             raise mixed_use()
         self._give_warnings()
         self._iterated = True
-        await self._loop.checkpoint()
-        await self._until(lambda: self._can_read(turns()))
+        self._readers += 1
+        try:
+            await self._loop.checkpoint()
+            await self._until(lambda: self._can_read(turns()))
+        finally:
+            self._readers -= 1
         names = turns()
         for _ in range(len(names)):
             name = names[0]
@@ -233,10 +248,6 @@ class Stream:
             self._ended.update(names)
             self._tether.command("end", names)
             self._tether.changed.notify()
-
-    def _set(self, checked: dict[str, Any], parcels: dict[str, Parcel]) -> None:
-        self._parameters = self._parameters | checked
-        self._tether.command("set", parcels)
 
     async def _reach(self, goal: Goal) -> Any:
         tether = self._tether
@@ -361,15 +372,3 @@ class Stream:
         if not self._closed:
             self._closed = True
             self._tether.close()
-
-
-def pack_all(kind: str, tokens: Mapping[str, Any]) -> dict[str, Parcel]:
-    parcels = {}
-    for name, token in tokens.items():
-        try:
-            parcels[name] = pack(token)
-        except Exception as error:
-            raise InputError(
-                f"{kind} {name!r} cannot be sent to a worker: {error}; give plain data"
-            ) from None
-    return parcels

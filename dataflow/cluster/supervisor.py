@@ -8,6 +8,7 @@ import itertools
 from collections.abc import AsyncIterator
 from typing import Any, Unpack
 
+import attrs
 import trio
 
 from dataflow.actors.asyncio_loop import AsyncioLoop
@@ -20,9 +21,11 @@ from dataflow.cluster.connection import LOCAL, SILENCE_SECONDS, connected
 from dataflow.cluster.fleet import Fleet
 from dataflow.cluster.link import WorkerInfo
 from dataflow.cluster.messages import Opening
-from dataflow.cluster.shipping import dumps, pack_program
-from dataflow.cluster.stream import Stream, pack_all
+from dataflow.cluster.parameters import Parameters
+from dataflow.cluster.shipping import dumps, pack_all, pack_program
+from dataflow.cluster.stream import Stream
 from dataflow.cluster.tether import Tether
+from dataflow.compiler.plan import Plan
 from dataflow.errors import GraphError, UsageError
 from dataflow.program import Program, _interpret
 from dataflow.streams import snapshot
@@ -69,11 +72,15 @@ class Supervisor:
         plan = self._model.plan
         checked = check_parameters(plan, parameters)
         derive(plan, {**plan.defaults, **self._defaults, **checked})
-        parcels = pack_all("parameter", checked)
+        pack_all("parameter", checked)
+        changes = [  # all are prepared first, so that a refusal changes no stream
+            stream._parameters.prepare_defaults(checked)
+            for stream in self._roster.streams
+            if not stream._closed
+        ]
         self._defaults |= checked
-        for stream in self._roster.streams:
-            if not stream._closed and (names := checked.keys() - stream._chosen):
-                stream._set({n: checked[n] for n in names}, {n: parcels[n] for n in names})
+        for change in changes:
+            change()
 
     def statistics(self) -> SupervisorStatistics:
         """The streams' counts, and each node's summed over all streams, as last reported."""
@@ -103,26 +110,18 @@ class Supervisor:
             raise UsageError(
                 "tapes= needs a stream that stays in one process; use df.open_supervisor"
             )
-        given, plan = _interpret(options), self._model.plan
-        stored = None if given.restore is None else snapshot.parse(given.restore)
-        inherited = (
-            {n: v for n, v in stored.parameters.items() if n in plan.defaults} if stored else {}
-        )
-        chosen = check_parameters(plan, inherited) | check_parameters(plan, given.parameters or {})
-        parameters = self._defaults | chosen
+        given = attrs.evolve(_interpret(options), defaults=self._defaults)
+        plan, context = self._model.plan, _packed_context(given.context)
+        unstarted = _unstarted(plan, self._loop, given)  # it settles the parameters, or refuses
         restore = None if given.restore is None else bytes(given.restore)
         opening = Opening(
-            _packed_context(given.context), pack_all("parameter", parameters), restore
+            context, pack_all("parameter", self._defaults | unstarted.chosen), restore
         )
         tether = Tether(next(self._numbers), self._loop, opening, plan.inputs, plan.graph.outputs)
+        stream = Stream(self._model, self._loop, tether, Parameters(unstarted, tether), restore)
         record, trace = options.get("record"), options.get("trace")
         if record is not None or trace is not None:
             tether.archive = Archive(record, trace, self._loop.now, tether.warn)
-        stream = Stream(self._model, self._loop, tether, {**plan.defaults, **parameters})
-        stream._chosen.update(chosen)
-        if stored is not None:
-            stream._accepted.update({n: stored.accepted.get(n, 0) for n in plan.inputs})
-            stream._ended.update(plan.inputs.keys() & stored.ended)
         return stream
 
     def _check_open(self, action: str) -> None:
@@ -181,7 +180,7 @@ async def open_supervisor(
 
 def model_stream(program: Program, loop: Loop) -> StreamCore:
     """A stream that never starts, to check the graph and then tokens against."""
-    model = StreamCore(program._plan, Dispatcher(loop), lambda: None, Options())
+    model = _unstarted(program._plan, loop, Options())
     try:
         snapshot.check_declared(model.network)
     except GraphError as error:
@@ -200,6 +199,10 @@ async def supervise(
         await supervisor._roster.drain()
     finally:
         await supervisor._halt()
+
+
+def _unstarted(plan: Plan, loop: Loop, options: Options) -> StreamCore:
+    return StreamCore(plan, Dispatcher(loop), lambda: None, options)
 
 
 def _packed_context(context: Any) -> bytes:

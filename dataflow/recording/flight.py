@@ -148,6 +148,8 @@ class Flight(Journal):
         self._segment = Extent(extent.seconds / _SEGMENTS, extent.max_bytes / _SEGMENTS)
         self.batch_bytes = min(self.batch_bytes, self._segment.max_bytes / 2)
         self._closing: bytes | None = None
+        self._due = self._room = 0.0
+        """The time of the next snapshot, and the bytes that may come before it."""
         self._count_from(0)
 
     def begin(self, header: bytes) -> None:

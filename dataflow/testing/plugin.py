@@ -47,10 +47,10 @@ def replay(request: pytest.FixtureRequest) -> Callable[..., Report]:
 def _rewrite(file: Path, program: df.Program, options: dict[str, Any]) -> Report:
     """The old file is replaced only by one that is whole, and that replays."""
     __tracebackhide__ = True
-    options = options | {"record": None, "trace": None}  # the first replay has written those
+    options = {name: each for name, each in options.items() if name not in ("record", "trace")}
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         fresh = Path(folder, file.name)
-        before = df.replay(file, program, **options | {"record": fresh})
+        before = df.replay(file, program, record=fresh, **options)
         if before._lost is not None:
             pytest.fail(f"{file} cannot be rewritten, since {before._lost}; record it anew.")
         report = df.replay(fresh, program, **options)

@@ -68,6 +68,42 @@ def test_parameters_resets_and_snapshots(on):
     assert [each["y"] for each in actual[0]] == [[1], [2], [11], [4], [3], [6], []]
 
 
+def test_defaults_that_do_not_work_for_one_stream_change_none(on):
+    graph = df.Graph()
+    place = graph.parameter("place", 0) + graph.parameter("shift", 0)
+    graph.output("y", graph.input("x", ()) + ops.take(np.float32([4, 5]), place))
+
+    async def main():
+        async with simulated(on, df.compile(graph, "numpy")) as supervisor:
+            async with supervisor.open_stream() as plain:
+                async with supervisor.open_stream(parameters={"shift": 1}) as shifted:
+                    with pytest.raises(df.InputError, match="do not work"):
+                        supervisor.set(place=1)
+                    return [listed(await each.step({"x": 0.0})) for each in (plain, shifted)]
+
+    assert on(main) == [{"y": [4]}, {"y": [5]}]
+
+
+def test_finish_does_not_take_a_readers_output(on):
+    async def main():
+        async with one_stream(on, objects(lambda x: x)) as stream:
+
+            async def read():
+                got.append(await anext(stream))
+
+            async def finish():
+                await on.sleep(1)
+                await stream.send({"x": 1})
+                with pytest.raises(df.UsageError, match="another task is reading"):
+                    await stream.finish()
+
+            await on.gather(read, finish)
+
+    got = []
+    on(main)
+    assert got == [("y", 1)]
+
+
 def test_many_streams_share_a_call(on):
     async def main():
         async with simulated(on, running_total()) as supervisor:
