@@ -18,6 +18,12 @@ _PATIENCE_SECONDS = 10.0
 
 
 class Tether:
+    strikes = 0
+    """The workers that have died while working on it, since it last came through."""
+    patience = _PATIENCE_SECONDS / 2
+    """A stream that is never at rest comes through by running this long. Strikes double it."""
+    placed_at = 0.0
+
     def __init__(
         self,
         number: int,
@@ -55,12 +61,6 @@ class Tether:
         self._log: list[bytes] = []
         self._gap: str | None = None
         self._packed_failure: bytes | None = None
-
-        self.strikes = 0
-        """The workers that have died while working on it, since it last came through."""
-        self.patience = _PATIENCE_SECONDS / 2
-        """A stream that is never at rest comes through by running this long. Strikes double it."""
-        self.placed_at = 0.0
 
     def room(self, name: str) -> int:
         return self.status.room[name] - self.unacknowledged[name]
