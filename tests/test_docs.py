@@ -83,7 +83,7 @@ def serving(script, **options):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page.read_text(), "python", "sh")],
+    [page for page in PAGES if program(text := page.read_text()) or scripts(text)],
     ids=lambda page: page.name,
 )
 def test_the_samples_run(page, tmp_path):
@@ -159,6 +159,8 @@ def check_blocks(text):
         assert not re.match(r"(\$|>>>|import|from \S+ import|python|pip|make) ", line), line
         if line.startswith("dataflow "):
             assert re.search(r"\b[A-Z]{3,}\b", line), f"it is no synopsis, so run it: {line}"
+    for script in (each for each in scripts(text) if "dataflow serve" in each):
+        assert "\n" not in script.replace("\\\n", ""), f"a server needs its own block:\n{script}"
     files = saved_files(text)
     code = "\n".join([program(text), *files.values()])
     for name in files:
@@ -169,6 +171,11 @@ def check_blocks(text):
 @every_page
 def test_what_the_other_commands_name_exists(page):
     check_commands(page.read_text())
+
+
+@every_page
+def test_no_block_of_code_goes_unrun(page):
+    check_blocks(page.read_text())
 
 
 @pytest.mark.parametrize(
@@ -182,6 +189,7 @@ def test_what_the_other_commands_name_exists(page):
         ("json", "{a: 1}"),
         ("text", "dataflow show model.onnx"),
         ("text", "dataflow show MODEL [--fram N]"),
+        ("sh", "dataflow serve model.onnx\npython client.py"),
         ("sh", "make tests"),
         ("sh", "pip install '.[serve,rays]'"),
         ("sh", "pip install --no-deps silero-vad==1.0"),
