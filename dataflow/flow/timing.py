@@ -176,10 +176,12 @@ class _DropOldest(Choosing):
     def choose(self, inputs: Sequence[Channel]) -> Choice | None:
         actor, waiting = self._actor, len(inputs[0].tokens)
         self.ignores_room = False
-        if waiting and actor.is_wanted() and not any(c.is_full for c in actor.outgoing):
-            return 1, True
+        # With no consumer left, it lets its tokens go, or it could never end.
+        is_due = waiting and (actor.is_wanted() or all(c.abandoned for c in actor.outgoing))
         if waiting <= self._keep:
-            return None
+            return (1, True) if is_due else None  # with no room, its actor waits as any other
+        if is_due and not any(channel.is_full for channel in actor.outgoing):
+            return 1, True
         if actor.consumers_are_moving():
             actor.wake()  # they are not behind: they have not had their turn
             return None

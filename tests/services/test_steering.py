@@ -149,6 +149,28 @@ def test_a_slow_branch_that_drops_never_holds_up_a_fast_one(on):
     on(main)
 
 
+def test_drop_oldest_ends_after_its_consumer_has(run):
+    program = objects(lambda x: flow.take(flow.drop_oldest(x), 1))
+    assert len(run(program, {"x": [1, 1, 1]})["y"]) == 1
+
+
+def test_drop_oldest_waits_for_the_slower_of_two_readers(on):
+    def build(x):
+        newest = flow.drop_oldest(x)
+        return {"slow": newest, "y": flow.stack(newest, 1)}
+
+    async def main():
+        async with on.stream(objects(build, capacity=1)) as stream:
+            for number in range(3):
+                await stream.send({"x": number})
+                await on.sleep(1)
+            await stream.end()
+            await on.sleep(1)
+            assert await stream.finish() == {"slow": [0, 2], "y": [(0,), (2,)]}
+
+    on(main)
+
+
 def test_an_output_that_drops_gives_a_late_reader_the_newest(on):
     async def main():
         async with on.stream(objects(flow.drop_oldest)) as stream:
