@@ -99,6 +99,9 @@ class Network:
                 observer.on_output(outlet.name, tokens)
             outlet.delivered += len(tokens)
             outlet.channel.consume(len(tokens))
+            producer = outlet.channel.producer
+            if producer.awaits_room and isinstance(producer, Inlet) and producer.room <= 0:
+                self.review()  # something else holds the sender up, and no turn would find that
         return tokens
 
     def close_inlet(self, inlet: Inlet) -> None:

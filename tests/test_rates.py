@@ -77,6 +77,37 @@ def test_a_full_channel_grows(backend, run):
     assert listed(outputs) == {"y": [2] * 200}
 
 
+def test_a_sender_goes_on_once_a_late_reader_has_emptied_its_other_channel(on):
+    graph = graph_of(lambda x, y: {"same": x, "sum": x + y}, inputs="xy")
+
+    async def main():
+        async def send():
+            for token in floats(2):
+                await stream.send({"x": token})
+            await stream.end()
+
+        async def read():
+            await on.sleep(1)
+            assert [token async for token in stream.read("same")] == floats(2)
+
+        with pytest.warns(df.LeftoverWarning):
+            async with on.stream(df.compile(graph, "numpy", capacity=1)) as stream:
+                await on.gather(send, read)
+
+    on(main)
+
+
+def test_each_input_grows_in_turn_as_it_leads_the_other(on):
+    program = df.compile(graph_of(lambda x, y: x + y, inputs="xy"), "numpy", capacity=1)
+
+    async def main():
+        async with on.stream(program) as stream:
+            sums = [(await stream.step({name: 1.0}))["y"] for name in "xxyyyyxx"]
+        assert sums == [[], [], [2], [2], [], [], [2], [2]]
+
+    on(main)
+
+
 @pytest.mark.parametrize("way", ["run_static", "step"])
 def test_growth_stops_at_the_limit(way, backend):
     program = df.compile(graph_of(lagging, (None,)), backend, capacity=2, max_capacity=16)

@@ -61,6 +61,7 @@ class Stream(BaseStream):
             offer = await self._check(feeds) if _is_bulky(feeds) else core.check(feeds)
             self._stepped = True
             if network.failure is not None or not core.try_accept(offer):
+                core.withdraw(offer)
                 await core.accept(offer)
             if dispatcher.should_yield(core):
                 await self._loop.checkpoint()
