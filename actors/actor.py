@@ -286,6 +286,9 @@ class Actor:
             self.finish(broken=True)
         elif any(channel.spec.driven and not channel.closed for channel in lacking):
             self.network.ending[self] = None
+            for channel in lacking:
+                if isinstance(channel.producer, Actor) and channel.producer.behavior.on_demand:
+                    channel.want()  # unasked, it would give neither a token nor its end
         else:
             self.end()
 

@@ -144,7 +144,7 @@ class StreamCore:
             )
 
     def try_accept(self, offer: Offer) -> bool:
-        """Accept all the tokens, or else none. Full inputs then count as waiting until `withdraw`."""
+        """Accept all the tokens, or else none: full inputs count as waiting until `withdraw`."""
         network, fits = self.network, True
         for inlet, _ in offer:
             if inlet.closed:

@@ -154,6 +154,24 @@ def test_drop_oldest_ends_after_its_consumer_has(run):
     assert len(run(program, {"x": [1, 1, 1]})["y"]) == 1
 
 
+@pytest.mark.filterwarnings("ignore::dataflow.LeftoverWarning")
+def test_a_join_that_has_met_its_end_does_not_wait_for_drop_oldest(on):
+    @df.operator(streaming=True)
+    async def count_first(first, second):
+        yield len([token async for token in first])
+
+    def build(x, other):
+        newest = flow.drop_oldest(x)
+        return count_first(df.operator(min)(newest, other), newest)
+
+    async def main():
+        async with on.stream(objects(build, inputs="xo")) as stream:
+            await stream.send({"x": 1})
+            assert await stream.finish() == {"y": [0]}
+
+    on(main)
+
+
 def test_drop_oldest_waits_for_the_slower_of_two_readers(on):
     def build(x):
         newest = flow.drop_oldest(x)
