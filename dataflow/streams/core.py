@@ -341,10 +341,12 @@ def _unfused(plan: Plan) -> Plan:
 
 
 def check_parameters(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Private, checked copies of the values. It is the one way in for all the layers above."""
     return plan.graph._check_parameters(given)
 
 
 def derive(plan: Plan, parameters: Mapping[str, Any]) -> dict[Any, Any]:
+    """The producers' tokens that follow from a value for every parameter."""
     try:
         return plan.producers.evaluate(parameters)
     except GraphError as error:

@@ -130,16 +130,19 @@ def scan(
         y_outlines.append(y_outline)
         return _next_state(where, outline, returned[0], state) + ys
 
-    try:
-        row_types = [row_type(sequence.type) for sequence in sequences]
-    except GraphError as error:
-        raise GraphError(f"{where}: {error}") from None
-    types = [value.type for value in initial]
+    types, row_types = [value.type for value in initial], _row_types(where, sequences)
     bodies, captures = _trace_loop(step, types, row_types, varying_shapes).close()
     counts = {"carried": len(initial), "scanned": len(sequences), "length": length}
     attributes = {"bodies": bodies, **counts, "reverse": bool(reverse)}
     results = SCAN.apply(initial + sequences + captures, attributes, name).outputs
     return unflatten(outline, results), unflatten(y_outlines[-1], results[len(initial) :])
+
+
+def _row_types(where: str, sequences: list[Value]) -> list[TokenType]:
+    try:
+        return [row_type(sequence.type) for sequence in sequences]
+    except GraphError as error:
+        raise GraphError(f"{where}: {error}") from None
 
 
 def _branch(
