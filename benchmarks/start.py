@@ -43,9 +43,8 @@ def _report(name: str, script: str, folder: str) -> None:
 
     start(script, cache_folder="")
     first = start(script)
-    later, floors = zip(
-        *((start(script), start(_FLOOR)) for _ in range(_LATER_STARTS)), strict=True
-    )
+    pairs = [(start(script), start(_FLOOR)) for _ in range(_LATER_STARTS)]
+    later, floors = zip(*pairs, strict=True)
     second = statistics.median(later)
     print(
         f"starting {name:<16} {first:.2f} s, then {second:.2f} s ({min(later):.2f} to "

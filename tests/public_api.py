@@ -3,8 +3,10 @@
 It adds what is new to public_api.json, never takes anything out, and rewrites docs/api.md.
 """
 
+import ast
 import importlib
 import inspect
+import itertools
 import json
 import textwrap
 
@@ -33,6 +35,14 @@ RESULTS = {
     "replay report": "dataflow.replaying.report.Report",
     "divergence": "dataflow.replaying.report.Divergence",
     "program report": "dataflow.compiler.report.Report",
+    "turn": "dataflow.compiler.report.Turn",
+    "buffer": "dataflow.compiler.report.Buffer",
+    "region": "dataflow.compiler.report.Region",
+    "loop": "dataflow.compiler.report.Loop",
+    "token type": "dataflow.graph.types.TokenType",
+    "operator": "dataflow.graph.operator.Operator",
+    "part": "dataflow.graph.query.Part",
+    "counts": "dataflow.graph.query.Counts",
     "node statistics": "dataflow.actors.statistics.NodeStatistics",
     "stream statistics": "dataflow.actors.statistics.StreamStatistics",
     "supervisor statistics": "dataflow.actors.statistics.SupervisorStatistics",
@@ -47,6 +57,18 @@ INTERNAL = {
     "NaNWarning": {"at"},
     "Value": {"index", "type", "known", "is_delayed"},
 }
+ONLY = {"TokenType": {"shape", "dtype"}, "Operator": {"name"}}
+CONSTANTS = {"NOTHING": "What a Python node gives in place of a token, to send none on that port."}
+_BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
+PROTOCOLS = {
+    f"__{name}__"
+    for name in (
+        *("call", "getitem", "enter", "exit", "aenter", "aexit", "aiter", "anext", "copy", "bool"),
+        *("lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", *_BINARY),
+        *(f"r{name}" for name in _BINARY),
+    )
+}
+"""They are listed, and the pages on each topic describe them."""
 REQUIRED = "required"
 
 
@@ -68,28 +90,54 @@ def shown(default):
     return default.__name__ if callable(default) and hasattr(default, "__name__") else repr(default)
 
 
-def members_of(cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("dataflow")]
-    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
-    names |= set(attrs.fields_dict(cls)) if attrs.has(cls) else set()
-    if issubclass(cls, Exception):
-        names |= set(vars(cls("")))
-    public = {name for name in names if not name.startswith("_")} - INTERNAL.get(
-        cls.__name__, set()
-    )
-    return {name: inspect.getattr_static(cls, name, None) for name in sorted(public)}
+def stated_attributes(cls):
+    """What the source says of each name that a class or its `__init__` assigns."""
+    (tree,) = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
+    blocks = [
+        tree.body,
+        *(each.body for each in tree.body if getattr(each, "name", "") == "__init__"),
+    ]
+    found = {}
+    for block in blocks:
+        for statement, following in itertools.pairwise([*block, None]):
+            said = getattr(following.value, "value", "") if isinstance(following, ast.Expr) else ""
+            targets = getattr(statement, "targets", None) or [getattr(statement, "target", None)]
+            for each in (part for one in targets for part in getattr(one, "elts", [one])):
+                name = ast.unparse(each).removeprefix("self.") if each else ""
+                if name.isidentifier() and (block is tree.body or isinstance(each, ast.Attribute)):
+                    found[name] = said if isinstance(said, str) else ""
+    return found
 
 
-def entry(thing, *, constructed=True, member=False):
+def members_of(cls, *, only=None):
+    """An entry for each public method, attribute and protocol."""
+    said = {}
+    for base in reversed(cls.__mro__):
+        if base.__module__.startswith("dataflow"):
+            said = dict.fromkeys(vars(base), "") | said
+            said |= {
+                name: text
+                for name, text in stated_attributes(base).items()
+                if text or not said.get(name)
+            }
+    names = {name for name in said if not name.startswith("_") or name in PROTOCOLS}
+    names = only or names - INTERNAL.get(cls.__name__, set())
+    return {
+        name: entry(inspect.getattr_static(cls, name, None), member=True, said=said[name])
+        for name in sorted(names)
+    }
+
+
+def entry(thing, *, constructed=True, member=False, said=""):
     skipped = int(member and not isinstance(thing, staticmethod))  # self or cls
-    thing = getattr(thing, "__func__", thing)
+    thing = getattr(thing, "__func__", thing) if member else thing
     described = inspect.isroutine(thing) or inspect.isclass(thing) or isinstance(thing, property)
-    summary = (inspect.getdoc(thing) or "").split("\n\n")[0] if described else ""
+    summary = said or ((inspect.getdoc(thing) or "") if described else "")
     is_called = inspect.isroutine(thing) or (inspect.isclass(thing) and constructed)
     return {
         "parameters": parameters_of(thing)[skipped:] if is_called else None,
         "async": inspect.iscoroutinefunction(thing),
-        "summary": " ".join(summary.split()),
+        "summary": " ".join(summary.split("\n\n")[0].split()),
     }
 
 
@@ -102,13 +150,14 @@ def python_surface():
             if inspect.ismodule(thing):
                 continue
             is_error = inspect.isclass(thing) and issubclass(thing, Exception)
-            found[full] = entry(thing, constructed=not (is_error or name in NOT_CONSTRUCTED))
-            for member, each in members_of(thing).items() if inspect.isclass(thing) else ():
-                found[f"{full}.{member}"] = entry(each, member=True)
+            constructed = not (is_error or name in NOT_CONSTRUCTED)
+            found[full] = entry(thing, constructed=constructed, said=CONSTANTS.get(name, ""))
+            members = members_of(thing) if inspect.isclass(thing) else {}
+            found |= {f"{full}.{member}": each for member, each in members.items()}
     for title, path in RESULTS.items():
         module, _, name = path.rpartition(".")
-        for member, each in members_of(getattr(importlib.import_module(module), name)).items():
-            found[f"<{title}>.{member}"] = entry(each, member=True)
+        members = members_of(getattr(importlib.import_module(module), name), only=ONLY.get(name))
+        found |= {f"<{title}>.{member}": each for member, each in members.items()}
     return found
 
 
@@ -177,11 +226,15 @@ def signature(parameters):
     return f"({', '.join(words)})"
 
 
+def is_on_page(name):
+    return not (name.startswith("route ") or name.endswith("__"))
+
+
 def page(found):
     sections = {}
     for full, each in found.items():
-        if full.startswith("route "):
-            continue  # docs/serving-protocols.md describes them
+        if not is_on_page(full):
+            continue
         if full.startswith("dataflow "):
             _, command, *flag = full.split()
             if len(flag) == 1:

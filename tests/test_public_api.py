@@ -35,6 +35,12 @@ def test_the_listing_and_the_reference_are_current(surface):
     assert public_api.PAGE.read_text() == public_api.page(surface), remedy
 
 
+def test_the_reference_explains_every_name(surface):
+    assert [
+        n for n, each in surface.items() if public_api.is_on_page(n) and not each["summary"]
+    ] == []
+
+
 @pytest.mark.parametrize(
     ("new", "problem"),
     [
