@@ -106,7 +106,7 @@ CLIP = Formula("maximum", _clip)
 
 def power(exponents: Array | None) -> Formula:
     """The cheapest formula of x and its exponent, given the exponents if they are constant."""
-    if exponents is None or np.unique(exponents).size != 1 or not np.isfinite(exponents).all():
+    if exponents is None or not np.isfinite(exponents).all() or len(set(exponents.flat)) != 1:
         return curve(curves.power)
     exponent = float(exponents.flat[0])
     count = abs(int(exponent))
