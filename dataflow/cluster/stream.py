@@ -16,11 +16,11 @@ from dataflow.cluster.messages import Goal
 from dataflow.cluster.parameters import Parameters
 from dataflow.cluster.shipping import Parcel, pack_all
 from dataflow.cluster.tether import Tether
-from dataflow.errors import LOG, StreamFailure, UsageError, choices
+from dataflow.errors import LOG, StreamFailure, UsageError
 from dataflow.graph.names import frames_to_user
-from dataflow.streams import parts, snapshot
+from dataflow.streams import misuse, parts, snapshot
 from dataflow.streams.core import Outputs, StreamCore
-from dataflow.streams.live import OutputReader, mixed_use
+from dataflow.streams.live import OutputReader
 
 _CLOSE_SECONDS = 2 * CLOSE_SECONDS
 
@@ -74,7 +74,7 @@ class Stream:
         """
         self._check_collecting("step")
         if self._iterated:
-            raise mixed_use()
+            raise misuse.step_and_iteration()
         parcels, tether = self._check(feeds), self._tether
         self._stepped = self._collecting = True
         try:
@@ -95,10 +95,7 @@ class Stream:
         """End the inputs, wait for the stream's end, and return all undelivered output."""
         self._check_collecting("finish")
         if self._readers:
-            raise UsageError(
-                "cannot finish: another task is reading this stream, and `finish` would take its "
-                "output; call `end`, and let that task read to the end"
-            )
+            raise misuse.finish_beside_a_reader()
         self._collecting = True
         try:
             self._end(self._accepted)
@@ -160,10 +157,7 @@ class Stream:
     def read(self, output: str) -> AsyncIterator[Any]:
         """The tokens of one output, for a task of its own. Iterating the stream then skips it."""
         if output not in self._tether.buffers:
-            raise UsageError(
-                f"graph {self._model.plan.graph.name!r} has no output {output!r}; "
-                + choices(output, self._tether.buffers)
-            )
+            raise misuse.unknown_output(self._model.plan.graph.name, output, self._tether.buffers)
         self._turns = deque(name for name in self._turns if name != output)
         return OutputReader(lambda: self._next(lambda: deque([output])))
 
@@ -177,7 +171,7 @@ class Stream:
     async def _next(self, turns: Callable[[], deque[str]]) -> tuple[str, Any]:
         self._check_open("read")
         if self._stepped:
-            raise mixed_use()
+            raise misuse.step_and_iteration()
         self._give_warnings()
         self._iterated = True
         self._readers += 1
@@ -235,10 +229,7 @@ class Stream:
     def _accept(self, parcels: dict[str, Parcel]) -> None:
         self._check_open("send")
         for name in self._ended.intersection(parcels):
-            raise UsageError(
-                f"cannot send to input {name!r}: it has ended; "
-                "send everything before `end` or `finish`, or open another stream"
-            )
+            raise misuse.input_ended(name)
         for name in parcels:
             self._accepted[name] += 1
         self._tether.command("input", parcels)
@@ -284,7 +275,7 @@ class Stream:
         if self._tether.status.is_over and not self._concluded:
             self._concluded = True
             if leftovers := self.leftovers:
-                warnings.warn(self._model._leftover_warning(leftovers), stacklevel=frames_to_user())
+                warnings.warn(self._model.leftover_warning(leftovers), stacklevel=frames_to_user())
 
     def _raise_failure(self) -> NoReturn:
         failure = self._tether.failure
@@ -312,17 +303,12 @@ class Stream:
 
     def _check_open(self, action: str) -> None:
         if self._closed:
-            raise UsageError(
-                f"cannot {action}: the stream is closed; use it inside its `async with` block"
-            )
+            raise misuse.closed(action)
 
     def _check_collecting(self, action: str) -> None:
         self._check_open(action)
         if self._collecting:
-            raise UsageError(
-                f"cannot {action}: another task is in `step` or `finish` on this stream; "
-                "open a stream for each task, or use `send` and `async for`"
-            )
+            raise misuse.already_collecting(action)
 
     async def _start(self) -> None:
         tether = self._tether

@@ -25,12 +25,11 @@ from dataflow.errors import (
     InputError,
     LeftoverWarning,
     NaNWarning,
-    UsageError,
     choices,
 )
 from dataflow.graph.names import frames_to_user
 from dataflow.graph.tokens import conform
-from dataflow.streams import parts, snapshot
+from dataflow.streams import misuse, parts, snapshot
 
 Outputs: TypeAlias = dict[str, list[Any]]
 Offer: TypeAlias = list[tuple[Inlet, Any]]
@@ -138,20 +137,14 @@ class StreamCore:
 
     def check_open(self, action: str) -> None:
         if self.closed:
-            raise UsageError(
-                f"cannot {action}: the stream is closed; use it inside its `with` block, "
-                "or open another"
-            )
+            raise misuse.closed(action)
 
     def try_accept(self, offer: Offer) -> bool:
         """Accept all the tokens, or else none: full inputs count as waiting until `withdraw`."""
         network, fits = self.network, True
         for inlet, _ in offer:
             if inlet.closed:
-                raise UsageError(
-                    f"cannot send to input {inlet.name!r}: it has ended; "
-                    "send everything before `end` or `finish`, or open another stream"
-                )
+                raise misuse.input_ended(inlet.name)
             if inlet.room <= 0:
                 network.set_waiting(inlet, True)
                 fits = False
@@ -192,7 +185,7 @@ class StreamCore:
         if self.network.is_over and not self._concluded:
             self._concluded = True
             if leftovers := self.network.leftovers():
-                warnings.warn(self._leftover_warning(leftovers), stacklevel=frames_to_user())
+                warnings.warn(self.leftover_warning(leftovers), stacklevel=frames_to_user())
 
     def raise_failure(self) -> NoReturn:
         network, failure = self.network, self.network.failure
@@ -324,7 +317,7 @@ class StreamCore:
         for observer in self.network.observers:
             observer.on_control(kind, argument, actors)
 
-    def _leftover_warning(self, leftovers: Mapping[str, int]) -> LeftoverWarning:
+    def leftover_warning(self, leftovers: Mapping[str, int]) -> LeftoverWarning:
         listed = ", ".join(f"{count} on {channel}" for channel, count in leftovers.items())
         return LeftoverWarning(
             f"a stream of graph {self.plan.graph.name!r} ended with leftover tokens: {listed}. "

@@ -15,7 +15,8 @@ from dataflow.actors.ports import Outlet
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.actors.threads import Threads
 from dataflow.compiler.plan import Plan
-from dataflow.errors import StreamFailure, UsageError, choices
+from dataflow.errors import StreamFailure
+from dataflow.streams import misuse
 from dataflow.streams.base import BaseStream
 from dataflow.streams.core import Offer, Options, Outputs
 from dataflow.streams.feeding import Deliver, Feeder
@@ -83,10 +84,7 @@ class Stream(BaseStream):
         """End the inputs, wait for the stream's end, and return all undelivered output."""
         self._check_collecting("finish")
         if self._readers:
-            raise UsageError(
-                "cannot finish: another task is reading this stream, and `finish` would take its "
-                "output; call `end`, and let that task read to the end"
-            )
+            raise misuse.finish_beside_a_reader()
         self._network.set_collecting(True)
         try:
             self._core.end()
@@ -130,10 +128,7 @@ class Stream(BaseStream):
         """The tokens of one output, for a task of its own. Iterating the stream then skips it."""
         outlets = self._network.outlets
         if output not in outlets:
-            raise UsageError(
-                f"graph {self._core.plan.graph.name!r} has no output {output!r}; "
-                + choices(output, outlets)
-            )
+            raise misuse.unknown_output(self._core.plan.graph.name, output, outlets)
         self._turns = deque(outlet for outlet in self._turns if outlet.name != output)
         alone = deque([outlets[output]])
         return OutputReader(functools.partial(self._next, lambda: alone))
@@ -148,7 +143,7 @@ class Stream(BaseStream):
     async def _next(self, turns: Callable[[], deque[Outlet]]) -> tuple[str, Any]:
         self._core.check_open("read")
         if self._stepped:
-            raise mixed_use()
+            raise misuse.step_and_iteration()
         self._core.give_warnings()
         self._iterated = True
         self._readers += 1
@@ -186,12 +181,9 @@ class Stream(BaseStream):
     def _check_collecting(self, action: str) -> None:
         self._core.check_open(action)
         if self._network.collecting:
-            raise UsageError(
-                f"cannot {action}: another task is in `step` or `finish` on this stream; "
-                "open a stream for each task, or use `send` and `async for`"
-            )
+            raise misuse.already_collecting(action)
         if self._iterated and action == "step":
-            raise mixed_use()
+            raise misuse.step_and_iteration()
 
     async def _check(self, feeds: Mapping[str, Any]) -> Offer:
         if _is_bulky(feeds):
@@ -254,10 +246,3 @@ def _is_bulky(feeds: Mapping[str, Any]) -> bool:
             if isinstance(token, np.ndarray) and token.nbytes > _COPY_IN_THREAD_BYTES:
                 return True
     return False
-
-
-def mixed_use() -> UsageError:
-    return UsageError(
-        "`step` and iteration both take this stream's output, so they cannot be mixed; "
-        "use `step` and `finish`, or else `send` and `end` with `async for`"
-    )

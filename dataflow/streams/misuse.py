@@ -1,0 +1,45 @@
+"""What a stream says when it is used wrongly, wherever it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dataflow.errors import UsageError, choices
+
+
+def closed(action: str) -> UsageError:
+    return UsageError(
+        f"cannot {action}: the stream is closed; use it inside its `with` block, or open another"
+    )
+
+
+def input_ended(name: str) -> UsageError:
+    return UsageError(
+        f"cannot send to input {name!r}: it has ended; "
+        "send everything before `end` or `finish`, or open another stream"
+    )
+
+
+def unknown_output(graph: str, output: str, outputs: Iterable[str]) -> UsageError:
+    return UsageError(f"graph {graph!r} has no output {output!r}; {choices(output, outputs)}")
+
+
+def already_collecting(action: str) -> UsageError:
+    return UsageError(
+        f"cannot {action}: another task is in `step` or `finish` on this stream; "
+        "open a stream for each task, or use `send` and `async for`"
+    )
+
+
+def finish_beside_a_reader() -> UsageError:
+    return UsageError(
+        "cannot finish: another task is reading this stream, and `finish` would take its "
+        "output; call `end`, and let that task read to the end"
+    )
+
+
+def step_and_iteration() -> UsageError:
+    return UsageError(
+        "`step` and iteration both take this stream's output, so they cannot be mixed; "
+        "use `step` and `finish`, or else `send` and `end` with `async for`"
+    )
