@@ -6,8 +6,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.wiring import Environment
+from dataflow.errors import NaNWarning
 from dataflow.flow.control.operators import ControlOperator
 from dataflow.graph.node import Node
 from dataflow.graph.tokens import conform
@@ -79,7 +82,8 @@ class _Behaving(Worker):
 class Memory(Worker):
     """Gives a Memorize's `previous`. It holds nothing until its body first runs."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, environment: Environment) -> None:
+        self._warn, self._warned = environment.warn, False
         self._path, self._delay = node.path, node.attributes["delay"]
         self._type: TokenType = node.attributes["type"]
         self._vouched = all(self._type.admits(value.type) for value in node.inputs)
@@ -87,10 +91,18 @@ class Memory(Worker):
 
     def __call__(self, tokens: list[Any]) -> Sequence[Any]:
         if not self.held:
-            self.held.extend([self.checked(tokens[0])] * self._delay)
+            self.held.extend([self._checked(tokens[0])] * self._delay)
         return (self.held[0],)
 
-    def checked(self, token: Any) -> Any:
+    def store(self, fed: Any) -> Any:
+        self.held.append(token := self._checked(fed))
+        is_watched = self._type.is_array and self._type.dtype.kind in "fc" and not self._warned
+        if is_watched and np.isnan(token).any():
+            self._warned = True
+            self._warn(NaNWarning.at(self._path))
+        return token
+
+    def _checked(self, token: Any) -> Any:
         return token if self._vouched else conform(f"Memorize {self._path!r}", self._type, token)
 
     def export_state(self) -> States:
@@ -102,7 +114,7 @@ class Memory(Worker):
             tokens = [conform(where, self._type, each) for each in states[self._path]["held"]]
             if len(tokens) not in (0, self._delay):
                 raise ValueError(f"{where}: expected {self._delay} tokens, got {len(tokens)}")
-            self.held = deque(tokens, maxlen=self._delay)
+            self.held, self._warned = deque(tokens, maxlen=self._delay), False
 
 
 class _Store(Worker):
@@ -110,12 +122,11 @@ class _Store(Worker):
         self._memory = memory
 
     def __call__(self, tokens: list[Any]) -> Sequence[Any]:
-        self._memory.held.append(self._memory.checked(tokens[1]))
-        return (self._memory.held[-1],)
+        return (self._memory.store(tokens[1]),)
 
 
 def recall(node: Node, environment: Environment, memories: dict[Node, Memory]) -> Worker:
-    return memories.setdefault(node, Memory(node))
+    return memories.setdefault(node, Memory(node, environment))
 
 
 def store(node: Node, environment: Environment, memories: dict[Node, Memory]) -> Worker:

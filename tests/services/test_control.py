@@ -191,12 +191,17 @@ def test_a_loop_reset_in_mid_round_starts_afresh_on_the_next(on):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-def test_a_state_that_turns_nan_warns_once_by_name(dtype, backend, caplog):
-    program = df.compile(graph_of(lambda x: accumulate(x, name="sum"), dtype=dtype), backend)
+@pytest.mark.parametrize("in_a_body", [False, True])
+def test_a_state_that_turns_nan_warns_once_by_name(dtype, in_a_body, backend, caplog):
+    def total(x):
+        return accumulate(x, name="sum")
+
+    build = (lambda x: flow.case(0, [total], x)) if in_a_body else total
+    program = df.compile(graph_of(build, dtype=dtype), backend)
     with program.open_static_stream() as stream:
         for _ in range(2):
             stream.step({"x": 1.0})
-            with pytest.warns(df.NaNWarning, match="'sum/memorize'.*reset"):
+            with pytest.warns(df.NaNWarning, match="sum/memorize'.*reset"):
                 stream.step({"x": np.nan})
             assert np.isnan(stream.step({"x": 1.0})["y"])
             stream.reset()
