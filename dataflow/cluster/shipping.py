@@ -97,7 +97,7 @@ def pack_program(plan: Plan) -> bytes:
     file = io.BytesIO()
     pickler = _GraphPickler(file)
     try:
-        pickler.dump((plan.graph, settings, kernels, codec._CODECS))
+        pickler.dump((plan.graph, settings, kernels, codec.CODECS))
         while pickler.unwired:
             nodes, pickler.unwired = pickler.unwired, []
             pickler.dump([(node, node.inputs) for node in nodes])
@@ -118,7 +118,7 @@ def unpack_program(data: bytes) -> Plan:
         for node, inputs in wiring:
             object.__setattr__(node, "inputs", inputs)
     KERNELS.update(kernels)
-    codec._CODECS.update(codecs)
+    codec.CODECS.update(codecs)
     return make_plan(graph, *settings)
 
 

@@ -76,7 +76,7 @@ class _Codec:
     decode: Callable[[Any], Any]
 
 
-_CODECS: dict[type, _Codec] = {}
+CODECS: dict[type, _Codec] = {}
 
 
 def register_codec(
@@ -92,7 +92,7 @@ def register_codec(
     """
     if not (isinstance(cls, type) and callable(encode) and callable(decode)):
         raise UsageError(f"register_codec takes a class and two functions, got {cls!r} first")
-    _CODECS[cls] = _Codec(name or cls.__qualname__, encode, decode)
+    CODECS[cls] = _Codec(name or cls.__qualname__, encode, decode)
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
@@ -103,7 +103,7 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 
 def stored_form(value: Any) -> Any:
     """What a codec makes of the value, or else the value."""
-    return _CODECS[type(value)].encode(value) if type(value) in _CODECS else value
+    return CODECS[type(value)].encode(value) if type(value) in CODECS else value
 
 
 def encode(value: Any, *, on_opaque: Callable[[Unstorable], None] | None = None) -> bytes:
@@ -170,9 +170,10 @@ class _Encoder:
             return value
         if kind is float:
             return value if math.isfinite(value) else {"float": repr(value)}
-        if kind in _CODECS:
-            return {"codec": [_CODECS[kind].name, self._tree(stored_form(value))]}
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
+        if kind in CODECS:
+            return {"codec": [CODECS[kind].name, self._tree(stored_form(value))]}
+        is_plain = kind in (np.ndarray, np.memmap)  # a subclass may hold more, such as a mask
+        if (is_plain or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
             tag = "array" if isinstance(value, np.ndarray) else "scalar"
             array = np.asarray(value)  # an empty string's own dtype has no width
             return {tag: [array.dtype.str, array.shape, *self._blob(array.tobytes())]}
@@ -344,7 +345,7 @@ def _subclasses(base: type) -> Iterator[type]:
 
 
 def _through_codec(name: str, stored: Any) -> Any:
-    for codec in reversed(_CODECS.values()):
+    for codec in reversed(CODECS.values()):
         if codec.name == name:
             return codec.decode(stored)
     raise ValueError(f"it holds a {name}; call df.register_codec for that first")
