@@ -16,7 +16,9 @@ class NodeStatistics:
     """The counts of one node, or of the native region that goes by its name."""
 
     firings: int = 0
+    """One for each token's worth of work, however it was batched."""
     seconds: float = 0.0
+    """The time that its firings took."""
     queued: int = 0
     """The tokens that wait on its inputs now."""
     dropped: int = 0
@@ -24,6 +26,7 @@ class NodeStatistics:
     errors: int = 0
     """Every error, also those that a retry, a fallback or a restart dealt with."""
     abandoned_threads: int = 0
+    """Blocking calls that were left to run on."""
 
     def __add__(self, other: NodeStatistics) -> NodeStatistics:
         return NodeStatistics(*map(operator.add, _counts(self), _counts(other)))
@@ -35,6 +38,7 @@ _counts = operator.attrgetter(*attrs.fields_dict(NodeStatistics))
 @attrs.frozen
 class StreamStatistics:
     nodes: Mapping[str, NodeStatistics]
+    """By node path, or by a region's name."""
     unread: Mapping[str, int]
     """The tokens that wait on each output."""
 
@@ -44,9 +48,13 @@ class SupervisorStatistics:
     nodes: Mapping[str, NodeStatistics]
     """Totals over all streams, open and closed."""
     open_streams: int
+    """How many are open now."""
     opened: int
+    """How many have been opened."""
     failed: int
+    """How many have ended in an error."""
     refused: int
+    """How many were refused with `OverloadError`."""
 
 
 def of_network(network: Network) -> StreamStatistics:

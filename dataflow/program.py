@@ -82,7 +82,7 @@ class Program:
 
     def open_static_stream(self, **options: Unpack[StreamOptions]) -> StaticStream:
         """A stream whose `step` and `finish` are synchronous."""
-        return StaticStream(self._plan, _interpret(options))
+        return StaticStream(self._plan, interpret_options(options))
 
     def report(self) -> Report:
         """The static schedule, the regions and the memory plan. Print it to read it."""
@@ -115,10 +115,10 @@ def supervise_on(
         raise UsageError(
             f"open_supervisor takes a program, got {type(program).__name__}; pass df.compile(graph)"
         )
-    return supervise(program._plan, loop, limits, _interpret)
+    return supervise(program._plan, loop, limits, interpret_options)
 
 
-def _interpret(options: StreamOptions) -> Options:
+def interpret_options(options: StreamOptions) -> Options:
     for name in options.keys() - StreamOptions.__optional_keys__:
         known = sorted(StreamOptions.__optional_keys__)
         raise UsageError(f"a stream has no option {name!r}; {choices(name, known)}")

@@ -12,6 +12,7 @@ import click
 
 from dataflow.cli.messages import say, warnings_to
 from dataflow.errors import DataflowError
+from dataflow.version import VERSION
 
 # Each is the `command` of the module with its name, which is imported only when it is used.
 _SUBCOMMANDS = {
@@ -41,7 +42,7 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="trio-dataflow")
+@click.version_option(VERSION)
 def _dataflow() -> None:
     """Run stateful streaming models as dataflow graphs."""
 

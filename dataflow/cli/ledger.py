@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.metadata
 import json
 import os
 import stat
@@ -22,6 +21,7 @@ from dataflow.cli.models import Model
 from dataflow.cli.recipe import Recipe
 from dataflow.files.source import STANDARD
 from dataflow.recording import header
+from dataflow.version import VERSION
 
 _NAME = ".dataflow-results.jsonl"
 Stamp: TypeAlias = list[int] | None
@@ -97,7 +97,7 @@ def _stamp(name: str) -> Stamp:
 def fingerprint(recipe: Recipe, model: Model) -> str:
     """Changes with all that could change a result, which the scheduler and a path cannot."""
     settings = attrs.asdict(attrs.evolve(recipe, model_name="", scheduler=""))
-    digest = hashlib.sha256(importlib.metadata.version("trio-dataflow").encode())
+    digest = hashlib.sha256(VERSION.encode())
     digest.update(json.dumps(settings, sort_keys=True).encode())
     for path in model.files:
         with path.open("rb") as file:

@@ -24,13 +24,18 @@ _SLICES = 4
 
 @attrs.frozen
 class WorkerInfo:
-    """A worker, as `Supervisor.workers` lists it. `number` is never used for another."""
+    """A worker, as `Supervisor.workers` lists it."""
 
     number: int
+    """What `drain` takes. It is never used for another worker."""
     host: str
+    """The machine that it runs on."""
     pid: int
+    """Its process's id there."""
     streams: int
+    """How many it has now."""
     calls: int
+    """The Ray calls that it has been sent."""
 
 
 class Stopped(Exception):

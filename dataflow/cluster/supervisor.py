@@ -27,7 +27,7 @@ from dataflow.cluster.stream import Stream
 from dataflow.cluster.tether import Tether
 from dataflow.compiler.plan import Plan
 from dataflow.errors import GraphError, UsageError
-from dataflow.program import Program, _interpret
+from dataflow.program import Program, interpret_options
 from dataflow.streams import snapshot
 from dataflow.streams.core import Options, StreamCore, check_parameters, derive
 from dataflow.streams.options import StreamOptions
@@ -110,7 +110,7 @@ class Supervisor:
             raise UsageError(
                 "tapes= needs a stream that stays in one process; use df.open_supervisor"
             )
-        given = attrs.evolve(_interpret(options), defaults=self._defaults)
+        given = attrs.evolve(interpret_options(options), defaults=self._defaults)
         plan, context = self._model.plan, _packed_context(given.context)
         unstarted = _unstarted(plan, self._loop, given)  # it settles the parameters, or refuses
         restore = None if given.restore is None else bytes(given.restore)

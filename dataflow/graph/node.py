@@ -114,6 +114,10 @@ class NodeSet:
         del self.nodes[node]
         node.owner = NodeSet(is_removed=True)
 
+    def reorder(self, nodes: Iterable[Node]) -> None:
+        """Take it that all its nodes joined in this order."""
+        self.nodes = {node: place for place, node in enumerate(nodes)}
+
     def remove_scope(self, label: Label) -> None:
         """Forget what a meta-operator's call added."""
         for node in [node for node in self.nodes if label in node.label.lineage]:

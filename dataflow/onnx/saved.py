@@ -202,7 +202,7 @@ def _restore_order(graph: Graph, saved: onnx.GraphProto) -> None:
     }
     if places:
         ordered = sorted(graph.nodes, key=lambda node: places.get(node.label.path, len(places)))
-        ordered[0].owner.nodes = {node: place for place, node in enumerate(ordered)}
+        ordered[0].owner.reorder(ordered)
 
 
 def _python_nodes(graph: onnx.GraphProto, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.metadata
 import inspect
 import platform
 import weakref
@@ -12,6 +11,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import attrs
+import llvmlite
+import numpy as np
 
 from dataflow.actors.actor import Actor
 from dataflow.compiler.plan import Plan
@@ -20,6 +21,7 @@ from dataflow.graph.graph import Graph
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.streams import codec
 from dataflow.streams.core import StreamCore
+from dataflow.version import VERSION
 
 _FINGERPRINTS: weakref.WeakKeyDictionary[Plan, str] = weakref.WeakKeyDictionary()
 
@@ -100,7 +102,7 @@ def recorded_actors(core: StreamCore) -> set[Actor]:
 def fingerprint(plan: Plan) -> str:
     """A hash of the nodes, their wiring, their constants and their Python source.
 
-    The order in which nodes were added is no part of it, since a saved graph does not keep that.
+    The order in which nodes were added is no part of it, since that changes no result.
     """
     if plan not in _FINGERPRINTS:
         nodes = sorted(map(_described, nested_nodes(plan.graph.nodes)))
@@ -133,10 +135,10 @@ def _source(code: Callable[..., Any]) -> str:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "machine": platform.machine()}
-    for name in ("trio-dataflow", "numpy", "llvmlite"):
-        try:
-            versions[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            versions[name] = "unknown"
-    return versions
+    return {
+        "python": platform.python_version(),
+        "machine": platform.machine(),
+        "trio-dataflow": VERSION,
+        "numpy": np.__version__,
+        "llvmlite": llvmlite.__version__,
+    }

@@ -15,12 +15,17 @@ class Divergence:
     node: str
     """The first node that differs. For a native region, the node whose value leaves it."""
     firing: int
+    """The node's first firing that differs, counted from 0."""
     reason: str
+    """How it differs."""
     output: str | None = None
-    """The first graph output that differs, which the remaining fields describe."""
+    """The first graph output that differs, if one does."""
     index: int | None = None
+    """The number of the output's first token that differs."""
     expected: Any = None
+    """That token as it was recorded."""
     actual: Any = None
+    """That token as it was replayed."""
     difference: float | None = None
     """The largest absolute difference, if the two tokens differ only in their numbers."""
 
@@ -40,6 +45,7 @@ class Report:
     error: StreamFailure | None
     """The replay's failure. One that was recorded happens again, and is no divergence."""
     divergence: Divergence | None
+    """Where the replay first differs, if it does."""
     cut_short: bool
     """The file ends before its stream did, and was replayed up to its last whole record."""
     same_program: bool
@@ -51,6 +57,7 @@ class Report:
 
     @property
     def matches(self) -> bool:
+        """Whether the replay did all that was recorded, and nothing else."""
         return self.divergence is None
 
     def __str__(self) -> str:

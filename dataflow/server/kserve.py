@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import time
 
 from prometheus_client import Histogram
@@ -10,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from dataflow import version
 from dataflow.server.bodies import json_response, length_header, read_body
 from dataflow.server.inference import VERSION, Signature
 from dataflow.server.refusal import known
@@ -62,8 +62,8 @@ class KServe:
         return await self._ready(request)
 
     async def _server(self, request: Request) -> Response:
-        version = importlib.metadata.version("trio-dataflow")
-        return json_response({"name": "dataflow", "version": version, "extensions": _EXTENSIONS})
+        described = {"name": "dataflow", "version": version.VERSION, "extensions": _EXTENSIONS}
+        return json_response(described)
 
     async def _index(self, request: Request) -> Response:
         state = "READY" if self._service.is_ready else "UNAVAILABLE"

@@ -36,6 +36,7 @@ class Client:
     stream: str
     """The stream's id, as in the logs."""
     address: str | None
+    """The client's address as the ASGI server gives it, if it does."""
     headers: Mapping[str, str] = attrs.field(repr=False)
     """Of the request that opened the stream, by lower-case name, less `authorization`."""
 

@@ -46,9 +46,11 @@ class Model:
     """A program, and how clients' data reaches it."""
 
     program: Program = attrs.field()
+    """What each stream runs."""
     frame: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
     """PCM is cut into frames of this many samples, for an input of fixed shape."""
     hop: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
+    """The samples from one frame's start to the next. The default is a whole frame."""
     rate: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
     """PCM is resampled to this rate, for an input that declares none."""
     parameters: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
