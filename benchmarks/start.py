@@ -1,4 +1,4 @@
-"""A new process, from its first import to its exit, that takes one step of a model."""
+"""A new process that loads a model, compiles it and takes a step, with and without the cache."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 
 from benchmarks import models
-from benchmarks.measure import seconds
 from dataflow import cache
 
 _LATER_STARTS = 7
@@ -24,6 +24,7 @@ graph.output("y", model(graph.input("x", {model.shape})))
 assert trio.run(df.compile(graph).run, {{"x": [np.zeros({model.shape})]}})["y"]
 """
 _FLOOR = "import attrs, llvmlite.binding, numpy, trio"
+_STAMP = "import time; print(time.time())"
 
 
 def every_model() -> None:
@@ -33,22 +34,28 @@ def every_model() -> None:
                 _report(name, _SCRIPT.format(path=str(model.path), model=model), folder)
 
 
-def _report(name: str, script: str, folder: str) -> None:
-    def start(text: str, cache_folder: str = folder) -> float:
-        # An installed package has its bytecode, which a checkout may have been told not to keep.
-        bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
-        variables = {**os.environ, **bytecode, cache.VARIABLE: cache_folder}
-        command = [sys.executable, "-c", text]
-        return seconds(lambda: subprocess.run(command, env=variables, check=True))
+def _start(script: str, bytecode_folder: str, cache_folder: str) -> tuple[float, float]:
+    """The seconds from the launch to the script's last line, and to the process's exit."""
+    # An installed package has its bytecode, which a checkout may have been told not to keep.
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode_folder}
+    variables = {**os.environ, **bytecode, cache.VARIABLE: cache_folder}
+    launched = time.time()
+    done = subprocess.check_output([sys.executable, "-c", f"{script}\n{_STAMP}"], env=variables)
+    return float(done) - launched, time.time() - launched
 
-    start(script, cache_folder="")
-    first = start(script)
-    pairs = [(start(script), start(_FLOOR)) for _ in range(_LATER_STARTS)]
-    later, floors = zip(*pairs, strict=True)
-    second = statistics.median(later)
+
+def _report(name: str, script: str, folder: str) -> None:
+    _start(script, folder, cache_folder="")
+    first, _ = _start(script, folder, folder)
+    rounds = [
+        (*_start(script, folder, folder), _start(_FLOOR, folder, folder)[0])
+        for _ in range(_LATER_STARTS)
+    ]
+    ready, exited, floor = map(statistics.median, zip(*rounds, strict=True))
     print(
-        f"starting {name:<16} {first:.2f} s, then {second:.2f} s ({min(later):.2f} to "
-        f"{max(later):.2f})  {'meets' if second < _AIM else 'MISSES'} {_AIM:g} s; "
-        f"the dependencies alone {statistics.median(floors):.2f} s",
+        f"{name:<16} first result after {first:.2f} s, then {ready:.2f} s "
+        f"({min(rounds)[0]:.2f} to {max(rounds)[0]:.2f})  "
+        f"{'meets' if ready < _AIM else 'MISSES'} {_AIM:g} s; exit after {exited:.2f} s; "
+        f"the dependencies alone {floor:.2f} s",
         flush=True,
     )

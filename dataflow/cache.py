@@ -13,6 +13,7 @@ import hashlib
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite
@@ -75,17 +76,18 @@ def write(key: str, content: bytes) -> None:
 @functools.cache
 def _version() -> str | None:
     """The package's own source, which tells apart even two checkouts of one release."""
-    folders = {os.path.dirname(__file__), *kernels.__path__}
-    sources = [
-        os.path.join(parent, name)
-        for folder in folders
-        for parent, _, names in os.walk(folder)
-        for name in names
-        if name.endswith(".py")
-    ]
-    digests = sorted({hashlib.sha256(Path(source).read_bytes()).digest() for source in sources})
-    ours = hashlib.sha256(b"".join(digests)).hexdigest()
-    return f"{ours} {np.__version__} {llvmlite.__version__}" if sources else None
+    digests = {*_digests(os.path.dirname(__file__)), *_digests(*kernels.__path__)}
+    ours = hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+    return f"{ours} {np.__version__} {llvmlite.__version__}" if digests else None
+
+
+def _digests(folder: str) -> Iterator[bytes]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = set(folders) - {"__pycache__"}
+        for name in names:
+            if name.endswith(".py"):
+                with open(os.path.join(parent, name), "rb", buffering=0) as file:
+                    yield hashlib.sha256(file.read()).digest()
 
 
 def _root() -> str:

@@ -53,7 +53,7 @@ RESULTS = {
 """Classes that users meet, and never import or construct."""
 NOT_CONSTRUCTED = {"Node", "Program", "StaticStream", "Stream", "Supervisor", "Value", "WorkerInfo"}
 INTERNAL = {
-    "Node": {"operator", "label", "owner", "is_producer", "hold_bodies"},
+    "Node": {"operator", "label", "owner", "is_producer", "hold_bodies", "rewire"},
     "NaNWarning": {"at"},
     "Value": {"index", "type", "known", "is_delayed"},
 }

@@ -38,11 +38,11 @@ def grouped(graph: Graph) -> Graph:
     for group in _groups(nodes, set(graph.outputs.values())):
         host = hosts[group.members[-1]]
         host.operator, host.attributes = group.operator(), MappingProxyType({})
-        host.inputs = tuple(copies[value] for value in group.inputs)
+        host.rewire(copies[value] for value in group.inputs)
         host.outputs = tuple(Value(host, n, value.type) for n, value in enumerate(group.outputs))
         moved.update(zip(map(copies.__getitem__, group.outputs), host.outputs, strict=True))
     for node in twin.nodes:
-        node.inputs = tuple(moved.get(value, value) for value in node.inputs)
+        node.rewire(moved.get(value, value) for value in node.inputs)
     twin._outputs = {name: moved.get(value, value) for name, value in twin.outputs.items()}
     twin._merge_points = {}
     return twin

@@ -116,7 +116,7 @@ def unpack_program(data: bytes) -> Plan:
     graph, settings, kernels, codecs = unpickler.load()
     while wiring := unpickler.load():
         for node, inputs in wiring:
-            object.__setattr__(node, "inputs", inputs)
+            node.inputs = inputs
     KERNELS.update(kernels)
     codec.CODECS.update(codecs)
     return make_plan(graph, *settings)

@@ -243,7 +243,7 @@ class Memorize:
                 "value that shape and dtype, or pass shape= with None where the state grows"
             )
         unite([node.owner, fed.node.owner], where)
-        node.inputs = (*node.inputs, fed)
+        node.rewire([*node.inputs, fed])
         return node.outputs[CURRENT]
 
 

@@ -114,7 +114,7 @@ class Edits(Queries):
                 raise GraphError(f"{target} has no input {port!r}; {choices(port, ports)}")
             inputs = list(target.inputs)
             inputs[port] = self._adopt(value)
-            target.inputs = tuple(inputs)
+            target.rewire(inputs)
             self._settle([target])
 
     def prune(self) -> tuple[Node, ...]:
@@ -254,7 +254,7 @@ def _trial(node: Node) -> Node:
 def _rewire(readers: Iterable[Node], moves: Mapping[Value, Value]) -> list[Node]:
     nodes = list(dict.fromkeys(readers))
     for node in nodes:
-        node.inputs = tuple(moves.get(value, value) for value in node.inputs)
+        node.rewire(moves.get(value, value) for value in node.inputs)
     return nodes
 
 

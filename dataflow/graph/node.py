@@ -22,23 +22,18 @@ if TYPE_CHECKING:
     from dataflow.graph.value import Value
 
 
-def _rewiring(node: Node, _: object, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-    node.owner.note_inputs(node, inputs)
-    return inputs
-
-
 @attrs.define(eq=False, repr=False)
 class Node:
     """One use of an operator."""
 
     operator: Operator
     """The kind of node that it is."""
-    inputs: tuple[Value, ...] = attrs.field(on_setattr=_rewiring)
+    inputs: tuple[Value, ...]
     """The values that it reads, in port order."""
-    attributes: Mapping[str, Any] = attrs.field()
+    attributes: Mapping[str, Any]
     """Its settings that are not values, such as an axis."""
-    label: Label = attrs.field()
-    owner: NodeSet = attrs.field()
+    label: Label
+    owner: NodeSet
     outputs: tuple[Value, ...] = ()
     """The values that it makes, in port order."""
     is_producer: bool = False
@@ -65,6 +60,11 @@ class Node:
     def bodies(self) -> tuple[Graph, ...]:
         """The subgraphs of a branch or a loop."""
         return self.attributes["bodies"] if self.operator.has_bodies else ()
+
+    def rewire(self, inputs: Iterable[Value]) -> None:
+        """Change `inputs` once the node has an owner, whose index and journal must follow."""
+        self.owner.note_inputs(self, changed := tuple(inputs))
+        self.inputs = changed
 
     def hold_bodies(self) -> None:
         for body in self.bodies:
@@ -133,7 +133,7 @@ class NodeSet:
 
     def note_inputs(self, node: Node, inputs: tuple[Value, ...]) -> None:
         if self.journal is not None:
-            self.journal.append(functools.partial(setattr, node, "inputs", node.inputs))
+            self.journal.append(functools.partial(node.rewire, node.inputs))
         if self._readers is not None:
             self._index(node, node.inputs, inputs)
 
