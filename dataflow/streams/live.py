@@ -55,6 +55,7 @@ class Stream(BaseStream):
             self._check_collecting("step")
         if network.is_quiet and self._shortcut is not None:
             if (outputs := await self._shortcut.step(feeds)) is not None:
+                self._stepped = True
                 return outputs
             core.check_open("step")
         network.set_collecting(True)
@@ -214,6 +215,8 @@ class Stream(BaseStream):
     def _start(self) -> None:
         self._core.start()
         self._shortcut = Shortcut.find(self._core, self._dispatcher)
+        if self._shortcut is not None:
+            self._shortcut.open()
         self._dispatcher.kick()
 
     async def _close(self, grace: float | None) -> None:

@@ -96,3 +96,16 @@ async def test_it_warns_of_nan_counts_firings_and_refuses_bad_tokens():
         with pytest.warns(df.NaNWarning):
             assert len((await stream.step({"x": ones * np.nan, "y": ones}))["total"]) == 1
         assert [node.firings for node in stream.statistics().nodes.values()] == [6]
+
+
+async def test_a_first_step_delivers_restored_output_and_rules_out_iteration():
+    ones = {"x": np.ones(2, np.float32), "y": np.ones(2, np.float32)}
+    async with df.open_supervisor(program("native")) as supervisor:
+        async with supervisor.open_stream() as stream:
+            await stream.step(ones)
+            with pytest.raises(df.UsageError, match="cannot be mixed"):
+                await anext(stream)
+            await stream.send(ones)
+            snapshot = await stream.snapshot()
+        async with supervisor.open_stream(restore=snapshot) as stream:
+            assert listed(await stream.step(ones))["total"] == [[4, 4], [6, 6]]
