@@ -72,13 +72,17 @@ class Claim:
         return 0 if self.released else self.taken + self.advances + (self.error is not None)
 
 
+Crew: TypeAlias = Callable[[Callable[[], None]], None]
+"""Runs some work on this thread and on any others that are free, and waits for those that began."""
+
+
 class Batcher(Protocol):
     """Executes the claims of several streams in one go. Results and errors stay per claim."""
 
     limit: int
     """The most firings that one call should hold."""
 
-    def execute(self, claims: Sequence[Claim]) -> None: ...
+    def execute(self, claims: Sequence[Claim], crew: Crew | None = None) -> None: ...
 
 
 class Behavior:

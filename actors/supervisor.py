@@ -10,7 +10,6 @@ its own stream may work a slice itself, which saves the two task switches of a h
 from __future__ import annotations
 
 import functools
-import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ from time import perf_counter
 from typing import Any
 
 from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import Batcher, Claim
+from dataflow.actors.behavior import Batcher, Claim, Crew
 from dataflow.actors.hosts import Callback, Host, PrivateHost
 from dataflow.actors.loop import Loop, Signal, Spawn
 from dataflow.actors.network import Network
@@ -27,8 +26,6 @@ SLICE_SECONDS = 0.001
 _LONGEST_SLICE_SECONDS = 0.003
 _THREADED_SLICES = 2
 """Batches are this much longer when they are shared out, as a hand-off costs about 100 us."""
-_LEAST_SHARED_SLICES = 0.5
-_PARTS_FOR_A_THREAD = 2
 
 
 class Dispatcher:
@@ -40,6 +37,7 @@ class Dispatcher:
             self.host = PrivateHost(self._post_from_thread, str(node_loop), is_static=False)
         self._threads = threads
         self._helpers = ThreadPoolExecutor(threads - 1, "dataflow lanes") if threads > 1 else None
+        self.crew: Crew | None = self._on_all_threads if threads > 1 else None
         self.shortcuts: dict[Any, Any] = {}
         """Steps that wait for company outside the queue, and their tokens."""
         self._last_stepper = 0
@@ -145,8 +143,7 @@ class Dispatcher:
         else:
             del self._groups[batcher]
         if claims:
-            slices = firings / batcher.limit
-            self.share_out(lambda part: batcher.execute(claims[part]), len(claims), slices)
+            batcher.execute(claims, self.crew)
         each = (perf_counter() - start) / (firings or 1)
         for actor, claim in zip(actors, claims, strict=True):
             actor.seconds += each * claim.count
@@ -157,28 +154,11 @@ class Dispatcher:
         """In one turn."""
         return batcher.limit * (1 if self._helpers is None else _THREADED_SLICES * self._threads)
 
-    def share_out(self, work: Callable[[slice], None], lanes: int, slices: float) -> None:
-        """Do `work` on all the lanes, in parts on several threads if it is so many `slices` long.
-
-        Threads take parts as they come free, so a helper that has no core holds nothing up.
-        """
-        if self._helpers is None or slices < _LEAST_SHARED_SLICES:
-            work(slice(lanes))
-            return
-        size = math.ceil(lanes / (self._threads * _PARTS_FOR_A_THREAD))
-        parts = deque(slice(start, start + size) for start in range(0, lanes, size))
-
-        def take_parts() -> None:
-            while True:
-                try:
-                    part = parts.popleft()
-                except IndexError:
-                    return
-                work(part)
-
-        futures = [self._helpers.submit(take_parts) for _ in range(self._threads - 1)]
+    def _on_all_threads(self, work: Callable[[], None]) -> None:
+        assert self._helpers is not None
+        futures = [self._helpers.submit(work) for _ in range(self._threads - 1)]
         try:
-            take_parts()
+            work()
         finally:
             for future in futures:
                 if not future.cancel():

@@ -143,7 +143,7 @@ def two_threads() -> None:
         tasks(TRIO, our_streams(TRIO, model.program, threads=threads), _inputs(model))
         for threads in (2, 1)
     )
-    found = race(two, {"ourselves, one thread": one}, 9, tolerance=0)
+    found = race(two, {"ourselves, one thread": one}, 25, tolerance=0)
     report("256 live GTCRN streams on two threads", found, _STREAMS * _STEPS, 1.3)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dataflow.actors.behavior import Behavior, Claim
+from dataflow.actors.behavior import Behavior, Claim, Crew
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
 from dataflow.compiler.lower import Cut
@@ -92,14 +92,14 @@ class _Region:
             kernel=self.kernel,
         )
 
-    def execute(self, claims: Sequence[Claim]) -> None:
+    def execute(self, claims: Sequence[Claim], crew: Crew | None = None) -> None:
         behaviors: list[Any] = [claim.behavior for claim in claims]
         kernel, alarms = self.kernel, self.kernel.alarms
         try:
             tokens = [claim.tokens for claim in claims]
             if self.parameters:
                 tokens = list(map(RegionBehavior.take_parameters, behaviors, tokens))
-            results = kernel.run([behavior.lane for behavior in behaviors], tokens)
+            results = kernel.run([behavior.lane for behavior in behaviors], tokens, crew)
         except Exception as error:
             if len(claims) == 1:
                 claims[0].error = error

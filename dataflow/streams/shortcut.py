@@ -62,11 +62,12 @@ class Shortcut:
         return cls(core, dispatcher, behavior) if is_direct else None
 
     def open(self) -> None:
-        """Called after an ordinary step. Whatever else touches the network closes it again."""
+        """At the start, and after an ordinary step. Whatever else touches the network closes it."""
         network = self._network
         if network.open_inlets == len(network.inlets) and not network.pending:
             self._behavior.take_parameters([channel.tokens for channel in self._actor.inputs])
-            network.is_quiet = not any(channel.tokens for *_, channel in self._inputs)
+            queues = [channel for channel in network.channels if channel.spec.producer is None]
+            network.is_quiet = not any(channel.tokens for channel in queues)
 
     async def step(self, feeds: Any) -> Outputs | None:
         """None means that nothing has happened, and the ordinary path must be taken."""
@@ -125,14 +126,8 @@ class Shortcut:
         if len(lanes) == 1:
             results = [kernel.run_one(lanes[0]._behavior.lane, tokens[0])]
         else:
-            results = [[]] * len(lanes)
-
-            def run(part: slice) -> None:
-                results[part] = kernel.run(
-                    [each._behavior.lane for each in lanes[part]], tokens[part]
-                )
-
-            self._dispatcher.share_out(run, len(lanes), len(lanes) / self._behavior.region.limit)
+            memories = [each._behavior.lane for each in lanes]
+            results = kernel.run(memories, tokens, self._dispatcher.crew)
         seconds = (perf_counter() - start) / len(lanes)
         for each, given, outputs in zip(lanes, tokens, results, strict=True):
             if each._network.observers:

@@ -6,6 +6,9 @@
         run the steps `after`; copy the outputs out
 
 It returns non-zero if some lane's state has turned NaN.
+
+Several threads do one call by each entering at share(arena, constants, lanes, steps, rows, taken,
+most) with rows of its own. Each takes `most` lanes at a time, counting them in `taken`.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ from dataflow.kernels.instructions import (
 from dataflow.kernels.native.functions import Maths
 from dataflow.kernels.native.fusing import Loop, Step
 from dataflow.kernels.native.ir import Axis, Function, Integer, splat
-from dataflow.kernels.native.jit import ENTRY
+from dataflow.kernels.native.jit import ENTRY, SHARED_ENTRY
 from dataflow.kernels.native.layout import WORD
 from dataflow.kernels.native.loops import row_writer, write_loop
 from dataflow.kernels.native.matmul import write_product
@@ -39,6 +42,30 @@ from dataflow.kernels.native.target import Target
 _CALLS_PER_FUNCTION = 64
 """LLVM's time grows faster than the length of a function."""
 _TINY = 4
+_CALL = "ptr %arena, ptr %constants, i64 %lanes, i64 %steps"
+_ENTRIES = f"""
+define i64 @{ENTRY}({_CALL}) #0 {{
+  %rows = getelementptr i8, ptr %arena, i64 ROWS
+  %alarm = call i64 @lanes({_CALL}, ptr %rows, i64 0)
+  ret i64 %alarm
+}}
+define i64 @{SHARED_ENTRY}({_CALL}, ptr %rows, ptr %taken, i64 %most) #0 {{
+start:
+  br label %take
+take:
+  %alarm = phi i64 [0, %start], [%either, %work]
+  %first = atomicrmw add ptr %taken, i64 %most monotonic
+  %is_left = icmp slt i64 %first, %lanes
+  br i1 %is_left, label %work, label %done
+work:
+  %end = add i64 %first, %most
+  %stop = call i64 @llvm.smin.i64(i64 %end, i64 %lanes)
+  %new = call i64 @lanes(ptr %arena, ptr %constants, i64 %stop, i64 %steps, ptr %rows, i64 %first)
+  %either = or i64 %alarm, %new
+  br label %take
+done:
+  ret i64 %alarm
+}}"""
 CLOCK = "call i64 @llvm.readcyclecounter()"
 
 
@@ -80,7 +107,7 @@ class _Module:
         self._names: dict[tuple[str, str], str] = {}
         self._cursors: dict[Buffer, str] = {}
         self._entry = Function()
-        self._rows = self._entry.advance("%arena", self._layout.call.rows)
+        self._rows = "%rows"
 
     def text(self) -> str:
         bits = 8 * self._target.vector_bytes
@@ -89,15 +116,16 @@ class _Module:
             f"define internal void {name}({parameters}) #0 {{\n{body}\nret void\n}}"
             for (parameters, body), name in self._names.items()
         ]
-        parameters = "ptr %arena, ptr %constants, i64 %lanes, i64 %steps"
-        parts.append(f"define i64 @{ENTRY}({parameters}) #0 {{\n{self._entry.body}\n}}")
+        parameters = f"{_CALL}, ptr %rows, i64 %first"
+        parts.append(f"define internal i64 @lanes({parameters}) #0 {{\n{self._entry.body}\n}}")
+        parts.append(_ENTRIES.replace("ROWS", str(self._layout.call.rows)))
         return "\n".join([*parts, f"attributes #0 = {{ nounwind {widths} }}"])
 
     def write_entry(self) -> None:
-        code, most = self._entry, self._schedule.block_rows
+        code, most = self._entry, self._layout.call.block_rows
         alarm = code.let("alloca i64")
         code.do(f"store i64 0, ptr {alarm}")
-        for first_lane in code.loop(0, "%lanes", most):
+        for first_lane in code.loop("%first", "%lanes", most):
             lanes = code.integer("smin", code.integer("sub", "%lanes", first_lane), most)
             span = code.integer("udiv", most, lanes)
             for first_step in code.loop(0, "%steps", span):
@@ -234,7 +262,7 @@ class _Module:
         code = Function()
         if isinstance(step, Product):
             views = write_product(
-                code, step, self._schedule.row_bytes, self._schedule.block_rows, self._target
+                code, step, self._schedule.row_bytes, self._layout.call.block_rows, self._target
             )
         else:
             views = write_loop(code, step, self._schedule.row_bytes, self._target)

@@ -10,10 +10,11 @@ import llvmlite.binding as llvm
 
 from dataflow.kernels.native.target import Target
 
-ENTRY = "run"
-_SIGNATURE = ctypes.CFUNCTYPE(
-    ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
-)
+ENTRY, SHARED_ENTRY = "run", "share"
+_WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
+_CALL = _ADDRESS, _ADDRESS, _WORD, _WORD
+_SIGNATURE = ctypes.CFUNCTYPE(_WORD, *_CALL)
+_SHARED_SIGNATURE = ctypes.CFUNCTYPE(_WORD, *_CALL, _ADDRESS, ctypes.POINTER(_WORD), _WORD)
 
 
 def assemble(text: str, target: Target) -> bytes:
@@ -29,7 +30,7 @@ def assemble(text: str, target: Target) -> bytes:
 
 
 class Code:
-    """An object file, loaded for as long as this lives. Calling `entry` releases the GIL."""
+    """An object file, loaded for as long as this lives. Calling into it releases the GIL."""
 
     def __init__(self, object_file: bytes, target: Target) -> None:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
@@ -37,6 +38,8 @@ class Code:
         self._engine.finalize_object()
         address = self._engine.get_function_address(ENTRY)
         self.entry: Callable[[int, int, int, int], int] = _SIGNATURE(address)
+        address = self._engine.get_function_address(SHARED_ENTRY)
+        self.shared_entry: Callable[..., int] = _SHARED_SIGNATURE(address)
 
 
 def _machine(target: Target) -> llvm.TargetMachine:

@@ -6,8 +6,9 @@ copied out of it.
 
 from __future__ import annotations
 
+import ctypes
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -21,7 +22,12 @@ from dataflow.kernels.native.memory import aligned_bytes, arena, typed_view
 
 Tokens: TypeAlias = Sequence[Sequence[Array]]
 """One lane's tokens: for each port, one for each step."""
+Crew: TypeAlias = Callable[[Callable[[], None]], None]
+"""Runs some work on this thread and on any others that are free, and waits for those that began."""
 
+_LEAST_SHARED_WORK = 24_000_000
+"""Multiply-adds, or about half a millisecond, as a hand-off costs about 100 us."""
+_LEAST_PARTS = 4
 _MOST_JOINED_BYTES = 4096
 _ALARMS = threading.Lock()
 
@@ -149,17 +155,23 @@ class Kernel:
             results.append([np.ndarray(shape, dtype, read())])  # over bytes, and so read-only
         return self._until_fault(lane, results) if self.can_fault else results
 
-    def run(self, lanes: Sequence[Lane], tokens: Sequence[Tokens]) -> list[list[list[Array]]]:
+    def run(
+        self, lanes: Sequence[Lane], tokens: Sequence[Tokens], crew: Crew | None = None
+    ) -> list[list[list[Array]]]:
         """Each lane's outputs. If any token is refused, no lane has changed."""
         counts = [len(ports[0]) for ports in tokens]
         if len(set(counts)) == 1 and 0 < sum(counts) <= self.most_steps:
-            results = self._call(lanes, counts[0], self._gather(tokens, counts[0]))
+            results = self._call(lanes, counts[0], self._gather(tokens, counts[0]), crew)
         else:
-            results = self._run_in_groups(lanes, tokens, counts)
+            results = self._run_in_groups(lanes, tokens, counts, crew)
         return list(map(self._until_fault, lanes, results)) if self.can_fault else results
 
     def _run_in_groups(
-        self, lanes: Sequence[Lane], tokens: Sequence[Tokens], counts: Sequence[int]
+        self,
+        lanes: Sequence[Lane],
+        tokens: Sequence[Tokens],
+        counts: Sequence[int],
+        crew: Crew | None,
     ) -> list[list[list[Array]]]:
         """The lanes of one call all take the same number of steps."""
         by_steps: dict[int, list[int]] = {}
@@ -175,7 +187,7 @@ class Kernel:
                 calls.append((group, steps, self._gather([tokens[n] for n in group], steps)))
         results: list[Any] = [None] * len(lanes)
         for group, steps, columns in calls:
-            outputs = self._call([lanes[number] for number in group], steps, columns)
+            outputs = self._call([lanes[number] for number in group], steps, columns, crew)
             for number, ports in zip(group, outputs, strict=True):
                 results[number] = ports
         return results
@@ -200,14 +212,18 @@ class Kernel:
             columns.append(column)
         return columns
 
-    def _call(self, lanes: Sequence[Lane], steps: int, columns: Tokens) -> list[list[list[Array]]]:
+    def _call(
+        self, lanes: Sequence[Lane], steps: int, columns: Tokens, crew: Crew | None
+    ) -> list[list[list[Array]]]:
         address, addresses, inputs, outputs = self._desk.places
         count = len(lanes) * steps
         for staged, column in zip(inputs, columns, strict=True):
             _stage(staged, column)
         for number, lane in enumerate(lanes):
             addresses[number] = lane.address
-        if self._code.entry(address, self._constants_address, len(lanes), steps):
+        if crew is not None and len(lanes) > 1 and count * self.layout.cost >= _LEAST_SHARED_WORK:
+            crew(self._shared_work(address, len(lanes), steps))
+        elif self._code.entry(address, self._constants_address, len(lanes), steps):
             self._raise_alarm()
         results: list[list[list[Array]]] = [[] for _ in lanes]
         for staged in outputs:
@@ -215,6 +231,19 @@ class Kernel:
             for start, ports in zip(range(0, count, steps), results, strict=True):
                 ports.append(made[start : start + steps])
         return results
+
+    def _shared_work(self, address: int, lanes: int, steps: int) -> Callable[[], None]:
+        """Threads take lanes as they come free, so one that has no core holds little up."""
+        call, taken = self.layout.call, ctypes.c_int64()
+        most = min(call.block_rows, -(-lanes // _LEAST_PARTS))
+        whole_call = address, self._constants_address, lanes, steps
+
+        def work() -> None:
+            own_rows = self._desk.places[0] + call.rows
+            if self._code.shared_entry(*whole_call, own_rows, taken, most):
+                self._raise_alarm()
+
+        return work
 
     def _raise_alarm(self) -> None:
         with _ALARMS:

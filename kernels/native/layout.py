@@ -39,6 +39,8 @@ class CallLayout:
     inputs: Sequence[int]
     outputs: Sequence[int]
     rows: int
+    block_rows: int
+    """How many tokens are worked on together."""
     size: int
 
 

@@ -42,7 +42,6 @@ class Schedule:
     after: Sequence[Step]
     offsets: Mapping[Buffer, int]
     row_bytes: int
-    block_rows: int
     layout: Layout
 
 
@@ -69,12 +68,10 @@ def schedule(routine: Routine) -> Schedule:
     moved = [*routine.inputs, *routine.parameters, *routine.outputs, *fed]
     layout = Layout(
         _lane_layout(routine, rings),
-        _call_layout(routine, block_rows * row_bytes),
+        _call_layout(routine, block_rows, row_bytes),
         cost=sum(map(_cost, steps)) + _ELEMENT_COST * sum(view.size for view in moved),
     )
-    return Schedule(
-        routine, rings, before, recurrent, after, offsets, row_bytes, block_rows, layout
-    )
+    return Schedule(routine, rings, before, recurrent, after, offsets, row_bytes, layout)
 
 
 def _block_rows(routine: Routine, row_bytes: int) -> int:
@@ -155,14 +152,13 @@ def _lane_layout(routine: Routine, rings: Sequence[Ring]) -> LaneLayout:
     return LaneLayout(starts[:count], places, size)
 
 
-def _call_layout(routine: Routine, block_bytes: int) -> CallLayout:
+def _call_layout(routine: Routine, block_rows: int, row_bytes: int) -> CallLayout:
     sizes = [size_of(view) for view in (*routine.inputs, *routine.outputs)]
     capacity = max(1, min(_MOST_CALL_ROWS, _STAGING_BYTES // max(1, sum(sizes))))
     *starts, rows = _starts(WORD * capacity, [size * capacity for size in sizes])
     count = len(routine.inputs)
-    return CallLayout(
-        capacity, tuple(starts[:count]), tuple(starts[count:]), rows, rows + block_bytes
-    )
+    inputs, outputs = tuple(starts[:count]), tuple(starts[count:])
+    return CallLayout(capacity, inputs, outputs, rows, block_rows, rows + block_rows * row_bytes)
 
 
 def _starts(header: int, sizes: Iterable[int]) -> list[int]:

@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import numpy as np
@@ -130,6 +131,30 @@ def test_only_the_lane_that_met_a_nan_is_marked(kernel):
         kernel.run(lanes, [[tokens_for(0, 1)], [[np.full((5, 19), np.nan, "float32")]]])
     assert [lane.first_nan for lane in lanes] == [None, 0]
     assert kernel.alarms == before + 1
+
+
+def another_thread_alone(work):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+
+
+def three_threads(work):
+    with ThreadPoolExecutor(3) as pool:
+        for future in [pool.submit(work) for _ in range(3)]:
+            future.result()
+
+
+@pytest.mark.parametrize("crew", [another_thread_alone, three_threads])
+@pytest.mark.parametrize(("count", "steps"), [(2, 1), (7, 5), (201, 2)])
+def test_threads_that_share_a_call_give_the_same_bits(kernel, crew, count, steps, monkeypatch):
+    monkeypatch.setattr("dataflow.kernels.native.kernel._LEAST_SHARED_WORK", 0)
+    lanes, calls, alarms = [new_lane(kernel, seed) for seed in range(count)], [], kernel.alarms
+    tokens = [[tokens_for(seed, steps)] for seed in range(count)]
+    tokens[0][0][0][...] = np.nan
+    results = kernel.run(lanes, tokens, lambda work: calls.append(crew(work)))
+    assert (len(calls), kernel.alarms - alarms, lanes[0].first_nan) == (1, 1, 0)
+    for seed in range(1, count):
+        assert [[t.tobytes() for t in port] for port in results[seed]] == alone(kernel, seed, steps)
 
 
 def test_threads_do_not_share_scratch_memory(kernel):
