@@ -124,6 +124,7 @@ class Followed(np.ndarray[Any, Any]):
 
     plain: Array
     mover: Mover
+    stored_as_plain = True
 
     def __getitem__(self, key: Any) -> Any:
         return follow(self.mover.pick(self.plain, key), self.mover)

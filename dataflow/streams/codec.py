@@ -137,6 +137,12 @@ def _seed(dtype: np.dtype[Any], shape: tuple[int, ...]) -> int:
     return zlib.crc32(f"{dtype.str}{shape}".encode())
 
 
+def _is_only_its_elements(array: Any) -> bool:
+    """A subclass may hold more that matters, such as a mask, unless it says otherwise."""
+    is_plain = type(array) in (np.ndarray, np.memmap) or isinstance(array, np.generic)
+    return (is_plain or hasattr(array, "stored_as_plain")) and array.dtype.kind in "biufcSU"
+
+
 def _field_names(cls: type) -> tuple[str, ...] | None:
     if attrs.has(cls):
         return tuple(field.name for field in attrs.fields(cls))
@@ -172,8 +178,7 @@ class _Encoder:
             return value if math.isfinite(value) else {"float": repr(value)}
         if kind in CODECS:
             return {"codec": [CODECS[kind].name, self._tree(stored_form(value))]}
-        is_plain = kind in (np.ndarray, np.memmap)  # a subclass may hold more, such as a mask
-        if (is_plain or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
+        if isinstance(value, np.ndarray | np.generic) and _is_only_its_elements(value):
             tag = "array" if isinstance(value, np.ndarray) else "scalar"
             array = np.asarray(value)  # an empty string's own dtype has no width
             return {tag: [array.dtype.str, array.shape, *self._blob(array.tobytes())]}
