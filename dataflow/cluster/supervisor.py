@@ -30,6 +30,7 @@ from dataflow.errors import GraphError, UsageError
 from dataflow.program import Program, interpret_options
 from dataflow.streams import snapshot
 from dataflow.streams.core import Options, StreamCore, check_parameters, derive
+from dataflow.streams.misuse import check_count
 from dataflow.streams.options import StreamOptions
 from dataflow.streams.roster import Roster
 from dataflow.streams.supervisor import Limits
@@ -161,8 +162,8 @@ async def open_supervisor(
         raise UsageError(
             f"open_supervisor takes a program, got {type(program).__name__}; pass df.compile(graph)"
         )
-    if workers is not None and (not isinstance(workers, int) or workers < 1):
-        raise UsageError(f"workers= must be a whole number from 1 up, got {workers!r}")
+    if workers is not None:
+        check_count("workers", workers)
     if worker_timeout is not None and not (
         isinstance(worker_timeout, int | float) and worker_timeout > 0
     ):

@@ -10,11 +10,11 @@ import attrs
 from dataflow.errors import UsageError
 from dataflow.program import Program
 from dataflow.streams.core import check_parameters
+from dataflow.streams.misuse import check_count
 
 
 def _count(owner: object, field: attrs.Attribute[Any], value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise UsageError(f"{field.name}= must be a whole number from 1 up, got {value!r}")
+    check_count(field.name, value)
 
 
 def _seconds(owner: object, field: attrs.Attribute[Any], value: Any) -> None:

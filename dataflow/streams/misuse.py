@@ -1,10 +1,15 @@
-"""What a stream says when it is used wrongly, wherever it runs."""
+"""What a stream or supervisor says when it is used wrongly, wherever it runs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from dataflow.errors import UsageError, choices
+
+
+def check_count(name: str, count: object) -> None:
+    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+        raise UsageError(f"{name}= must be a whole number from 1 up, got {count!r}")
 
 
 def closed(action: str) -> UsageError:

@@ -17,6 +17,7 @@ from dataflow.compiler.plan import Plan
 from dataflow.errors import UsageError
 from dataflow.streams.core import Options, check_parameters, derive
 from dataflow.streams.live import Stream, core_of
+from dataflow.streams.misuse import check_count
 from dataflow.streams.options import StreamOptions
 from dataflow.streams.roster import Roster
 
@@ -28,16 +29,11 @@ class Limits:
     threads: int
 
     def __attrs_post_init__(self) -> None:
-        _check_count("threads", self.threads)
+        check_count("threads", self.threads)
         if self.max_streams is not None:
-            _check_count("max_streams", self.max_streams)
+            check_count("max_streams", self.max_streams)
         if not isinstance(self.grace, int | float) or not self.grace >= 0:
             raise UsageError(f"grace= must be a number of seconds, got {self.grace!r}")
-
-
-def _check_count(name: str, count: object) -> None:
-    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
-        raise UsageError(f"{name}= must be a whole number from 1 up, got {count!r}")
 
 
 class Supervisor:
