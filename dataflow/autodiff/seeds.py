@@ -10,7 +10,7 @@ import numpy as np
 from dataflow.autodiff.ends import Output
 from dataflow.autodiff.records import Layout, Link
 from dataflow.errors import InputError, choices
-from dataflow.graph.types import Array, type_of
+from dataflow.graph.types import Array, loose_array, type_of
 
 
 def seeds_for(
@@ -62,10 +62,7 @@ def _weights(where: str, seed: Any, count: int) -> Sequence[Any]:
 
 
 def _filled(where: str, weight: Any, layout: Layout) -> Array:
-    try:
-        array = np.asarray(weight)
-    except ValueError:
-        array = np.asarray(None)
+    array = loose_array(weight)
     if array.dtype.kind not in "biuf" or array.shape not in ((), layout[0]):
         got = type_of(array) if type_of(array).is_array else type(weight).__name__
         raise InputError(

@@ -13,7 +13,7 @@ import numpy as np
 
 from dataflow.files.spool import Spool, Track
 from dataflow.files.table import Labels
-from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType
+from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, loose_array
 
 ABSENT: Any = object()
 """In a row, the token of an output that has ended."""
@@ -104,10 +104,7 @@ def plain(token: Any) -> Any:
     """A token as a numeric array, bytes, or a value that JSON can hold."""
     if isinstance(token, str | bytes):
         return token
-    try:
-        array = np.asarray(token)
-    except ValueError:  # a ragged list
-        array = np.asarray(None)
+    array = loose_array(token)
     if array.dtype.kind in NUMERIC_KINDS:
         return array
     try:

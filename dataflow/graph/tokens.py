@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import InputError
-from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, type_of
+from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, loose_array, type_of
 
 
 def seal(token: Any) -> Any:
@@ -41,10 +41,7 @@ def conform(where: str, expected: TokenType, token: Any) -> Any:
 def _converted(where: str, expected: TokenType, token: Any) -> Array:
     if isinstance(token, bytes | bytearray | memoryview):
         raise _refusal(where, expected, token, "decode it first, as with np.frombuffer")
-    try:
-        array = np.asarray(token)
-    except (TypeError, ValueError):
-        array = np.asarray(None)
+    array = loose_array(token)
     if array.dtype.kind not in NUMERIC_KINDS:
         raise _refusal(where, expected, token, "give an array or regular lists of numbers")
     has_dtype = not isinstance(token, int | float | list | tuple)

@@ -119,6 +119,14 @@ def type_of(token: object) -> TokenType:
     return BYTES if isinstance(token, bytes) else ANY
 
 
+def loose_array(data: Any) -> Array:
+    """For a check of its dtype to follow: what makes no regular array makes one of objects."""
+    try:
+        return np.asarray(data)
+    except (TypeError, ValueError):
+        return np.asarray(None)
+
+
 def declare_type(where: str, shape: Iterable[int | None] | int | None, dtype: Any) -> TokenType:
     """Check a user's `shape=` and `dtype=`."""
     if dtype is bytes or dtype is object:

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from dataflow.errors import GraphError, choices
-from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type
+from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type, loose_array
 from dataflow.onnx import limits
 from dataflow.onnx.pairing import find_state
 
@@ -159,10 +159,7 @@ def _arrays(what: str, given: Mapping[str, Any], ports: Mapping[str, Port]) -> d
 def _array(where: str, data: Any, port: TokenType) -> Array:
     """One number fills the port's shape, in which an open size is 1."""
     refusal = f"{where}: the input takes {port}, got"
-    try:
-        given = np.asarray(data)
-    except ValueError:
-        given = np.asarray(None)
+    given = loose_array(data)
     if given.dtype.kind not in NUMERIC_KINDS:
         raise GraphError(f"{refusal} {data!r:.60}; give a number or an array of numbers")
     if given.ndim == 0:

@@ -18,7 +18,7 @@ from dataflow.graph.names import user_line
 from dataflow.graph.node import Node
 from dataflow.graph.operator import as_value
 from dataflow.graph.tokens import conform
-from dataflow.graph.types import Array, TokenType, type_of
+from dataflow.graph.types import Array, TokenType, loose_array, type_of
 from dataflow.graph.value import Value
 
 
@@ -60,10 +60,7 @@ def declare_number(what: str, number: Any) -> float:
 
 def real_array(what: str, numbers: Any) -> Array:
     """Check a user's coefficients, which a cast to floats must not change in kind."""
-    try:
-        array = np.asarray(numbers)
-    except ValueError:
-        array = np.asarray(None)
+    array = loose_array(numbers)
     if array.dtype.kind not in "iuf" or not np.isfinite(array).all():
         raise GraphError(f"expected {what} as an array of finite real numbers, got {numbers!r:.60}")
     return array
