@@ -106,7 +106,9 @@ CLIP = Formula("maximum", _clip)
 
 def power(exponents: Array | None) -> Formula:
     """The cheapest formula of x and its exponent, given the exponents if they are constant."""
-    if exponents is None or not np.isfinite(exponents).all() or len(set(exponents.flat)) != 1:
+    if exponents is None or not exponents.size or not np.isfinite(exponents).all():
+        return curve(curves.power)
+    if (exponents != exponents.flat[0]).any():
         return curve(curves.power)
     exponent = float(exponents.flat[0])
     count = abs(int(exponent))

@@ -43,6 +43,9 @@ class Snapshot:
     ended: list[str]
 
 
+_FIELD_KINDS = {name: get_origin(hint) for name, hint in get_type_hints(Snapshot).items()}
+
+
 def check_declared(network: Network, skipped: Collection[Actor] = ()) -> None:
     """Refuse a graph whose state cannot be known."""
     for actor in network.actors:
@@ -132,8 +135,8 @@ def parse(data: object) -> Snapshot:
         )
     try:
         snapshot = Snapshot(**codec.decode(view[_HEAD.size :]))
-        for name, hint in get_type_hints(Snapshot).items():
-            if not isinstance(getattr(snapshot, name), get_origin(hint)):
+        for name, kind in _FIELD_KINDS.items():
+            if not isinstance(getattr(snapshot, name), kind):
                 raise ValueError(f"its {name} are malformed")
     except (TypeError, ValueError) as error:
         raise InputError(f"the snapshot cannot be read: {error}") from None
