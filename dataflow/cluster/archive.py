@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 from time import perf_counter
@@ -23,6 +22,7 @@ class Archive:
         self._warn, self._started = warn, perf_counter()
         self._file: RecordingFile | None = None
         self._window: Window | None = None
+        self._trace: TraceFile | None = None
         self._closing_batch: bytes | None = None
         if isinstance(record, FlightRecorder):
             self._window = Window(record, now, lambda: self._closing_batch)
@@ -30,11 +30,11 @@ class Archive:
             self._file = RecordingFile(record, warn)
         elif record is not None:
             raise UsageError(f"record= takes a path or a FlightRecorder, got {record!r}")
-        with contextlib.ExitStack() as on_error:
-            self._trace = None
-            on_error.callback(self.close)
+        try:
             self._trace = None if trace is None else TraceFile(trace, warn)
-            on_error.pop_all()
+        except BaseException:
+            self.close()
+            raise
 
     def watching(self) -> Watching:
         extent = self._window.extent if self._window else Extent() if self._file else None
