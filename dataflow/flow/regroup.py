@@ -15,7 +15,7 @@ from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
-from dataflow.graph.tokens import seal
+from dataflow.actors.values import seal
 from dataflow.graph.types import ANY, TokenType, declare_count
 from dataflow.graph.value import Value
 

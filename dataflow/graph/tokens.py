@@ -6,16 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.actors.values import seal
 from dataflow.errors import InputError
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, loose_array, type_of
-
-
-def seal(token: Any) -> Any:
-    """A read-only copy of an array that someone could still change; anything else as it is."""
-    if isinstance(token, np.ndarray) and (token.flags.writeable or token.base is not None):
-        token = token.copy()
-        token.setflags(write=False)
-    return token
 
 
 def conform(where: str, expected: TokenType, token: Any) -> Any:

@@ -46,7 +46,7 @@ from dataflow.graph.node import Node, unite
 from dataflow.graph.operator import CONSTANT, constant
 from dataflow.graph.order import sort_nodes, topological
 from dataflow.graph.registry import OPERATORS
-from dataflow.graph.tokens import seal
+from dataflow.actors.values import seal
 from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.model import DAMAGED, SAVED_DOMAIN, blaming
