@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from dataflow import envelope
 
 _HELD_BYTES = 4 << 20
 _BYTES_PER_OBJECT = 160
@@ -93,7 +94,7 @@ def _runs(tokens: Iterable[Any]) -> Iterator[Any]:
 
 
 def _encode(tokens: list[Any]) -> bytes:
-    """A line of JSON that describes the runs, and then their raw bytes."""
+    """A header that describes the runs, and then their raw bytes."""
     headers: list[dict[str, Any]] = []
     bodies: list[bytes] = []
     for run in _runs(tokens):
@@ -105,17 +106,18 @@ def _encode(tokens: list[Any]) -> bytes:
             bodies += run
         else:
             headers.append({"values": run})
-    return b"".join([json.dumps(headers).encode(), b"\n", *bodies])
+    return envelope.pack(headers, bodies)
 
 
 def _decode(data: bytes) -> Iterator[Any]:
-    at = data.index(b"\n") + 1
-    for header in json.loads(data[:at]):
+    headers, payload = envelope.unpack(data)
+    at = 0
+    for header in headers:
         if "values" in header:
             yield header["values"]
             continue
         edges = list(itertools.accumulate(header.get("sizes") or [header["size"]], initial=at))
-        pieces, at = [data[a:b] for a, b in itertools.pairwise(edges)], edges[-1]
+        pieces, at = [bytes(payload[a:b]) for a, b in itertools.pairwise(edges)], edges[-1]
         if "sizes" in header:
             yield pieces
         else:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
 
 import onnx
 from google.protobuf.message import EncodeError
 
+from dataflow import atomic
 from dataflow.errors import GraphError
 from dataflow.graph.graph import Graph
 from dataflow.graph.names import user_line
@@ -44,24 +42,8 @@ def store(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
     if not 0 < len(content) <= limits.FILE_BYTES:
         raise GraphError(f"it is past the limit of {limits.FILE_BYTES:,} bytes for one file")
     try:
-        _replace(Path(os.path.realpath(path)), content)
+        with atomic.replacing(path) as file:
+            file.write(content)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise GraphError(f"cannot write {str(path)!r}: {reason}; check the path") from None
-
-
-def _replace(target: Path, content: bytes) -> None:
-    if target.exists() and not target.is_file():
-        raise OSError("it is not a regular file")
-    draft = target.with_name(f".{secrets.token_hex(8)}.onnx")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():  # a private model stays private
-                shutil.copymode(target, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
