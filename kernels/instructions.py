@@ -2,8 +2,9 @@
 
 Data lives in flat buffers, and a tensor is a strided view of one. Each element of a buffer is
 written once, before any of the buffer is read, so instructions may run in any order that respects
-their operands. Only a `Repeat` writes an element again. Nothing here knows of lanes, steps or
-processors.
+their operands. Only a `Repeat` writes an element again, over the first value of what it carries.
+That must come after the first write, read or not, so such a buffer counts among its operands too.
+Nothing here knows of lanes, steps or processors.
 """
 
 from __future__ import annotations
@@ -273,10 +274,11 @@ class Repeat(Generic[_Inner]):
 
     @functools.cached_property
     def operands(self) -> tuple[Tensor, ...]:
-        """The whole of each outer buffer that it reads."""
+        """The whole of each outer buffer that it reads, or in which it carries a value."""
         written = {view.buffer for each in self.body for view in each.results}
         read = (view.buffer for each in self.body for view in each.operands)
-        return self._outside(buffer for buffer in read if buffer not in written)
+        carried = (buffer for buffer, cursor in self.cursors.items() if cursor.ahead)
+        return self._outside([*(buffer for buffer in read if buffer not in written), *carried])
 
     def _outside(self, buffers: Iterable[Buffer]) -> tuple[Tensor, ...]:
         homes = (self.cursors[each].home if each in self.cursors else each for each in buffers)

@@ -159,3 +159,20 @@ def test_independent_loops_run_as_one_and_dependent_ones_do_not():
     assert [(loop.count, len(loop.body)) for loop in loops] == [(5, 2), (5, 1), (3, 1)]
     plain = evaluate(functools.partial(write, unrolled), *arrays)
     np.testing.assert_array_equal(np.concatenate(evaluate(looped, *arrays)), np.concatenate(plain))
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("feeds_state", [False, True])
+def test_a_carry_that_starts_from_a_state_and_is_never_read_ends_as_it_was_fed(count, feeds_state):
+    """Its first value is written before the loop, whichever phase of a step the loop is in."""
+    b = Builder()
+    rows, state = b.placeholder((count,), "int64"), b.placeholder((), "int64")
+
+    def body(carried, slices):
+        total = b.map("add", carried[1], slices[0]) if feeds_state else slices[0]
+        return [b.map("negative", slices[0]), total], []
+
+    (unread, total), _ = b.scan(body, [state, state], [rows])
+    kernel = kernel_of(b.finish([rows], [unread], states=[State(state, total, 1)]))
+    tokens = list(np.arange(1, 1 + 2 * count).reshape(2, count))
+    assert kernel.run([Lane(kernel)], [[tokens]]) == [[[-count, -2 * count]]]
