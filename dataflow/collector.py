@@ -1,16 +1,3 @@
-"""Importing, loading and compiling make objects that all stay, so collecting only rescans them."""
+from dataflow.gc_pause import gc_paused as collector_paused
 
-import contextlib
-import gc
-from collections.abc import Iterator
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+__all__ = ["collector_paused"]

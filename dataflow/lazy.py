@@ -6,7 +6,7 @@ The importer also names the module under `TYPE_CHECKING`, for mypy and import-li
 import importlib
 from typing import Any
 
-from dataflow.collector import collector_paused
+from dataflow.gc_pause import gc_paused
 
 
 class LazyModule:
@@ -16,5 +16,5 @@ class LazyModule:
         self.__name = name
 
     def __getattr__(self, name: str) -> Any:
-        with collector_paused():
+        with gc_paused():
             return getattr(importlib.import_module(self.__name), name)

@@ -12,10 +12,10 @@ import trio
 
 from dataflow.actors.loop import Loop, TrioLoop
 from dataflow.actors.observer import Observer
-from dataflow.collector import collector_paused
 from dataflow.compiler.plan import Plan, make_plan
 from dataflow.compiler.report import Report, describe
 from dataflow.errors import UsageError, choices
+from dataflow.gc_pause import gc_paused
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import TokenType
 from dataflow.recording.recorder import Recorder
@@ -34,7 +34,7 @@ def compile(
 
     A channel holds `capacity` tokens. One that would cause a deadlock grows, up to `max_capacity`.
     """
-    with collector_paused():
+    with gc_paused():
         plan = make_plan(graph, backend, capacity, max_capacity)
     check_interrupts(plan)
     return Program(plan)
