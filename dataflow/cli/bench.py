@@ -104,7 +104,7 @@ def _pace(model: Model, tokens: Mapping[str, Any], hop: int | None, rate: int | 
         if not isinstance(tokens[name], bytes):
             return (rate or declared) / (hop or max(1, samples_in(tokens[name])))
     if hop:
-        return (rate or _USUAL_RATE) / hop
+        return (rate or model.sample_rate or _USUAL_RATE) / hop
     if rate:
         raise InputError("--rate needs the samples in a step; add --frame or --hop")
     return _USUAL_PACE

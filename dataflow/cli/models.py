@@ -16,6 +16,8 @@ import dataflow as df
 from dataflow.cli.options import ModelOptions
 from dataflow.cli.python_file import load_graph, modules_beside
 from dataflow.errors import GraphError, InputError, choices
+from dataflow.graph.ports import declare_inferred_rates
+from dataflow.graph.sample_rates import rate_among
 from dataflow.graph.types import TokenType
 from dataflow.onnx.pairing import find_state, likely_state
 from dataflow.onnx.saved import is_saved_graph, load
@@ -41,6 +43,8 @@ class OnnxModel:
             constants=self.constants,
             shapes=options.shapes,
         )
+        self.sample_rate = rate_among(self.constants)
+        """What its `sr` states, for audio on any input that has no rate of its own."""
         self.inputs = self._operator.inputs
         self.outputs = self._operator.outputs
         self.state = self._operator.state
@@ -56,8 +60,14 @@ class OnnxModel:
         """One token for each step. An input not in `shapes` holds a frame, or is least in size."""
         graph = df.Graph(self.path.stem)
         given = shapes or {}
+        first = next(iter(self.inputs.values()), None)  # its audio, as are any others like it
         tokens = [
-            graph.input(name, given.get(name, _settled(port, frame)), port.dtype)
+            graph.input(
+                name,
+                given.get(name, _settled(port, frame)),
+                port.dtype,
+                sample_rate=self.sample_rate if port == first else None,
+            )
             for name, port in self.inputs.items()
         ]
         try:
@@ -105,7 +115,8 @@ class GraphModel:
         self._graph = graph
         self.state: Mapping[str, str] = {}
         self.constants: dict[str, Any] = {}
-        self.input_rates, self.output_rates = graph.input_rates, graph.output_rates
+        declare_inferred_rates(rated := graph.copy())
+        self.input_rates, self.output_rates = rated.input_rates, rated.output_rates
         self.outputs = {port: value.type for port, value in graph.outputs.items()}
         self.inputs = {port: value.type for port, value in graph.inputs.items()}
         for port, shape in options.shapes.items():
@@ -117,6 +128,7 @@ class GraphModel:
             key: _setting(text, _look_up("--set", "parameter", key, graph.parameters))
             for key, text in options.settings.items()
         }
+        self.sample_rate = rate_among(graph.defaults | self.parameters)
 
     def graph(
         self, shapes: Mapping[str, Sizes | None] | None = None, *, frame: int | None = None

@@ -13,6 +13,7 @@ from dataflow.graph.names import Namespace, Scope, new_label
 from dataflow.graph.nesting import Nesting
 from dataflow.graph.node import NodeSet
 from dataflow.graph.ports import Ports
+from dataflow.graph.sample_rates import expect_rate
 from dataflow.graph.value import Value
 
 
@@ -58,6 +59,9 @@ class Joins(Nesting):
             moves = self._meet(guest, fresh) | self._shared_parameters(guest)
             self._take_ports(guest, fresh, moves, outputs)
             self._take_nodes(guest, moves, name)
+            for port, rate in guest.input_rates.items():
+                if port not in fresh:
+                    expect_rate(self._merge_points[port], rate, needed_by=f"its input {port!r}")
         return {port: moves.get(value, value) for port, value in guest.outputs.items()}
 
     def _take_loop(self, guest: Ports) -> None:

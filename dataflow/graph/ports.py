@@ -11,6 +11,7 @@ from dataflow.graph.names import Label, Scope, user_line
 from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.operator import Operator, as_token, as_value, constant
 from dataflow.graph.registry import register
+from dataflow.graph.sample_rates import RULES, Signal, audio_rate, infer_signals, input_signal
 from dataflow.graph.tokens import conform
 from dataflow.graph.tracing import traced_by
 from dataflow.graph.types import TokenType, declare_count, declare_type, type_of
@@ -181,6 +182,31 @@ class Ports:
         return f"<Graph {self.name!r}: {list(self._inputs)} -> {list(self._outputs)}>"
 
 
+def find_signals(
+    graph: Ports, given: Mapping[Value, Signal] = {}, defaults: Mapping[Value, int] = {}
+) -> dict[Value, Signal]:
+    """The graph's signals whose rates are known, once some inputs are `given` theirs."""
+    inputs = {graph.inputs[port]: rate for port, rate in graph.input_rates.items()}
+    outputs = {port: (graph.outputs[port], rate) for port, rate in graph.output_rates.items()}
+    stated = any(node.sample_rate or node.operator in RULES for node in graph.nodes)
+    if not (inputs or outputs or given or defaults or stated):
+        return {}
+    declared = {value: input_signal(value, rate) for value, rate in inputs.items()}
+    return infer_signals(graph.nodes, {**declared, **given}, outputs, defaults)
+
+
+def declare_inferred_rates(graph: Ports) -> None:
+    """Refuse rates that disagree, and give each port the rate that follows from the others."""
+    signals = find_signals(graph)
+    for port, value in graph.inputs.items():
+        if rate := audio_rate(value, signals.get(value)):
+            graph._input_rates.setdefault(port, rate)
+    for port, value in graph.outputs.items():
+        # Tokens of a fixed shape may be features, so only a declaration makes them audio.
+        if not value.type.is_fixed and (rate := audio_rate(value, signals.get(value))):
+            graph._output_rates.setdefault(port, rate)
+
+
 def _declare_rate(kind: str, name: str, sample_rate: int | None) -> dict[str, int]:
     if sample_rate is None:
         return {}
@@ -191,6 +217,7 @@ def _copy_node(node: Node, label: Label) -> Node:
     attributes = node.operator.copy_attributes(node.attributes)
     copied = Node(node.operator, node.inputs, attributes, label, node.owner, (), node.is_producer)
     copied.outputs = tuple(Value(copied, v.index, v.type, v.known) for v in node.outputs)
+    copied.sample_rate = node.sample_rate
     copied.hold_bodies()
     return copied
 

@@ -20,9 +20,10 @@ from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
+from dataflow.graph.sample_rates import RULES, Signal
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value
-from dataflow.signal.chunks import Stateful, chunk_of, frozen, silence
+from dataflow.signal.chunks import Stateful, chunk_of, framed_signal, frozen, silence
 
 
 def _window_types(x: TokenType, *, size: int, **_: Any) -> tuple[TokenType, TokenType]:
@@ -164,3 +165,18 @@ HOPS = register(
         rates=lambda node: Rates((1,), (None,)),
     )
 )
+
+
+def _cut_signal(node: Node, signal: Signal) -> Signal | None:
+    """A block lasts as long as its hop."""
+    return signal.at(signal.rate * node.inputs[0].type.sizes[0] / node.attributes["hop"])
+
+
+def _hops_signal(node: Node, signal: Signal) -> Signal | None:
+    """Frames of the size that was cut keep their rate: another hop stretches them in time."""
+    if node.inputs[0].shape[0] == signal.size:
+        return signal.at(signal.rate)
+    return signal.at(signal.hop and signal.rate * node.attributes["hop"] / signal.hop)
+
+
+RULES.update({WINDOWS: framed_signal, CUT_BLOCKS: _cut_signal, HOPS: _hops_signal})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from numbers import Real
 from typing import Any
 
@@ -17,6 +18,7 @@ from dataflow.graph.meta import open_scope
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Node
 from dataflow.graph.operator import as_value
+from dataflow.graph.sample_rates import Signal
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, TokenType, loose_array, type_of
 from dataflow.graph.value import Value
@@ -64,6 +66,21 @@ def real_array(what: str, numbers: Any) -> Array:
     if array.dtype.kind not in "iuf" or not np.isfinite(array).all():
         raise GraphError(f"expected {what} as an array of finite real numbers, got {numbers!r:.60}")
     return array
+
+
+def framed_signal(node: Node, signal: Signal) -> Signal | None:
+    """The rule for sample rates of an operator that cuts its input into frames."""
+    size, hop = node.attributes["size"], Fraction(node.attributes["hop"])
+    return signal.at(rate_along_axis_0(node.inputs[0], signal), size=size, hop=hop)
+
+
+def same_signal(node: Node, signal: Signal) -> Signal | None:
+    """The rule for sample rates of an operator that gives its input's samples as chunks."""
+    return signal.at(rate_along_axis_0(node.inputs[0], signal))
+
+
+def rate_along_axis_0(value: Value, signal: Signal) -> Fraction | None:
+    return signal.rate_of(value.shape[0] if value.type.is_fixed else None)
 
 
 def silence(like: TokenType, length: int) -> Array:

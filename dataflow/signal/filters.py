@@ -20,6 +20,7 @@ import numpy as np
 from dataflow import flow, ops
 from dataflow.errors import GraphError
 from dataflow.graph.operator import constant
+from dataflow.graph.sample_rates import expect_rate
 from dataflow.graph.types import Array, declare_count
 from dataflow.graph.value import Value
 from dataflow.signal.blocks import CUT_BLOCKS, windows
@@ -66,6 +67,7 @@ def resample(
         rate, new_rate = declare_count("rate", rate), declare_count("new_rate", new_rate)
         _check_quality(passband, attenuation)
         if rate == new_rate:
+            expect_rate(chunks, rate)
             return chunks
         up, down = (each // math.gcd(rate, new_rate) for each in (new_rate, rate))
         if (count := 2 * kaiser_reach(passband, attenuation) * max(up, down)) > _MOST_TAPS:
@@ -80,6 +82,7 @@ def resample(
         hop = stride * max(1, wanted // stride)
         reach = centre // up + 1
         window, covered = windows(chunks, hop + 2 * reach, hop, lead=reach)
+        expect_rate(window, rate)
         samples = _convolve(window, taps, hop, stride, up, down, centre + reach * up)
         return CUT_BLOCKS(samples, covered, hop=hop)
 

@@ -15,10 +15,11 @@ from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
+from dataflow.graph.sample_rates import RULES
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, TokenType, declare_count
 from dataflow.graph.value import Value
-from dataflow.signal.chunks import frozen, silence
+from dataflow.signal.chunks import framed_signal, frozen, silence
 
 
 def _chunk_type(x: TokenType) -> TokenType:
@@ -93,6 +94,7 @@ class _Frame(Expanding):
 FRAME = register(
     Operator("frame", ("x",), _infer, behavior=_Frame, gradient=Movement.COPIES, rates=_rates)
 )
+RULES[FRAME] = framed_signal
 
 
 def frame(x: Any, size: int, hop: int | None = None, *, name: str | None = None) -> Value:

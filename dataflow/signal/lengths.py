@@ -12,9 +12,10 @@ from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
+from dataflow.graph.sample_rates import RULES
 from dataflow.graph.types import Array, TokenType, declare_count
 from dataflow.graph.value import Value
-from dataflow.signal.chunks import Stateful, chunk_of, silence
+from dataflow.signal.chunks import Stateful, chunk_of, same_signal, silence
 
 _DATA, _LIKE = 0, 1
 
@@ -106,6 +107,7 @@ TRIM = register(
         rates=_trim_rates,
     )
 )
+RULES.update({PAD: same_signal, TRIM: same_signal})
 
 
 def pad(x: Any, *, before: int = 0, after: int = 0, name: str | None = None) -> Value:

@@ -14,9 +14,10 @@ from dataflow.errors import GraphError, LeftoverWarning, choices
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
+from dataflow.graph.sample_rates import RULES, Signal
 from dataflow.graph.types import BYTES, Array, TokenType, declare_count
 from dataflow.graph.value import Value
-from dataflow.signal.chunks import Stateful, float_chunk_of, frozen
+from dataflow.signal.chunks import Stateful, float_chunk_of, frozen, same_signal
 
 WIDTHS = {
     **dict.fromkeys(("u8", "s8", "mulaw", "alaw"), 1),
@@ -27,6 +28,8 @@ WIDTHS = {
     },
 }
 """The bytes in one sample of each encoding, under FFmpeg's names."""
+USUAL_RATES = {"mulaw": 8000, "alaw": 8000}
+"""G.711 is at 8 kHz unless something says otherwise."""
 
 
 @functools.cache
@@ -149,8 +152,13 @@ def _encoder(node: Node, environment: Environment) -> Behavior:
     return Mapping(functools.partial(to_bytes, encoding=node.attributes["encoding"]), 1, 1)
 
 
+def _decoded_signal(node: Node, signal: Signal) -> Signal | None:
+    return signal.at(signal.rate, usual=USUAL_RATES.get(node.attributes["encoding"]))
+
+
 DECODE_PCM = register(Operator("decode_pcm", ("data",), _decoded_type, behavior=_Decoder))
 ENCODE_PCM = register(Operator("encode_pcm", ("x",), _encoded_type, behavior=_encoder))
+RULES.update({DECODE_PCM: _decoded_signal, ENCODE_PCM: same_signal})
 
 
 def decode_pcm(

@@ -12,8 +12,10 @@ import numpy as np
 from dataflow import flow, ops
 from dataflow.errors import GraphError
 from dataflow.graph.operator import constant
+from dataflow.graph.sample_rates import expect_rate
 from dataflow.graph.types import Array, declare_count
 from dataflow.graph.value import Value
+from dataflow.ops.fourier import RFFT
 from dataflow.signal import design
 from dataflow.signal.blocks import HOPS, windows
 from dataflow.signal.chunks import declare_number, float_chunk_of, real_array, scope, silence
@@ -110,12 +112,12 @@ def log_mel(
     """The natural logarithm of the power in each mel band from `low` to `high` Hz, or of `floor`.
 
     `scale` is "slaney", with bands of equal area, or "htk", with bands of equal height. `size` is
-    that of the stft, and is needed only if it is odd.
+    that of the stft, and is needed only if that is odd and outside the graph.
     """
     with scope("log_mel", name, spectrum) as spectra:
         rate, low = declare_number("rate", rate), declare_number("low=", low)
         high = rate / 2 if high is None else declare_number("high=", high)
-        size = 2 * _bins(spectra) - 2 if size is None else size
+        size = _usual_size(spectra) if size is None else size
         _check_size(spectra, size)
         if (floor := declare_number("floor=", floor)) < 0:
             raise GraphError(f"expected a floor from 0 up, got {floor}; it is a power, not a log")
@@ -124,7 +126,9 @@ def log_mel(
                 f"expected 0 <= low < high <= {rate / 2:g} Hz, got {low:g} to {high:g}"
             )
         filters = design.mel_filters(rate, size, declare_count("bands", bands), low, high, scale)
-        return ops.log(ops.maximum(_power(spectra) @ filters.astype(spectra.dtype), floor))
+        power = _power(spectra)
+        expect_rate(power, rate)
+        return ops.log(ops.maximum(power @ filters.astype(spectra.dtype), floor))
 
 
 def _bins(spectra: Value) -> int:
@@ -142,6 +146,29 @@ def _check_size(spectra: Value, size: int) -> None:
             f"expected {size // 2 + 1} bins for size {size}, got {spectra.type}; "
             "give the size of the stft"
         )
+    if (sizes := _transform_sizes(spectra)) and size not in sizes:
+        raise GraphError(f"expected the size of the stft, {min(sizes)}, got {size}; correct it")
+
+
+def _usual_size(spectra: Value) -> int:
+    size, *others = sorted(_transform_sizes(spectra)) or [2 * _bins(spectra) - 2]
+    if others:
+        raise GraphError(f"it is made from stfts of sizes {size} and {others[0]}; give size=")
+    return size
+
+
+def _transform_sizes(spectra: Value) -> set[int]:
+    """Those of the nearest transforms that it comes from. Sizes 2k and 2k + 1 give equal bins."""
+    bins, sizes, seen, pending = _bins(spectra), set(), set(), [spectra.node]
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if node.operator is not RFFT:
+            pending += (value.node for value in node.inputs)
+        elif (shape := node.inputs[0].type.shape) and not node.is_producer:
+            sizes.add(node.attributes["n"] or shape[-1] or 0)
+    return {size for size in sizes if size // 2 + 1 == bins}
 
 
 def _power(spectra: Value) -> Value:
