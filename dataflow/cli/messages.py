@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 
 from dataflow.errors import DataflowWarning
-from dataflow.files.notes import Note
+from dataflow.files.notes import Note, warn
 from dataflow.graph.names import printable
 
 
@@ -27,4 +28,14 @@ def warnings_to(take: Callable[[str], None]) -> Iterator[None]:
 
     with warnings.catch_warnings(action="always", category=DataflowWarning):
         warnings.showwarning = show
-        yield
+        log = logging.getLogger("dataflow.cache")  # its refusals would otherwise go unseen
+        handlers, log.handlers = log.handlers, [_AsWarning()]
+        try:
+            yield
+        finally:
+            log.handlers = handlers
+
+
+class _AsWarning(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())

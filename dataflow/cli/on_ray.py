@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from dataflow.atomic import remove_drafts
 from dataflow.cli.batch import Outcomes
 from dataflow.cli.jobs import Job, Outcome, Runner
 from dataflow.cli.progress import Bar
@@ -16,7 +17,6 @@ from dataflow.cluster.connection import Connection
 from dataflow.cluster.pool import Failure, Pool
 from dataflow.errors import InputError
 from dataflow.files.source import STANDARD
-from dataflow.files.write import remove_drafts
 
 
 def run_on_ray(address: str, workers: int | None, runner: Runner, jobs: Sequence[Job]) -> Outcomes:

@@ -17,8 +17,8 @@ import soundfile
 
 from dataflow.errors import InputError
 from dataflow.files.notes import warn
-from dataflow.files.source import File, Source
-from dataflow.graph.types import Array, TokenType
+from dataflow.files.source import File, Source, sample_type
+from dataflow.graph.types import Array
 
 _LITTLE, _BIG = struct.Struct("<4sI"), struct.Struct(">4sI")
 _CHUNK_HEADERS = {b"RIFF": _LITTLE, b"RF64": _LITTLE, b"RIFX": _BIG, b"FORM": _BIG}
@@ -39,10 +39,6 @@ class _DataChunk:
     declared: int
     present: int
     is_unsized: bool
-
-
-def sample_type(channels: int) -> TokenType:
-    return TokenType(() if channels == 1 else (channels,), np.dtype(np.float32))
 
 
 def open_audio(file: File) -> Source:

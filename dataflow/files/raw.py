@@ -10,18 +10,24 @@ import attrs
 import numpy as np
 
 from dataflow.errors import InputError
-from dataflow.files.audio import sample_type
 from dataflow.files.notes import warn
-from dataflow.files.source import File, Source
+from dataflow.files.source import File, Source, sample_type
 from dataflow.graph.types import Array, TokenType
 from dataflow.signal.pcm import WIDTHS, to_samples
 
-_WAV = re.compile(rb"(RIFF|RIFX|RF64)....WAVE", re.DOTALL)
-_CONTAINER = re.compile(
-    rb"FORM....AIF|fLaC[\0\x80]|OggS\0|ID3[\2-\4]\0|caff\0|\.snd\0|riff\.\x91|NIST_1A|\x93NUMPY",
+_CONTAINERS = re.compile(
+    rb"(?P<WAV>(RIFF|RIFX|RF64|BW64)....WAVE|riff\.\x91\xcf\x11)|(?P<AIFF>FORM....AIF[FC])"
+    rb"|(?P<FLAC>fLaC[\0\x80])|(?P<Ogg>OggS\0)|(?P<WebM>\x1aE\xdf\xa3)|(?P<MP4>\0\0..ftyp)"
+    rb"|(?P<MP3>ID3[\2-\4]\0)|(?P<AMR>#!AMR)|(?P<CAF>caff\0)|(?P<AU>\.snd\0)"
+    rb"|(?P<SPHERE>NIST_1A)|(?P<NumPy>\x93NUMPY)",
     re.DOTALL,
 )
-"""Read as samples, any of these would pass for noise."""
+
+
+def container_of(head: bytes) -> str | None:
+    """The format whose header the bytes start with. Read as samples, it would pass for noise."""
+    found = _CONTAINERS.match(head)
+    return found and found.lastgroup
 
 
 @attrs.frozen
@@ -54,7 +60,7 @@ def open_bytes(file: File, *, is_pipe: bool) -> Source:
 def _pieces(file: File, size: int) -> Iterator[bytes]:
     with file.open() as stream:
         data = stream.read1(max(12, size))
-        if _WAV.match(data):
+        if container_of(data) == "WAV":
             raise InputError(
                 f"{file}: expected raw PCM, got a WAV header; give a WAV without --raw, "
                 "to an input that takes floats"
@@ -67,8 +73,8 @@ def _pieces(file: File, size: int) -> Iterator[bytes]:
 def _blocks(file: File, raw: RawFormat, samples: int) -> Iterator[Array]:
     held, shape = b"", (-1, *sample_type(raw.channels).sizes)
     for place, arrived in enumerate(_pieces(file, samples * raw.stride)):
-        if place == 0 and _CONTAINER.match(arrived):
-            raise InputError(f"{file}: expected raw PCM, got another format's header; drop --raw")
+        if place == 0 and (kind := container_of(arrived)):
+            raise InputError(f"{file}: expected raw PCM, got the header of {kind}; drop --raw")
         data = held + arrived
         whole = len(data) - len(data) % raw.stride
         yield to_samples(data[:whole], raw.encoding).reshape(shape)

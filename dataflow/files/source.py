@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 
 from dataflow.graph.types import Array, TokenType
 
@@ -52,3 +53,7 @@ class Source:
 
     def __str__(self) -> str:
         return str(self.file)
+
+
+def sample_type(channels: int) -> TokenType:
+    return TokenType(() if channels == 1 else (channels,), np.dtype(np.float32))

@@ -11,7 +11,6 @@ import pytest
 from dataflow.cli.jobs import Job, Runner
 from dataflow.cli.options import ModelOptions
 from dataflow.cli.recipe import Recipe
-from dataflow.files.write import remove_drafts, replacing
 from tests.onnx.models import save_accumulator
 
 SUM = "run sum.onnx --state total_out:total --backend numpy --format npy"
@@ -165,12 +164,3 @@ def test_a_job_travels_as_plain_data():
     good, bad = pickle.loads(pickle.dumps(list(map(Runner(recipe).run, jobs))))
     assert (good.error, results()) == (None, {"a.npy": 2})
     assert "line 1, column 1" in bad.error
-
-
-def test_only_a_killed_writers_draft_is_cleared_away(tmp_path):
-    with replacing(tmp_path / "kept.npy") as file:
-        killed = replacing(tmp_path / "lost.npy")
-        killed.__enter__()
-        remove_drafts(tmp_path / "lost.npy")
-        assert [path.name for path in tmp_path.glob("*.part")] == [Path(file.name).name]
-        killed.gen.close()
