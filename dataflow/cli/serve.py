@@ -155,7 +155,9 @@ def command(entries: Sequence[_Entry], host: str, port: int, no_token: bool, **g
         --state auto --set sr=16000
     dataflow serve vad=vad.py:graph clean=denoise.py:graph --record-failures failed/
     """
-    server, running = _import("dataflow.server"), _import("dataflow.server.running")
+    server, running, logs = (
+        _import(f"dataflow.server{part}") for part in ("", ".running", ".logs")
+    )
     token = os.environ.get(_TOKEN_VARIABLE)
     if token == "":
         raise InputError(f"{_TOKEN_VARIABLE} is empty; give it a long random value, or unset it")
@@ -179,7 +181,7 @@ def command(entries: Sequence[_Entry], host: str, port: int, no_token: bool, **g
             record=given["record"],
             record_failures=given["record_failures"],
         )
-        with running.json_logs(given["log_level"]):
+        with logs.json_logs(given["log_level"]):
             running.serve(application, listener, limits, lambda url: _announce(named, url))
 
 

@@ -104,14 +104,22 @@ class Application:
             await self._router(scope, receive, send)
         except HTTPException as error:
             cause = f"{error.detail}: {scope['method']} {shown(path)}"
-            await self._refuse(Refusal(error.status_code, cause), scope, receive, send)
+            refusal = Refusal(error.status_code, cause)
+            await self._refuse(refusal, scope, receive, send, error.headers)
         except (Refusal, DataflowError) as error:
             await self._refuse(Refusal.of(error), scope, receive, send)
 
-    async def _refuse(self, refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _refuse(
+        self,
+        refusal: Refusal,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         self._service.note_refusal(refusal, scope)
         if scope["type"] == "http" or "websocket.http.response" in scope.get("extensions", {}):
-            await refusal_response(refusal)(scope, receive, send)
+            await refusal_response(refusal, headers)(scope, receive, send)
         else:
             await send({"type": "websocket.close", "code": refusal.close_code})
 

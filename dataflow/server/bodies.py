@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -20,8 +21,9 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(to_json(content), status, media_type="application/json")
 
 
-def refusal_response(refusal: Refusal) -> Response:
+def refusal_response(refusal: Refusal, headers: Mapping[str, str] | None) -> Response:
     response = json_response({"error": str(refusal)}, refusal.status)
+    response.headers.update(headers or {})
     if refusal.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

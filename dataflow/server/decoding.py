@@ -47,8 +47,10 @@ class Format:
         if changes.get("shape") is not None:
             changes["shape"] = read_shape(changes["shape"], "'shape'")
         for key, most in (("rate", 1_000_000), ("channels", _MOST_CHANNELS)):
-            if (count := optional(changes, key, int)) is not None and not 1 <= count <= most:
-                raise Refusal(400, f"{key!r} must be from 1 to {most}, got {count}")
+            if (count := optional(changes, key, int)) is not None:
+                if not 1 <= count <= most:
+                    raise Refusal(400, f"{key!r} must be from 1 to {most}, got {count}")
+                changes[key] = count
         if changes.get("encoding", "") is None:
             return Format(**changes)
         return attrs.evolve(self, **changes)

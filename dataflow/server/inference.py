@@ -9,23 +9,31 @@ import attrs
 import numpy as np
 
 from dataflow.graph.tokens import conform
-from dataflow.graph.types import Array, TokenType
+from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType
 from dataflow.server import tensors
 from dataflow.server.pace import paced_outputs
 from dataflow.server.plain import to_json
 from dataflow.server.refusal import (
     LONGEST_NAME,
     Refusal,
+    check_fields,
     expect,
     known,
     optional,
     parse_object,
     shown,
+    whole,
 )
 from dataflow.server.settings import Limits, Model
 
 VERSION = "1"
 _UNSUPPORTED = ("classification", "shared_memory_region")
+_REQUEST_FIELDS = ("id", "model_name", "model_version", "parameters", "inputs", "outputs")
+_TENSOR_FIELDS = ("name", "shape", "datatype", "parameters", "data")
+_HINTS = ("priority", "timeout", "content_type")
+"""Clients of Triton and MLServer may send these. None of them changes a result."""
+_REQUEST_OPTIONS = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output", *_HINTS)
+_TENSOR_OPTIONS = ("binary_data", "binary_data_size", *_HINTS)
 
 
 @attrs.frozen
@@ -40,6 +48,8 @@ class Inference:
     parameters: dict[str, Any]
     outputs: dict[str, bool]
     """Those that are wanted, and whether as binary."""
+    names_outputs: bool = False
+    """The client chose them, so each is in the reply even if it has no token."""
 
     @property
     def opens(self) -> bool:
@@ -70,7 +80,6 @@ class Signature:
             "inputs": [_describe(name, type_) for name, type_ in self._inputs.items()],
             "outputs": [
                 _describe(name, type_, stacked=name not in self._paced)
-                | {"parameters": {"stacked": name not in self._paced}}
                 for name, type_ in self._outputs.items()
             ],
         }
@@ -97,6 +106,8 @@ class Signature:
                 f"model {self.name!r} has the source node {self._sources[0]!r}, whose output no "
                 "request bounds; use the WebSocket protocol",
             )
+        if json_length == 0:
+            return self._read_raw(body)
         split = len(body) if json_length is None else json_length
         if split > len(body):
             raise Refusal(
@@ -104,7 +115,9 @@ class Signature:
                 f"Inference-Header-Content-Length is {split}, but the body has {len(body)} bytes",
             )
         request = parse_object(body[:split], "the request")
+        check_fields(request, _REQUEST_FIELDS, "request field")
         options = optional(request, "parameters", dict) or {}
+        check_fields(options, [*self._parameters, *_REQUEST_OPTIONS], "parameter")
         sequence, starts, ends = _sequence(options)
         given = self._tensors(expect(request.get("inputs"), list, "'inputs'"), body, split)
         feeds = {n: _token(n, self._inputs[n], t) for n, t in given.items() if n in self._inputs}
@@ -113,11 +126,13 @@ class Signature:
         for name, tensor in given.items():
             if name in self._constants:
                 _check_constant(name, self._constants[name], tensor)
+            elif name in parameters:
+                raise Refusal(400, f"parameter {name!r} is given twice, once as an input")
             elif name not in feeds:
                 parameters[name] = _token(name, self._parameters[name], tensor)
         outputs = self._wanted(request, bool(optional(options, "binary_data_output", bool)))
-        identifier = optional(request, "id", str)
-        return Inference(identifier, sequence, starts, ends, feeds, parameters, outputs)
+        identifier, is_named = optional(request, "id", str), bool(request.get("outputs"))
+        return Inference(identifier, sequence, starts, ends, feeds, parameters, outputs, is_named)
 
     def reply(self, request: Inference, made: Mapping[str, list[Any]]) -> tuple[bytes, int | None]:
         """The body, and the length of its JSON if binary data follows that."""
@@ -126,11 +141,11 @@ class Signature:
                 name,
                 self._outputs[name],
                 made[name],
-                stacked=name not in self._paced or len(made[name]) > 1,
+                stacked=name not in self._paced or len(made[name]) != 1,
                 binary=binary,
             )
             for name, binary in request.outputs.items()
-            if made[name] or name not in self._paced
+            if made[name] or request.names_outputs or name not in self._paced
         ]
         fields: dict[str, Any] = {"model_name": self.name, "model_version": VERSION}
         if request.id is not None:
@@ -139,6 +154,18 @@ class Signature:
         if not any(request.outputs.values()):
             return head, None
         return b"".join([head, *(output.data for output in written)]), len(head)
+
+    def _read_raw(self, body: bytes) -> Inference:
+        """Triton's raw binary request: the body is the one input, and every output is binary."""
+        if len(self._inputs) != 1:
+            raise Refusal(
+                400,
+                f"a raw request feeds one input, but model {self.name!r} has {list(self._inputs)}; "
+                "put JSON before them, with its length in Inference-Header-Content-Length",
+            )
+        ((name, port),) = self._inputs.items()
+        feeds = {name: _token(name, port, tensors.read_raw(f"input {name!r}", port, body))}
+        return Inference(None, None, False, False, feeds, {}, dict.fromkeys(self._outputs, True))
 
     def _tensors(self, listed: list[Any], body: bytes, start: int) -> dict[str, Array | bytes]:
         found: dict[str, Array | bytes] = {}
@@ -184,15 +211,17 @@ def _token(name: str, port: TokenType, tensor: Array | bytes) -> Any:
 
 
 def _options(where: str, tensor: dict[str, Any]) -> dict[str, Any]:
+    check_fields(tensor, _TENSOR_FIELDS, "tensor field")
     options = optional(tensor, "parameters", dict) or {}
     for name in _UNSUPPORTED:
         if name in options:
             raise Refusal(400, f"{where}: this server has no extension for {name!r}")
+    check_fields(options, _TENSOR_OPTIONS, "tensor parameter")
     return options
 
 
 def _sequence(options: dict[str, Any]) -> tuple[int | str | None, bool, bool]:
-    key = options.get("sequence_id", 0)
+    key = whole(options.get("sequence_id", 0))
     is_number = type(key) is int and 0 <= key < 1 << 64
     if not (is_number or (type(key) is str and len(key) <= LONGEST_NAME)):
         raise Refusal(
@@ -208,6 +237,8 @@ def _sequence(options: dict[str, Any]) -> tuple[int | str | None, bool, bool]:
 
 def _check_constant(name: str, fixed: Any, tensor: Array | bytes) -> None:
     given, value = np.ravel(np.asarray(tensor)), np.ravel(fixed)
+    if value.dtype.kind not in NUMERIC_KINDS:  # text may be a secret, and is not to be guessed at
+        raise Refusal(400, f"input {name!r} is fixed on this server; leave it out")
     if given.dtype.kind == value.dtype.kind == "f":
         value = value.astype(given.dtype)
     if given.tolist() != value.tolist():
@@ -218,9 +249,13 @@ def _check_constant(name: str, fixed: Any, tensor: Array | bytes) -> None:
         )
 
 
-def _describe(name: str, type_: TokenType, *, stacked: bool = False) -> dict[str, Any]:
-    shape = tensors.shape_of(type_, stacked=stacked)
-    return {"name": name, "datatype": tensors.datatype_of(type_), "shape": shape}
+def _describe(name: str, type_: TokenType, *, stacked: bool | None = None) -> dict[str, Any]:
+    """`stacked` is None for an input."""
+    shape = tensors.shape_of(type_, stacked=bool(stacked))
+    described = {"name": name, "datatype": tensors.datatype_of(type_), "shape": shape or []}
+    facts = {"stacked": stacked, "unknown_rank": shape is None or None}
+    parameters = {key: value for key, value in facts.items() if value is not None}
+    return described | ({"parameters": parameters} if parameters else {})
 
 
 def _configured(tensor: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from starlette.routing import Route
 from dataflow import version
 from dataflow.server.bodies import json_response, length_header, read_body
 from dataflow.server.inference import VERSION, Signature
-from dataflow.server.refusal import known
+from dataflow.server.refusal import Refusal, known, optional, parse_object, shown
 from dataflow.server.sequences import Sequences
 from dataflow.server.service import Service
 
@@ -38,6 +38,7 @@ class KServe:
         return [
             *routes,
             Route("/v2", self._server),
+            Route("/v2/", self._server),
             Route("/v2/health/live", self._live),
             Route("/v2/health/ready", self._ready),
             Route("/v2/repository/index", self._index, methods=["POST"]),
@@ -49,26 +50,38 @@ class KServe:
         return self._signatures[name]
 
     async def _live(self, request: Request) -> Response:
-        return Response()
+        return json_response({"live": True})
 
     async def _ready(self, request: Request) -> Response:
-        """The protocol says false with a 4xx status."""
-        return Response(status_code=200 if self._service.is_ready else 400)
+        return self._readiness()
 
     async def _model_ready(self, request: Request) -> Response:
-        if request.path_params["model"] not in self._signatures:
-            return Response(status_code=404)  # with no list of models, as this needs no token
-        self._signature(request)
-        return await self._ready(request)
+        if (name := request.path_params["model"]) not in self._signatures:
+            # With no list of models, as this needs no token.
+            raise Refusal(404, f"there is no model {shown(name)}")
+        return self._readiness(name=self._signature(request).name)
+
+    def _readiness(self, **fields: str) -> Response:
+        """Triton's client reads the status, and KServe's the body."""
+        is_ready = self._service.is_ready
+        return json_response({**fields, "ready": is_ready}, 200 if is_ready else 400)
 
     async def _server(self, request: Request) -> Response:
         described = {"name": "dataflow", "version": version.VERSION, "extensions": _EXTENSIONS}
         return json_response(described)
 
     async def _index(self, request: Request) -> Response:
-        state = "READY" if self._service.is_ready else "UNAVAILABLE"
+        service = self._service
+        query = parse_object(await read_body(request, service.limits) or "{}", "the request")
+        if service.is_ready:
+            state = {"state": "READY", "reason": ""}
+        elif optional(query, "ready", bool):
+            return json_response([])
+        else:
+            reason = "shutting down" if service.draining else "not started"
+            state = {"state": "UNAVAILABLE", "reason": reason}
         return json_response(
-            [{"name": name, "version": VERSION, "state": state} for name in self._signatures]
+            [{"name": name, "version": VERSION, **state} for name in self._signatures]
         )
 
     async def _metadata(self, request: Request) -> Response:

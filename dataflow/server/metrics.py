@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
-from dataflow.server.service import Service
+from dataflow.server.service import PROTOCOLS, Service
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 _NODE_COUNTS = {
@@ -65,7 +65,7 @@ class Metrics(Collector):
         counts = collections.Counter((each.model, each.protocol) for each in service.sessions)
         open_ = GaugeMetricFamily("dataflow_streams_open", "Open streams.", labels=labels)
         for model in service.models:
-            for protocol in ("websocket", "http"):
+            for protocol in PROTOCOLS:
                 open_.add_metric([model, protocol], counts[model, protocol])
         closed = CounterMetricFamily(
             "dataflow_streams_closed", "Closed streams.", labels=[*labels, "outcome"]

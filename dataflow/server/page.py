@@ -81,14 +81,21 @@ class Page:
         model = self._service.find(request.path_params["model"])
         plan = model.program._plan
         values = {**plan.defaults, **model.parameters}
-        scalars = {name: value for name, value in values.items() if getattr(value, "size", 1) == 1}
-        return json_response(describe_ports(model) | self._drawing(plan) | {"values": scalars})
+        numbers = {  # any other setting may be a secret
+            name: values[name]
+            for name, port in model.program.parameters.items()
+            if port.is_array and port.shape == () and port.dtype.kind != "c"
+        }
+        return json_response(describe_ports(model) | self._drawing(plan) | {"values": numbers})
 
 
 def _describe(session: Session, now: float) -> dict[str, Any]:
+    """Every client can read this, so it holds nothing that tells whose stream it is."""
     counts = session.stream.statistics()
-    return session.identity() | {
-        "sequence": session.sequence and str(session.sequence),  # JavaScript would round a number
+    return {
+        "stream": session.client.stream,
+        "model": session.model,
+        "protocol": session.protocol,
         "seconds": now - session.opened,
         "accepted": sum(session.stream.accepted.values()),
         "queued": sum(node.queued for node in counts.nodes.values()) + sum(counts.unread.values()),

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-from dataflow.errors import DataflowError, OverloadError, StreamFailure, choices
+from dataflow.errors import (
+    DataflowError,
+    DeadlockError,
+    NodeError,
+    OverloadError,
+    StreamFailure,
+    choices,
+)
 
 Kind = TypeVar("Kind")
 
@@ -15,6 +24,9 @@ GOING_AWAY = 1001
 """The close code of a server that shuts down."""
 _LONGEST_MESSAGE = 2000
 _CLOSE_CODES = {413: 1009, 500: 1011, 503: 1013}
+_ORIGIN = re.compile(r"(?<=') \(.+?:\d+\)")
+"""The file and line that follow a node's name in our own errors."""
+_SEE_LOG = "the server's log has the cause"
 _JSON_NAMES = {
     dict: "an object",
     list: "an array",
@@ -25,20 +37,42 @@ _JSON_NAMES = {
 
 
 class Refusal(Exception):
-    """An HTTP status and its cause. On a WebSocket it becomes a close code."""
+    """An HTTP status and what the client is told. On a WebSocket it becomes a close code."""
 
-    def __init__(self, status: int, message: str, *, close_code: int | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, *, reason: str | None = None, close_code: int | None = None
+    ) -> None:
         super().__init__(message[:_LONGEST_MESSAGE])
         self.status = status
+        self.reason = (reason or message)[:_LONGEST_MESSAGE]
+        """What the log is told, which may be private."""
         self.close_code = close_code or _CLOSE_CODES.get(status, 4000 + status)
 
     @classmethod
-    def of(cls, error: Refusal | DataflowError) -> Refusal:
+    def of(cls, error: Refusal | DataflowError, stream: str | None = None) -> Refusal:
+        """The one way from an error to a client.
+
+        An error that wraps another quotes it, and that text can hold anything: a key in a URL, a
+        path, another client's data. Only our own words about a client's input are passed on.
+        """
         if isinstance(error, Refusal):
             return error
         if isinstance(error, StreamFailure):
-            return cls(500, str(error))
-        return cls(503 if isinstance(error, OverloadError) else 400, str(error))
+            return cls.of_failure(error, stream)
+        told = _ORIGIN.sub("", str(error))
+        if error.__cause__ is not None:
+            told = f"the model does not work with the values given; {_SEE_LOG}"
+        return cls(503 if isinstance(error, OverloadError) else 400, told, reason=str(error))
+
+    @classmethod
+    def of_failure(cls, error: Exception, stream: str | None) -> Refusal:
+        what = "the server failed"
+        if isinstance(error, NodeError):
+            what = f"node {error.node!r} failed"
+        elif isinstance(error, DeadlockError):
+            what = f"the nodes {list(error.actors)} are deadlocked"
+        where = f" in stream {stream}" if stream else ""
+        return cls(500, f"{what}{where}; {_SEE_LOG}", reason=str(error))
 
 
 def too_large(what: str, limit: int) -> Refusal:
@@ -52,13 +86,28 @@ def shown(value: object) -> str:
 
 def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
     try:
-        parsed = json.loads(text)
+        parsed = json.loads(text, parse_float=_finite)
+    except OverflowError as error:
+        raise Refusal(400, f"{what} holds {error}, which is outside every type's range") from None
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"{what} is malformed JSON: {error}") from None
     return expect(parsed, dict, what)
 
 
+def _finite(digits: str) -> float:
+    if math.isinf(number := float(digits)):
+        raise OverflowError(shown(digits))
+    return number
+
+
+def whole(value: Any) -> Any:
+    """JSON has one kind of number, so 48000.0 is 48000, as far up as a float is exact."""
+    is_whole = type(value) is float and value.is_integer() and abs(value) < 1 << 53
+    return int(value) if is_whole else value
+
+
 def expect(value: object, kind: type[Kind], what: str) -> Kind:
+    value = whole(value)
     if type(value) is not kind:
         got = "nothing" if value is None else shown(value)
         raise Refusal(400, f"{what} must be {_JSON_NAMES[kind]}, got {got}")
@@ -78,8 +127,15 @@ def known(name: object, names: Collection[str], what: str, status: int = 400) ->
     return text
 
 
+def check_fields(given: dict[str, Any], fields: Collection[str], what: str) -> None:
+    """A misspelt field would leave its default in force."""
+    for field, value in given.items():
+        if value is not None and field not in fields:
+            known(field, fields, what)
+
+
 def read_shape(value: object, what: str) -> tuple[int, ...]:
-    sizes = expect(value, list, what)
+    sizes = list(map(whole, expect(value, list, what)))
     if len(sizes) > 32 or not all(type(size) is int and 0 <= size < 1 << 31 for size in sizes):
         raise Refusal(400, f"{what} must list sizes from 0 up, got {shown(sizes)}")
     return tuple(sizes)

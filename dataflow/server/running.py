@@ -8,10 +8,9 @@ import ctypes
 import errno
 import gc
 import ipaddress
-import logging
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
@@ -19,7 +18,8 @@ from starlette.types import ASGIApp
 
 from dataflow.errors import InputError
 from dataflow.server.application import Application
-from dataflow.server.logs import JsonLines, log
+from dataflow.server.connections import HttpProtocol, WebSocketProtocol
+from dataflow.server.logs import log
 from dataflow.server.service import LAST_WORDS_SECONDS, Service
 from dataflow.server.settings import Limits
 
@@ -73,6 +73,8 @@ def configure(application: ASGIApp, limits: Limits) -> uvicorn.Config:
     return uvicorn.Config(
         application,
         interface="asgi3",
+        http=HttpProtocol,
+        ws=WebSocketProtocol,
         lifespan="on",
         log_config=None,
         access_log=False,
@@ -84,24 +86,6 @@ def configure(application: ASGIApp, limits: Limits) -> uvicorn.Config:
         timeout_keep_alive=max(1, round(limits.idle_seconds)),
         timeout_graceful_shutdown=round(LAST_WORDS_SECONDS),
     )
-
-
-@contextlib.contextmanager
-def json_logs(level: str) -> Iterator[None]:
-    """All logs and warnings go to standard error, a JSON object to a line."""
-    handler, root, ours = logging.StreamHandler(), logging.root, logging.getLogger("dataflow")
-    handler.setFormatter(JsonLines())
-    handler.setLevel(level.upper())
-    earlier = ours.level
-    root.addHandler(handler)
-    ours.setLevel(level.upper())
-    logging.captureWarnings(True)
-    try:
-        yield
-    finally:
-        logging.captureWarnings(False)
-        ours.setLevel(earlier)
-        root.removeHandler(handler)
 
 
 class _Server(uvicorn.Server):

@@ -7,6 +7,8 @@ import collections
 from collections.abc import Mapping
 from typing import Any, TypeAlias, cast
 
+import attrs
+
 from dataflow.errors import DataflowError
 from dataflow.server.duplex import check_lead
 from dataflow.server.inference import Inference
@@ -30,7 +32,8 @@ class Sequences:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def infer(self, name: str, request: Inference, scope: Mapping[str, Any]) -> Outputs:
-        self._service.check_parameters(name, request.parameters)
+        parameters = self._service.check_parameters(name, request.parameters)
+        request = attrs.evolve(request, parameters=parameters)
         key = None if request.sequence is None else (name, request.sequence)
         if key is not None and not request.starts:
             return await self._find(key).submit(request)
@@ -123,7 +126,7 @@ class _Sequence:
             try:
                 outputs = await self._step(session, request)
             except (Refusal, DataflowError) as error:
-                result = Refusal.of(error)
+                result = Refusal.of(error, session.client.stream)
                 if result.status >= 500 or request.opens:
                     break
                 self._current.set_result(result)  # refused, and the stream is as it was

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import itertools
 import logging
 import secrets
 import time
@@ -19,14 +20,18 @@ from dataflow.server.logs import log
 from dataflow.server.recordings import Folder, Recording
 from dataflow.server.refusal import GOING_AWAY, Refusal, known
 from dataflow.server.settings import Limits, Model
+from dataflow.server.tensors import read_json
 from dataflow.streams.core import check_parameters, derive
 from dataflow.streams.live import Stream, core_of
 from dataflow.streams.supervisor import Supervisor
 
 LAST_WORDS_SECONDS = 2.0
 """How long a stream that is being stopped has to send its tail, or its reason."""
+PROTOCOLS = ("websocket", "http")
 _SWEEP_SECONDS = 0.25
 _OUTCOMES = {408: "expired", 500: "failed", 503: "drained", 504: "expired"}
+_ALL_OUTCOMES = ("ended", "abandoned", "refused", *_OUTCOMES.values())
+_STATUSES = (400, 401, 403, 404, 405, 408, 413, 415, 429, 500, 503, 504)
 
 
 @attrs.frozen(kw_only=True)
@@ -60,6 +65,7 @@ class Session:
     reason: str | None = None
 
     def identity(self) -> dict[str, Any]:
+        """For the log alone: whoever knows a sequence's id can feed and read it."""
         return {
             "stream": self.client.stream,
             "model": self.model,
@@ -68,8 +74,11 @@ class Session:
             "sequence": self.sequence,
         }
 
-    def conclude(self, refusal: Refusal) -> None:
-        self.outcome, self.reason = _OUTCOMES.get(refusal.status, "refused"), str(refusal)
+    def conclude(self, error: Refusal | DataflowError) -> Refusal:
+        """Note why the stream ends, and return what its client may be told."""
+        refusal = Refusal.of(error, self.client.stream)
+        self.outcome, self.reason = _OUTCOMES.get(refusal.status, "refused"), refusal.reason
+        return refusal
 
 
 class Service:
@@ -77,9 +86,11 @@ class Service:
         self.models, self.limits, self.folder = models, limits, folder
         self.supervisors: dict[str, Supervisor] = {}
         self.sessions: dict[Session, None] = {}
-        self.closed: collections.Counter[tuple[str, str, str]] = collections.Counter()
+        # Each count starts at 0, or Prometheus would miss its first rise.
+        ends = itertools.product(models, PROTOCOLS, _ALL_OUTCOMES)
+        self.closed = collections.Counter(dict.fromkeys(ends, 0))
         """By model, protocol and outcome."""
-        self.refused: collections.Counter[int] = collections.Counter()
+        self.refused = collections.Counter(dict.fromkeys(_STATUSES, 0))
         """Requests and connections, by status."""
         self.lag = 0.0
         """How late the last sweep woke, which tells how busy the event loop is."""
@@ -125,11 +136,14 @@ class Service:
             raise Refusal(503, f"the limit of {self.limits.streams} streams is reached; try later")
 
     def check_parameters(self, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """`given` holds JSON values, or tokens that came as tensors."""
         model = self.models[name]
-        plan = model.program._plan
-        for key in given:
-            known(key, plan.defaults, "parameter")
-        checked = check_parameters(plan, given)
+        plan, ports = model.program._plan, model.program.parameters
+        tokens = {
+            key: read_json(f"parameter {key!r}", ports[known(key, ports, "parameter")], value)
+            for key, value in given.items()
+        }
+        checked = check_parameters(plan, tokens)
         if checked:
             derive(plan, {**plan.defaults, **check_parameters(plan, model.parameters), **checked})
         return checked
@@ -160,16 +174,17 @@ class Service:
                 yield session
         except DataflowError as error:
             if session is None:  # the client's part was checked before, so the fault is ours
-                log("stream not opened", logging.ERROR, model=name, reason=str(error))
-                raise Refusal(500, f"the stream could not be opened: {error}") from error
-            session.conclude(Refusal.of(error))  # a failure that nobody is left to hear of
+                fields = {"stream": client.stream, "model": name, "reason": str(error)}
+                log("stream not opened", logging.ERROR, **fields)
+                raise Refusal.of_failure(error, client.stream) from error
+            session.conclude(error)  # a failure that nobody is left to hear of
         finally:
             self._close(session, recording)
 
     def note_refusal(self, refusal: Refusal, scope: Mapping[str, Any]) -> None:
         self.refused[refusal.status] += 1
         fields = {"path": scope["path"][:200], "client": _address(scope)}
-        log("refused", status=refusal.status, reason=str(refusal), **fields)
+        log("refused", status=refusal.status, reason=refusal.reason, **fields)
 
     def _close(self, session: Session | None, recording: Recording | None) -> None:
         failure = None if session is None else core_of(session.stream).network.failure
@@ -177,7 +192,7 @@ class Service:
         if session is None:
             return
         if failure is not None:
-            session.conclude(Refusal.of(failure))
+            session.conclude(failure)
         del self.sessions[session]
         self.closed[session.model, session.protocol, session.outcome] += 1
         log(

@@ -1,4 +1,7 @@
-"""KServe's tensors, in JSON or in Triton's binary form, to tokens and back."""
+"""Tensors, in JSON or in Triton's binary form, to tokens and back.
+
+KServe has no complex datatype, so such a number travels as two floats along a last axis.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import numpy as np
 
 from dataflow.graph.types import Array, TokenType
 from dataflow.server.plain import array_bytes, array_from, to_json
-from dataflow.server.refusal import Refusal, expect, known, read_shape, shown
+from dataflow.server.refusal import Refusal, expect, known, read_shape, shown, whole
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
@@ -22,35 +25,43 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 }
 BYTES = "BYTES"
 _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
-_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float, str}}
-_NOT_FINITE = {"NaN", "Infinity", "-Infinity"}
+_JSON_TYPES: dict[str, set[type]] = {
+    "b": {bool},
+    **{kind: {int} for kind in "iu"},
+    **{kind: {int, float} for kind in "fc"},
+}
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 def datatype_of(type_: TokenType) -> str:
-    """Whatever has no datatype of its own travels as BYTES."""
-    return _DATATYPES.get(type_.dtype, BYTES) if type_.is_array else BYTES
+    if not type_.is_array:
+        return BYTES
+    dtype = type_.dtype
+    return f"FP{min(64, np.finfo(dtype).bits)}" if dtype.kind in "fc" else _DATATYPES[dtype]
 
 
-def shape_of(type_: TokenType, *, stacked: bool = False) -> list[int]:
-    """As metadata gives it, with -1 for a size that varies."""
-    if datatype_of(type_) == BYTES:
+def shape_of(type_: TokenType, *, stacked: bool = False) -> list[int] | None:
+    """As metadata gives it, with -1 for a size that varies. None if the rank varies."""
+    if not type_.is_array:
         return [-1 if stacked else 1]
-    sizes = [-1] if type_.shape is None else [-1 if n is None else n for n in type_.shape]
-    return [-1, *sizes] if stacked else sizes
+    if type_.shape is None:
+        return None
+    sizes = [-1 if n is None else n for n in type_.shape]
+    return [-1] * stacked + sizes + [2] * (type_.dtype.kind == "c")
 
 
 def read_tensor(where: str, tensor: dict[str, Any], data: memoryview | None) -> Array | bytes:
     """`data` is its part of the body, if it is binary."""
     datatype = known(tensor.get("datatype"), [*_DTYPES, BYTES], "datatype")
     shape = read_shape(tensor.get("shape"), f"{where}: 'shape'")
-    if data is not None and "data" in tensor:
+    if data is not None and tensor.get("data") is not None:
         raise Refusal(400, f"{where} has both 'data' and 'binary_data_size'; give one")
     elements = None if data is not None else expect(tensor.get("data"), list, f"{where}: 'data'")
     if datatype == BYTES:
         return _read_bytes(where, shape, elements, data)
     dtype, count = _DTYPES[datatype], math.prod(shape)
     if data is None:
-        array = _from_json(where, _flattened(elements or []), datatype)
+        array = _from_json(f"{where}: 'data'", _flattened(elements or []), dtype, datatype)
         if array.size != count:
             raise Refusal(
                 400,
@@ -70,6 +81,40 @@ def read_tensor(where: str, tensor: dict[str, Any], data: memoryview | None) -> 
         raise Refusal(400, f"{where}: shape {shown(list(shape))} is too large") from None
 
 
+def read_raw(where: str, port: TokenType, data: bytes) -> Array | bytes:
+    """A tensor that comes with no header, so its length must settle its shape."""
+    if not port.is_array:
+        return data
+    dtype, shape = _DTYPES[datatype_of(port)], shape_of(port)
+    if shape is None or shape.count(-1) > 1:
+        raise Refusal(
+            400, f"{where} takes {port}, so bytes alone do not tell its shape; put JSON before them"
+        )
+    try:
+        return array_from(data, dtype).reshape(shape)
+    except ValueError:
+        raise Refusal(
+            400, f"{where} takes {datatype_of(port)} of shape {shape}, got {len(data)} bytes"
+        ) from None
+
+
+def read_json(where: str, port: TokenType, value: Any) -> Any:
+    """A token from a JSON value: a number, or lists of them, if the port takes an array."""
+    if not port.is_array or isinstance(value, np.ndarray):
+        return value
+    shape, first = [], value
+    while type(first) is list:
+        shape.append(len(first))
+        first = first[0] if first else None
+    elements = [value]
+    for size in shape:
+        if not all(type(row) is list and len(row) == size for row in elements):
+            raise Refusal(400, f"{where} takes {port}, got lists of different lengths")
+        elements = [element for row in elements for element in row]
+    array = _from_json(f"{where} takes {port}; its JSON", elements, port.dtype, port.dtype.name)
+    return array.reshape(read_shape(shape, f"{where}: the shape"))
+
+
 def as_token(where: str, port: TokenType, tensor: Array | bytes) -> Any:
     """The protocol states each datatype, so none is converted."""
     given = BYTES if isinstance(tensor, bytes) else _DATATYPES[tensor.dtype]
@@ -80,11 +125,22 @@ def as_token(where: str, port: TokenType, tensor: Array | bytes) -> Any:
             raise Refusal(400, f"{where} takes BYTES as UTF-8 text, got other bytes") from None
     if port.dtype is not object and given != datatype_of(port):
         raise Refusal(400, f"{where} has the datatype {datatype_of(port)}, got {given}")
-    if not isinstance(tensor, bytes) and not port.admits_shape(tensor.shape):
-        if port.shape == () and tensor.shape == (1,):  # Triton has no scalars
-            return tensor.reshape(())
+    if isinstance(tensor, bytes) or not port.is_array:
+        return tensor
+    array = tensor
+    if port.dtype.kind == "c":
+        if tensor.shape[-1:] != (2,):
+            raise Refusal(
+                400,
+                f"{where} is complex, so its last axis holds the real and imaginary parts and has "
+                f"size 2, got the shape {list(tensor.shape)}",
+            )
+        array = np.ascontiguousarray(tensor).view(np.result_type(tensor, np.complex64))[..., 0]
+    if port.shape == () and array.shape == (1,):  # Triton has no scalars
+        return array.reshape(())
+    if not port.admits_shape(array.shape):
         raise Refusal(400, f"{where} has the shape {shape_of(port)}, got {list(tensor.shape)}")
-    return tensor
+    return array
 
 
 def _flattened(elements: list[Any]) -> list[Any]:
@@ -93,18 +149,19 @@ def _flattened(elements: list[Any]) -> list[Any]:
     return elements
 
 
-def _from_json(where: str, elements: list[Any], datatype: str) -> Array:
-    dtype, kinds = _DTYPES[datatype], set(map(type, elements))
+def _from_json(where: str, elements: list[Any], dtype: np.dtype[Any], datatype: str) -> Array:
     allowed = _JSON_TYPES[dtype.kind]
-    if str in kinds or not kinds <= allowed:
+    if not set(map(type, elements)) <= allowed:
+        spelt = _NOT_FINITE if float in allowed else ()
+        elements = [float(each) if each in spelt else whole(each) for each in elements]
         for each in elements:
-            if type(each) not in allowed or (type(each) is str and each not in _NOT_FINITE):
-                raise Refusal(400, f"{where}: 'data' holds {shown(each)}, which is not {datatype}")
+            if type(each) not in allowed:
+                raise Refusal(400, f"{where} holds {shown(each)}, which is not {datatype}")
     try:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="raise"):
             return np.array(elements, dtype)
-    except OverflowError:
-        raise Refusal(400, f"{where}: 'data' holds a number outside {datatype}'s range") from None
+    except (OverflowError, FloatingPointError):
+        raise Refusal(400, f"{where} holds a number outside {datatype}'s range") from None
 
 
 def _read_bytes(
@@ -141,6 +198,9 @@ def write_tensor(
         _write_elements(output, [_element(token) for token in tokens], binary)
     else:
         array = _stack(output, type_, tokens) if stacked else np.asarray(tokens[0])
+        if array.dtype.kind == "c":
+            array = np.stack([array.real, array.imag], axis=-1)
+        array = array.astype(_DTYPES[output.fields["datatype"]], copy=False)
         output.fields["shape"] = array.shape
         if binary:
             output.data = array_bytes(array)

@@ -22,6 +22,7 @@ from dataflow.server.refusal import (
     GOING_AWAY,
     LONGEST_NAME,
     Refusal,
+    check_fields,
     expect,
     known,
     optional,
@@ -29,6 +30,7 @@ from dataflow.server.refusal import (
     too_large,
 )
 from dataflow.server.service import LAST_WORDS_SECONDS, Service, Session
+from dataflow.server.tensors import read_json
 
 _START_SECONDS = 10.0
 _FORMAT = ("encoding", "rate", "channels", "shape")
@@ -93,7 +95,7 @@ class Endpoint:
         start = _parse(message, limits.message_bytes) if message.get("bytes") is None else {}
         if start.get("type") != "start":
             raise Refusal(400, f"the first message must be text such as {example}")
-        _check_fields(start, _START)
+        check_fields(start, _START, "'start' field")
         return start
 
 
@@ -160,13 +162,11 @@ class _Conversation:
         if verdict is not None and not isinstance(verdict, Refusal | DataflowError):
             raise verdict
         self._collect()
-        refusal = self.intake.torn if verdict is None else Refusal.of(verdict)
-        if refusal is None:
+        error = self.intake.torn if verdict is None else verdict
+        if error is None:
             session.outcome = "ended"
             self._outbox.append(messages.notice("end", leftovers=session.stream.leftovers))
-        else:
-            session.conclude(refusal)
-        self._outbox += messages.farewell(refusal)
+        self._outbox += messages.farewell(None if error is None else session.conclude(error))
 
     async def _flush_tail(self, writer: asyncio.Task[None]) -> None:
         with contextlib.suppress(TimeoutError, Refusal, DataflowError):
@@ -224,12 +224,13 @@ class _Conversation:
 
     async def _obey(self, order: dict[str, Any]) -> None:
         kind = known(order.get("type"), _FIELDS, "message type")
-        _check_fields(order, _FIELDS[kind])
+        check_fields(order, _FIELDS[kind], f"{kind!r} field")
         if kind == "select":
             await self.intake.select(order)
         elif kind == "send":
-            for name, token in expect(order.get("inputs"), dict, "'inputs'").items():
-                await self._feed(known(name, self._inputs, "input"), [token])
+            for name, value in expect(order.get("inputs"), dict, "'inputs'").items():
+                port = self._inputs[known(name, self._inputs, "input")]
+                await self._feed(name, [read_json(f"input {name!r}", port, value)])
         elif kind == "end":
             name = order.get("input")
             await self._end(self._inputs if name is None else [known(name, self._inputs, "input")])
@@ -268,8 +269,3 @@ def _parse(message: Message, limit: int) -> dict[str, Any]:
     if len(message["text"]) > limit:
         raise too_large("a message", limit)
     return parse_object(message["text"], "a text message")
-
-
-def _check_fields(order: dict[str, Any], fields: tuple[str, ...]) -> None:
-    for field in order:
-        known(field, fields, f"{order['type']!r} field")

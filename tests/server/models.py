@@ -50,6 +50,18 @@ def ragged():
     return graph
 
 
+def unusual():
+    graph = df.Graph("unusual")
+    graph.output("y", graph.input("x"))
+    return graph
+
+
+def spectral():
+    graph = df.Graph("spectral")
+    graph.output("turned", graph.input("z", (3,), "complex64") * np.complex64(1j))
+    return graph
+
+
 def words():
     @df.operator
     def describe(data, *, context):

@@ -1,9 +1,13 @@
+import asyncio
 import copy
 import gzip
+import importlib.util
 import json
+import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import pytest
 import tritonclient.http as triton
@@ -15,6 +19,7 @@ from tests.server.serving import eventually, serving
 
 X = {"x": np.array([1, 2], np.float32)}
 TENSOR = {"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2]}
+GAIN = {"name": "gain", "datatype": "FP32", "shape": [], "data": [3]}
 INFER = "/v2/models/total/infer"
 
 
@@ -98,8 +103,9 @@ def test_requests_that_overlap_take_turns(server):
 
 def test_a_failure_ends_the_sequence(server):
     reply = server.infer("fragile", floats("x", 500), sequence_id=3, sequence_start=True)
-    assert "500.0 is too much" in error(reply, 500)
-    assert "is too much" in error(server.infer("fragile", floats("x", 1), sequence_id=3))
+    told = error(reply, 500)
+    assert told.startswith("node 'check' failed in stream ")
+    assert told in error(server.infer("fragile", floats("x", 1), sequence_id=3))
 
 
 def test_an_expired_sequence_is_never_restarted_silently():
@@ -108,6 +114,96 @@ def test_an_expired_sequence_is_never_restarted_silently():
         assert "took over 0.3 s" in error(server.infer("slow", floats("x", 0)), 504)
         eventually(lambda: server.status()["open"] == 0)
         assert "expired after 0.3 s" in error(server.infer("total", X, sequence_id=1))
+
+
+def test_an_output_that_is_asked_for_is_in_the_reply(server):
+    edge = {"sequence_id": "asked", "sequence_start": True, "sequence_end": True}
+    request = {"inputs": [], "parameters": edge, "outputs": [{"name": "total"}]}
+    (tensor,) = server.http.post(INFER, json=request).json()["outputs"]
+    assert (tensor["name"], tensor["shape"], tensor["data"]) == ("total", [0, 2], [])
+
+
+def test_tritons_hints_are_allowed(server):
+    tensor = triton.InferInput("x", [2], "FP32").set_data_from_numpy(X["x"])
+    with server.triton() as client:
+        result = client.infer("total", [tensor], priority=1, timeout=10**6)
+    assert result.as_numpy("total").tolist() == [1, 2]
+
+
+def test_a_raw_binary_request(server):
+    def post(model, body):
+        headers = {"Inference-Header-Content-Length": "0"}
+        return server.http.post(f"/v2/models/{model}/infer", content=body, headers=headers)
+
+    def read(reply, name):
+        length = int(reply.headers["Inference-Header-Content-Length"])
+        parse = triton.InferenceServerClient.parse_response_body
+        return parse(reply.content, header_length=length).as_numpy(name).tolist()
+
+    assert read(post("louder", np.float32([1, 2, 3]).tobytes()), "loud") == [2, 4, 6]
+    assert read(post("words", b"abc"), "backwards") == [b"cba"]
+    assert "FP32 of shape [2], got 12 bytes" in error(post("total", bytes(12)))
+    assert "got 5 bytes" in error(post("louder", bytes(5)))
+    assert "a raw request feeds one input" in error(post("pair", bytes(8)))
+    assert "do not tell its shape" in error(post("unusual", bytes(8)))
+
+
+def test_complex_numbers_are_pairs_and_an_unknown_rank_is_told(server):
+    (described,) = server.http.get("/v2/models/unusual").json()["inputs"]
+    assert (described["shape"], described["parameters"]) == ([], {"unknown_rank": True})
+    assert output(server.infer("unusual", {"x": np.ones((1, 2), np.float32)})) == [[1, 1]]
+    metadata = server.http.get("/v2/models/spectral").json()
+    for (port,) in (metadata["inputs"], metadata["outputs"]):
+        assert (port["datatype"], port["shape"]) == ("FP32", [3, 2])
+    pairs = np.float32([[1, 2], [3, 4], [5, 6]])
+    assert output(server.infer("spectral", {"z": pairs})) == [[-2, 1], [-4, 3], [-6, 5]]
+    assert "real and imaginary" in error(server.infer("spectral", {"z": pairs.T}))
+
+
+def test_the_server_and_its_index(server):
+    assert server.http.get("/v2/").json() == server.http.get("/v2").json()
+    first, *_ = server.http.post("/v2/repository/index", json={"ready": True}).json()
+    assert first == {"name": "total", "version": "1", "state": "READY", "reason": ""}
+
+
+def kserve_modules():
+    """The package's own `__init__` needs Kubernetes and a server, which its client does not."""
+    if (spec := importlib.util.find_spec("kserve")) is None:
+        pytest.skip("KServe's client is not installed; `make test` installs it")
+    sys.modules["kserve"] = importlib.util.module_from_spec(spec)
+    return (
+        importlib.import_module(f"kserve.{m}") for m in ("inference_client", "protocol.infer_type")
+    )
+
+
+def test_kserves_own_client(server):
+    clients, types = kserve_modules()
+
+    async def infer(client, model, name, array, binary, **parameters):
+        tensor = types.InferInput(name, list(array.shape), "FP32")
+        tensor.set_data_from_numpy(array, binary_data=binary)
+        options = {"binary_data_output": binary, **parameters}
+        request = types.InferRequest(model, [tensor], parameters=options)
+        (result,) = (await client.infer(server.url, request, model)).outputs
+        return result.as_numpy().tolist()
+
+    async def talk():
+        config = clients.RESTConfig(httpx.AsyncHTTPTransport(verify=False), "v2", verify=False)
+        async with clients.InferenceRESTClient(config) as client:
+            assert await client.is_server_live(server.url) is True
+            assert await client.is_server_ready(server.url) is True
+            assert await client.is_model_ready(server.url, "total")
+            assert not await client.is_model_ready(server.url, "other")
+            for binary in (True, False):
+                assert await infer(client, "louder", "audio", np.float32([]), binary) == []
+                edges = {"sequence_id": "theirs", "sequence_start": True, "gain": 2.5}
+                assert await infer(client, "total", "x", X["x"], binary, **edges) == [2.5, 5]
+                edges = {"sequence_id": "theirs", "sequence_end": True}
+                assert await infer(client, "total", "x", X["x"], binary, **edges) == [5, 10]
+            with pytest.raises(httpx.HTTPStatusError, match="did you mean 'gain'"):
+                await infer(client, "total", "x", X["x"], True, gian=2)
+
+    asyncio.run(talk())
 
 
 def changed(**fields):
@@ -126,6 +222,10 @@ BAD = [
     (changed(datatype="FP64"), b"", "has the datatype FP32, got FP64"),
     (changed(datatype="float"), b"", "no datatype 'float'"),
     (changed(datatype="INT8", data=[1, 300]), b"", "outside INT8's range"),
+    (changed(data=[1, 1e39]), b"", "outside FP32's range"),
+    (changed(data=[1, 10**400]), b"", "outside FP32's range"),
+    (changed(datatype="FP16", data=[1, 70_000]), b"", "outside FP16's range"),
+    (changed(datatype="INT8", data=[1.0, 1.5]), b"", "holds 1.5, which is not INT8"),
     (changed(data=[1, "2"]), b"", "holds '2', which is not FP32"),
     (changed(data=[1, [2]]), b"", "holds [2]"),
     (changed(data=[1, None]), b"", "holds None"),
@@ -140,6 +240,12 @@ BAD = [
     ({"inputs": 1}, b"", "'inputs' must be an array"),
     ({"inputs": [TENSOR], "outputs": [{"name": "z"}]}, b"", "no output 'z'"),
     ({"inputs": [TENSOR], "parameters": {"gain": "loud"}}, b"", "parameter 'gain'"),
+    ({"inputs": [TENSOR], "parameters": {"gain": 1e39}}, b"", "outside float32's range"),
+    ({"inputs": [TENSOR], "parameters": {"gian": 5}}, b"", "did you mean 'gain'"),
+    ({"inputs": [TENSOR], "parameters": {"sequence_ends": True}}, b"", "mean 'sequence_end'"),
+    ({"inputs": [TENSOR], "paramters": {"gain": 5}}, b"", "did you mean 'parameters'"),
+    ({"inputs": [TENSOR, GAIN], "parameters": {"gain": 5}}, b"", "'gain' is given twice"),
+    (changed(parameters={"binary_size": 8}), b"", "did you mean 'binary_data_size'"),
     (changed(shape=[3]) | {"parameters": {"gain": 5, "sequence_start": True}}, b"", "elements"),
     (changed(shape=[3]) | {"parameters": {"sequence_end": True}}, b"", "elements"),
 ]
@@ -182,6 +288,7 @@ def test_bad_envelopes(server):
     assert "no model 'other'" in error(server.infer("other", X), 404)
     assert "no version '2'" in error(server.http.get("/v2/models/total/versions/2"), 404)
     assert "Method Not Allowed" in error(server.http.get(INFER), 405)
+    assert server.http.get(INFER).headers["Allow"] == "POST"
     assert "Not Found" in error(server.http.get("/v1"), 404)
 
 

@@ -39,7 +39,20 @@ def test_a_lifespan_that_was_not_entered_is_named():
     app.mount("/models", Application({"total": program("total")}))
     with in_thread(app, prefix="/models") as server:
         assert server.http.get("/v2/health/ready").status_code == 400
+        assert server.http.post("/v2/repository/index").json()[0]["reason"] == "not started"
         assert "enter its lifespan" in server.infer("total", X).json()["error"]
+
+
+def test_counters_start_at_0():
+    with serving("total") as server:
+        lines = server.http.get("/metrics").text.splitlines()
+    for start in (
+        'streams_closed_total{model="total",outcome="failed",protocol="http"}',
+        'streams_closed_total{model="total",outcome="drained",protocol="websocket"}',
+        'refusals_total{status="503"}',
+        'node_errors_total{model="total",',
+    ):
+        assert {line[-4:] for line in lines if line.startswith(f"dataflow_{start}")} == {" 0.0"}
 
 
 def test_metrics_count_and_hold_no_clients_text():

@@ -128,7 +128,7 @@ def test_a_clients_text_stays_text(visitor, site):
     site.infer("total", {}, sequence_id=MARKUP, sequence_start=True)
     choose(visitor, "total")
     expect(visitor.locator("#no-audio")).to_be_visible()
-    expect(visitor.get_by_role("cell", name=MARKUP)).to_be_visible()
+    expect(visitor.get_by_role("cell", name="http")).to_be_visible()
     assert (visitor.locator("img").count(), visitor.title()) == (0, "dataflow")
     site.infer("total", {}, sequence_id=MARKUP, sequence_end=True)
 

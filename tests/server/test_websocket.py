@@ -66,6 +66,21 @@ def test_json_stays_strict(server):
         assert talk.finish() == [["NaN", "-Infinity", 2]]
 
 
+def test_json_may_spell_what_it_cannot_hold(server):
+    with server.stream("louder") as talk:
+        talk.say("send", inputs={"audio": ["-Infinity", float("inf"), 1]})
+        assert talk.finish() == [["-Infinity", "Infinity", 2]]
+
+
+def test_a_whole_number_may_be_written_as_a_float(server):
+    with server.stream("louder", encoding="s16le", rate=48000.0, channels=2.0) as talk:
+        talk.send(bytes(4 * 4800))
+        assert sum(map(len, talk.finish())) == 1600
+    with server.stream("ragged", shape=[2.0]) as talk:
+        talk.floats(1, 2)
+        assert talk.finish() == [[1], [2]]
+
+
 def test_one_input_may_run_far_ahead_of_another(server):
     with server.stream("pair", input="a") as talk:
         talk.floats(*range(500))
@@ -110,8 +125,7 @@ def test_a_failure_comes_after_the_outputs_before_it(server):
         talk.floats(1, 2, 500, 3)
         heard, code = talk.rest()
     assert (data_of(heard), code) == ([1, 3], 1011)
-    assert "'check'" in heard[-1]["error"]
-    assert "503.0 is too much" in heard[-1]["error"]
+    assert heard[-1]["error"].startswith("node 'check' failed in stream ")
 
 
 @pytest.mark.parametrize(
@@ -128,6 +142,7 @@ def test_a_failure_comes_after_the_outputs_before_it(server):
         ("frames", {"encoding": "mp3"}, 4400, "no encoding 'mp3'"),
         ("frames", {"encoding": "s16le", "rate": 12345}, 4400, "cannot resample from 12345"),
         ("frames", {"encoding": "s16le", "channels": 0}, 4400, "'channels' must be from 1"),
+        ("frames", {"encoding": "s16le", "rate": 8000.5}, 4400, "must be a whole number"),
         ("frames", {"rate": 8000}, 4400, "add its 'encoding'"),
         ("words", {"encoding": "s16le"}, 4400, "takes bytes"),
     ],
@@ -156,12 +171,15 @@ def test_the_start_comes_first(server, first):
         (['{"type": "\\ud800' + "é" * 300 + '"}'], "no message type"),
         (['{"type": "send", "inputs": {"x": [1, 2, 3]}}'], "shape (3,)"),
         (['{"type": "send", "inputs": {"y": 1}}'], "no input 'y'"),
+        (['{"type": "send", "inputs": {"x": [1, 1e39]}}'], "outside float32's range"),
+        (['{"type": "send", "inputs": {"x": [[1], 2]}}'], "lists of different lengths"),
+        (['{"type": "set", "parameters": {"gain": -1e999}}'], "outside every type's range"),
         (['{"type": "set", "parameters": {"x": 1}}'], "no parameter 'x'"),
         (['{"type": "reset", "node": "nowhere"}'], "no node 'nowhere'"),
         (['{"type": "interrupt"}'], "'node' must be a string"),
         ([b"\0\0\0", '{"type": "end"}'], "ended 3 byte(s) into"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_bad_message_ends_the_stream_after_its_answers(server, bad, cause):
     with server.stream("total") as talk:

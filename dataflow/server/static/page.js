@@ -52,7 +52,7 @@ function showCounts(status) {
 
 function showStreams(status) {
   const rows = status.streams.map((each) => {
-    const words = [each.stream, each.model, each.protocol, each.client ?? "", each.sequence ?? ""];
+    const words = [each.stream, each.model, each.protocol];
     const numbers = [`${each.seconds.toFixed(0)} s`, each.accepted, each.queued];
     return element(
       "tr",
