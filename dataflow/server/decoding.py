@@ -16,13 +16,15 @@ import attrs
 import numpy as np
 
 from dataflow import signal
+from dataflow.files.raw import RawFormat
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import Array, TokenType
 from dataflow.program import Program, compile
+from dataflow.server.containers import Unwrapper
 from dataflow.server.plain import array_from
 from dataflow.server.refusal import Refusal, known, optional, read_shape, too_large
-from dataflow.server.settings import Model, input_rate, takes_frames
-from dataflow.signal.pcm import WIDTHS, to_samples
+from dataflow.server.settings import Model, stated_rate, takes_frames
+from dataflow.signal.pcm import DECODE_PCM, USUAL_RATES, WIDTHS, to_samples
 
 _RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96000)
 """Each needs a resampler compiled, so clients choose from a list."""
@@ -39,6 +41,10 @@ class Format:
     rate: int | None = None
     channels: int | None = None
     shape: tuple[int, ...] | None = None
+
+    @property
+    def sample_rate(self) -> int | None:
+        return self.rate or USUAL_RATES.get(self.encoding or "")
 
     def updated(self, fields: dict[str, Any]) -> Format:
         changes = {key: fields[key] for key in attrs.fields_dict(Format) if key in fields}
@@ -61,6 +67,10 @@ class Decoder:
 
     spare = b""
     """The bytes so far of a sample or a row that is not yet whole."""
+    unwrapper: Unwrapper | None = None
+
+    def take(self, message: bytes) -> Iterable[Any]:
+        return self.decode(self.unwrapper.unwrap(message) if self.unwrapper else message)
 
     def decode(self, data: bytes) -> Iterable[Any]:
         return (data,)
@@ -172,25 +182,43 @@ class Decoders:
         self._most_bytes = most_bytes
         self._compiling = asyncio.Lock()
 
-    async def open(self, model: Model, name: str, given: Format) -> Decoder:
+    async def open(self, model: Model, name: str, given: Format, rate: int | None) -> Decoder:
+        """`rate` is the one that the input takes."""
         port = model.program.inputs[name]
         where = f"input {name!r} takes {port}"
         if given.encoding is None:
             if given.rate or given.channels:
                 raise Refusal(400, "'rate' and 'channels' describe PCM; add its 'encoding'")
-            return _array_decoder(where, port, given.shape, self._most_bytes)
+            decoder = _array_decoder(where, port, given.shape, self._most_bytes)
+            decoder.unwrapper = None if _may_take_files(model, name) else Unwrapper(name, None)
+            return decoder
         if given.shape is not None:
             raise Refusal(400, "'shape' describes arrays; leave it out, or leave out 'encoding'")
         row, framer = _pcm_layout(where, model, name, given.channels or 1)
-        rate, resampler = input_rate(model, name), None
-        if rate is not None and given.rate not in (None, rate):
-            if given.rate not in _RATES:
-                listed = ", ".join(map(str, sorted({rate, *_RATES})))
-                raise Refusal(400, f"cannot resample from {given.rate} Hz; use one of {listed}")
-            async with self._compiling:
-                arguments = given.rate, rate, row, model.program.backend
-                resampler = await asyncio.to_thread(_resampler, *arguments)
-        return _Pcm(given, row, resampler, framer)
+        sent, resampler = given.sample_rate or rate, None
+        if sent is not None and rate is not None and sent != rate:
+            resampler = await self._resampler(sent, rate, row, model)
+        decoder = _Pcm(given, row, resampler, framer)
+        stated = RawFormat(given.encoding, sent or 0, given.channels or 1)
+        decoder.unwrapper = Unwrapper(name, stated)
+        return decoder
+
+    async def _resampler(self, sent: int, rate: int, row: tuple[int, ...], model: Model) -> Program:
+        own = {stated_rate(model, {}), *model.program._plan.graph.input_rates.values()}
+        if sent not in _RATES or rate not in (*_RATES, *own):
+            listed = ", ".join(map(str, sorted({rate, *_RATES})))
+            raise Refusal(400, f"cannot resample from {sent} Hz to {rate} Hz; use one of {listed}")
+        async with self._compiling:
+            return await asyncio.to_thread(_resampler, sent, rate, row, model.program.backend)
+
+
+def _may_take_files(model: Model, name: str) -> bool:
+    """Whether an input's tokens are plain bytes, which the graph does not read as samples."""
+    graph = model.program._plan.graph
+    value = graph.inputs[name]
+    if name in graph.input_rates or (value.type.is_array and value.dtype.itemsize > 1):
+        return False
+    return not any(node.operator is DECODE_PCM and node.inputs[0] is value for node in graph.nodes)
 
 
 def takes_pcm(model: Model, name: str) -> bool:

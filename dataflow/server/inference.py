@@ -24,6 +24,7 @@ from dataflow.server.refusal import (
     shown,
     whole,
 )
+from dataflow.server.sample_rates import input_rates, output_timings
 from dataflow.server.settings import Limits, Model
 
 VERSION = "1"
@@ -69,6 +70,8 @@ class Signature:
         self._parameters = program.parameters
         self._tensor_names = [*self._inputs, *self._parameters, *self._constants]
         self._paced = paced_outputs(program._plan.graph)
+        self._rates = input_rates(model)
+        self._timings = output_timings(model, self._rates)
         self._needed = frozenset[str]().union(*self._paced.values())
         self._sources = [spec.name for spec in program._plan.wiring.actors if spec.is_source]
 
@@ -77,9 +80,12 @@ class Signature:
             "name": self.name,
             "versions": [VERSION],
             "platform": "dataflow",
-            "inputs": [_describe(name, type_) for name, type_ in self._inputs.items()],
+            "inputs": [
+                _describe(name, type_, self._rates.get(name))
+                for name, type_ in self._inputs.items()
+            ],
             "outputs": [
-                _describe(name, type_, stacked=name not in self._paced)
+                _describe(name, type_, self._timings[name].rate, stacked=name not in self._paced)
                 for name, type_ in self._outputs.items()
             ],
         }
@@ -249,11 +255,13 @@ def _check_constant(name: str, fixed: Any, tensor: Array | bytes) -> None:
         )
 
 
-def _describe(name: str, type_: TokenType, *, stacked: bool | None = None) -> dict[str, Any]:
+def _describe(
+    name: str, type_: TokenType, rate: int | None, *, stacked: bool | None = None
+) -> dict[str, Any]:
     """`stacked` is None for an input."""
     shape = tensors.shape_of(type_, stacked=bool(stacked))
     described = {"name": name, "datatype": tensors.datatype_of(type_), "shape": shape or []}
-    facts = {"stacked": stacked, "unknown_rank": shape is None or None}
+    facts = {"stacked": stacked, "sample_rate": rate, "unknown_rank": shape is None or None}
     parameters = {key: value for key, value in facts.items() if value is not None}
     return described | ({"parameters": parameters} if parameters else {})
 

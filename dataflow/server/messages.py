@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 from starlette.types import Message
 
@@ -12,7 +14,8 @@ from dataflow.graph.types import NUMERIC_KINDS
 from dataflow.server.decoding import takes_pcm
 from dataflow.server.plain import array_bytes, describe_type, to_json
 from dataflow.server.refusal import Refusal
-from dataflow.server.settings import Model, input_rate
+from dataflow.server.sample_rates import output_timings
+from dataflow.server.settings import Model
 
 _LONGEST_REASON = 123
 """In bytes, by RFC 6455."""
@@ -49,15 +52,15 @@ def farewell(refusal: Refusal | None) -> list[Message]:
     ]
 
 
-def describe_ports(model: Model) -> dict[str, Any]:
-    plan = model.program._plan
+def describe_ports(model: Model, rates: Mapping[str, int]) -> dict[str, Any]:
+    """`rates` are the inputs' sample rates."""
     inputs = {
-        name: describe_type(type_)
-        | {"rate": input_rate(model, name), "pcm": takes_pcm(model, name)}
-        for name, type_ in plan.inputs.items()
+        name: describe_type(type_) | {"rate": rates.get(name), "pcm": takes_pcm(model, name)}
+        for name, type_ in model.program.inputs.items()
     }
+    timings = output_timings(model, rates)
     outputs = {
-        name: describe_type(type_) | {"rate": plan.graph.output_rates.get(name)}
+        name: describe_type(type_) | attrs.asdict(timings[name])
         for name, type_ in model.program.outputs.items()
     }
     parameters = {name: describe_type(type_) for name, type_ in model.program.parameters.items()}

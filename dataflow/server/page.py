@@ -24,6 +24,7 @@ from dataflow.graph.value import Value
 from dataflow.server.bodies import json_response
 from dataflow.server.messages import describe_ports
 from dataflow.server.refusal import known
+from dataflow.server.sample_rates import input_rates
 from dataflow.server.service import Service, Session
 
 _LISTED_STREAMS = 50
@@ -86,7 +87,8 @@ class Page:
             for name, port in model.program.parameters.items()
             if port.is_array and port.shape == () and port.dtype.kind != "c"
         }
-        return json_response(describe_ports(model) | self._drawing(plan) | {"values": numbers})
+        ports = describe_ports(model, input_rates(model))
+        return json_response(ports | self._drawing(plan) | {"values": numbers})
 
 
 def _describe(session: Session, now: float) -> dict[str, Any]:

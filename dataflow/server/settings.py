@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from dataflow.errors import UsageError
+from dataflow.graph.sample_rates import rate_among
 from dataflow.program import Program
 from dataflow.streams.core import check_parameters
 from dataflow.streams.misuse import check_count
@@ -52,7 +53,7 @@ class Model:
     hop: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
     """The samples from one frame's start to the next. The default is a whole frame."""
     rate: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
-    """PCM is resampled to this rate, for an input that declares none."""
+    """PCM is resampled to this rate, for an input that declares none. The default is `sr`."""
     parameters: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
     """Values in place of the graph's defaults. A client may still set its own."""
     constants: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
@@ -82,6 +83,7 @@ class Model:
                     f"input {name!r} takes audio at {declared} Hz, but the rate given is "
                     f"{self.rate}; leave it out, as clients state their own"
                 )
+        stated_rate(self, {})
 
 
 def takes_frames(model: Model, name: str) -> bool:
@@ -91,5 +93,15 @@ def takes_frames(model: Model, name: str) -> bool:
     return port.size == model.frame or port.admits_shape((model.frame,))
 
 
-def input_rate(model: Model, name: str) -> int | None:
-    return model.program._plan.graph.input_rates.get(name, model.rate)
+def stated_rate(model: Model, parameters: Mapping[str, Any]) -> int | None:
+    """For inputs that declare none: the model's `rate`, or what a setting such as `sr` says."""
+    plan = model.program._plan
+    if plan.graph.input_rates:  # then `sr` may be about audio further in
+        return model.rate
+    setting = rate_among({**model.constants, **plan.defaults, **model.parameters, **parameters})
+    if setting and model.rate not in (None, setting):
+        raise UsageError(
+            f"the model's settings say that it takes audio at {setting} Hz, but PCM is to be "
+            f"resampled to {model.rate} Hz; give both the same rate, or leave one out"
+        )
+    return model.rate or setting

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -75,7 +74,9 @@ class Endpoint:
         service.find(name)
         service.check_room()
         parameters = service.check_parameters(name, optional(start, "parameters", dict) or {})
-        conversation = _Conversation(service, name, self._decoders, start, receive, send)
+        conversation = _Conversation(
+            service, name, self._decoders, start, parameters, receive, send
+        )
         with contextlib.closing(conversation.intake):
             await conversation.intake.start(start)  # a bad format is not to cost a stream
             opening = service.open_session(name, "websocket", scope, parameters, conversation.stop)
@@ -111,6 +112,7 @@ class _Conversation:
         name: str,
         decoders: Decoders,
         start: dict[str, Any],
+        parameters: Mapping[str, Any],
         receive: Receive,
         send: Send,
     ) -> None:
@@ -119,9 +121,7 @@ class _Conversation:
         self._inputs = self._model.program.inputs
         chosen = known(start.get("outputs", "json"), messages.OUTPUT_FORMATS, "output format")
         self._encode = messages.OUTPUT_FORMATS[chosen]
-        self.intake = Intake(
-            self._inputs, functools.partial(decoders.open, self._model), self._feed
-        )
+        self.intake = Intake(self._model, parameters, decoders, self._feed)
         self._outbox: deque[Message] = deque()
         self._sending = asyncio.Lock()
         self._verdict: asyncio.Future[BaseException | None] = asyncio.Future()
@@ -129,7 +129,7 @@ class _Conversation:
     async def run(self, session: Session) -> None:
         self._session = session
         self._duplex = Duplex(session.stream, self._service.limits.message_bytes)
-        ports = messages.describe_ports(self._model)
+        ports = messages.describe_ports(self._model, self.intake.rates)
         self._outbox.append(messages.notice("ready", stream=session.client.stream, **ports))
         reader, writer = (asyncio.create_task(self._guarded(w)) for w in (self._read, self._write))
         try:
@@ -252,7 +252,9 @@ class _Conversation:
         elif kind == "set":
             given = expect(order.get("parameters"), dict, "'parameters'")
             await self._duplex.settle()
-            stream.set(**self._service.check_parameters(self._name, given))
+            parameters = self._service.check_parameters(self._name, given)
+            self.intake.check_change(parameters)
+            stream.set(**parameters)
         else:
             await self._duplex.settle()
             stream.reset(node)

@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def silero(folder):
     plain = [packaged_silero(), "--shape", "input=1,576", *LOADING]
-    framed = [f"pcm={packaged_silero()}", *FRAMING, *LOADING]
+    framed = [f"pcm={packaged_silero()}", *FRAMING[:4], *LOADING]  # `sr` gives the rate
     with command(folder, *plain, *framed, "--record", folder / "kept") as server:
         yield server
 
@@ -94,7 +94,8 @@ def test_tritonclient_reads_health_and_metadata(silero):
         assert not client.is_model_ready("other")
         assert "sequence" in client.get_server_metadata()["extensions"]
         metadata = client.get_model_metadata("silero_vad", "1")
-        assert metadata["inputs"] == [{"name": "input", "datatype": "FP32", "shape": [1, 576]}]
+        window = {"name": "input", "datatype": "FP32", "shape": [1, 576]}
+        assert metadata["inputs"] == [window | {"parameters": {"sample_rate": 16000}}]
         assert [(each["name"], each["shape"]) for each in metadata["outputs"]] == [
             ("output", [1, 1])
         ]
