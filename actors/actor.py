@@ -10,14 +10,14 @@ input it lacks has either the token or an end of its own.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from dataflow.actors.behavior import NOTHING, Behavior, Claim
 from dataflow.actors.channel import ALL, Channel
-from dataflow.actors.failures import NODE_ERRORS, as_error
+from dataflow.actors.failures import as_error
 from dataflow.actors.wiring import ActorSpec
 
 if TYPE_CHECKING:
@@ -37,9 +37,9 @@ class Allowance:
 
 class Actor:
     __slots__ = (
-        "allowance", "awaits_room", "batcher", "behavior", "doubted", "finished", "firings",
-        "flushed", "inputs", "name", "network", "outgoing", "outputs", "plain", "queued", "rank",
-        "restless", "seconds", "spec",
+        "allowance", "awaits_room", "batcher", "behavior", "context", "doubted", "finished",
+        "firings", "flushed", "inputs", "name", "network", "outgoing", "outputs", "plain", "queued",
+        "rank", "restless", "seconds", "spec",
     )  # fmt: skip
 
     def __init__(self, network: Network, rank: int, spec: ActorSpec, behavior: Behavior) -> None:
@@ -49,6 +49,8 @@ class Actor:
         self.name = spec.name
         self.behavior = behavior
         self.batcher = behavior.batcher
+        self.context = network.context.copy()
+        """The stream's context variables. What one node sets, no other sees."""
         self.inputs = [network.channels[number] for number in spec.inputs]
         self.outputs = [[network.channels[number] for number in port] for port in spec.outputs]
         self.outgoing = [channel for port in self.outputs for channel in port]
@@ -67,6 +69,25 @@ class Actor:
             channel.consumer = self
         for channel in self.outgoing:
             channel.producer, channel.lazy = self, spec.lazy or behavior.on_demand
+        for port in self.outputs if behavior.gives_own_tokens else ():
+            for channel in port:
+                channel.is_private = len(port) == 1
+
+    def shared_among(self, ports: Sequence[int]) -> tuple[int, ...]:
+        """Which of these inputs bring tokens that somebody else holds too."""
+        is_watched = bool(self.network.observers)
+        return tuple(port for port in ports if is_watched or not self.inputs[port].is_private)
+
+    def in_context(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Call what may run the node's code, whichever task has the turn."""
+        if self.network.executing is self:
+            function(*arguments)
+            return
+        outer, self.network.executing = self.network.executing, self
+        try:
+            self.context.run(function, *arguments)
+        finally:
+            self.network.executing = outer
 
     def wake(self) -> None:
         """Something has changed: have the scheduler look at this actor."""
@@ -88,12 +109,13 @@ class Actor:
         claim = self.claim()
         if claim is not None:
             claim.deadline = deadline
-            network.executing = True
+            network.executing = self
             try:
-                self.behavior.execute(claim)
-            except NODE_ERRORS as error:
-                claim.error = as_error(error)
-            network.executing = False
+                self.context.run(self.behavior.execute, claim)
+            except BaseException as raised:
+                claim.error = as_error(raised)
+            finally:
+                network.executing = None
             self.commit(claim)
         network.turn_taken()
 
@@ -191,7 +213,7 @@ class Actor:
         for observer in self.network.observers:
             observer.on_flush(self)
         self.flushed = True
-        self.behavior.flush()
+        self.in_context(self.behavior.flush)
         if self.behavior.busy or self.behavior.in_flight:
             self.wake()
         else:
@@ -222,14 +244,14 @@ class Actor:
         for channel in self.outgoing:
             if len(channel.tokens) >= channel.capacity:
                 return False
-        self.queued, network.executing = False, True
+        self.queued, network.executing = False, self
         try:
-            result = relay(inward.tokens[0])
-        except NODE_ERRORS as error:
-            network.executing = False
-            network.fail(self, as_error(error))
+            result = self.context.run(relay, inward.tokens[0])
+        except BaseException as raised:
+            network.executing = None
+            network.fail(self, as_error(raised))
         else:
-            network.executing = False
+            network.executing = None
             self.firings += 1
             inward.consume(1)
             for channel in () if result is NOTHING else self.outgoing:
@@ -295,8 +317,10 @@ class Actor:
     def _is_needed(self) -> bool:
         """Whether an output, a sink or an actor that will end by itself still depends on this."""
         self.doubted = False
-        # After a failure nothing ends an endless source but this.
-        outputs_count = self.network.failure is None or not self.spec.is_source
+        # After a failure, or as the owner leaves, nothing ends an endless source but this.
+        network = self.network
+        is_stopped = network.stops_sources and not any(c.spec.counted for c in self.inputs)
+        outputs_count = not (is_stopped or (network.failure is not None and self.spec.is_source))
         seen, frontier = {self}, [self]
         while frontier:
             actor = frontier.pop()

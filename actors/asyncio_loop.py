@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
@@ -64,6 +65,22 @@ class _Scope:
         self._timer = timer
 
 
+class _ShieldedScope(_Scope):
+    """anyio cancels every `await` in its scopes, as trio does, and has a shield against that."""
+
+    def __enter__(self) -> Self:
+        anyio = sys.modules.get("anyio")
+        self._shield = contextlib.nullcontext() if anyio is None else anyio.CancelScope(shield=True)
+        self._shield.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+        try:
+            return super().__exit__(kind, error, traceback)
+        finally:
+            self._shield.__exit__(None, None, None)
+
+
 class _Tasks:
     """Unlike `asyncio.TaskGroup`, it can leave a task to end by itself."""
 
@@ -87,7 +104,8 @@ class _Tasks:
                 if not self_ending:
                     task.cancel()
             try:
-                await asyncio.wait(list(self._running), timeout=RECANCEL_SECONDS)
+                with _ShieldedScope(asyncio.get_running_loop()):
+                    await asyncio.wait(list(self._running), timeout=RECANCEL_SECONDS)
             except asyncio.CancelledError as error:
                 cancellation = error
         if (raised := self._error or cancellation) is not None:
@@ -124,7 +142,7 @@ class AsyncioLoop:
         """asyncio has nothing to check: it cancels a task only where that is suspended."""
 
     def scope(self, *, shield: bool = False) -> Scope:
-        return _Scope(self._loop)
+        return (_ShieldedScope if shield else _Scope)(self._loop)
 
     def renewable_scope(self) -> RenewableScope:
         return _Scope(self._loop)

@@ -7,22 +7,23 @@ delivered at once, and its task goes on when there is room for the next.
 
 from __future__ import annotations
 
-import contextvars
 import functools
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from trio.lowlevel import enable_ki_protection
+
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Claim, by_port
 from dataflow.actors.calling import Calling
 from dataflow.actors.channel import Channel
-from dataflow.actors.failures import NODE_ERRORS
 from dataflow.actors.hosts import Host, PrivateHost
 from dataflow.actors.loop import Work
-from dataflow.actors.policy import Code, Runner
+from dataflow.actors.policy import Code
 from dataflow.actors.tasks import Job, Life, Reader, Report
 from dataflow.actors.threads import Threads
+from dataflow.actors.values import unshare
 from dataflow.errors import LOG
 
 
@@ -33,7 +34,6 @@ class Awaiting(Calling):
     def __init__(self, code: Code, threads: Threads | None, host: Host) -> None:
         super().__init__(code, threads)
         self._host = host
-        self._context = contextvars.copy_context()
         self._jobs: deque[Job] = deque()
         self._life: Life | None = None
         self._opening = False
@@ -66,17 +66,18 @@ class Awaiting(Calling):
         self._update()
 
     def renew(self) -> None:
-        earlier, loop = self._end_life(), self._host.loop
+        earlier = self._end_life()
         try:
-            self.runner = Runner(self.code, loop, self.threads, self)
-        except NODE_ERRORS as error:
+            loop = self._host.loop
+        except Exception as error:
             self.fault(error, "open")
             return
+        self.runner = self.new_runner(loop)
         if self.code.is_class:
             tell = functools.partial(self._post, self._hear_from_life)
             self._life = Life(self.runner, loop, self.code.policy.timeout, tell, earlier)
             self._opening = True
-            self._spawn(self._life.run)
+            self._spawn(self._life.run, self._life.stop)
             self._update()
 
     def close(self) -> None:
@@ -105,9 +106,9 @@ class Awaiting(Calling):
         job.may_restart = self.may_restart
         self._jobs.append(job)
         if self._life is None:
-            self._spawn(job.run)
+            self._spawn(job.run, job.cancel)
         elif self.code.policy.concurrency > 1:
-            self._spawn(functools.partial(self._life.run_beside, job))
+            self._spawn(functools.partial(self._life.run_beside, job), job.cancel)
         else:
             self._host.to_tasks(functools.partial(self._life.submit, job))
 
@@ -143,7 +144,8 @@ class Awaiting(Calling):
             self._host.to_tasks(life.stop)
         return life
 
-    def _spawn(self, work: Work) -> None:
+    def _spawn(self, work: Work, stop: Callable[[], None]) -> None:
+        @enable_ki_protection
         async def counted() -> None:
             try:
                 await work()
@@ -155,7 +157,7 @@ class Awaiting(Calling):
                 self._post(self._count_task, -1)
 
         self._count_task(+1)
-        self._host.spawn(counted, self._context)
+        self._host.spawn(counted, stop, self.actor.context)
 
     def _post(self, handler: Callable[..., None], *arguments: Any) -> None:
         """From the tasks' side, have the actors' side call `handler` and then look again."""
@@ -236,7 +238,10 @@ class Streaming(Awaiting):
             self.actor.finish(broken=True)  # as with a flush, it must not take this for the end
             return
         claim.taken = 1
-        self._host.to_tasks(functools.partial(self._readers[port].give, claim.tokens[port]))
+        tokens = claim.tokens[port]
+        if port in self.code.mutable and self.actor.shared_among([port]):
+            tokens = list(map(unshare, tokens))
+        self._host.to_tasks(functools.partial(self._readers[port].give, tokens))
 
     def _is_working(self) -> bool:
         return super()._is_working() and (self._opening or not self._asked)

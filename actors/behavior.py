@@ -114,6 +114,8 @@ class Behavior:
     """It gives a token only when a consumer asks."""
     discards = False
     """It ignores input by design, so what it leaves is no leftover."""
+    gives_own_tokens = False
+    """It keeps no hold on a token that it gives, and never gives one twice."""
     asynchronous = False
     """Its firings run outside the scheduler."""
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dataflow.actors.behavior import Behavior, Claim, Row, by_port
 from dataflow.actors.channel import Channel
-from dataflow.actors.failures import NODE_ERRORS, as_error
+from dataflow.actors.failures import as_error
+from dataflow.actors.loop import Waiter
 from dataflow.actors.policy import CLOSE_SECONDS, INITIAL, Code, Firing, Runner, timed_out
 from dataflow.actors.threads import BlockingWaiter, Threads
 from dataflow.errors import LOG
@@ -21,6 +22,8 @@ Body: TypeAlias = Callable[[Firing], Coroutine[Any, Any, Row | None]]
 
 
 class Calling(Behavior):
+    gives_own_tokens = True
+
     def __init__(self, code: Code, threads: Threads | None) -> None:
         self.code, self.threads = code, threads
         self.needs, self.stepwise = (1,) * code.inputs, code.yields
@@ -40,6 +43,11 @@ class Calling(Behavior):
         """Close the instance, if there is one, and make and open another."""
         raise NotImplementedError
 
+    def new_runner(self, waiter: Waiter) -> Runner:
+        mutable = self.code.mutable
+        shared = mutable if self.actor is None else self.actor.shared_among(mutable)
+        return Runner(self.code, waiter, self.threads, self, shared)
+
     @property
     def may_restart(self) -> bool:
         return self._restarts < self.code.policy.restarts
@@ -50,7 +58,7 @@ class Calling(Behavior):
             self._stale = False
             self.renew()
         runner = self.runner
-        if runner is None or (tokens is None and runner.methods.flush is None):
+        if runner is None or (tokens is None and not self.code.flushes):
             return None
         body = runner.flush if tokens is None else functools.partial(runner.fire, tokens)
         state, self._to_load = self._to_load, None
@@ -180,17 +188,18 @@ class Inline(Calling):
             firing.cancelled = True
             try:
                 firing.coroutine.close()
-            except NODE_ERRORS:
+            except BaseException as raised:
                 self.errors += 1
-                LOG.exception("node %r failed as its firing was cancelled", self.code.name)
+                message = "node %r failed as its firing was cancelled"
+                LOG.error(message, self.code.name, exc_info=as_error(raised))
 
     def renew(self) -> None:
         self._close_instance()
         try:
-            self.runner = Runner(self.code, self._waiter, self.threads, self)
+            self.runner = self.new_runner(self._waiter)
             _finish(self.runner.open(), self._waiter, self.code.policy.timeout)
-        except NODE_ERRORS as error:
-            self.fault(error, "open")
+        except BaseException as raised:
+            self.fault(raised, "open")
 
     def close(self) -> None:
         self.abort()
@@ -205,5 +214,5 @@ class Inline(Calling):
         if runner is not None:
             try:
                 _finish(runner.close(), self._waiter, CLOSE_SECONDS)
-            except NODE_ERRORS as error:
-                self.fault(error, "close")
+            except BaseException as raised:
+                self.fault(raised, "close")

@@ -40,6 +40,8 @@ class Channel:
     """It was closed by a failure upstream, and not by the end of the data."""
     abandoned: bool = False
     lazy: bool = False
+    is_private: bool = False
+    """Nobody but its consumer holds its tokens, so that needs no copy in order to change them."""
     wanted: bool = False
     dropped: int = 0
     arrivals: deque[tuple[Channel, int]] | None = None

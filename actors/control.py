@@ -60,7 +60,7 @@ def reset(actors: Sequence[Actor], paths: Collection[str], *, unpaired: bool) ->
             channel.drop(len(channel.tokens))
     for actor in live:
         if actor in renewed or not _holds_a_loops_tokens(actor):
-            actor.behavior.reset(paths, actor.fresh_behavior)
+            actor.in_context(actor.behavior.reset, paths, actor.fresh_behavior)
         if actor in renewed:
             actor.behavior.refill()
         actor.wake()
@@ -109,6 +109,6 @@ def interrupt(actors: Sequence[Actor], paths: Collection[str]) -> None:
             channel.drop(len(channel.tokens))
     for actor in actors:
         if not actor.finished:
-            actor.behavior.interrupt(paths, actor.fresh_behavior)
+            actor.in_context(actor.behavior.interrupt, paths, actor.fresh_behavior)
             actor.behavior.refill()
             actor.wake()

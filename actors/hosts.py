@@ -10,6 +10,7 @@ import asyncio
 import contextvars
 import threading
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, TypeAlias
 
 import trio
@@ -45,55 +46,95 @@ class Host:
     def to_tasks(self, callback: Callback) -> None:
         callback()
 
-    def spawn(self, work: Work, context: contextvars.Context) -> None:
-        """The task sees its own stream's context variables, whichever task had the turn."""
-        self.to_tasks(lambda: context.copy().run(self._spawn, work, self_ending=True))
+    def spawn(self, work: Work, stop: Callback, context: contextvars.Context) -> None:
+        """Start a task in a copy of `context`. `stop` would make it end, with its cleanup."""
+        context.copy().run(self._spawn, work, self_ending=True)
 
     def threads(self, node: str, limit: int) -> Threads:
-        return self._threads.setdefault(node, Threads(limit))
+        if node not in self._threads:
+            self._threads[node] = Threads(limit)
+        return self._threads[node]
 
-    def stop(self) -> None:
-        """Called once no task is left."""
+    def stop(self, *, wait: bool = True) -> None:
+        """End the tasks that are left, and the thread if there is one."""
 
 
 class PrivateHost(Host):
-    """Runs tasks on a loop of its own, in a thread that starts when it is first needed."""
+    """Runs tasks on a loop of its own, in a thread that starts when it is first needed.
+
+    It keeps its own account of the tasks, so it can end them all whatever state Ctrl-C has left
+    the actors' side in.
+    """
 
     def __init__(self, post: Post, kind: str, *, is_static: bool) -> None:
         super().__init__(post)
         self.is_static = is_static
         self._kind = kind
         self._thread: threading.Thread | None = None
+        self._stops: dict[Work, Callback] = {}
+        self._is_up = self._is_stopping = False
 
     @property
     def loop(self) -> Loop:
-        if self._thread is None:
-            started = threading.Event()
+        """Raises if there is no thread or file descriptor for it. The next use tries again."""
+        if not self._is_up:
+            started: SimpleQueue[Exception | None] = SimpleQueue()
             self._thread = threading.Thread(
                 target=self._run, args=(started,), name=f"dataflow {self._kind}", daemon=True
             )
             self._thread.start()
-            started.wait()
+            if (error := started.get()) is not None:
+                error.add_note(f"no private {self._kind} loop could start for it")
+                raise error
         return self._loop
 
     def to_tasks(self, callback: Callback) -> None:
-        self.loop.from_thread(callback)
+        if self._is_up:
+            self._loop.from_thread(callback)
 
-    def stop(self) -> None:
-        if self._thread is not None:
+    def spawn(self, work: Work, stop: Callback, context: contextvars.Context) -> None:
+        async def listed() -> None:
+            try:
+                await work()
+            finally:
+                del self._stops[work]
+
+        def start() -> None:
+            self._stops[work] = stop
+            own.run(self._spawn, listed, self_ending=True)
+
+        own = context.copy()
+        self.to_tasks(start)
+
+    def stop(self, *, wait: bool = True) -> None:
+        self._is_stopping = True
+        if self._is_up:
             self.to_tasks(self._stopping.set)
-            self._thread.join()
+            if wait and self._thread is not None:
+                self._thread.join()
 
-    def _run(self, started: threading.Event) -> None:
-        if self._kind == "asyncio":
-            asyncio.run(self._serve(AsyncioLoop, started))
-        else:
-            trio.run(self._serve, TrioLoop, started)
+    def _run(self, started: SimpleQueue[Exception | None]) -> None:
+        try:
+            if self._kind == "asyncio":
+                with asyncio.Runner() as runner:
+                    runner.run(self._serve(AsyncioLoop, started))
+            else:
+                trio.run(self._serve, TrioLoop, started)
+        except Exception as error:
+            if self._is_up:
+                raise
+            started.put(error)
 
-    async def _serve(self, new_loop: Callable[[], Loop], started: threading.Event) -> None:
+    async def _serve(
+        self, new_loop: Callable[[], Loop], started: SimpleQueue[Exception | None]
+    ) -> None:
         loop = new_loop()
         self._stopping = loop.event()
         async with loop.open_tasks() as spawn:
             self.bind(loop, spawn)
-            started.set()
-            await self._stopping.wait()
+            self._is_up = True
+            started.put(None)
+            if not self._is_stopping:
+                await self._stopping.wait()
+            for stop in list(self._stops.values()):
+                stop()

@@ -48,12 +48,14 @@ class Spawn(Protocol):
 class Waiter(Protocol):
     """What a firing needs in order to wait."""
 
+    cancellation: type[BaseException]
+
     def event(self) -> Event: ...
 
     def sleep(self, seconds: float) -> Awaitable[None]: ...
 
     def scope(self, *, shield: bool = False) -> Scope:
-        """With `shield`, cancellation from outside is held off, where the loop can do that."""
+        """With `shield`, cancellation from outside is held off, but for asyncio's own kind."""
 
     def from_thread(self, callback: Callable[[], None]) -> None:
         """Have the loop call this soon, unless it has ended."""
@@ -61,7 +63,6 @@ class Waiter(Protocol):
 
 class Loop(Waiter, Protocol):
     name: str
-    cancellation: type[BaseException]
 
     def now(self) -> float: ...
 
@@ -78,6 +79,12 @@ class Loop(Waiter, Protocol):
 
     def open_tasks(self) -> AbstractAsyncContextManager[Spawn]:
         """An owner of tasks, which cancels them on exit. A lone error comes out unwrapped."""
+
+
+def is_cancellation(raised: BaseException, waiter: Waiter) -> bool:
+    if isinstance(raised, BaseExceptionGroup):
+        return raised.subgroup(waiter.cancellation) is not None
+    return isinstance(raised, waiter.cancellation)
 
 
 class Signal:
@@ -194,6 +201,7 @@ class TrioLoop:
         raise lone  # outside the handler, so that the group does not become its context
 
 
+@trio.lowlevel.enable_ki_protection
 async def _shielded(work: Work) -> None:
     with trio.CancelScope(shield=True):
         await work()

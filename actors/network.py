@@ -12,6 +12,8 @@ from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.channel import ALL, Channel, Supply
 from dataflow.actors.observer import Observer
 from dataflow.actors.ports import Inlet, Outlet
+from dataflow.actors.threads import stream_context
+from dataflow.actors.values import unshare
 from dataflow.actors.wiring import ActorSpec, ChannelSpec, Environment, Wiring
 from dataflow.errors import LOG, NodeError, StreamFailure
 
@@ -48,7 +50,10 @@ class Network:
         self.relieve: Callable[[Network], None] = deadlock.relieve
         self.is_quiet = False
         """Nothing has touched it since its owner found it at rest, with empty channels."""
-        self.executing = False
+        self.context = stream_context()
+        self.stops_sources = False
+        """The owner is leaving, so a source goes on only for the sake of accepted tokens."""
+        self.executing: Actor | None = None
         self.deferred: list[Callable[[], None]] = []
         """Control events that came from within a firing, and wait for its commit."""
         self._failed_rank = sys.maxsize
@@ -68,7 +73,8 @@ class Network:
                 for channel in actor.outgoing:
                     if isinstance(channel.consumer, Actor):
                         channel.consumer.restless = True
-            actor.behavior.attach(actor)
+            actor.in_context(actor.behavior.attach, actor)
+        self.run_deferred()
 
     def start(self) -> None:
         for actor in self.actors:
@@ -102,6 +108,8 @@ class Network:
             producer = outlet.channel.producer
             if producer.awaits_room and isinstance(producer, Inlet) and producer.room <= 0:
                 self.review()  # something else holds the sender up, and no turn would find that
+            if outlet.is_mutable and (self.observers or not outlet.channel.is_private):
+                return list(map(unshare, tokens))
         return tokens
 
     def close_inlet(self, inlet: Inlet) -> None:
@@ -169,7 +177,7 @@ class Network:
         self.blocked.pop(actor, None)
         self.ending.pop(actor, None)
         self.working.pop(actor, None)
-        actor.behavior.close()
+        actor.in_context(actor.behavior.close)
 
     def fail(
         self, actor: Actor, cause: Exception, when: str | None = None, node: str | None = None
@@ -182,7 +190,8 @@ class Network:
             for observer in self.observers:
                 observer.on_fault(actor, cause, when)
         actor.behavior.errors += 1
-        LOG.error("node %r failed, which ends its stream", actor.name, exc_info=cause)
+        message = "node %r failed, which ends its stream"
+        self.context.copy().run(LOG.error, message, actor.name, exc_info=cause)
         # Of several failures, report one that does not depend on which came first.
         if actor.rank < self._failed_rank and not (self.failure and when == "close"):
             self._failed_rank = actor.rank
@@ -229,7 +238,7 @@ class Network:
     def _new_inlet(self, name: str, numbers: Sequence[int]) -> Inlet:
         inlet = Inlet(name, self.notify, channels=[self.channels[number] for number in numbers])
         for channel in inlet.channels:
-            channel.producer = inlet
+            channel.producer, channel.is_private = inlet, len(numbers) == 1
         return inlet
 
     def _new_outlet(self, name: str, number: int) -> Outlet:

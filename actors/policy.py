@@ -6,7 +6,6 @@ The rules are written once, as coroutines. A synchronous node's are driven by ha
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import inspect
 import itertools
@@ -15,14 +14,20 @@ from types import GeneratorType
 from typing import Any, Protocol
 
 import attrs
+from trio.lowlevel import disable_ki_protection
 
 from dataflow.actors.behavior import NOTHING, Behavior, Row
-from dataflow.actors.loop import Scope, Waiter
-from dataflow.actors.threads import Threads
+from dataflow.actors.failures import as_error
+from dataflow.actors.loop import Scope, Waiter, is_cancellation
+from dataflow.actors.state import DeclaredState
+from dataflow.actors.threads import PinnedThread, Threads
+from dataflow.actors.values import seal, unshare
 from dataflow.errors import LOG
 
 CLOSE_SECONDS = 5.0
 """How long a node's `close` may wait before it is cancelled."""
+STUCK_SECONDS = 1.0
+"""How long `close` waits for its instance's thread, before it takes the call there for stuck."""
 MOST_BACKOFF_SECONDS = 30.0
 _EXHAUSTED = object()
 
@@ -59,12 +64,16 @@ class Code:
     yields: bool
     once: bool
     """Its one firing is its whole life: it is a generator with no counted input."""
+    flushes: bool
+    closes: bool
+    mutable: tuple[int, ...]
+    """The input ports whose tokens are values that the code could change."""
 
 
 @attrs.frozen
 class Methods:
     call: Callable[..., Any]
-    instance: Any = None
+    state: DeclaredState | None = None
     open: Callable[[], Any] | None = None
     flush: Callable[[], Any] | None = None
     close: Callable[[], Any] | None = None
@@ -87,38 +96,80 @@ INITIAL: dict[str, Any] = {}
 
 
 class Runner:
-    """Calls one instance of the code. It counts errors on `counts`."""
+    """Calls one instance of the code. It counts errors on `counts`.
+
+    `shared` lists the input ports whose tokens somebody else holds too.
+    """
+
+    methods: Methods
 
     def __init__(
-        self, code: Code, waiter: Waiter, threads: Threads | None, counts: Behavior
+        self,
+        code: Code,
+        waiter: Waiter,
+        threads: Threads | None,
+        counts: Behavior,
+        shared: Sequence[int],
     ) -> None:
-        self._code, self._policy = code, code.policy
+        self._code, self._policy = code, (policy := code.policy)
         self._waiter, self._threads, self._counts = waiter, threads, counts
-        self.methods = code.bind()
+        # A later attempt, and the fallback, must get the tokens as they came.
+        self._shared = code.mutable if policy.retries or policy.fallback else shared
+        self._thread: PinnedThread | None = None
+        self._close: Callable[[], Any] | None = None
         self.initial: dict[str, Any] | None = None
+        """The declared state as `open` left it."""
+        if not code.is_class:
+            self.methods, self.initial = code.bind(), {}
 
     async def open(self) -> None:
-        if self.methods.open is not None:
-            await self._call(self.methods.open)
+        if not self._code.is_class:
+            return
+        if self._threads is not None and self._policy.concurrency == 1:
+            self._thread = PinnedThread()
+        await self._call(self._make_and_open, self._thread)
+        state = self.methods.state
+        assert state is not None
         try:
-            self.initial = self.export()
+            state.unshare()
+            self.initial = state.copy(state.read())
         except Exception as error:
             error.add_note("each attribute in state= must be set by now, and be copyable")
             raise
 
+    def _make_and_open(self) -> Any:
+        self.methods = methods = self._code.bind()
+        self._close = methods.close
+        assert methods.state is not None
+        methods.state.unshare()
+        return None if methods.open is None else methods.open()
+
     async def close(self) -> None:
-        if self.methods.close is not None:
-            # It must not queue behind stuck calls: it may be just what releases them.
-            self._threads = self._threads and Threads(1)
-            await self._call(self.methods.close)
+        """It takes no place among the node's threads: it may be what releases a stuck call."""
+        thread, self._threads = self._thread, self._threads and Threads(1)
+        try:
+            if thread is not None and self._code.closes and not await self._frees_up(thread):
+                thread.release()
+                thread = thread.stand_in()
+            if self._code.closes:
+                await self._call(lambda: self._close and self._close(), thread)
+        finally:
+            if thread is not None:
+                thread.release()
+
+    async def _frees_up(self, thread: PinnedThread) -> bool:
+        with self._waiter.scope() as scope:
+            scope.set_timeout(STUCK_SECONDS)
+            await thread.until_idle(self._waiter)
+        return not thread.is_busy
 
     def export(self) -> dict[str, Any]:
-        instance, names = self.methods.instance, self._code.state or ()
-        return {name: copy.deepcopy(getattr(instance, name)) for name in names}
+        """The declared attributes themselves. Store or copy them before the next firing."""
+        return {} if self.methods.state is None else self.methods.state.read()
 
     def load(self, state: dict[str, Any]) -> None:
-        for name, value in ((self.initial or {}) if state is INITIAL else state).items():
-            setattr(self.methods.instance, name, copy.deepcopy(value))
+        if self.methods.state is not None:
+            self.methods.state.write((self.initial or {}) if state is INITIAL else state)
 
     async def flush(self, firing: Firing) -> Row | None:
         assert self.methods.flush is not None
@@ -127,9 +178,10 @@ class Runner:
 
     async def fire(self, tokens: Sequence[Any], firing: Firing) -> Row | None:
         """The firing's last row. A generator's rows go through `firing.emit`."""
-        call, policy = functools.partial(self.methods.call, *tokens), self._policy
+        policy = self._policy
         for attempt in itertools.count():
             try:
+                call = functools.partial(self.methods.call, *own_tokens(tokens, self._shared))
                 result = await self._attempt(call, firing)
                 break
             except OutputError:
@@ -158,7 +210,9 @@ class Runner:
         if policy.fallback is None:
             self._counts.dropped += 1
             return NOTHING
-        result = policy.fallback(error, *tokens)
+        result = call_user(
+            functools.partial(policy.fallback, error, *own_tokens(tokens, self._shared))
+        )
         return await result if inspect.isawaitable(result) else result
 
     def _note(self, error: Exception, remedy: str) -> None:
@@ -169,7 +223,7 @@ class Runner:
         # One scope for all of a generator's life, since its own scopes may span its yields.
         with self._waiter.scope() as scope:
             scope.set_timeout(self._policy.timeout)
-            result = await self._call(call)
+            result = await self._call(call, self._thread)
             if inspect.isgenerator(result):
                 await self._drain(result, firing, scope)
             elif inspect.isasyncgen(result):
@@ -179,12 +233,20 @@ class Runner:
             return NOTHING
         raise timed_out(self._policy.timeout)
 
-    async def _call(self, call: Callable[[], Any]) -> Any:
-        if self._threads is None:
-            result = call()
-        else:
-            result = await self._threads.run(self._waiter, call, self._count_abandoned)
-        return await result if inspect.iscoroutine(result) else result
+    async def _call(self, call: Callable[[], Any], thread: PinnedThread | None = None) -> Any:
+        try:
+            if self._threads is None:
+                result = call_user(call)
+            else:
+                # Sealed in its thread, before the next call can reuse a buffer.
+                result = await self._threads.run(
+                    self._waiter, lambda: seal(call()), self._count_abandoned, thread
+                )
+            return await _await_user(result) if inspect.iscoroutine(result) else result
+        except BaseException as raised:
+            if isinstance(raised, Exception) or is_cancellation(raised, self._waiter):
+                raise
+            raise as_error(raised) from raised
 
     def _count_abandoned(self) -> None:
         self._counts.abandoned_threads += 1
@@ -194,17 +256,34 @@ class Runner:
         self, rows: GeneratorType[Any, Any, Any], firing: Firing, scope: Scope
     ) -> None:
         advance = functools.partial(next, rows, _EXHAUSTED)
+        thread = self._thread or (None if self._threads is None else PinnedThread())
         try:
-            while (result := await self._call(advance)) is not _EXHAUSTED:
+            while (result := await self._call(advance, thread)) is not _EXHAUSTED:
                 await self._emit(result, firing, scope)
         finally:
-            if not rows.gi_running:  # in an abandoned thread, which drops it on returning
-                rows.close()
+            try:
+                await self._close_generator(rows, thread)
+            finally:
+                if thread is not None and thread is not self._thread:
+                    thread.release()
+
+    async def _close_generator(
+        self, rows: GeneratorType[Any, Any, Any], thread: PinnedThread | None
+    ) -> None:
+        """Its `finally` runs where its other code did."""
+        if thread is None:
+            rows.close()
+        elif thread.is_busy:
+            thread.queue(rows.close)
+        elif rows.gi_suspended:
+            with self._waiter.scope(shield=True) as scope:
+                scope.set_timeout(CLOSE_SECONDS)
+                await Threads(1).run(self._waiter, rows.close, self._count_abandoned, thread)
 
     async def _drain_async(
         self, rows: AsyncGenerator[Any, Any], firing: Firing, scope: Scope
     ) -> None:
-        async for result in rows:
+        while (result := await self._call(lambda: _next_row(rows))) is not _EXHAUSTED:
             try:
                 await self._emit(result, firing, scope)
             except BaseException as error:
@@ -219,6 +298,30 @@ class Runner:
         scope.set_timeout(None)
         await firing.emit(self._code.to_row(result))
         scope.set_timeout(self._policy.timeout)
+
+
+def own_tokens(tokens: Sequence[Any], shared: Sequence[int]) -> Sequence[Any]:
+    if not shared:
+        return tokens
+    owned = list(tokens)
+    for port in shared:
+        owned[port] = unshare(owned[port])
+    return owned
+
+
+# Under trio, Ctrl-C waits for the runtime's next checkpoint, but stops a user's code at once.
+@disable_ki_protection
+def call_user(call: Callable[[], Any]) -> Any:
+    return call()
+
+
+@disable_ki_protection
+async def _await_user(result: Awaitable[Any]) -> Any:
+    return await result
+
+
+async def _next_row(rows: AsyncGenerator[Any, Any]) -> Any:
+    return await anext(rows, _EXHAUSTED)
 
 
 def timed_out(seconds: float | None) -> TimeoutError:

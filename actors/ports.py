@@ -49,3 +49,5 @@ class Outlet(Port):
 
     channel: Channel
     delivered: int = 0
+    is_mutable: bool = False
+    """Its tokens may be values that the owner could change."""

@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import heapq
 import math
-import threading
 from collections import deque
+from queue import SimpleQueue
 from time import perf_counter
 
 from dataflow.actors.actor import Actor
@@ -28,7 +28,8 @@ class StaticScheduler:
         self._due: list[tuple[int, int, int, Actor]] = []
         self._sweep, self._rank, self._turns = 0, -1, 0
         self._mail: dict[Actor, deque[Callback]] = {}
-        self._mail_came = threading.Condition()
+        self._inbox: SimpleQueue[tuple[Actor, Callback]] = SimpleQueue()
+        """All that the threads share. Unlike a condition, Ctrl-C cannot leave it locked."""
         self.host: Host = PrivateHost(self._post, loop or "trio", is_static=True)
 
     def enqueue(self, actor: Actor) -> None:
@@ -42,16 +43,16 @@ class StaticScheduler:
     def run(self, network: Network) -> None:
         """Fire until nothing can, and no firing is pending."""
         self._fire_all()
-        while network.working or self._mail or (network.tasks and _is_ending(network)):
+        while network.working or self._has_mail() or (network.tasks and _is_ending(network)):
             first = min(network.working, key=lambda a: (a.spec.is_source, a.rank), default=None)
             self._await_mail(first)()
             self._fire_all()
 
     def close(self, network: Network) -> None:
         """Wait for the tasks of a network that has halted."""
-        while network.tasks:
-            self._await_mail(None)()
         self.host.stop()
+        while self._has_mail():
+            self._await_mail(None)()
 
     def _fire_all(self) -> None:
         while self._due:
@@ -62,17 +63,19 @@ class StaticScheduler:
         self._rank = -1
 
     def _post(self, actor: Actor, callback: Callback) -> None:
-        with self._mail_came:
-            self._mail.setdefault(actor, deque()).append(callback)
-            self._mail_came.notify()
+        self._inbox.put((actor, callback))
+
+    def _has_mail(self) -> bool:
+        return bool(self._mail) or not self._inbox.empty()
 
     def _await_mail(self, actor: Actor | None) -> Callback:
-        with self._mail_came:
-            self._mail_came.wait_for(lambda: actor in self._mail if actor else self._mail)
-            actor = actor or min(self._mail, key=lambda each: each.rank)
-            callback = self._mail[actor].popleft()
-            if not self._mail[actor]:
-                del self._mail[actor]
+        while not (self._inbox.empty() and (actor in self._mail if actor else self._mail)):
+            addressee, callback = self._inbox.get()
+            self._mail.setdefault(addressee, deque()).append(callback)
+        actor = actor or min(self._mail, key=lambda each: each.rank)
+        callback = self._mail[actor].popleft()
+        if not self._mail[actor]:
+            del self._mail[actor]
         return callback
 
 

@@ -7,10 +7,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 import attrs
+from trio.lowlevel import enable_ki_protection
 
 from dataflow.actors.behavior import Row
 from dataflow.actors.calling import Body
-from dataflow.actors.loop import Event, Loop, RenewableScope, Scope, Signal
+from dataflow.actors.failures import as_error
+from dataflow.actors.loop import Event, Loop, RenewableScope, Scope, Signal, is_cancellation
 from dataflow.actors.policy import CLOSE_SECONDS, Runner, timed_out
 
 _OTHER_LOOP = {
@@ -50,8 +52,10 @@ class Job:
         try:
             with self._loop.scope() as self._scope:
                 self._report(await self._body(self))
-        except Exception as error:
-            self._report(None, error=_with_loop_hint(error, self._loop))
+        except BaseException as raised:
+            if is_cancellation(raised, self._loop):
+                raise
+            self._report(None, error=_with_loop_hint(as_error(raised), self._loop))
 
     async def emit(self, row: Row) -> None:
         self._resumed = self._loop.event()
@@ -108,7 +112,8 @@ class Life:
         self._beside += 1
         try:
             await self._until(lambda: self._opened or self._stopped)
-            await job.run()
+            if self._opened:
+                await job.run()
         finally:
             self._beside -= 1
             self._changed.notify()
@@ -116,6 +121,8 @@ class Life:
     def stop(self) -> None:
         self._stopped = True
         self._changed.notify()
+        for job in self._jobs:
+            job.cancel()
         if self._opening is not None:
             self._opening.cancel()
 
@@ -131,6 +138,7 @@ class Life:
             self._ended = True
             self._changed.notify()
 
+    @enable_ki_protection
     async def _live(self) -> None:
         with self._loop.renewable_scope() as scope:
             try:
@@ -179,7 +187,11 @@ class Life:
 
     async def _serve(self) -> None:
         while self._jobs or self._beside or not self._stopped:
-            await (self._jobs.popleft().run() if self._jobs else self._changed.wait())
+            if self._jobs:
+                await self._jobs[0].run()
+                self._jobs.popleft()
+            else:
+                await self._changed.wait()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

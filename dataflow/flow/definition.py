@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import types
@@ -11,24 +10,27 @@ from time import perf_counter
 from typing import Any
 
 import attrs
-import numpy as np
+from trio.lowlevel import disable_ki_protection
 
+from dataflow.actors.actor import Actor
 from dataflow.actors.awaiting import Awaiting, Streaming
 from dataflow.actors.behavior import NOTHING, Behavior, Claim, Filtering, Row
 from dataflow.actors.calling import Inline
-from dataflow.actors.policy import Code, Methods, OutputError, Policy
+from dataflow.actors.policy import Code, Methods, OutputError, Policy, own_tokens
+from dataflow.actors.state import DeclaredState
+from dataflow.actors.values import ATOMS, seal, unshare
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError, InputError
 from dataflow.flow import inspection
 from dataflow.graph.gradient import Declared, declare_gradient
 from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.operator import CONSTANT, Operator, Rates
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import ANY, TokenType
 
 _HOOKS = ("open", "flush", "close")
 _DEFERRED = (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
-_NEEDS_A_LOOK = (np.ndarray, type(NOTHING), *_DEFERRED)
+_NO_TOKENS = frozenset((type(NOTHING), *_DEFERRED))
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -179,7 +181,7 @@ class Definition:
         )
         policy, host = self.policy, environment.host
         if policy == Policy() and not (self.is_class or self.is_async or self.is_generator):
-            return _Plain(self, bind().call, len(node.inputs))
+            return _Plain(self, bind().call, len(node.inputs), _mutable_ports(node))
         once = self.streaming or (self.is_generator and _is_source(node))
         code = Code(
             node.path,
@@ -191,6 +193,9 @@ class Definition:
             state=self.state,
             yields=any(map(inspection.is_generator, self.functions.values())),
             once=once,
+            flushes="flush" in self.functions,
+            closes="close" in self.functions,
+            mutable=_mutable_ports(node),
         )
         if host is None:  # in a body, which admits no node that waits
             return Inline(code, None)
@@ -237,20 +242,9 @@ class Definition:
             return Methods(_by_keyword(given_context("__call__", self.code), keywords))
         args, kwargs = self.settings
         instance = given_context("__init__", self.code)(*args, **kwargs)
-        self._unshare_state(instance)
+        state = DeclaredState(instance, self.state or (), (*args, *kwargs.values(), context))
         hooks = {n: given_context(n, getattr(instance, n)) for n in _HOOKS if n in self.functions}
-        return Methods(
-            _by_keyword(given_context("__call__", instance), keywords), instance, **hooks
-        )
-
-    def _unshare_state(self, instance: Any) -> None:
-        """All streams get the same settings and class attributes, so state starts as a copy."""
-        args, kwargs = self.settings
-        for name in self.state or ():
-            value = getattr(instance, name, None)
-            shared = (*args, *kwargs.values(), getattr(self.code, name, None))
-            if any(value is each for each in shared) and (own := copy.deepcopy(value)) is not value:
-                setattr(instance, name, own)
+        return Methods(_by_keyword(given_context("__call__", instance), keywords), state, **hooks)
 
 
 @attrs.frozen(eq=False)
@@ -268,36 +262,59 @@ def is_recorded(node: Node) -> bool:
 class _Plain(Filtering):
     """A synchronous function under no policy, which is called with nothing in between."""
 
-    def __init__(self, definition: Definition, call: Callable[..., Any], inputs: int) -> None:
-        to_row = definition.to_row
-        super().__init__(lambda *tokens: to_row(call(*tokens)), inputs, len(definition.outputs))
-        self._call, self._to_row = call, to_row
+    gives_own_tokens = True
+
+    def __init__(
+        self,
+        definition: Definition,
+        call: Callable[..., Any],
+        inputs: int,
+        mutable: tuple[int, ...],
+    ) -> None:
+        super().__init__(self._fire, inputs, len(definition.outputs))
+        self._call, self._to_row, self._shared = call, definition.to_row, mutable
         self._is_simple = inputs == 1 and list(definition.outputs.values()) == [ANY]
         if self._is_simple:
             self.relay = self._pass_on
 
+    def attach(self, actor: Actor) -> None:
+        self._shared = actor.shared_among(self._shared)
+
+    @disable_ki_protection
+    def _fire(self, *tokens: Any) -> Row:
+        return self._to_row(self._call(*own_tokens(tokens, self._shared)))
+
+    @disable_ki_protection
     def _pass_on(self, token: Any) -> Any:
-        result = self._call(token)
-        return self._to_row(result)[0] if isinstance(result, _NEEDS_A_LOOK) else result
+        result = self._call(unshare(token) if self._shared else token)
+        if type(result) in ATOMS:
+            return result
+        return self._to_row(result)[0] if type(result) in _NO_TOKENS else seal(result)
 
     def execute(self, claim: Claim) -> None:
         if not self._is_simple:
             return super().execute(claim)
         results: list[Any] = []
-        call, deadline, count = self._call, claim.deadline, 0
+        pass_on, deadline, count = self._pass_on, claim.deadline, 0
         claim.outputs = (results,)
         try:
             for token in claim.tokens[0]:
-                result = call(token)
-                if not isinstance(result, _NEEDS_A_LOOK):
+                if (result := pass_on(token)) is not NOTHING:
                     results.append(result)
-                elif result is not NOTHING:
-                    results += self._to_row(result)
                 count += 1
                 if perf_counter() > deadline:
                     break
         finally:
             claim.taken = claim.fired = count
+
+
+def _mutable_ports(node: Node) -> tuple[int, ...]:
+    shared = node.attributes.get("shared", ())
+    return tuple(
+        port
+        for port, value in enumerate(node.inputs)
+        if value.type.dtype is object and not (port in shared and value.node.operator is CONSTANT)
+    )
 
 
 def _is_source(node: Node) -> bool:

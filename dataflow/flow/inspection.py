@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from dataflow.graph.signatures import signature_of
+
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -65,9 +67,9 @@ def ports_of(code: Any) -> inspect.Signature:
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
     try:
-        return inspect.signature(function)
+        return signature_of(function)
     except ValueError:  # a builtin that does not describe itself
-        return inspect.signature(lambda *inputs: None)
+        return signature_of(lambda *inputs: None)
 
 
 def _layers(function: Any) -> list[Any]:

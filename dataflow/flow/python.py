@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from dataflow.actors.policy import Policy
+from dataflow.actors.values import is_atom, is_other
 from dataflow.errors import GraphError
 from dataflow.flow.definition import Definition, PythonOperator
 from dataflow.flow.inspection import takes, without_context
 from dataflow.graph.meta import bind_ports
 from dataflow.graph.names import user_line
-from dataflow.graph.operator import constant
+from dataflow.graph.operator import CONSTANT, constant
 from dataflow.graph.types import ANY, TokenType, declare_count, declare_type
 from dataflow.graph.value import Value
 
@@ -124,9 +125,12 @@ def _callable(definition: Definition) -> Callable[..., Any]:
     @functools.wraps(definition.code, updated=())
     def call(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
         bound = bind_ports(definition.title, signature, args, kwargs)
-        operands = [*map(_operand, bound.args), *map(_operand, bound.kwargs.values())]
+        given = [*bound.args, *bound.kwargs.values()]
+        operands = list(map(_operand, given))
         _check_fallback(definition, len(operands))
-        attributes = {"keywords": tuple(bound.kwargs)} if bound.kwargs else {}
+        attributes: dict[str, Any] = {"keywords": tuple(bound.kwargs)} if bound.kwargs else {}
+        if shared := tuple(port for port, each in enumerate(given) if _is_shared(each)):
+            attributes["shared"] = shared
         values = record.apply(operands, attributes, name).outputs
         return values[0] if len(values) == 1 else values or None
 
@@ -147,7 +151,14 @@ def _check_fallback(definition: Definition, inputs: int) -> None:
 
 def _operand(argument: Any) -> Any:
     """Python's own values reach Python code as they are."""
-    return argument if isinstance(argument, Value | np.ndarray) else constant(argument, object)
+    if isinstance(argument, Value | np.ndarray):
+        return argument
+    return CONSTANT(token=argument) if _is_shared(argument) else constant(argument, object)
+
+
+def _is_shared(argument: Any) -> bool:
+    """Whether it is plain data, which would be copied if it were a value of the graph."""
+    return not (isinstance(argument, Value | np.ndarray) or is_atom(argument) or is_other(argument))
 
 
 def _seconds(where: str, seconds: object) -> float:

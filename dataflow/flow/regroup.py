@@ -15,7 +15,6 @@ from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
-from dataflow.actors.values import seal
 from dataflow.graph.types import ANY, TokenType, declare_count
 from dataflow.graph.value import Value
 
@@ -41,7 +40,7 @@ class _Pop(Expanding):
         if isinstance(token, np.ndarray) and token.dtype != object:
             return iter(token) if token.ndim > 1 else (token[n, ...] for n in range(len(token)))
         if isinstance(token, list | tuple | np.ndarray):
-            return map(seal, tuple(token))
+            return iter(token)
         raise TypeError(f"pop takes an array, list or tuple, got {type(token).__name__}")
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from dataflow.errors import GraphError
 from dataflow.graph.names import CURRENT_SCOPE, Scope, new_label, user_line
 from dataflow.graph.operator import constant
+from dataflow.graph.signatures import signature_of
 from dataflow.graph.tracing import TRACER
 from dataflow.graph.value import Value
 
@@ -56,7 +57,7 @@ def meta_operator(build: Callable[..., Any]) -> Callable[..., Any]:
 
     A NumPy array among the arguments becomes a constant. Other arguments arrive as they are.
     """
-    signature = inspect.signature(build)
+    signature = signature_of(build)
     default = getattr(build, "__name__", type(build).__name__).strip("<>")
 
     @functools.wraps(build)

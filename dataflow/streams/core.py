@@ -88,6 +88,8 @@ class StreamCore:
             self.warn,
         )
         self.network = Network(wiring, environment, scheduler.enqueue, notify, self._behavior)
+        for name, value in plan.graph.outputs.items():
+            self.network.outlets[name].is_mutable = value.type.dtype is object
         self._is_static = scheduler.host.is_static
         self.closed = False
         self._concluded = self._warned_of_nan = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from dataflow.graph.bodies import BodySet
 from dataflow.graph.graph import Graph
 from dataflow.graph.names import user_line
 from dataflow.graph.operator import Operator, as_value, constant
+from dataflow.graph.signatures import signature_of
 from dataflow.graph.types import TokenType, declare_count
 from dataflow.graph.value import Value
 
@@ -230,7 +230,7 @@ def _call(where: str, title: str, function: Function, arguments: Sequence[Any]) 
     if not callable(function):
         raise GraphError(f"{where}: expected a function as {title}, got {function!r}")
     try:
-        inspect.signature(function).bind(*arguments)
+        signature_of(function).bind(*arguments)
     except TypeError as error:
         raise GraphError(
             f"{where}: {title} is called with {len(arguments)} argument(s): {error}"
