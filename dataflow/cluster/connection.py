@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import ipaddress
 import logging
 import os
 import socket
-import sys
 import threading
 import urllib.parse
-import warnings
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from typing import Any
-from unittest import mock
 
 from dataflow.actors.loop import Loop
 from dataflow.cluster.errors import ClusterError, MissingRay
@@ -23,8 +19,8 @@ from dataflow.errors import DataflowError, UsageError
 
 try:
     import ray
-    import ray._private.node
-    import ray._private.ray_constants
+
+    from dataflow.cluster import internals
 except ModuleNotFoundError as error:
     if error.name != "ray":
         raise
@@ -60,7 +56,7 @@ class Connection:
             else:
                 Connection._session = _Session(address)
             Connection._users += 1
-            self._is_local = self._session is not None and self._session.address == LOCAL
+            self._is_local = self._session is not None and self._session.is_local
         self._closed = False
 
     def free_processors(self) -> int:
@@ -164,8 +160,9 @@ class _Session:
 
     def __init__(self, address: str) -> None:
         self.address = address
-        target = os.environ.get("RAY_ADDRESS", AUTO) if address == AUTO else address
-        on_loopback = target == LOCAL or (target != AUTO and _is_loopback(_probe(target)))
+        target = _resolve(address)
+        self.is_local = target == LOCAL
+        on_loopback = self.is_local or internals.is_loopback(_probe(target))
         self._ending = threading.Event()
         started: Future[None] = Future()
         self._thread = threading.Thread(
@@ -179,7 +176,7 @@ class _Session:
             if not isinstance(error, Exception):
                 raise
             reason = last_line(error) if started.done() else f"it took over {START_SECONDS:g} s"
-            action = "start a local Ray" if target == LOCAL else f"join the cluster at {target!r}"
+            action = "start a local Ray" if self.is_local else f"join the cluster at {target!r}"
             raise ClusterError(f"cannot {action}: {reason}") from error
 
     def end(self) -> None:
@@ -189,9 +186,9 @@ class _Session:
     def _run(self, address: str, on_loopback: bool, started: Future[None]) -> None:
         try:
             with (
-                _on_loopback() if on_loopback else contextlib.nullcontext(),
-                _setting("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),  # SIGTERM stays the service's
-                _quietly(),
+                internals.on_loopback() if on_loopback else contextlib.nullcontext(),
+                internals.as_guest(),
+                internals.quietly(),
             ):
                 if address == LOCAL:
                     _start_local()
@@ -202,55 +199,28 @@ class _Session:
         else:
             started.set_result(None)
             self._ending.wait()
-        with _quietly():
+        with internals.quietly():
             ray.shutdown()
 
 
 def _start_local() -> None:
-    """With the dashboard off, Ray still starts its API server, for usage reports alone.
-
-    That server asks the cloud metadata services where it is, even when reporting is off, and has
-    no switch. So it is not started. Looking for TPUs asks one of those services too.
-
-    Ray would also lower its workers' priority, so that any other process could stall a stream.
-    """
-    environment = {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-    }
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.object(ray._private.node.Node, "start_api_server"),
-    ):
+    """Left to count the TPUs itself, Ray would ask a cloud metadata service."""
+    with internals.as_local_head():
         ray.init(LOCAL, include_dashboard=False, resources={"TPU": 0}, logging_level=logging.ERROR)
 
 
-@contextlib.contextmanager
-def _on_loopback() -> Iterator[None]:
-    """Otherwise Ray swaps a loopback address for the one that has a route to the internet.
-
-    Despite its name, the variable works on Linux.
-    """
-    with (
-        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
-        _setting("ENABLE_RAY_CLUSTER", False),
-    ):
-        yield
-
-
-def _setting(name: str, value: bool) -> contextlib.AbstractContextManager[Any]:
-    """This process read the environment as it imported Ray, so a variable would come too late."""
-    return mock.patch.object(ray._private.ray_constants, name, value, create=True)
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Ray leaves files open, and announces changes to features that are not used here."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ResourceWarning)
-        warnings.filterwarnings("ignore", module=r"ray\.")
-        yield
+def _resolve(address: str) -> str:
+    """`local` or a head's address, so that every head can be probed before Ray is let at it."""
+    if address == AUTO:
+        address = os.environ.get("RAY_ADDRESS") or AUTO
+    if address != AUTO:
+        return address
+    if (found := internals.find_head()) is None:
+        raise ClusterError(
+            "'auto' finds no Ray on this machine, and RAY_ADDRESS names none; give the address "
+            "that `ray start --head` printed, or use 'local'"
+        )
+    return found
 
 
 def _check_same(address: str, session: _Session | None) -> None:
@@ -295,7 +265,3 @@ def _speaks_grpc(link: socket.socket) -> bool:
     link.sendall(_HTTP2_GREETING)
     with link.makefile("rb") as answer:
         return answer.read(4)[3:] == _HTTP2_SETTINGS
-
-
-def _is_loopback(ip: str) -> bool:
-    return ipaddress.ip_address(ip).is_loopback

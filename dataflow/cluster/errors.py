@@ -6,7 +6,7 @@ from dataflow.errors import DataflowError, StreamFailure
 
 
 class ClusterError(DataflowError):
-    """A cluster does not answer, or cannot start workers."""
+    """A cluster cannot be started or joined, or cannot start workers."""
 
 
 class WorkerError(ClusterError, StreamFailure):

@@ -28,7 +28,8 @@ Parcel: TypeAlias = tuple[str, tuple[int, ...], bytes] | bytes
 """One token. NumPy's own pickling of a small array costs several times as much."""
 
 _CloudPickler: Any = cloudpickle.Pickler
-_OPERATOR_HOMES = ("ops", "flow", "signal", "onnx.load")
+_OPERATOR_HOMES = ("ops", "flow", "signal", "onnx.translate")
+"""Importing these registers every built-in operator. The slowest comes last."""
 
 
 def dumps(value: Any) -> bytes:
