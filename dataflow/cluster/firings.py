@@ -5,14 +5,17 @@ took, the node's state before it, and how far it has got. Another worker loads t
 
 - A pure, synchronous firing is *redone* on the spot, as far as it had got. Nothing can tell.
 - Any other is *rewound*: its tokens are put back, it runs again in its turn, and as many of its
-  tokens as it had given are dropped. A reset that comes meanwhile waits for its end.
+  tokens as it had given are dropped. A reset that comes meanwhile waits for its end. If the dropped
+  tokens differ from those given, the node fails, since the rest would belong to another answer.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import zlib
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -21,6 +24,22 @@ from dataflow.actors.behavior import Claim
 from dataflow.actors.calling import Calling
 from dataflow.actors.channel import Supply
 from dataflow.actors.observer import Observer
+from dataflow.cluster.errors import ClusterError
+from dataflow.streams import codec
+
+
+class Given(NamedTuple):
+    """The tokens that a firing has given on one port."""
+
+    tokens: int = 0
+    checksum: int = 0
+
+    def then(self, tokens: Sequence[Any]) -> Given:
+        checksum = self.checksum
+        for token in tokens:
+            with contextlib.suppress(Exception):  # a user's codec must not reach the scheduler
+                checksum = zlib.crc32(codec.digest(token).to_bytes(4), checksum)
+        return Given(self.tokens + len(tokens), checksum)
 
 
 @attrs.define
@@ -31,9 +50,9 @@ class Unfinished:
     put_back: list[list[list[Any]]] = attrs.Factory(list)
     """They are to start again, with the parameter values that they had."""
     is_flushing: bool = False
-    given: list[int] = attrs.Factory(list)
+    given: list[Given] = attrs.Factory(list)
     """By output port, the tokens that this run of the oldest firing, or of the flush, has given."""
-    given_before: list[int] = attrs.Factory(list)
+    given_before: list[Given] = attrs.Factory(list)
     advances: int = 0
     advances_before: int = 0
     was_reset: bool = False
@@ -46,7 +65,7 @@ class Unfinished:
     def is_repeating(self) -> bool:
         return bool(self.put_back or self.given_before or self.advances_before)
 
-    def advance(self, claim: Claim) -> Claim:
+    def advance(self, claim: Claim, *, is_last: bool) -> Claim:
         """Take in a commit, and return the part of it that no earlier run has made."""
         ports = list(zip(claim.tokens, claim.needs, strict=True))
         for n in range(claim.taken):
@@ -55,12 +74,14 @@ class Unfinished:
         del self.put_back[:retaken]
         repeated = max(0, min(claim.advances, self.advances_before - self.advances))
         self.advances += claim.advances
+        outputs = self._only_new(claim.outputs, is_last=is_last)
         return attrs.evolve(
             claim,
             tokens=[tokens[retaken * need :] for tokens, need in ports],
             taken=claim.taken - retaken,
             advances=claim.advances - repeated,
-            outputs=self._only_new(claim.outputs),
+            outputs=outputs or (),
+            error=claim.error or (_another_answer() if outputs is None else None),
         )
 
     def end(self, count: int) -> None:
@@ -74,7 +95,7 @@ class Unfinished:
                 tokens = [token for firing in self.begun for token in firing[port]]
                 channel.tokens[:0] = tokens
                 channel.produced += len(tokens)
-        both = itertools.zip_longest(self.given, self.given_before, fillvalue=0)
+        both = itertools.zip_longest(self.given, self.given_before, fillvalue=Given())
         self.given, self.given_before = [], list(map(max, both))
         self.advances, self.advances_before = 0, max(self.advances, self.advances_before)
         self.begun, self.put_back = [], self.begun + self.put_back
@@ -97,13 +118,24 @@ class Unfinished:
             _reset(actor)
         actor.wake()
 
-    def _only_new(self, outputs: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
-        self.given += [0] * (len(outputs) - len(self.given))
+    def _only_new(
+        self, outputs: Sequence[Sequence[Any]], *, is_last: bool
+    ) -> Sequence[Sequence[Any]] | None:
+        """None if this run has turned out to differ from an earlier one."""
+        if is_last and not self.given_before:
+            return outputs
+        self.given += [Given()] * (max(len(outputs), len(self.given_before)) - len(self.given))
         kept = list(outputs)
-        for port, tokens in enumerate(outputs):
-            if port < len(self.given_before):
-                kept[port] = tokens[max(0, self.given_before[port] - self.given[port]) :]
-            self.given[port] += len(tokens)
+        for port, given in enumerate(self.given):
+            tokens = outputs[port] if port < len(outputs) else ()
+            before = self.given_before[port] if port < len(self.given_before) else Given()
+            if (due := before.tokens - given.tokens) > 0:
+                given, tokens = given.then(tokens[:due]), tokens[due:]
+                if (is_last or given.tokens == before.tokens) and given != before:
+                    return None
+            self.given[port] = given.then(tokens)
+            if port < len(kept):
+                kept[port] = tokens
         return kept
 
 
@@ -167,8 +199,9 @@ class Firings(Observer):
         if firings is None or (claim.taken == claim.fired > 0 and not firings):
             return
         was_put_back = bool(firings.put_back)
-        new = firings.advance(claim)
-        claim.outputs, self._news = new.outputs, (claim, new)
+        has_flushed = firings.is_flushing and not (actor.behavior.busy or actor.behavior.in_flight)
+        new = firings.advance(claim, is_last=claim.fired > 0 or has_flushed)
+        claim.outputs, claim.error, self._news = new.outputs, new.error, (claim, new)
         if was_put_back and claim.taken:
             _supply_as_before(actor, firings)
         if claim.fired:
@@ -201,6 +234,13 @@ class Firings(Observer):
             _reset(actor)
         firings.end(count)
         self._redone.discard(actor)
+
+
+def _another_answer() -> ClusterError:
+    return ClusterError(
+        "its firing was cut off as the stream left a worker, and gave other tokens when it ran "
+        "again; send the input to a new stream, or have the node return its whole answer at once"
+    )
 
 
 def _reset(actor: Actor) -> None:

@@ -15,6 +15,8 @@ from dataflow.cluster.shipping import Parcel, unpack, unpack_error
 from dataflow.errors import LOG, DataflowError
 
 _PATIENCE_SECONDS = 10.0
+_MOST_LOG_BYTES = 16 << 20
+"""By how much the events may outgrow their checkpoint, while no new one can be taken."""
 
 
 class Tether:
@@ -59,6 +61,7 @@ class Tether:
         self._muted: dict[str, Command] = {}
         """Outputs whose tokens are stale until the worker has had this interrupt."""
         self._log: list[bytes] = []
+        self._log_room = 0
         self._gap: str | None = None
         self._packed_failure: bytes | None = None
 
@@ -161,11 +164,15 @@ class Tether:
         self.changed.notify()
 
     def _extend_log(self, entry: Entry) -> None:
-        self._gap = entry.gap
+        self._gap, size = entry.gap, len(entry.data or b"")
         if entry.is_checkpoint:
-            self._log = []
+            self._log, self._log_room = [], _MOST_LOG_BYTES + size
             self._opening = self._opening._replace(parameters={}, restore=None)
-        if entry.data is not None:
+        else:
+            self._log_room -= size
+        if self._log_room < 0:
+            self._log, self._gap = [], "its state has long been impossible to store"
+        elif entry.data is not None:
             self._log.append(entry.data)
 
     def _acknowledge(self) -> None:

@@ -12,7 +12,7 @@ import trio
 
 import dataflow as df
 from dataflow import flow
-from dataflow.cluster import WorkerError, log
+from dataflow.cluster import WorkerError, log, tether
 from tests.cluster.simulation import at_random, crash, simulated
 from tests.random_graphs import random_recipe
 from tests.running import bits, joined, objects, rounds, with_leftovers
@@ -448,3 +448,80 @@ def test_the_log_stays_short(on):
                     assert sum(map(len, stream._tether._log[1:])) <= log.CHECKPOINT_BYTES
 
     on(main)
+
+
+def test_the_log_is_given_up_while_no_checkpoint_can_be_taken(on_trio, monkeypatch):
+    monkeypatch.setattr(tether, "_MOST_LOG_BYTES", most := 100_000)
+
+    def hold(x):
+        memory = flow.memorize(None)
+        return {"y": memory.feed(df.operator(lambda x, _: object())(x, memory.previous))}
+
+    async def main():
+        async with simulated(on_trio, objects(hold)) as supervisor:
+            async with supervisor.open_stream() as stream:
+                for _ in range(30):
+                    await stream.step({"x": bytes(10_000)})
+                    assert sum(map(len, stream._tether._log[1:])) <= 2 * most
+                supervisor.cluster.kill(stream.worker)
+                with pytest.raises(WorkerError, match="cannot resume.*impossible to store"):
+                    await stream.step({"x": b""})
+
+    with pytest.warns(df.RecordingWarning, match="may not survive"):
+        on_trio(main)
+
+
+ANSWERS = []
+
+
+def next_answer():
+    return ANSWERS.pop(0).split()
+
+
+@df.operator
+async def chat(x):
+    for word in next_answer():
+        await trio.sleep(1)
+        yield {"word": word}
+
+
+@df.operator(state=())
+class ChatAtTheEnd:
+    async def __call__(self, x):
+        return df.NOTHING
+
+    async def flush(self):
+        for word in next_answer():
+            await trio.sleep(1)
+            yield {"word": word}
+
+
+@pytest.mark.parametrize("node", [chat, ChatAtTheEnd()], ids=["firing", "flush"])
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [("it is green", "it is green"), ("roses are red", None), ("so is red", None), ("it", None)],
+)
+def test_two_answers_are_never_spliced(node, second, expected, on_trio, tmp_path):
+    on, program, ANSWERS[:] = on_trio, objects(node), ["it is blue", second]
+
+    async def main():
+        async with simulated(on, program) as supervisor:
+            async with supervisor.open_stream(record=tmp_path / "run.mcap") as stream:
+                await stream.send({"x": "what colour?"})
+                await stream.end()
+                reader = stream.read("y")
+                words = [await anext(reader), await anext(reader)]
+                for pause in 10, 1:  # the second time, the outcome must survive
+                    supervisor.cluster.kill(stream.worker)
+                    await on.sleep(pause)
+                assert stream.worker is not None
+                return words + (await stream.finish())["y"]
+
+    if expected:
+        assert " ".join(token["word"] for token in on(main)) == expected
+    else:
+        with pytest.raises(df.NodeError, match="gave other tokens when it ran again") as raised:
+            on(main)
+        assert raised.value.outputs == {"y": []}
+    report = df.replay(tmp_path / "run.mcap", program)
+    assert report.matches
