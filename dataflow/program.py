@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Unpack
+from typing import Any, NoReturn, Self, SupportsIndex, Unpack
 
 import trio
 
@@ -45,6 +45,15 @@ class Program:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
+        self._plan.graph.__reduce_ex__(protocol)  # it refuses, and says what to do
+
+    def __copy__(self) -> Self:
+        return self  # nothing in it changes
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
 
     @property
     def backend(self) -> str:

@@ -18,9 +18,11 @@ from dataflow.compiler.plan import Plan, make_plan
 from dataflow.errors import GraphError, InputError
 from dataflow.flow.definition import PythonOperator
 from dataflow.graph.generic import KERNELS, GenericRecord, expansion_of
+from dataflow.graph.graph import Graph
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import OPERATORS
+from dataflow.program import Program
 from dataflow.replaying.script import recorded_error
 from dataflow.streams import codec
 
@@ -131,6 +133,8 @@ class _Pickler(_CloudPickler):  # type: ignore[misc]
             return np.dtype, (value.str,)
         if isinstance(value, Operator) and OPERATORS.get(value.name) is value:
             return _built_in, (value.name,)
+        if isinstance(value, Graph | Program):  # they refuse any other pickler
+            return object.__reduce_ex__(value, pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(value)
 
 

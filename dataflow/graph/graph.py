@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn, Self, SupportsIndex
 
 from dataflow.graph.join import Joins
 from dataflow.graph.ports import INPUT, LOOPS, PARAMETER
@@ -28,6 +28,15 @@ class Graph(Joins):
         Meta-operators and bodies are boxes, down to `depth` levels. Deeper ones are single nodes.
         """
         return drawing.draw(self, format, depth)
+
+    def __copy__(self) -> Self:
+        return self.copy()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
+        raise TypeError(
+            f"cannot pickle graph {self.name!r}, or a program of it; write the graph with "
+            "df.save(graph, path), and in the other process use df.compile(df.load(path))"
+        )
 
     def _repr_svg_(self) -> str | None:
         return drawing.for_notebook(self)
