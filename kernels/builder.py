@@ -110,8 +110,9 @@ class Builder:
         """Apply the NumPy ufunc of that name, with broadcasting.
 
         There is no promotion: `cast` the tensors to one dtype, which Python's numbers then take.
-        Beside NumPy's names there are "sigmoid", "multiply_add" (a * b + c, rounded once) and
-        "select" (`numpy.where`, whose first operand is bool).
+        Beside NumPy's names there are "sigmoid", "multiply_add" (a * b + c, rounded once),
+        "select" (`numpy.where`, whose first operand is bool) and "wrap_angle" (a float32's value,
+        in float64, less whole turns if it is over 2^44).
         """
         conditions = 1 if function == "select" else 0
         dtype = _shared_dtype(function, operands[conditions:])

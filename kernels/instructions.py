@@ -39,6 +39,7 @@ _OPERAND_DTYPES = {
     **dict.fromkeys(("multiply_add", "sum", "matmul"), _NUMBERS),
     **dict.fromkeys(("divide", "sqrt", "floor", "ceil", "rint", "trunc"), _FLOATS),
     **dict.fromkeys(("exp", "log", "tanh", "sigmoid"), (FLOAT32,)),
+    "wrap_angle": (FLOAT64,),
     **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "invert"), (BOOL, INT32, INT64)),
     **dict.fromkeys((*PREDICATES, "maximum", "minimum", "max", "min", "select", "cast"), DTYPES),
 }

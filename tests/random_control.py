@@ -197,9 +197,9 @@ def _main(start, stop):
                 check(seed, backend)
             except Exception as error:
                 failures += 1
-                print(f"seed {seed} fails on {backend}: {error!r:.300}", flush=True)
+                sys.stderr.write(f"seed {seed} fails on {backend}: {error!r:.300}\n")
         if (seed + 1) % 100 == 0 or seed + 1 == stop:
-            print(f"seeds {start} to {seed}: {failures} failure(s)", flush=True)
+            sys.stderr.write(f"seeds {start} to {seed}: {failures} failure(s)\n")
     return bool(failures)
 
 

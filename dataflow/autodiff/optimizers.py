@@ -12,6 +12,7 @@ import numpy as np
 from dataflow.errors import InputError, choices
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, TokenType, type_of
+from dataflow.kernels.subnormals import keeps_subnormals
 
 _WIDE = np.dtype(np.float64)
 """The square of a float32 gradient need not fit float32."""
@@ -42,6 +43,7 @@ class _Optimizer:
         """The weights as they are now, for `stream.set`, `supervisor.set` or `parameters=`."""
         return dict(self._weights)
 
+    @keeps_subnormals
     def step(self, gradients: Mapping[str, Any]) -> dict[str, Array]:
         """Move the weights that have a gradient here, and return all. A refusal changes nothing."""
         _check_dict(gradients)
@@ -133,6 +135,7 @@ class Adam(_Optimizer):
         return mean / (1 - first**steps) / spread, (steps, mean, square)
 
 
+@keeps_subnormals
 def clip_gradients(
     gradients: Mapping[str, Any], norm: float | None = None, *, value: float | None = None
 ) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from dataflow.autodiff.records import check_way_back
 from dataflow.autodiff.seeds import seeds_for
 from dataflow.autodiff.watching import Watch
 from dataflow.errors import InputError, UsageError, choices
+from dataflow.kernels.subnormals import keeps_subnormals
 from dataflow.streams.core import StreamCore
 
 Names: TypeAlias = str | Iterable[str]
@@ -33,6 +34,7 @@ class Tape:
         self._stream: Watch | None = None
         self._ends = Ends()
 
+    @keeps_subnormals
     def backward(
         self,
         of: Names = "loss",

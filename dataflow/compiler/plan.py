@@ -19,7 +19,9 @@ from dataflow.errors import GraphError, choices
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.generic import BACKENDS
 from dataflow.graph.graph import INPUT, Graph
+from dataflow.graph.ports import declare_inferred_rates
 from dataflow.graph.types import TokenType, declare_count
+from dataflow.kernels.subnormals import keeps_subnormals
 
 
 @attrs.frozen(eq=False)
@@ -37,10 +39,12 @@ class Plan:
     defaults: Mapping[str, Any]
 
 
+@keeps_subnormals
 def make_plan(graph: Graph, backend: str, capacity: int, max_capacity: int) -> Plan:
     _check_arguments(graph, backend, capacity, max_capacity)
     graph = graph.copy()
     passes.check_complete(graph)
+    declare_inferred_rates(graph)
     nodes = live_nodes(graph)
     bind_kernels(nodes, backend)
     producers = passes.fold_producers(nodes)

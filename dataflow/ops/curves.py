@@ -30,8 +30,8 @@ def cos(x: Term) -> Term:
 
 
 def _sine(x: Term, quarter_turns: int) -> Term:
-    """Whole half turns are taken off in float64, which is accurate while |x| < 1e15."""
-    wide = x.astype(np.float64)
+    """Whole half turns are taken off in float64, which is accurate once the angle is wrapped."""
+    wide = x.astype(np.float64).map("wrap_angle")
     half_turns = (wide * (1 / math.pi) + quarter_turns / 2).map("rint")
     quarters = half_turns * 2 - quarter_turns
     rest = quarters.map("multiply_add", -math.pi / 2, wide) - quarters * _HALF_PI_ERROR
@@ -51,7 +51,7 @@ def arctan(x: Term) -> Term:
     tangent = flat.choose(size, steep.choose(-1 / size, (size - 1) / (size + 1)))
     nearest = flat.choose(0, steep.choose(x.filled(math.pi / 2), math.pi / 4))
     angle = nearest + tangent * (tangent * tangent).polynomial(_ARCTAN)
-    return (x < 0).choose(-angle, angle)
+    return (x < 0).choose(-angle, x.equals(0).choose(x, angle))
 
 
 def erf(x: Term) -> Term:

@@ -27,6 +27,7 @@ from dataflow.kernels.instructions import (
     Repeat,
     Tensor,
 )
+from dataflow.kernels.native.float_mode import default_mode, swap_mode
 from dataflow.kernels.native.functions import Maths
 from dataflow.kernels.native.fusing import Loop, Step
 from dataflow.kernels.native.ir import Axis, Function, Integer, splat
@@ -117,9 +118,19 @@ class _Module:
             for (parameters, body), name in self._names.items()
         ]
         parameters = f"{_CALL}, ptr %rows, i64 %first"
-        parts.append(f"define internal i64 @lanes({parameters}) #0 {{\n{self._entry.body}\n}}")
+        for name, code in ("blocks", self._entry), ("lanes", self._with_mode_set(parameters)):
+            parts.append(f"define internal i64 @{name}({parameters}) #0 {{\n{code.body}\n}}")
         parts.append(_ENTRIES.replace("ROWS", str(self._layout.call.rows)))
         return "\n".join([*parts, f"attributes #0 = {{ nounwind {widths} }}"])
+
+    def _with_mode_set(self, arguments: str) -> Function:
+        """The work is behind a call, since LLVM may move arithmetic across a change of mode."""
+        code, target = Function(), self._target
+        former = swap_mode(code, target, default_mode(target))
+        alarm = code.let(f"call i64 @blocks({arguments})")
+        swap_mode(code, target, former)
+        code.do(f"ret i64 {alarm}")
+        return code
 
     def write_entry(self) -> None:
         code, most = self._entry, self._layout.call.block_rows
@@ -231,16 +242,15 @@ class _Module:
     def _checked_copy(self, view: Tensor) -> str:
         """A copy that writes its mark in the lane, and raises the alarm, at a lane's first NaN."""
         code, size = Function(), view.dtype.itemsize
-        maths = Maths(code)
+        maths = Maths(code, self._target)
         width = min(self._target.vector_bytes // size, 1 << (view.size.bit_length() - 1))
         found = [splat(0, BOOL, width)]
         for to, source in code.walk(["%to", "%from"], [Axis(view.size, [size] * 2, width)], found):
             vector = code.load(source, view.dtype, width)
             code.store(to, vector)
             found[0] = maths("logical_or", found[0], maths("isnan", vector))
-        mask = code.let(f"bitcast {found[0]} to i{width}")
         is_clean = code.let(f"icmp eq i64 {code.let('load i64, ptr %lane')}, 0")
-        is_new = code.let(f"and i1 {is_clean}, {code.let(f'icmp ne i{width} {mask}, 0')}")
+        is_new = code.let(f"and i1 {is_clean}, {code.any(found[0])}")
         for _ in code.loop(0, code.let(f"zext i1 {is_new} to i64")):
             code.do("store i64 %mark, ptr %lane")
             code.do("store i64 1, ptr %alarm")

@@ -2,19 +2,22 @@
 
 They use only operations that IEEE 754 defines to the bit, and no fast-math flag, so every processor
 gives the same result. exp, log, tanh and sigmoid are series in such operations, good to 4 ulp.
+A processor with no fused multiply-add gets the same bits from plain sums and products.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import BOOL, FLOAT32, INT32, DType
+from dataflow.kernels.instructions import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from dataflow.kernels.native.ir import Function, Vector, splat, vector_type
+from dataflow.kernels.native.target import Target
 
 _ARITHMETIC = {
     "add": ("fadd", "add"),
@@ -44,13 +47,19 @@ _ROUNDER = 1.5 * 2**_MANTISSA_BITS + _EXPONENT_BIAS
 """Adding this to a small float32 rounds it, and the low bits then hold it as an exponent."""
 _EXP_SERIES = (0.499999981, 0.166665432, 0.0416672018, 0.00836658034, 0.00138825101)
 """(e^r - 1 - r) / r^2 for |r| <= ln 2 / 2, fitted for the least worst error relative to e^r - 1."""
+_WIDEST_ANGLE = 2.0**44
+_TURNS_IN_A_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410
+"""1 / 2 pi, to 192 binary places."""
+_PIECE_BITS = 29
+"""So many bits times a float32's 24 fit a float64 exactly."""
+_SPLITTER = 2.0**27 + 1
 
 
 class Maths:
     """Called with a map's function and its operands. Python's numbers take the vectors' type."""
 
-    def __init__(self, code: Function) -> None:
-        self._code = code
+    def __init__(self, code: Function, target: Target) -> None:
+        self._code, self._target = code, target
 
     def __call__(self, function: str, *operands: Vector | float) -> Vector:
         like = next(x for x in reversed(operands) if isinstance(x, Vector))
@@ -92,9 +101,62 @@ class Maths:
         return self._like(x, f"select {condition}, {x}, {y}")
 
     def _multiply_add(self, x: Vector, y: Vector, z: Vector) -> Vector:
-        if x.dtype.kind == "f":
+        if x.dtype.kind != "f":
+            return self("add", self("multiply", x, y), z)
+        if self._target.has_fma:
             return self._intrinsic("fma", x, y, z)
-        return self("add", self("multiply", x, y), z)
+        # LLVM would call the C library for each element, which is hundreds of times slower.
+        if x.dtype == FLOAT64:
+            return self._emulated_fma(x, y, z)
+        x, y, z = (self.cast(each, FLOAT64) for each in (x, y, z))
+        return self.cast(self._sum_rounded_to_odd(self("multiply", x, y), z), FLOAT32)
+
+    def _emulated_fma(self, x: Vector, y: Vector, z: Vector) -> Vector:
+        """Boldo and Melquiond's, for float64. It is exact unless a part leaves the normal range."""
+        product, product_error = self._exact_product(x, y)
+        total, total_error = self._exact_sum(z, product)
+        errors = self._sum_rounded_to_odd(total_error, product_error)
+        # Adding a zero could change the sign of one.
+        result = self("select", self("equal", errors, 0), total, self("add", total, errors))
+        has_no_zero = self("logical_and", self("not_equal", x, 0), self("not_equal", y, 0))
+        is_tiny = self("less", self("absolute", product), 2.0**-900)
+        overflowed = self("not_equal", self("subtract", result, result), 0)
+        rare = self("logical_or", self("logical_and", is_tiny, has_no_zero), overflowed)
+        return self._code.except_where(rare, result, lambda: self._intrinsic("fma", x, y, z))
+
+    def _exact_product(self, x: Vector, y: Vector) -> tuple[Vector, Vector]:
+        """The rounded product and what it lacks, by Dekker's halves, whose products are exact."""
+
+        def halves(whole: Vector) -> tuple[Vector, Vector]:
+            scaled = self("multiply", whole, _SPLITTER)
+            high = self("subtract", scaled, self("subtract", scaled, whole))
+            return high, self("subtract", whole, high)
+
+        product = self("multiply", x, y)
+        error = self("negative", product)
+        for pair in itertools.product(halves(x), halves(y)):
+            error = self("add", error, self("multiply", *pair))
+        return product, error
+
+    def _exact_sum(self, x: Vector, y: Vector) -> tuple[Vector, Vector]:
+        """The rounded sum and what it lacks: Knuth's TwoSum."""
+        total = self("add", x, y)
+        of_y = self("subtract", total, x)
+        of_x = self("subtract", total, of_y)
+        return total, self("add", self("subtract", x, of_x), self("subtract", y, of_y))
+
+    def _sum_rounded_to_odd(self, x: Vector, y: Vector) -> Vector:
+        """A float64 sum cut towards zero, with its last bit set if it is inexact.
+
+        It is never a false tie, so rounding it again to fewer bits is as good as rounding once.
+        """
+        total, error = self._exact_sum(x, y)
+        bits = self._convert("bitcast", total, INT64)
+        inexact = self.cast(self("greater", self("absolute", error), 0), INT64)
+        signs = self("bitwise_xor", bits, self._convert("bitcast", error, INT64))
+        overshot = self("bitwise_and", self("right_shift", signs, 63), inexact)
+        odd = self("bitwise_or", self("subtract", bits, overshot), inexact)
+        return self._convert("bitcast", odd, FLOAT64)
 
     def _negative(self, x: Vector) -> Vector:
         return self._like(x, f"fneg {x}") if x.dtype.kind == "f" else self("subtract", 0, x)
@@ -170,6 +232,22 @@ class Maths:
         result = self("select", self("less", x, math.inf), result, x)
         result = self("select", self("less", x, 0), math.nan, result)
         return self("select", self("equal", x, 0), -math.inf, result)
+
+    def _wrap_angle(self, x: Vector) -> Vector:
+        """Payne and Hanek's reduction: x times a piece of 1 / 2 pi is exact, as is its fraction."""
+
+        def fraction(turns: Vector) -> Vector:
+            return self("subtract", turns, self("rint", turns))
+
+        def wrapped() -> Vector:
+            turns = splat(0, FLOAT64, x.width)
+            for end in range(_PIECE_BITS, 192 + _PIECE_BITS, _PIECE_BITS):
+                piece = (_TURNS_IN_A_RADIAN << end >> 192) % (1 << _PIECE_BITS) / 2**end
+                turns = fraction(self("add", turns, fraction(self("multiply", x, piece))))
+            return self("multiply", turns, math.tau)
+
+        is_wide = self("greater", self("absolute", x), _WIDEST_ANGLE)
+        return self._code.except_where(is_wide, x, wrapped)
 
     def _polynomial(self, x: Vector, coefficients: Sequence[float]) -> Vector:
         *lower, highest = coefficients

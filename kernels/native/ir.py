@@ -6,7 +6,7 @@ Text is several times quicker to make than llvmlite's objects, and lets equal fu
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -145,6 +145,22 @@ class Function:
             for name, type_, first, last in merges
         ]
         self._begin(after)
+
+    def any(self, mask: Vector) -> str:
+        """An i1 that says whether any element of a vector of bools is true."""
+        bits = f"i{mask.width}"
+        return self.let(f"icmp ne {bits} {self.let(f'bitcast {mask} to {bits}')}, 0")
+
+    def except_where(self, rare: Vector, usual: Vector, write: Callable[[], Vector]) -> Vector:
+        """`usual`, with the elements of `write()` where `rare` holds. Only then does that run."""
+        taken, detour, after = self.any(rare), self._fresh(), self._fresh()
+        self.do(f"br i1 {taken}, label %{detour}, label %{after}")
+        skipped = f"[{usual.name}, %{self._block}]"
+        self._begin(detour)
+        mended = f"[{self.let(f'select {rare}, {write()}, {usual}')}, %{self._block}]"
+        self.do(f"br label %{after}")
+        self._begin(after)
+        return attrs.evolve(usual, name=self.let(f"phi {usual.type} {skipped}, {mended}"))
 
     def walk(
         self,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import llvmlite.binding as llvm
 
-from dataflow.kernels.native.target import Target
+from dataflow.kernels.native.target import Target, host
 
 ENTRY, SHARED_ENTRY = "run", "share"
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
@@ -40,6 +40,12 @@ class Code:
         self.entry: Callable[[int, int, int, int], int] = _SIGNATURE(address)
         address = self._engine.get_function_address(SHARED_ENTRY)
         self.shared_entry: Callable[..., int] = _SHARED_SIGNATURE(address)
+
+
+def small_function(body: str) -> Code:
+    """Code for this processor whose `entry(0, 0, argument, 0)` runs `body`, on `%argument`."""
+    text = f"define i64 @{ENTRY}(ptr %a, ptr %b, i64 %argument, i64 %c) {{\n{body}\n}}"
+    return Code(assemble(text, host()), host())
 
 
 def _machine(target: Target) -> llvm.TargetMachine:

@@ -1,12 +1,13 @@
 """A compiled routine, and the only door to its machine code.
 
 The code never sees a caller's array. Tokens are checked and copied into the arena, and results are
-copied out of it.
+copied out of it, each lane's into memory of its own: no token's `base` leads to another lane's.
 """
 
 from __future__ import annotations
 
 import ctypes
+import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -29,6 +30,7 @@ _LEAST_SHARED_WORK = 24_000_000
 """Multiply-adds, or about half a millisecond, as a hand-off costs about 100 us."""
 _LEAST_PARTS = 4
 _MOST_JOINED_BYTES = 4096
+_MOST_STEPS_COPIED_SINGLY = 4
 _ALARMS = threading.Lock()
 
 
@@ -97,6 +99,30 @@ class Lane:
         return np.roll(np.arange(len(ring)), -turns) if turns else slice(None)
 
 
+class _Results:
+    """Where a call leaves the tokens of one output, lane by lane."""
+
+    def __init__(self, staged: Array) -> None:
+        self._staged = staged
+        self._slots: list[Array] = []
+        """A view of each token so far used. Making one takes about as long as copying it."""
+
+    def take(self, lanes: int, steps: int) -> list[list[Array]]:
+        """A read-only copy of each lane's tokens."""
+        staged, slots, count = self._staged, self._slots, lanes * steps
+        starts = range(0, count, steps)
+        if steps > _MOST_STEPS_COPIED_SINGLY:
+            return [_split(staged[start : start + steps].copy()) for start in starts]
+        if len(slots) < count:
+            slots += (staged[number, ...] for number in range(len(slots), count))
+        tokens = [slot.copy() for slot in slots[:count]]
+        for token in tokens:
+            token.setflags(False)  # by position, which is twice as quick as `write=`
+        if steps == 1:
+            return [[token] for token in tokens]
+        return [tokens[start : start + steps] for start in starts]
+
+
 class _Desk(threading.local):
     """One thread's views of its arena, as one kernel lays it out."""
 
@@ -111,7 +137,7 @@ class _Desk(threading.local):
 
         entering, leaving = staging(inputs, call.inputs), staging(outputs, call.outputs)
         start = block.ctypes.data, block[: WORD * call.capacity].view(np.int64).data
-        self.places = *start, entering, leaving
+        self.places = *start, entering, list(map(_Results, leaving))
         self.first_places = (
             *start,
             [(each[0, ...], each.shape[1:], each.dtype) for each in entering],
@@ -219,18 +245,15 @@ class Kernel:
         count = len(lanes) * steps
         for staged, column in zip(inputs, columns, strict=True):
             _stage(staged, column)
-        for number, lane in enumerate(lanes):
-            addresses[number] = lane.address
+        struct.pack_into(f"{len(lanes)}q", addresses, 0, *[lane.address for lane in lanes])
         if crew is not None and len(lanes) > 1 and count * self.layout.cost >= _LEAST_SHARED_WORK:
             crew(self._shared_work(address, len(lanes), steps))
         elif self._code.entry(address, self._constants_address, len(lanes), steps):
             self._raise_alarm()
-        results: list[list[list[Array]]] = [[] for _ in lanes]
-        for staged in outputs:
-            made = _split(staged[:count].copy())
-            for start, ports in zip(range(0, count, steps), results, strict=True):
-                ports.append(made[start : start + steps])
-        return results
+        made = [output.take(len(lanes), steps) for output in outputs]
+        if len(made) == 1:
+            return [[tokens] for tokens in made[0]]
+        return list(map(list, zip(*made, strict=True))) or [[] for _ in lanes]
 
     def _shared_work(self, address: int, lanes: int, steps: int) -> Callable[[], None]:
         """Threads take lanes as they come free, so one that has no core holds little up."""
@@ -273,5 +296,5 @@ def _stage(staged: Array, tokens: Sequence[Any]) -> None:
 
 
 def _split(stacked: Array) -> list[Array]:
-    stacked.setflags(write=False)
+    stacked.setflags(False)
     return list(stacked) if stacked.ndim > 1 else [stacked[i, ...] for i in range(len(stacked))]

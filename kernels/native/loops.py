@@ -58,7 +58,7 @@ def row_writer(
     places = {view: views.index(leaders[view.buffer, view.strides], 1) for view in loaded}
     kept, folded = _axes(loop, views)
     kept, bundle = _vectorise(kept, loop, views, [*places.values()], target)
-    body = _Body(code, loop, bundle, views, places)
+    body = _Body(code, Maths(code, target), loop, bundle, views, places)
     is_short = not folded and loop_cost(loop) + len(loaded) <= _MOST_UNROLLED_WORK
 
     def write_row(starts: Sequence[str]) -> None:
@@ -91,6 +91,7 @@ class _Bundle:
 @attrs.frozen
 class _Body:
     code: Function
+    maths: Maths
     loop: Loop
     bundle: _Bundle
     views: Sequence[Tensor]
@@ -102,7 +103,7 @@ class _Body:
             return self._compute(pointers)
         total = [splat(_identity(function, dtype), dtype, self.bundle.width)]
         for moved in self.code.walk(pointers, axes, total):
-            total[0] = Maths(self.code)(function, total[0], self._compute(moved))
+            total[0] = self.maths(function, total[0], self._compute(moved))
         return total[0]
 
     def store(self, pointer: str, vector: Vector) -> None:
@@ -123,7 +124,7 @@ class _Body:
                 values[view] = self._read(view, pointers)
             return values[view]
 
-        maths = Maths(self.code)
+        maths = self.maths
         for view, term in reversed(self.loop.terms.items()):
             if term.function == "gather":
                 values[view] = self._gather(term, pointers)

@@ -39,7 +39,7 @@ def write_product(
     counts = [each_token * (1 + more) for more in range(tokens)]
     panel, tiles = _tiling(math.ceil(right.shape[-1] / width), counts, target.registers)
     panels = (_packed if shared else _in_place)(product, panel * width)
-    writer = _Tiles(code, product, panels, panel, width)
+    writer = _Tiles(code, Maths(code, target), product, panels, panel, width)
     batch = merged_axes(product.result.shape, [product.result, left, panels], range(product.batch))
     for token in [0] if shared else code.loop(0, "%rows"):
         starts = [
@@ -88,6 +88,7 @@ def _tiles(panel: int, counts: Collection[int], registers: int) -> list[tuple[in
 @attrs.frozen
 class _Tiles:
     code: Function
+    maths: Maths
     product: Product
     panels: Tensor
     """The right side, as [*batch, *depth, panel]; a panel's columns are contiguous."""
@@ -145,7 +146,7 @@ class _Tiles:
                 place = code.advance(right, ahead, dtype.itemsize)
                 weights[vector] = code.load(place, dtype, width)
             at = n * len(widths) + vector
-            sums[at] = Maths(code)("multiply_add", factors[n, width], weights[vector], sums[at])
+            sums[at] = self.maths("multiply_add", factors[n, width], weights[vector], sums[at])
 
     def _depth(self, height: int) -> list[Axis]:
         left, batch, depth = self.product.operands[0], self.product.batch, self.product.depth

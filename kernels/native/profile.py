@@ -16,7 +16,7 @@ from dataflow.kernels.native.emit import CLOCK, Lap
 from dataflow.kernels.native.generate import generate
 from dataflow.kernels.native.image import INSTRUMENTED, Image
 from dataflow.kernels.native.ir import Function
-from dataflow.kernels.native.target import Target, host
+from dataflow.kernels.native.target import Target
 
 _READINGS = 1000
 
@@ -49,11 +49,10 @@ class Profile:
 def _clock() -> tuple[float, float]:
     """The seconds in a tick, and the ticks that it takes to read the clock."""
     code = Function()
-    for _ in code.loop(0, "%count"):
+    for _ in code.loop(0, "%argument"):
         code.let(CLOCK)
     code.do(f"ret i64 {code.let(CLOCK)}")
-    text = f"define i64 @{jit.ENTRY}(ptr %a, ptr %b, i64 %count, i64 %c) {{\n{code.body}\n}}"
-    loaded = jit.Code(jit.assemble(text, host()), host())
+    loaded = jit.small_function(code.body)
 
     def read(more: int = 0) -> int:
         return loaded.entry(0, 0, more, 0)

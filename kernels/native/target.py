@@ -17,6 +17,19 @@ class Target:
     registers: int
     """The number of vector registers."""
 
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_aarch64(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @functools.cached_property
+    def has_fma(self) -> bool:
+        """Whether one instruction multiplies and adds with a single rounding."""
+        return not self.is_x86 or not {"+fma", "+fma4"}.isdisjoint(self.features.split(","))
+
 
 @functools.cache
 def host() -> Target:

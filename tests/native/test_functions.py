@@ -1,16 +1,30 @@
+import math
+
 import numpy as np
 import pytest
 
 import dataflow as df
 from dataflow import ops
+from tests.running import graph_of
 
 EXACT = {
     "exp": np.exp,
     "log": np.log,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "expm1": np.expm1,
+    "sin": np.sin,
+    "cos": np.cos,
+    "arctan": np.arctan,
+    "erf": np.vectorize(math.erf),
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
 SPECIALS = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 88.72, 88.73, -103.9, 1e-45, 3.4e38]
+
+
+def anywhere(count):
+    return np.random.default_rng(0).integers(0, 2**32, count, dtype=np.uint32).view(np.float32)
 
 
 def native(function, x):
@@ -23,8 +37,7 @@ def native(function, x):
 @pytest.mark.parametrize("function", EXACT)
 def test_series_are_good_to_four_ulp_over_all_floats(function):
     random = np.random.default_rng(0)
-    anywhere = random.integers(0, 2**32, 200_000, dtype=np.uint32).view(np.float32)
-    x = np.concatenate([anywhere, random.uniform(-20, 20, 200_000), SPECIALS], dtype=np.float32)
+    x = np.concatenate([anywhere(200_000), random.uniform(-20, 20, 200_000), SPECIALS], dtype="f")
     if function == "sigmoid":
         x = x[~(x < -88)]  # below, exp(-x) overflows and the result is 0, as in NumPy's float32
     actual = native(function, x)
@@ -37,5 +50,22 @@ def test_series_are_good_to_four_ulp_over_all_floats(function):
     assert ulps.max() <= 4
 
 
-def test_tanh_keeps_the_sign_of_zero():
-    assert np.signbit(native("tanh", np.float32([0.0, -0.0]))).tolist() == [False, True]
+@pytest.mark.parametrize("function", ["tanh", "sin", "arctan", "erf", "expm1", "log1p"])
+def test_the_sign_of_zero_is_kept(function):
+    assert np.signbit(native(function, np.float32([0.0, -0.0]))).tolist() == [False, True]
+
+
+def test_sine_and_cosine_of_the_float32_nearest_to_a_multiple_of_half_pi():
+    x = np.float32([16367173 * 2.0**72, 2.0**44, np.nextafter(np.float32(2**44), np.inf)])
+    for name in "sin", "cos":
+        np.testing.assert_allclose(native(name, x), EXACT[name](x.astype(np.float64)), rtol=5e-7)
+
+
+@pytest.mark.parametrize("exponent", [-9, -2, -0.5, 0, 1 / 3, 1.5, 3, 100, np.inf])
+def test_powers_of_large_tiny_and_special_numbers(exponent):
+    x = np.concatenate([anywhere(2000), SPECIALS], dtype=np.float32)
+    program = df.compile(graph_of(lambda x: x**exponent, x.shape))
+    with np.errstate(all="ignore"):
+        exact = np.power(x.astype(np.float64), np.full(x.shape, np.float32(exponent), np.float64))
+        expected = exact.astype(np.float32)
+    np.testing.assert_allclose(program.run_static({"x": [x]})["y"][0], expected, 2e-5, 1e-44)

@@ -12,7 +12,7 @@ from dataflow.kernels.native.emit import emit
 from dataflow.kernels.native.kernel import Lane
 from dataflow.kernels.native.scheduling import schedule
 from dataflow.kernels.native.target import Target, host
-from tests.native.harness import kernel_of
+from tests.native.harness import kernel_of, routine_of
 
 WIDTH, DELAY = 37, 3
 
@@ -168,3 +168,20 @@ def test_threads_do_not_share_scratch_memory(kernel):
     for thread in threads:
         thread.join()
     assert results == {seed: alone(kernel, seed, 300) for seed in range(3)}
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (0, 2)])
+@pytest.mark.parametrize("steps", [1, 2, 9])
+def test_a_result_holds_nothing_of_other_lanes_and_no_later_call_changes_it(shape, steps):
+    tokens = [[[np.full(shape, lane, "float32")] * steps] for lane in range(4)]
+    kernel = kernel_of(routine_of(lambda b, x: [x, b.map("absolute", x)], tokens[0][0][0]))
+    lanes = [Lane(kernel) for _ in tokens]
+    results = kernel.run(lanes, tokens)
+    kernel.run(lanes, tokens[::-1])
+    for lane, ports in enumerate(results):
+        assert list(map(len, ports)) == [steps, steps]
+        for token in (token for port in ports for token in port):
+            memory = token if token.base is None else token.base
+            assert memory.base is None
+            assert (memory == lane).all()
+            assert not memory.flags.writeable
