@@ -55,7 +55,7 @@ NOT_CONSTRUCTED = {"Node", "Program", "StaticStream", "Stream", "Supervisor", "V
 INTERNAL = {
     "Node": {"operator", "label", "owner", "is_producer", "hold_bodies", "rewire"},
     "NaNWarning": {"at"},
-    "Value": {"index", "type", "known", "is_delayed"},
+    "Value": {"index", "type", "known", "is_delayed", "widen"},
 }
 ONLY = {"TokenType": {"shape", "dtype"}, "Operator": {"name"}}
 CONSTANTS = {"NOTHING": "What a Python node gives in place of a token, to send none on that port."}

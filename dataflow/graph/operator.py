@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from types import MappingProxyType
@@ -10,13 +12,17 @@ from typing import Any
 import attrs
 import numpy as np
 
+from dataflow.actors.values import seal
 from dataflow.errors import GraphError
+from dataflow.graph.conversion import MASK_REMEDY, converted
 from dataflow.graph.names import new_label, user_line
 from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.registry import register
 from dataflow.graph.tracing import TRACER, localize
-from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType, type_of
+from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType, has_masked, type_of
 from dataflow.graph.value import Value
+from dataflow.graph.weak import inherit_weakness, should_widen, widened
+from dataflow.kernels.subnormals import keeps_subnormals
 
 KNOWN_SIZE_LIMIT = 4096
 """Results up to this many elements are computed as their node is added; `compile` does the rest."""
@@ -76,7 +82,7 @@ class Operator:
     """Whether its outputs are a function of its inputs, and it has no other effect."""
     delayed_output: int | None = None
     widens_integers: bool = False
-    """Whether a Python integer may exceed the dtype beside it, as in `int16_samples / 32768`."""
+    """Whether a Python number may exceed the dtype beside it, as in `int16_samples / 32768`."""
     has_bodies: bool = False
     """Whether its nodes own subgraphs, as a tuple under the attribute "bodies"."""
     binds_late: bool = False
@@ -96,6 +102,9 @@ class Operator:
         try:
             node.inputs = self._as_inputs(operands)
             self.derive(node)
+            if self._is_plain_maths and should_widen(node):
+                node.inputs = tuple(as_value(widened(value)) for value in node.inputs)
+                self.derive(node)
         except GraphError as error:
             if label.scope is not None:
                 label.scope.names.taken.remove(label.name)
@@ -112,6 +121,8 @@ class Operator:
         node.outputs = tuple(Value(node, i, t) for i, t in enumerate(self._infer(node)))
         if not self.binds_late:
             self._infer_known(node)
+        if self._is_plain_maths:
+            inherit_weakness(node)
         node.is_producer = self is CONSTANT or (
             self.kernel is not None
             and not self.runs_user_code
@@ -126,14 +137,22 @@ class Operator:
         """The attributes for a node's copy. Those that cannot change are shared."""
         return attributes
 
+    @keeps_subnormals
+    @np.errstate(all="ignore")
     def evaluate(self, tokens: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Array, ...]:
         """Run the kernel. Results are contiguous, so later rounding never depends on strides."""
         assert self.kernel is not None
-        with np.errstate(all="ignore"):
-            results = self.kernel(*tokens, **attributes)
+        for token in tokens:
+            if type(token) is not np.ndarray and has_masked(token):
+                raise ValueError(f"expected numbers, got masked elements; {MASK_REMEDY}")
+        results = self.kernel(*tokens, **attributes)
         if len(self.outputs) == 1:
             return (_sealed(results),)
         return tuple(map(_sealed, results))
+
+    @property
+    def _is_plain_maths(self) -> bool:
+        return self.kernel is not None and not (self.has_bodies or self.binds_late)
 
     def _as_inputs(self, operands: Sequence[Any]) -> tuple[Value, ...]:
         if self.kernel is None:
@@ -143,7 +162,7 @@ class Operator:
         except GraphError:
             if not self.widens_integers:
                 raise
-            return _as_arrays([np.array(x) if type(x) is int else x for x in operands])
+            return _as_arrays([np.array(x) if type(x) in (int, float) else x for x in operands])
 
     def _infer(self, node: Node) -> tuple[TokenType, ...]:
         types = [value.type for value in node.inputs]
@@ -175,7 +194,7 @@ class Operator:
 
 def _sealed(result: Any) -> Array:
     array = np.asarray(result, order="C")
-    array.setflags(write=False)
+    array.setflags(False)
     return array
 
 
@@ -184,7 +203,8 @@ CONSTANT = register(Operator("constant", (), infer=lambda token: type_of(token))
 
 def constant(data: Any, dtype: Any = None, *, name: str | None = None) -> Value:
     """A producer of a private copy of `data`."""
-    return _producer_of(as_token(data, dtype), name)
+    value = _producer_of(as_token(data, dtype), name)
+    return _weakened(value, data) if dtype is None else value
 
 
 def _producer_of(token: Any, name: str | None = None) -> Value:
@@ -193,23 +213,51 @@ def _producer_of(token: Any, name: str | None = None) -> Value:
     return value
 
 
+def _weakened(value: Value, data: Any) -> Value:
+    if (exact := unrounded(data, value)) is not None:
+        value.widen = functools.partial(_wide_constant, exact)
+    return value
+
+
+def _wide_constant(exact: Array, _: Value) -> Value:
+    return _producer_of(exact)
+
+
+def unrounded(data: Any, value: Value) -> Array | None:
+    """In float64, the Python numbers that a float32 value was made of, if it was."""
+    if value.dtype != np.float32 or _has_dtype(data) or np.asarray(data).dtype == np.float32:
+        return None
+    return _sealed(np.array(data, np.float64))
+
+
 def as_token(data: Any, dtype: Any = None) -> Any:
-    """Numbers as a read-only array, with Python's floats as float32; anything else as it is."""
-    if dtype is object or dtype is bytes:
-        return data
+    """A private copy. Numbers become a read-only array, and Python's floats float32 if they fit."""
+    array = None if dtype is object or dtype is bytes else _as_numbers(data, dtype)
+    if array is None or array.dtype.kind not in NUMERIC_KINDS:
+        try:
+            return seal(data)
+        except ValueError as error:
+            raise GraphError(f"this {type(data).__name__} cannot be a token: {error}") from None
+    if dtype is None and array.dtype == np.float64 and not _has_dtype(data):
+        with contextlib.suppress(ValueError):
+            array = converted(array, np.dtype(np.float32))
+    return _sealed(array.astype(array.dtype.name, copy=False))
+
+
+def _as_numbers(data: Any, dtype: Any) -> Array | None:
     if not isinstance(data, np.ndarray | np.generic | int | float | complex | list | tuple):
-        return data
+        return None
+    if has_masked(data):
+        raise GraphError(f"expected numbers, got masked elements; {MASK_REMEDY}")
     try:
-        array = np.array(data, dtype)
+        return np.array(data) if dtype is None else converted(data, np.dtype(dtype))
     except (TypeError, ValueError, OverflowError) as error:
         if dtype is None:
-            return data
-        raise GraphError(f"expected numbers that fit {np.dtype(dtype)}: {error}") from None
-    if array.dtype.kind not in NUMERIC_KINDS:
-        return data
-    if dtype is None and array.dtype == np.float64 and not _has_dtype(data):
-        return _sealed(array.astype(np.float32))
-    return _sealed(array.astype(array.dtype.name, copy=False))
+            return None
+        raise GraphError(
+            f"expected numbers that fit {np.dtype(dtype)}: {error}; "
+            "use a dtype that holds them, or convert them first with .astype"
+        ) from None
 
 
 def as_value(operand: Any) -> Value:
@@ -220,7 +268,9 @@ def as_value(operand: Any) -> Value:
     if local is not None:
         return local
     if operand.node.operator is CONSTANT:  # it depends on nothing, so it can be made again
-        return _producer_of(operand.node.attributes["token"])
+        again = _producer_of(operand.node.attributes["token"])
+        again.widen = operand.widen
+        return again
     if operand.node.owner.is_removed:
         raise GraphError(
             f"{operand.node} is used at {user_line()}, but an edit has removed it; "
@@ -247,13 +297,14 @@ def _as_arrays(operands: Sequence[Any]) -> tuple[Value, ...]:
 
 
 def _adapted(numbers: Any, beside: list[Any]) -> Value:
-    with np.errstate(over="ignore"):  # beside float64, a number need not fit float32
-        array = as_token(numbers)
+    array = as_token(numbers)
     if not isinstance(array, np.ndarray):
         raise GraphError(f"expected a value, an array or numbers, got {type(numbers).__name__}")
     if any(dtype is object for dtype in beside) and array.ndim == 0:
         return _producer_of(numbers)  # NumPy will adapt it to each token
     numeric = [dtype for dtype in beside if isinstance(dtype, np.dtype) and dtype.kind != "b"]
     if not numeric:
-        return _producer_of(array)
-    return constant(numbers, np.result_type(*numeric, array.dtype.type(0).item()))
+        return _weakened(_producer_of(array), numbers)
+    return _weakened(
+        constant(numbers, np.result_type(*numeric, array.dtype.type(0).item())), numbers
+    )

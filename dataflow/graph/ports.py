@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
+import attrs
+
 from dataflow.errors import GraphError, InputError, choices
 from dataflow.graph.names import Label, Scope, user_line
 from dataflow.graph.node import Node, NodeSet, unite
-from dataflow.graph.operator import Operator, as_token, as_value, constant
-from dataflow.graph.registry import register
+from dataflow.graph.operator import Operator, as_token, as_value, constant, unrounded
+from dataflow.graph.registry import OPERATORS, register
 from dataflow.graph.sample_rates import RULES, Signal, audio_rate, infer_signals, input_signal
 from dataflow.graph.tokens import conform
 from dataflow.graph.tracing import traced_by
-from dataflow.graph.types import TokenType, declare_count, declare_type, type_of
+from dataflow.graph.types import Array, TokenType, declare_count, declare_type, type_of
 from dataflow.graph.value import Value
 
 INPUT = register(Operator("input", (), infer=lambda port, type: type))
@@ -96,16 +99,22 @@ class Ports:
     def parameter(self, name: str, default: Any, dtype: Any = None) -> Value:
         """Declare a producer that each stream may set. It has the type of `default`."""
         self._check_unused("parameter", name, self._inputs, self._parameters)
+        if dtype is None and isinstance(default, list | tuple) and not default:
+            dtype = object  # an array of no elements could never be set to anything else
         token = as_token(default, dtype)
         declared = TokenType(None, object) if dtype is object else type_of(token)
-        self._parameters[name] = self._add_port(PARAMETER, name, declared, default=token)
-        return self._parameters[name]
+        value = self._parameters[name] = self._add_port(PARAMETER, name, declared, default=token)
+        if dtype is None and (exact := unrounded(default, value)) is not None:
+            value.widen = functools.partial(_widen_parameter, exact)
+        return value
 
     def set_defaults(self, parameters: Mapping[str, Any]) -> None:
         """Change parameters' defaults, for whatever is compiled, saved or exported from now on."""
         for name, token in self._check_parameters(parameters).items():
-            node = self._parameters[name].node
-            node.attributes = MappingProxyType({**node.attributes, "default": token})
+            value = self._parameters[name]
+            value.node.attributes = MappingProxyType({**value.node.attributes, "default": token})
+            if value.widen is not None:
+                value.widen = functools.partial(_widen_parameter, as_token(parameters[name], float))
 
     def constant(self, data: Any, dtype: Any = None, *, name: str | None = None) -> Value:
         """A producer of a private copy of `data`. Python's floats become float32."""
@@ -182,6 +191,25 @@ class Ports:
         return f"<Graph {self.name!r}: {list(self._inputs)} -> {list(self._outputs)}>"
 
 
+def _widen_parameter(exact: Array, value: Value) -> Value:
+    """Make a weak parameter float64. `value`, which nodes may read already, becomes its cast."""
+    node, owner = value.node, value.node.owner
+    if owner.graph is None or owner.journal is not None:
+        raise GraphError(f"{node} is float32, and meets float64; declare it with dtype='float64'")
+    wide = owner.graph._parameters[node.attributes["port"]] = Value(node, 0, type_of(exact))
+    node.attributes = MappingProxyType({**node.attributes, "type": wide.type, "default": exact})
+    node.outputs = (wide,)
+    label, stated = Label("astype", False, node.label.origin, None), {"dtype": value.dtype}
+    value.node = Node(OPERATORS["astype"], (wide,), stated, label, owner, (value,), True)
+    value.widen = _before_cast
+    owner.add(value.node)
+    return wide
+
+
+def _before_cast(value: Value) -> Value:
+    return value.node.inputs[0]
+
+
 def find_signals(
     graph: Ports, given: Mapping[Value, Signal] = {}, defaults: Mapping[Value, int] = {}
 ) -> dict[Value, Signal]:
@@ -216,7 +244,7 @@ def _declare_rate(kind: str, name: str, sample_rate: int | None) -> dict[str, in
 def _copy_node(node: Node, label: Label) -> Node:
     attributes = node.operator.copy_attributes(node.attributes)
     copied = Node(node.operator, node.inputs, attributes, label, node.owner, (), node.is_producer)
-    copied.outputs = tuple(Value(copied, v.index, v.type, v.known) for v in node.outputs)
+    copied.outputs = tuple(attrs.evolve(value, node=copied) for value in node.outputs)
     copied.sample_rate = node.sample_rate
     copied.hold_bodies()
     return copied

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -119,10 +120,20 @@ def type_of(token: object) -> TokenType:
     return BYTES if isinstance(token, bytes) else ANY
 
 
+def has_masked(data: Any) -> bool:
+    """Whether a mask hides any element, in an array or in lists of them."""
+    masks = sys.modules.get("numpy.ma")  # NumPy loads it on first use, and slowly
+    if masks is None:
+        return False
+    if isinstance(data, list | tuple):
+        return not {float, int}.issuperset(map(type, data)) and any(map(has_masked, data))
+    return isinstance(data, masks.MaskedArray) and bool(masks.is_masked(data))
+
+
 def loose_array(data: Any) -> Array:
-    """For a check of its dtype to follow: what makes no regular array makes one of objects."""
+    """For a check of its dtype to follow: what is ragged or masked makes an array of objects."""
     try:
-        return np.asarray(data)
+        return np.asarray(None if has_masked(data) else data)
     except (TypeError, ValueError):
         return np.asarray(None)
 

@@ -50,6 +50,7 @@ class Value:
     type: TokenType
     known: Array | None = None
     """The array that every token equals, if it is known already. It says nothing of their count."""
+    widen: Callable[[Value], Value] | None = None  # only a weak float has it: see weak.py
 
     @property
     def shape(self) -> Shape:
