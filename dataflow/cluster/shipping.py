@@ -126,9 +126,11 @@ def unpack_program(data: bytes) -> Plan:
 
 
 class _Pickler(_CloudPickler):  # type: ignore[misc]
-    """Keeps the identity of what is compared with `is`."""
+    """Keeps the identity of what is compared with `is`, and keeps read-only arrays so."""
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and _would_turn_writable(value):
+            return np.ndarray, (value.shape, value.dtype, value.tobytes())
         if isinstance(value, np.dtype) and value.kind in "biufc":
             return np.dtype, (value.str,)
         if isinstance(value, Operator) and OPERATORS.get(value.name) is value:
@@ -151,6 +153,12 @@ class _GraphPickler(_Pickler):
         self.unwired.append(value)
         fields = attrs.asdict(value, recurse=False) | {"inputs": ()}
         return object.__new__, (Node,), fields, None, None, _fill
+
+
+def _would_turn_writable(array: Any) -> bool:
+    """NumPy's own pickle keeps the flag only for an array that it can hand over as one buffer."""
+    is_buffer = array.dtype.kind in "biufc" and array.flags.forc
+    return not (array.flags.writeable or array.dtype.hasobject or is_buffer)
 
 
 def _fill(node: Node, fields: dict[str, Any]) -> None:

@@ -142,7 +142,7 @@ def _run(plan: Plan, kind: str, started: Future[Host]) -> None:
             asyncio.run(_serve(plan, AsyncioLoop, started))
         else:
             trio.run(_serve, plan, TrioLoop, started)
-    except BaseException:  # such as a node's sys.exit()
+    except BaseException:
         traceback.print_exc()
     os._exit(1)  # a worker without its loop must be seen to be dead
 

@@ -16,8 +16,8 @@ LATENCY = 0.001
 _unpacked = functools.lru_cache(4)(unpack_program)
 
 
-class Crash(BaseException):
-    """A node raises this to kill its worker."""
+class Crash(KeyboardInterrupt):
+    """A node raises this to kill its worker. Any other error would fail only its stream."""
 
 
 def crash():
