@@ -53,6 +53,7 @@ class Awaiting(Calling):
         return [channel for channel in inputs if not channel.tokens] if self._may_start() else []
 
     def execute(self, claim: Claim) -> None:
+        self.attempts = ()
         self._next(claim)
         self._update()
 
@@ -102,8 +103,7 @@ class Awaiting(Calling):
         if (body := self.prepare(tokens)) is None:
             return
         send = functools.partial(self._post, self._hear_from_job)
-        job = Job(body, self._host.loop, send, flush=tokens is None)
-        job.may_restart = self.may_restart
+        job = Job(body, self._host.loop, send, self._restarts, flush=tokens is None)
         self._jobs.append(job)
         if self._life is None:
             self._spawn(job.run, job.cancel)
@@ -116,6 +116,7 @@ class Awaiting(Calling):
         job = self._jobs[0]
         report, job.report = job.report, None
         assert report is not None
+        self.attempts = report.attempts
         if report.error is not None:
             claim.error = report.error
         elif report.last:

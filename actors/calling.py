@@ -11,7 +11,7 @@ from dataflow.actors.behavior import Behavior, Claim, Row, by_port
 from dataflow.actors.channel import Channel
 from dataflow.actors.failures import as_error
 from dataflow.actors.loop import Waiter
-from dataflow.actors.policy import CLOSE_SECONDS, INITIAL, Code, Firing, Runner, timed_out
+from dataflow.actors.policy import CLOSE_SECONDS, INITIAL, Attempt, Code, Firing, Runner, timed_out
 from dataflow.actors.threads import BlockingWaiter, Threads
 from dataflow.errors import LOG
 
@@ -23,6 +23,8 @@ Body: TypeAlias = Callable[[Firing], Coroutine[Any, Any, Row | None]]
 
 class Calling(Behavior):
     gives_own_tokens = True
+    attempts: Sequence[Attempt] = ()
+    """Those that led to the claim which it has just executed."""
 
     def __init__(self, code: Code, threads: Threads | None) -> None:
         self.code, self.threads = code, threads
@@ -47,10 +49,6 @@ class Calling(Behavior):
         mutable = self.code.mutable
         shared = mutable if self.actor is None else self.actor.shared_among(mutable)
         return Runner(self.code, waiter, self.threads, self, shared)
-
-    @property
-    def may_restart(self) -> bool:
-        return self._restarts < self.code.policy.restarts
 
     def prepare(self, tokens: Sequence[Any] | None) -> Body | None:
         """The body of a firing on these tokens, or else of the flush, if there is any to run."""
@@ -113,12 +111,10 @@ async def _loading(runner: Runner, state: dict[str, Any], body: Body, firing: Fi
     return await body(firing)
 
 
-class _InlineFiring:
-    cancelled = yielded = wants_restart = False
-
-    def __init__(self, body: Body, may_restart: bool, flush: bool) -> None:
-        self.may_restart, self.flush = may_restart, flush
-        self._body = body
+class _InlineFiring(Firing):
+    def __init__(self, body: Body, restarts: int, flush: bool) -> None:
+        super().__init__(restarts)
+        self._body, self.flush = body, flush
         self.coroutine: Coroutine[Any, Any, Row | None] | None = None
 
     def advance(self) -> Row:
@@ -163,6 +159,7 @@ class Inline(Calling):
         return 0 if self.done else min(1, super().ready(inputs))
 
     def execute(self, claim: Claim) -> None:
+        self.attempts = ()
         if not self.busy:
             claim.taken = 1
             self._begin([tokens[0] for tokens in claim.tokens])
@@ -178,6 +175,8 @@ class Inline(Calling):
             if not isinstance(row, list | tuple):
                 raise TypeError("it returned something to await; declare it with `async def`")
             claim.outputs, claim.advances = by_port([row]), 1
+        finally:
+            self.attempts = firing.take_attempts()
 
     def flush(self) -> None:
         self._begin(None)
@@ -207,7 +206,7 @@ class Inline(Calling):
 
     def _begin(self, tokens: Sequence[Any] | None) -> None:
         if (body := self.prepare(tokens)) is not None:
-            self._firing, self.busy = _InlineFiring(body, self.may_restart, tokens is None), True
+            self._firing, self.busy = _InlineFiring(body, self._restarts, tokens is None), True
 
     def _close_instance(self) -> None:
         runner, self.runner = self.runner, None

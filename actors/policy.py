@@ -9,9 +9,11 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from types import GeneratorType
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 from trio.lowlevel import disable_ki_protection
@@ -79,16 +81,43 @@ class Methods:
     close: Callable[[], Any] | None = None
 
 
-class Firing(Protocol):
+Remedy: TypeAlias = Literal["retry", "restart", "fallback"]
+
+
+class Attempt(NamedTuple):
+    """One call of a node's code, up to a yield, its return or its error. Recordings hold these."""
+
+    seconds: float
+    """From its start or its last yield. Infinite if it ran out of time."""
+    error: Exception | None = None
+    remedy: Remedy | None = None
+    """What the rules made of the error."""
+    restarts: int = 0
+    """How many the node had used before this firing."""
+
+
+class Firing:
     """What the rules know of the firing that they run."""
 
-    cancelled: bool
-    yielded: bool
-    may_restart: bool
-    wants_restart: bool
+    cancelled = yielded = wants_restart = False
+
+    def __init__(self, restarts: int, now: Callable[[], float] = time.monotonic) -> None:
+        self.restarts, self.now = restarts, now
+        self.since = 0.0
+        """When the present attempt began, or last yielded."""
+        self._attempts: list[Attempt] = []
 
     def emit(self, row: Row) -> Awaitable[None]:
         """Deliver a yield, and wait for room."""
+        raise NotImplementedError
+
+    def note(self, error: Exception | None = None, remedy: Remedy | None = None) -> None:
+        self._attempts.append(Attempt(self.now() - self.since, error, remedy, self.restarts))
+
+    def take_attempts(self) -> list[Attempt]:
+        """Those since its last commit."""
+        attempts, self._attempts = self._attempts, []
+        return attempts
 
 
 INITIAL: dict[str, Any] = {}
@@ -183,13 +212,17 @@ class Runner:
             try:
                 call = functools.partial(self.methods.call, *own_tokens(tokens, self._shared))
                 result = await self._attempt(call, firing)
+                firing.note()
                 break
             except OutputError:
                 raise
             except Exception as error:
-                if firing.cancelled:
+                firing.note(error, remedy := self._remedy(attempt, firing))
+                if remedy is None:
+                    if policy.restarts and not firing.cancelled:
+                        error.add_note(f"it has used up its {policy.restarts} restarts")
                     raise
-                if firing.yielded or attempt >= policy.retries:
+                if remedy != "retry":
                     result = await self._recover(error, tokens, firing)
                     break
                 self._note(error, "it is tried again")
@@ -198,13 +231,18 @@ class Runner:
             )
         return None if result is NOTHING else self._code.to_row(result)
 
+    def _remedy(self, attempt: int, firing: Firing) -> Remedy | None:
+        policy = self._policy
+        if firing.cancelled:
+            return None
+        if attempt < policy.retries and not firing.yielded:
+            return "retry"
+        if policy.restarts:
+            return "restart" if firing.restarts < policy.restarts else None
+        return None if policy.fallback is None else "fallback"
+
     async def _recover(self, error: Exception, tokens: Sequence[Any], firing: Firing) -> Any:
         policy = self._policy
-        if policy.restarts and not firing.may_restart:
-            error.add_note(f"it has used up its {policy.restarts} restarts")
-            raise error
-        if not policy.restarts and policy.fallback is None:
-            raise error
         firing.wants_restart = bool(policy.restarts)
         self._note(error, "it is restarted" if policy.restarts else "its fallback is used")
         if policy.fallback is None:
@@ -220,6 +258,7 @@ class Runner:
         LOG.warning("node %r failed, and %s", self._code.name, remedy, exc_info=error)
 
     async def _attempt(self, call: Callable[[], Any], firing: Firing) -> Any:
+        firing.since = firing.now()
         # One scope for all of a generator's life, since its own scopes may span its yields.
         with self._waiter.scope() as scope:
             scope.set_timeout(self._policy.timeout)
@@ -231,6 +270,7 @@ class Runner:
             else:
                 return result
             return NOTHING
+        firing.since = -math.inf
         raise timed_out(self._policy.timeout)
 
     async def _call(self, call: Callable[[], Any], thread: PinnedThread | None = None) -> Any:
@@ -295,8 +335,10 @@ class Runner:
 
     async def _emit(self, result: Any, firing: Firing, scope: Scope) -> None:
         firing.yielded = True
+        firing.note()
         scope.set_timeout(None)
         await firing.emit(self._code.to_row(result))
+        firing.since = firing.now()
         scope.set_timeout(self._policy.timeout)
 
 

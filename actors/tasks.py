@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self
 
 import attrs
@@ -13,7 +13,7 @@ from dataflow.actors.behavior import Row
 from dataflow.actors.calling import Body
 from dataflow.actors.failures import as_error
 from dataflow.actors.loop import Event, Loop, RenewableScope, Scope, Signal, is_cancellation
-from dataflow.actors.policy import CLOSE_SECONDS, Runner, timed_out
+from dataflow.actors.policy import CLOSE_SECONDS, Attempt, Firing, Runner, timed_out
 
 _OTHER_LOOP = {
     "trio": ("asyncio", ("no running event loop", "unrecognized yield")),
@@ -30,16 +30,23 @@ class Report:
     last: bool = True
     error: Exception | None = None
     seconds: float = 0.0
+    attempts: Sequence[Attempt] = ()
 
 
-class Job:
+class Job(Firing):
     """One firing. `report` and `paused` belong to the actors' side, and the rest to the tasks'."""
 
     def __init__(
-        self, body: Body, loop: Loop, send: Callable[[Job, Report], None], *, flush: bool
+        self,
+        body: Body,
+        loop: Loop,
+        send: Callable[[Job, Report], None],
+        restarts: int,
+        *,
+        flush: bool,
     ) -> None:
+        super().__init__(restarts, loop.now)
         self._body, self._loop, self._send, self.flush = body, loop, send, flush
-        self.cancelled = self.yielded = self.may_restart = self.wants_restart = False
         self.report: Report | None = None
         self.paused = False
         self._scope: Scope | None = None
@@ -48,7 +55,7 @@ class Job:
     async def run(self) -> None:
         if self.cancelled:
             return
-        self._since = self._loop.now()
+        self._running_since = self.now()
         try:
             with self._loop.scope() as self._scope:
                 self._report(await self._body(self))
@@ -61,7 +68,7 @@ class Job:
         self._resumed = self._loop.event()
         self._report(row, last=False)
         await self._resumed.wait()
-        self._since = self._loop.now()
+        self._running_since = self.now()
 
     def resume(self) -> None:
         assert self._resumed is not None
@@ -75,7 +82,8 @@ class Job:
     def _report(
         self, row: Row | None, *, last: bool = True, error: Exception | None = None
     ) -> None:
-        self._send(self, Report(row, last, error, self._loop.now() - self._since))
+        seconds = self.now() - self._running_since
+        self._send(self, Report(row, last, error, seconds, self.take_attempts()))
 
 
 class Life:
