@@ -12,6 +12,7 @@ took, the node's state before it, and how far it has got. Another worker loads t
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import zlib
 from collections.abc import Collection, Sequence
@@ -249,9 +250,9 @@ def _reset(actor: Actor) -> None:
 
 
 def _state_of(actor: Actor) -> dict[str, Any] | Exception:
-    """Copying it runs a user's code, whose error must not reach the scheduler."""
+    """A copy, as the firing goes on to change it. A user's error must not reach the scheduler."""
     try:
-        return actor.behavior.export_state()
+        return copy.deepcopy(actor.behavior.export_state())
     except Exception as error:
         return TypeError(f"the state of node {actor.name!r} cannot be copied: {error}")
 

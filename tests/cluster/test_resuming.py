@@ -525,3 +525,27 @@ def test_two_answers_are_never_spliced(node, second, expected, on_trio, tmp_path
         assert raised.value.outputs == {"y": []}
     report = df.replay(tmp_path / "run.mcap", program)
     assert report.matches
+
+
+@df.operator(state=("heard",))
+class Diary:
+    def __init__(self):
+        self.heard = []
+
+    async def __call__(self, x):
+        self.heard.append(x)
+        await trio.sleep(1)
+        return self.heard
+
+
+def test_a_firing_runs_again_from_the_state_before_its_changes_in_place(checkpoints, on_trio):
+    async def main():
+        async with simulated(on_trio, objects(lambda x: Diary()(x))) as supervisor:
+            async with supervisor.open_stream() as stream:
+                await stream.step({"x": "a"})
+                await stream.send({"x": "b"})
+                await on_trio.sleep(0.5)
+                supervisor.cluster.kill(stream.worker)
+                return await stream.finish()
+
+    assert on_trio(main) == {"y": [["a", "b"]]}
