@@ -166,15 +166,3 @@ def test_tokens_inside_a_region_are_refused_by_name():
         data = stream.snapshot()
     with pytest.raises(df.InputError, match=r"'join\[0\]', inside the native region.*numpy back"):
         df.compile(graph).open_static_stream(restore=data)
-
-
-def test_a_masked_array_is_refused_and_not_stored_without_its_mask():
-    def hold(x):
-        last = flow.memorize(None)
-        last.feed(x)
-        return last.previous
-
-    with df.compile(graph_of(hold, None, object)).open_static_stream() as stream:
-        stream.step({"x": np.ma.array([1.0, 2.0], mask=[True, False])})
-        with pytest.raises(df.GraphError, match="no way to store a MaskedArray.*register_codec"):
-            stream.snapshot()

@@ -1,0 +1,56 @@
+"""Tokens and state as bytes, without pickle. docs/formats.md gives the layout.
+
+A value is a scalar, an array, a list, or something that a `Form` takes apart into further values.
+Writing, reading, digests, comparison and redaction are each one walk over those four cases.
+
+Reading runs no code that the data names. It imports nothing, and it fills in an instance of a class
+that is already defined without calling its `__init__`.
+"""
+
+from typing import Any
+
+from dataflow.streams.codec.classes import Classes, classes_named
+from dataflow.streams.codec.comparing import NO_DIGEST, Difference, differences, digest
+from dataflow.streams.codec.form import Layout, Opaque, Unstorable
+from dataflow.streams.codec.reading import decode
+from dataflow.streams.codec.registry import CODECS, form_of, register_codec
+from dataflow.streams.codec.version1 import digest_v1
+from dataflow.streams.codec.walking import brief, find_opaque, transform
+from dataflow.streams.codec.writing import Packed, Plain, encode
+
+__all__ = [
+    "CODECS",
+    "NO_DIGEST",
+    "Classes",
+    "Difference",
+    "Opaque",
+    "Packed",
+    "Plain",
+    "Unstorable",
+    "brief",
+    "classes_named",
+    "decode",
+    "differences",
+    "digest",
+    "digest_v1",
+    "encode",
+    "find_opaque",
+    "register_codec",
+    "transform",
+]
+
+
+class Record:
+    _class_name: tuple[str, str]
+
+
+def stored_form(value: Any) -> Any:
+    return CODECS[type(value)].split(value)[1][0] if type(value) in CODECS else value
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    form = form_of(type(value))
+    if form is None or form.layout is not Layout.RECORD:
+        return None
+    label, parts = form.split(value)
+    return dict(zip(label[0], parts, strict=True))
