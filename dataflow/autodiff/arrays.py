@@ -15,10 +15,11 @@ from dataflow.autodiff.records import (
     Entries,
     History,
     Layout,
+    Manner,
     Record,
-    Watchers,
     layout_of,
 )
+from dataflow.autodiff.zeros import evaluate_guarded
 from dataflow.graph.node import Node
 from dataflow.graph.value import Value
 
@@ -96,14 +97,16 @@ class _Traced(Entries):
         self.may_pass = layouts[0] in self.layouts
         """The kernel may return its first input itself, which then keeps its link."""
 
-    def run(self, record: Record, gradients: list[Any], wanted: int, outer: Watchers) -> Any:
+    def run(self, record: Record, gradients: list[Any], wanted: int, how: Manner) -> Any:
         way = self._way_back(wanted, tuple([each is not None for each in gradients]))
-        return way(outer, [*record.kept, *gradients])
+        return way(how, [*record.kept, *gradients])
 
     def _prepare(self, wanted: int, present: tuple[bool, ...]) -> Runnable:
         first = len(self._token_layouts)
-        order = [*self.keeps, *range(first, first + len(present))]
-        return Runnable(self._part(wanted, present), order, self.node)
+        gradients = range(first, first + len(present))
+        return Runnable(
+            self._part(wanted, present), [*self.keeps, *gradients], gradients, self.node
+        )
 
     def _part(self, wanted: int, present: tuple[bool, ...]) -> Part:
         formula = self._formula(present)
@@ -134,14 +137,19 @@ def input_gradients(
 
 
 class Runnable:
-    """Runs a part on tokens for the operands in `order`: quickly, or so that tapes see it."""
+    """Runs a part on tokens for the operands in `order`, of which some are `gradients`."""
 
-    def __init__(self, part: Part, order: Sequence[int], blamed: Node) -> None:
+    def __init__(
+        self, part: Part, order: Sequence[int], gradients: Sequence[int], blamed: Node
+    ) -> None:
         self._part, self._blamed = part, blamed
         self._arguments = [part.reads.get(number) for number in order]
+        self._gradients = {part.reads[number] for number in gradients if number in part.reads}
 
-    def __call__(self, outer: Watchers, tokens: Sequence[Any]) -> Any:
-        return self._watched(outer, tokens) if outer else self._quick(*tokens)
+    def __call__(self, how: Manner, tokens: Sequence[Any]) -> Any:
+        if how.outer or how.is_guarded:
+            return self._node_by_node(how, tokens)
+        return self._quick(*tokens)
 
     @functools.cached_property
     def _quick(self) -> Callable[..., Any]:
@@ -151,15 +159,20 @@ class Runnable:
     def _rules(self) -> list[ArrayRule]:
         return [ArrayRule(node, self._blamed) for node in self._part.nodes]
 
-    def _watched(self, outer: Watchers, tokens: Sequence[Any]) -> Any:
-        mover, known = Mover(self._blamed, outer), dict(self._part.constants)
+    def _node_by_node(self, how: Manner, tokens: Sequence[Any]) -> Any:
+        mover, known = Mover(self._blamed, how.outer), dict(self._part.constants)
+        gradients = set(self._gradients) if how.is_guarded else set()
         for value, token in zip(self._arguments, tokens, strict=True):
             if value is not None:
                 known[value] = mover.same(np.asarray(token), token)
         for rule in self._rules:
             node, inputs = rule.node, [known[value] for value in rule.node.inputs]
-            outputs = node.operator.evaluate(inputs, node.attributes)
+            if places := [n for n, value in enumerate(node.inputs) if value in gradients]:
+                gradients.update(node.outputs)
+                outputs = evaluate_guarded(node, inputs, places[0], mover)
+            else:
+                outputs = node.operator.evaluate(inputs, node.attributes)
             known.update(zip(node.outputs, outputs, strict=True))
-            for history in outer:
+            for history in how.outer:
                 rule.note(history, inputs, outputs)
         return [(port, known[value]) for port, value in self._part.results.items()]

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from dataflow.autodiff.moves import Mover, Piece
-from dataflow.autodiff.records import Link, Record, Watchers, wanted_inputs
+from dataflow.autodiff.records import Link, Manner, Record, wanted_inputs
 from dataflow.graph.types import Array
 
 _MOST_PRODUCTS = 128
@@ -64,10 +64,11 @@ class _Total:
 
 
 class Pass:
-    """`goals` has a bit for each `wrt`. The `outer` tapes record all of the arithmetic."""
+    """`goals` has a bit for each `wrt`."""
 
-    def __init__(self, goals: int, outer: Watchers, *, keep: bool) -> None:
-        self._goals, self._outer, self._keep = goals, outer, keep
+    def __init__(self, goals: int, how: Manner) -> None:
+        self._goals, self._how = goals, how
+        self._visited: list[Record] = []
         self._gradients: dict[Record, list[Any]] = {}
         self._ranks: list[list[Record]] = [[]]
 
@@ -78,8 +79,15 @@ class Pass:
                 self._send(link, seed)
         with np.errstate(all="ignore"):
             while len(self._ranks) > 1:
-                for record in self._ranks.pop():
+                records = self._ranks.pop()
+                self._visited += records
+                for record in records:
                     self._visit(record)
+
+    def free(self) -> None:
+        """Let go of what the records that it went through hold."""
+        for record in self._visited:
+            record.sources = record.kept = None
 
     def gradient(self, leaf: Record) -> Array | None:
         return self._complete(leaf)[0] if leaf in self._gradients else None
@@ -87,12 +95,8 @@ class Pass:
     def _visit(self, record: Record) -> None:
         wanted, sources = wanted_inputs(record, self._goals), record.sources
         assert sources is not None
-        for port, gradient in record.entries.run(
-            record, self._complete(record), wanted, self._outer
-        ):
+        for port, gradient in record.entries.run(record, self._complete(record), wanted, self._how):
             self._send(sources[port], gradient)
-        if not self._keep:
-            record.sources = record.kept = None
 
     def _complete(self, record: Record) -> list[Any]:
         return [g.result() if type(g) is _Total else g for g in self._gradients.pop(record)]
@@ -108,8 +112,8 @@ class Pass:
             gradients[port] = _Total(gradient) if type(gradient) in (Piece, Product) else gradient
         elif type(held) is _Total:
             held.add(gradient)
-        elif self._outer:
-            gradients[port] = Mover(record.entries.node, self._outer).add(held, gradient)
+        elif self._how.outer:
+            gradients[port] = Mover(record.entries.node, self._how.outer).add(held, gradient)
         else:
             total = gradients[port] = _Total(held)
             total.add(gradient)

@@ -1,10 +1,11 @@
 """Records of Python nodes and generic operators that declare their own rules.
 
-A rule gets tokens. Under an outer tape, or if it is written with `ops`, it is traced on values.
+A rule gets tokens. It is traced on values under an outer tape, in a guarded pass, or if it uses `ops`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Sequence
@@ -21,8 +22,8 @@ from dataflow.autodiff.records import (
     History,
     Layout,
     Link,
+    Manner,
     Record,
-    Watchers,
     is_real,
     layout_of,
 )
@@ -98,7 +99,7 @@ class _Firing(Entries):
         self.node, self._rule, count = rule.node, rule, len(rule.node.inputs)
         self._given, self.layouts = tuple(layouts[:count]), layouts[count:]
 
-    def run(self, record: Record, gradients: list[Any], wanted: int, outer: Watchers) -> Any:
+    def run(self, record: Record, gradients: list[Any], wanted: int, how: Manner) -> Any:
         filled = [
             np.zeros(*layout) if gradient is None and layout else gradient
             for gradient, layout in zip(gradients, self.layouts, strict=True)
@@ -107,7 +108,7 @@ class _Firing(Entries):
         for entry in self._rule.entries:
             asked = {n: self._given[n] for n in entry.inputs if n is not None and wanted >> n & 1}
             if asked:
-                results += entry.run([*filled, *map(record.kept.get, entry.keeps)], asked, outer)
+                results += entry.run([*filled, *map(record.kept.get, entry.keeps)], asked, how)
         return results
 
 
@@ -122,14 +123,22 @@ class _Entry:
         self._uses_ops = False
         self._traced = functools.lru_cache(MOST_LAYOUTS)(self._trace)
 
-    def run(self, operands: list[Any], asked: dict[int, Any], outer: Watchers) -> Any:
-        if not (outer or self._uses_ops):
+    def run(self, operands: list[Any], asked: dict[int, Any], how: Manner) -> Any:
+        if not (how.outer or self._uses_ops):
+            if how.is_guarded:  # a rule that cannot be traced is guarded only as a whole
+                with contextlib.suppress(GraphError):
+                    return self._run_traced(operands, asked, how)
+                if not any(map(np.any, operands[: len(self._node.outputs)])):
+                    return [(number, np.zeros(*layout)) for number, layout in asked.items()]
             results = self._call([_read_only(each) for each in operands], asked)
             self._uses_ops = any(isinstance(each, Value) for each in results.values())
             if not self._uses_ops:
                 return [(n, self._array(g, n, asked[n])) for n, g in results.items()]
+        return self._run_traced(operands, asked, how)
+
+    def _run_traced(self, operands: list[Any], asked: dict[int, Any], how: Manner) -> Any:
         kinds = tuple(layout_of(each) if _is_traced(each) else _Fixed(each) for each in operands)
-        return self._traced(kinds, tuple(asked.items()))(outer, operands)
+        return self._traced(kinds, tuple(asked.items()))(how, operands)
 
     def _call(self, operands: list[Any], asked: dict[int, Any]) -> dict[int, Any]:
         width = len(self._node.outputs)
@@ -197,7 +206,7 @@ class _Entry:
                 f"the gradient rule of {self._node} cannot be traced: {error}. For second "
                 "derivatives, write it with `ops`, operators and NumPy's ufuncs alone"
             ) from error
-        return Runnable(part, range(len(kinds)), self._node)
+        return Runnable(part, range(len(kinds)), range(len(self._node.outputs)), self._node)
 
 
 class _Fixed:

@@ -12,7 +12,16 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dataflow.autodiff.records import Barrier, Entries, Layout, Record, Watchers, is_real, layout_of
+from dataflow.autodiff.records import (
+    Barrier,
+    Entries,
+    Layout,
+    Manner,
+    Record,
+    Watchers,
+    is_real,
+    layout_of,
+)
 from dataflow.graph.node import Node
 from dataflow.graph.types import Array
 
@@ -47,8 +56,8 @@ class _Move(Entries):
     def __init__(self, node: Node, result: Array, back: Callable[[Mover, Array, int], Any]) -> None:
         self.node, self.layouts, self._back = node, (layout_of(result),), back
 
-    def run(self, record: Record, gradients: list[Any], wanted: int, outer: Watchers) -> Any:
-        mover = Mover(self.node, outer)
+    def run(self, record: Record, gradients: list[Any], wanted: int, how: Manner) -> Any:
+        mover = Mover(self.node, how.outer)
         ports = (port for port in range(wanted.bit_length()) if wanted >> port & 1)
         return [(port, self._back(mover, gradients[0], port)) for port in ports]
 

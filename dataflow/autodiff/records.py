@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from dataflow.errors import GraphError, UsageError
@@ -30,7 +31,7 @@ class Entries:
     layouts: Sequence[Layout | None] = (None,)
     """The shape and dtype of each output."""
 
-    def run(self, record: Record, gradients: list[Any], wanted: int, outer: Watchers) -> Any:
+    def run(self, record: Record, gradients: list[Any], wanted: int, how: Manner) -> Any:
         """Pairs of an input's number and its gradient, for the inputs whose bits are `wanted`."""
         raise NotImplementedError
 
@@ -116,6 +117,16 @@ class History:
 
 
 Watchers: TypeAlias = Sequence[History]
+
+
+@attrs.frozen
+class Manner:
+    """How one backward pass does its arithmetic."""
+
+    outer: Watchers
+    """The tapes that record it."""
+    is_guarded: bool = False
+    """Whether a zero gradient stays zero beside infinity and NaN, as `zeros.py` explains."""
 
 
 def may_vary(token: Any) -> bool:

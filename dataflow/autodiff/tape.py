@@ -10,9 +10,10 @@ import numpy as np
 from dataflow.actors.observer import Observer
 from dataflow.autodiff.backward import Pass
 from dataflow.autodiff.ends import Ends, Variable
-from dataflow.autodiff.records import check_way_back
+from dataflow.autodiff.records import Manner, check_way_back
 from dataflow.autodiff.seeds import seeds_for
 from dataflow.autodiff.watching import Watch
+from dataflow.autodiff.zeros import has_nan
 from dataflow.errors import InputError, UsageError, choices
 from dataflow.kernels.subnormals import keeps_subnormals
 from dataflow.streams.core import StreamCore
@@ -47,7 +48,7 @@ class Tape:
         """The gradients of the sum of the tokens that output `of` has delivered since `unchain`.
 
         `seed` weights them: one number, or a number or an array for each token. With several
-        outputs it is a dict by name. Records are freed as they are used, unless `keep` is set.
+        outputs it is a dict by name. The records that it used are freed, unless `keep` is set.
 
         Other `tapes` on the stream record this pass. Each gradient becomes an output of theirs,
         named like `"dloss/dw"`, so that their own `backward` gives second derivatives.
@@ -60,15 +61,20 @@ class Tape:
         goals = sum(variable.bit for variable in variables.values())
         if self._ends.history.has_barriers:
             check_way_back((link[0] for link, _ in seeds), goals)
-        backward = Pass(goals, [ends.history for ends in outer], keep=keep)
-        backward.run(seeds)
+        for is_guarded in False, True:
+            backward = Pass(goals, Manner([ends.history for ends in outer], is_guarded))
+            backward.run(seeds)
+            found = {name: variable.gradients(backward) for name, variable in variables.items()}
+            if not any(map(has_nan, found.values())):
+                break
+        if not keep:
+            backward.free()
         results: Gradients = {}
-        for name, variable in variables.items():
-            tokens = variable.gradients(backward)
+        for name, tokens in found.items():
             for ends in outer:
                 ends.note_gradient(f"d{'+'.join(names)}/d{name}", tokens)
             copies = [np.array(token) for token in tokens]
-            results[name] = copies[0] if variable.is_parameter else copies
+            results[name] = copies[0] if variables[name].is_parameter else copies
         return results
 
     def unchain(self) -> None:

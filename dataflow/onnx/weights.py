@@ -56,12 +56,12 @@ def _weights_in(body: Body, graph: onnx.GraphProto) -> Iterator[tuple[str, Weigh
 
 
 def matching(model: Model, patterns: Iterable[str] | str) -> dict[str, Array]:
-    """The weights whose names are, or fit, any of the shell patterns."""
+    """The weights that any of the shell patterns fits. A fragile one needs its exact name."""
     is_list = isinstance(patterns, Iterable) and not isinstance(patterns, str)
     listed = list(patterns) if is_list else [patterns]
     if not all(isinstance(pattern, str) for pattern in listed):
         raise GraphError(f"trainable= takes patterns such as ['decoder.*'], got {patterns!r}")
-    weights = find_weights(model)
+    weights, fragile = find_weights(model), _fragile(model.body, {})
     chosen: dict[str, Array] = {}
     for pattern in map(str, listed):
         fitting = [n for n in weights if n == pattern or fnmatch.fnmatchcase(n, pattern)]
@@ -70,8 +70,37 @@ def matching(model: Model, patterns: Iterable[str] | str) -> dict[str, Array]:
                 f"trainable= has {pattern!r}, which fits none of its {len(weights)} weights of "
                 f"floats; write * for any text, and {_among(pattern, weights)}"
             )
-        chosen |= {name: weights[name].array for name in fitting}
+        chosen |= {
+            name: weights[name].array
+            for name in fitting
+            if name == pattern or id(weights[name].array) not in fragile
+        }
     return chosen
+
+
+def _fragile(body: Body, outer: Mapping[str, Any]) -> set[int]:
+    """The ids of the arrays that one step of training may make the model give NaN for.
+
+    A whole exponent that turns fractional has no power of a negative base. The variance of a batch
+    normalisation may turn negative, and so may the epsilon under a root or a logarithm.
+    """
+    arrays, found = {**outer, **body.weights}, set()
+    rooted = {node.inputs[0] for node in body.nodes if node.operator in ("Sqrt", "Log", "Pow")}
+    for node in body.nodes:
+        read = [arrays.get(name) for name in node.inputs]
+        if node.operator == "Constant":
+            arrays[node.outputs[0]] = node.attributes.get("value")
+        elif node.operator in ("Identity", "Cast", "CastLike"):
+            arrays[node.outputs[0]] = read[0]
+        elif node.operator == "Pow" and read[1] is not None and (read[1] == read[1].round()).all():
+            found.add(id(read[1]))
+        elif node.operator == "BatchNormalization":
+            found.add(id(read[4]))
+        elif node.operator in ("Add", "Max", "Clip") and node.outputs[0] in rooted:
+            found.update(id(each) for each in read if each is not None and each.size == 1)
+        for inner in node.bodies:
+            found |= _fragile(inner, arrays)
+    return found
 
 
 def _among(wrong: object, names: Iterable[str]) -> str:

@@ -105,11 +105,11 @@ def _binary(kernel: Callable[..., Any], **rules: Any) -> Binary:
 
 
 def _power_gradient(g: Value, y: Value, x: Value, exponent: Value) -> tuple[Value, Value]:
-    """Where the base is 0, a root has no gradient, as for `sqrt`, and nor has the exponent."""
+    """At 0 a root has no gradient, as for `sqrt`. Only a positive base gives the exponent one."""
     x, exponent = x.astype(y.dtype), exponent.astype(y.dtype)
     is_flat = (x == 0) & ((exponent >= 0) & (exponent < 1))
     slope = where(is_flat, 0, exponent * where(is_flat, 1, x) ** (exponent - 1))
-    return g * slope, g * y * log(where(x == 0, 1, x))
+    return g * slope, g * where(x <= 0, 0, y) * log(where(x <= 0, 1, x))
 
 
 def _choice_gradient(g: Value, y: Value, x1: Value, x2: Value) -> tuple[Value, Value]:
