@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +31,7 @@ from dataflow.flow.definition import PythonOperator
 from dataflow.graph.gradient import Declared, DeclaredEntry
 from dataflow.graph.node import Node
 from dataflow.graph.operator import as_value
+from dataflow.graph.signatures import signature_of
 from dataflow.graph.types import TokenType, type_of
 from dataflow.graph.value import Value
 
@@ -145,7 +145,7 @@ class _Entry:
         tokens = dict(zip(self.keeps, operands[width:], strict=True))
         named = {name: self._argument(name, tokens) for name in self._reads}
         function, count = self._declared.function, len(self.inputs)
-        defaults = inspect.signature(function).parameters if None in self._reads.values() else {}
+        defaults = signature_of(function).parameters if None in self._reads.values() else {}
         for name, parameter in defaults.items():
             if named.get(name, 0) is None and parameter.default is not parameter.empty:
                 del named[name]

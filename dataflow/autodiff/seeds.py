@@ -10,6 +10,7 @@ import numpy as np
 from dataflow.autodiff.ends import Output
 from dataflow.autodiff.records import Layout, Link
 from dataflow.errors import InputError, choices
+from dataflow.graph.conversion import converted
 from dataflow.graph.types import Array, loose_array, type_of
 
 
@@ -68,4 +69,7 @@ def _filled(where: str, weight: Any, layout: Layout) -> Array:
         raise InputError(
             f"{where} takes as its seed a number or an array of shape {layout[0]}, got {got}"
         )
-    return np.full(layout[0], array, layout[1])
+    try:
+        return np.full(layout[0], converted(array, layout[1]))
+    except ValueError as error:
+        raise InputError(f"{where} cannot take its seed: {error}; scale it down") from None

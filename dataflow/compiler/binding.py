@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +46,7 @@ def _bind_all(
     for node in nodes:
         for body in node.bodies:
             _bind_all(live_nodes(body), backend, expanding, missing)
-        if not isinstance(record := node.operator, GenericRecord):
+        if not isinstance(record := node.operator, GenericRecord) or _is_bound(record):
             continue
         name = record.declared.type_name
         if backend == "native" and ("native", name) in KERNELS and name not in expanding:
@@ -58,11 +59,19 @@ def _bind_all(
             missing.setdefault(name, []).append(node)
 
 
-def _bind_function(node: Node, record: GenericRecord, function: Callable[..., Any]) -> None:
-    def kernel(*tokens: Any, **attributes: Any) -> list[Any]:
-        return _conformed(node, _one_each(node, function(*record.spread(tokens), **attributes)))
+def _is_bound(record: GenericRecord) -> bool:
+    """A program that is compiled again, as for a tape, keeps the kernels that it has."""
+    return record.expansion is not None or getattr(record.kernel, "func", None) is _call
 
-    node.operator = attrs.evolve(record, kernel=kernel)
+
+def _bind_function(node: Node, record: GenericRecord, function: Callable[..., Any]) -> None:
+    node.operator = attrs.evolve(record, kernel=functools.partial(_call, node, record, function))
+
+
+def _call(
+    node: Node, record: GenericRecord, function: Callable[..., Any], /, *tokens: Any, **stated: Any
+) -> list[Any]:
+    return _conformed(node, _one_each(node, function(*record.spread(tokens), **stated)))
 
 
 def _expand(node: Node, record: GenericRecord, function: Callable[..., Any]) -> Graph:

@@ -18,6 +18,7 @@ from dataflow.graph.order import needed_nodes, sort_nodes
 from dataflow.graph.tracing import TRACER, Tracer, traced_by
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
+from dataflow.graph.weak import stand_for
 
 
 @attrs.define(eq=False)
@@ -55,6 +56,7 @@ def _add_input(body: Graph, outer: Value | TokenType) -> Value:
     inner = body._add_port(INPUT, name, outer.type if isinstance(outer, Value) else outer)
     if isinstance(outer, Value):
         inner.known, inner.node.is_producer = outer.known, outer.node.is_producer
+        stand_for(inner, outer)
     body._inputs[name] = inner
     return inner
 

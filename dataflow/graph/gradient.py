@@ -11,13 +11,13 @@ An operator with a behavior gives a `Movement`, and a user's own operator a `Dec
 from __future__ import annotations
 
 import enum
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from dataflow.errors import GraphError, choices
+from dataflow.graph.signatures import signature_of
 
 
 class Movement(enum.Enum):
@@ -98,7 +98,7 @@ def _reads(
     where: str, function: Any, outputs: Sequence[str], known: Sequence[str]
 ) -> tuple[str, ...]:
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(signature_of(function).parameters.values())
     except (TypeError, ValueError):
         raise GraphError(
             f"{where}: gradient= takes a function, or a dict of them by input, got {function!r}"

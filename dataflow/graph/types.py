@@ -17,6 +17,7 @@ Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int | None, ...]
 
 NUMERIC_KINDS = "biufc"
+_MOST_AXES = 64
 
 
 @attrs.frozen
@@ -120,13 +121,14 @@ def type_of(token: object) -> TokenType:
     return BYTES if isinstance(token, bytes) else ANY
 
 
-def has_masked(data: Any) -> bool:
+def has_masked(data: Any, depth: int = _MOST_AXES) -> bool:
     """Whether a mask hides any element, in an array or in lists of them."""
     masks = sys.modules.get("numpy.ma")  # NumPy loads it on first use, and slowly
     if masks is None:
         return False
     if isinstance(data, list | tuple):
-        return not {float, int}.issuperset(map(type, data)) and any(map(has_masked, data))
+        is_flat = not depth or {float, int}.issuperset(map(type, data))
+        return not is_flat and any(has_masked(item, depth - 1) for item in data)
     return isinstance(data, masks.MaskedArray) and bool(masks.is_masked(data))
 
 

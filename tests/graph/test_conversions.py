@@ -115,6 +115,9 @@ USES = {
     "beside integers": lambda t, start: t.astype("int64") - start,
     "in a comparison": lambda t, start: (t - 1 < start) * 0.5,
     "after a choice": lambda t, start: t - ops.where(t > 0, start, 0.0),
+    "in a body": lambda t, start: flow.cond(t > 0, lambda: t + -start, lambda: t),
+    "as an operand": lambda t, start: flow.cond(t > 0, lambda s: t - s, lambda s: t, start),
+    "in a loop": lambda t, start: flow.scan(lambda c, _: (t - start, None), t, length=2)[0],
 }
 
 

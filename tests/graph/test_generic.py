@@ -69,6 +69,7 @@ def test_a_program_keeps_the_kernel_that_it_was_compiled_with(backend):
     df.register_kernel("numpy", "Shift", lambda x: x + 2)
     runs = [each.run_static({"x": [0]})["y"] for each in (first, df.compile(graph, backend))]
     assert runs == [[1], [2]]
+    assert first.run_static({"x": [0]}, tapes=[df.Tape()])["y"] == [1]
 
 
 @pytest.mark.parametrize("kind", ["numpy", "native"])
