@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NoReturn, Self, SupportsIndex, Unpack
+from typing import Any, Self, Unpack
 
 import trio
 
@@ -40,14 +41,21 @@ def compile(
     return Program(plan)
 
 
+def _from_pickle(graph: bytes, backend: str, capacity: int, max_capacity: int) -> Program:
+    return compile(pickle.loads(graph), backend, capacity=capacity, max_capacity=max_capacity)
+
+
 class Program:
     """A compiled graph. It holds no stream's state, so any number of streams can share it."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
-        self._plan.graph.__reduce_ex__(protocol)  # it refuses, and says what to do
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The other process compiles the graph for its own processor, or finds it in the cache."""
+        plan = self._plan
+        settings = plan.backend, plan.wiring.capacity, plan.wiring.max_capacity
+        return _from_pickle, (pickle.dumps(plan.graph), *settings)
 
     def __copy__(self) -> Self:
         return self  # nothing in it changes

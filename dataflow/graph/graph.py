@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NoReturn, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 from dataflow.graph.join import Joins
 from dataflow.graph.ports import INPUT, LOOPS, PARAMETER
 from dataflow.lazy import LazyModule
 
 if TYPE_CHECKING:
-    from dataflow.graph import drawing
+    from dataflow.graph import drawing, pickling
 else:
     drawing = LazyModule("dataflow.graph.drawing")
+    pickling = LazyModule("dataflow.graph.pickling")
 
 __all__ = ["INPUT", "LOOPS", "PARAMETER", "Graph"]
 
@@ -32,11 +33,14 @@ class Graph(Joins):
     def __copy__(self) -> Self:
         return self.copy()
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
-        raise TypeError(
-            f"cannot pickle graph {self.name!r}, or a program of it; write the graph with "
-            "df.save(graph, path), and in the other process use df.compile(df.load(path))"
-        )
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        try:
+            return pickling.loads, (pickling.dumps(self),)
+        except Exception as error:
+            raise TypeError(
+                f"cannot pickle graph {self.name!r}: {error}; make locks, files and connections "
+                "in a class node's `open`, or use df.save, and give df.load the Python nodes"
+            ) from error
 
     def _repr_svg_(self) -> str | None:
         return drawing.for_notebook(self)

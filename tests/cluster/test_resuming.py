@@ -534,18 +534,19 @@ class Diary:
 
     async def __call__(self, x):
         self.heard.append(x)
+        yield len(self.heard)
         await trio.sleep(1)
-        return self.heard
+        yield self.heard
 
 
 def test_a_firing_runs_again_from_the_state_before_its_changes_in_place(checkpoints, on_trio):
     async def main():
-        async with simulated(on_trio, objects(lambda x: Diary()(x))) as supervisor:
+        async with simulated(on_trio, objects(lambda x: Diary()(x)), grace=0.1) as supervisor:
             async with supervisor.open_stream() as stream:
                 await stream.step({"x": "a"})
                 await stream.send({"x": "b"})
                 await on_trio.sleep(0.5)
-                supervisor.cluster.kill(stream.worker)
+                await supervisor.drain(stream.worker)
                 return await stream.finish()
 
-    assert on_trio(main) == {"y": [["a", "b"]]}
+    assert on_trio(main) == {"y": [2, ["a", "b"]]}

@@ -6,6 +6,8 @@ import pickle
 import pkgutil
 import subprocess
 import sys
+import threading
+from functools import partial
 
 import pytest
 
@@ -13,7 +15,8 @@ import dataflow as df
 from dataflow.cluster.shipping import dumps, pack_program
 from dataflow.graph.registry import OPERATORS
 from tests.onnx.models import node, port, save_model
-from tests.running import graph_of
+from tests.random_graphs import random_recipe
+from tests.running import bits, graph_of, with_leftovers
 
 # A worker has imported only what its own module does.
 WORKER = """
@@ -45,13 +48,40 @@ def test_a_fresh_worker_finds_every_built_in_operator(tmp_path):
     assert done.stdout.decode().strip() == f"[4.0, 3.0] {len(OPERATORS)}", done.stderr.decode()
 
 
-def test_pickle_is_refused_with_a_remedy_that_works(backend, tmp_path):
-    graph = graph_of(lambda x: x * 2)
-    for each in graph, df.compile(graph, backend):
-        with pytest.raises(TypeError, match=r"cannot pickle graph.*df\.save"):
+@pytest.mark.parametrize("seed", range(4))
+def test_a_pickled_program_gives_the_same_bits(seed, backend):
+    recipe = random_recipe(seed)
+    program = df.compile(recipe.graph(), backend)
+    results = [
+        with_leftovers(partial(each.run_static, parameters=recipe.parameters()), recipe.feeds())[0]
+        for each in (program, pickle.loads(pickle.dumps(program)))
+    ]
+    assert bits(results[0]) == bits(results[1])
+
+
+def test_a_pickled_graph_keeps_its_python_nodes_and_can_be_edited():
+    inner = df.compile(graph_of(lambda x: x * 2), "numpy")
+    twice = df.operator(lambda x: inner.run_static({"x": [x]})["y"][0], shape=())
+    graph = pickle.loads(pickle.dumps(graph_of(twice)))
+    graph.output("z", graph.outputs["y"] + 1)
+    assert df.compile(graph, "numpy").run_static({"x": [2.0]}) == {"y": [4], "z": [5]}
+
+
+def test_a_graph_that_cannot_be_pickled_has_a_remedy(tmp_path):
+    lock = threading.Lock()
+
+    @df.operator(shape=())
+    def guarded(x):
+        with lock:
+            return x
+
+    graph = graph_of(guarded)
+    for each in graph, df.compile(graph, "numpy"):
+        with pytest.raises(TypeError, match=r"cannot pickle graph.*lock.*df\.save"):
             pickle.dumps(each)
     df.save(graph, tmp_path / "graph.onnx")
-    assert df.compile(df.load(tmp_path / "graph.onnx")).run_static({"x": [1.0]}) == {"y": [2]}
+    program = df.compile(df.load(tmp_path / "graph.onnx", [guarded]), "numpy")
+    assert program.run_static({"x": [1.0]}) == {"y": [1]}
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
@@ -62,8 +92,3 @@ def test_copies_need_no_pickling(duplicate):
     assert list(graph.outputs) == ["y"]
     program = duplicate(df.compile(twin, "numpy"))
     assert program.run_static({"x": [1.0]}) == {"y": [2], "z": [6]}
-
-
-def test_a_program_that_a_node_or_a_context_holds_travels():
-    program = pickle.loads(dumps(df.compile(graph_of(lambda x: x * 2), "numpy")))
-    assert program.run_static({"x": [1.0]}) == {"y": [2]}

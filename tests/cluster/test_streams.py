@@ -275,7 +275,7 @@ def test_an_output_that_cannot_travel_fails_its_stream_alone(on):
 def test_a_deep_graph_travels_with_its_operators_and_kernels(backend, monkeypatch):
     monkeypatch.setattr("dataflow.graph.generic.KERNELS", kernels := {})
     monkeypatch.setattr("dataflow.compiler.binding.KERNELS", kernels)
-    monkeypatch.setattr("dataflow.cluster.shipping.KERNELS", kernels)
+    monkeypatch.setattr("dataflow.graph.pickling.KERNELS", kernels)
     df.register_kernel("numpy", "Halve", lambda x: x / 2)
     halve = df.GenericOperator("Halve", ["x"], shape_rule=df.GenericOperator.same_as_inputs)
 
