@@ -14,14 +14,19 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
-from dataflow.errors import GraphError, InputError, UsageError
+from dataflow.errors import GraphError, InputError, UsageError, choices
+from dataflow.graph.generic import BACKENDS
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import Array, TokenType, type_of
+from dataflow.graph.value import Value
+from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.model import type_proto
-from dataflow.onnx.ports import wire
+from dataflow.onnx.ports import Interface, wire
 from dataflow.onnx.read import read_model
 from dataflow.onnx.source import Source
 from dataflow.onnx.stepping import add_step
+from dataflow.onnx.translate import translate_model
+from dataflow.onnx.translate.registry import Undecided
 from dataflow.ops.shape import along
 from dataflow.program import Program, compile
 
@@ -41,6 +46,16 @@ def _by_name(inputs: Any, needed: Sequence[str], allowed: Iterable[str]) -> dict
     return {name: np.asarray(given) for name, given in inputs.items()}
 
 
+def _inputs(graph: Graph, types: Mapping[str, TokenType]) -> list[Value]:
+    return [
+        graph.input(f"{n}:{port}", t.shape, t.dtype) for n, (port, t) in enumerate(types.items())
+    ]
+
+
+def _least(type_: TokenType) -> TokenType:
+    return TokenType(tuple(1 if n is None else n for n in type_.shape or (None,)), type_.dtype)
+
+
 class PreparedModel(BackendRep):
     def __init__(self, model: onnx.ModelProto, backend: str) -> None:
         self._model, self._backend = read_model(model), backend
@@ -56,20 +71,42 @@ class PreparedModel(BackendRep):
         names = self._model.body.outputs
         return namedtupledict("Outputs", names)(*(made[name][0].copy() for name in names))
 
+    def check(self) -> None:
+        """Raise a `GraphError` if it could run on no inputs."""
+        ports, weights = self._model.inputs, self._model.body.weights
+        declared = {name: port.type for name, port in ports.items() if name not in weights}
+        try:
+            graph = self._unpaced(declared)
+        except Undecided:  # it needs fixed sizes, and any that fit will show what else it needs
+            try:
+                graph = self._unpaced({name: _least(type_) for name, type_ in declared.items()})
+            except Unsupported:
+                raise
+            except GraphError:
+                return
+        compile(graph, self._backend)
+
+    def _unpaced(self, types: Mapping[str, TokenType]) -> Graph:
+        """The model's nodes alone. Unlike a call, this takes inputs whose rank varies."""
+        graph, body = Graph(self._model.path), self._model.body
+        made = translate_model(body, dict(zip(types, _inputs(graph, types), strict=True)))
+        for place, value in enumerate(made):
+            graph.output(f"output{place}", value)
+        return graph
+
     def _compile(self, types: tuple[tuple[str, TokenType], ...]) -> Program:
         return compile(self._graph(dict(types)), self._backend)
 
     def _graph(self, types: Mapping[str, TokenType]) -> Graph:
         """One run of the model for each token. Without inputs, a clock sets that pace."""
         graph = Graph(self._model.path)
-        values = [
-            graph.input(f"{n}:{port}", t.shape, t.dtype)
-            for n, (port, t) in enumerate(types.items())
-        ]
+        values = _inputs(graph, types)
         clock = [] if values else [graph.input("clock", (), bool)]
-        model = self._model.without_defaults(types)
+        model = self._model
+        defaults = {n: each for n, each in model.interface.defaults.items() if n not in types}
         given = dict(zip(types, values, strict=True))
-        made = add_step(Source.of(model), wire(model.interface), given)
+        stateless = Interface(model.inputs, model.outputs, defaults={}, state=None)
+        made = add_step(Source.of(model), wire(stateless, constants=defaults), given)
         for port, value in zip(model.outputs, made, strict=True):
             graph.output(port, along(value, *clock) if clock else value)
         return graph
@@ -81,9 +118,12 @@ def supports_device(device: str) -> bool:
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
-    """Whether `prepare` takes the model. An operator may still be refused when it first runs."""
+    """Whether the model translates and compiles for that device and back end.
+
+    `run` may still refuse a size that the file leaves open, if an operator does not fit it.
+    """
     try:
-        prepare(model, device, **kwargs)
+        prepare(model, device, **kwargs).check()
     except (GraphError, UsageError):
         return False
     return True
@@ -95,6 +135,8 @@ def prepare(
     """A model whose `run` takes arrays, in port order or by name."""
     if not supports_device(device):
         raise UsageError(f"there is no device {device!r}; use 'CPU'")
+    if backend not in BACKENDS:
+        raise GraphError(f"there is no back end {backend!r}; {choices(backend, BACKENDS)}")
     return PreparedModel(model, backend)
 
 

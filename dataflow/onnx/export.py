@@ -22,6 +22,7 @@ from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value
 from dataflow.onnx.emitting import RULES
 from dataflow.onnx.model import type_proto
+from dataflow.onnx.naming import PRODUCER, STATE_IN, STATE_OUT
 from dataflow.onnx.sheet import OPSET, Sheet, Wire
 from dataflow.onnx.storing import store, writing
 
@@ -41,7 +42,7 @@ def export_onnx(graph: Graph, path: str | os.PathLike[str]) -> dict[str, str]:
             step.write(graph),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=_IR_VERSION,
-            producer_name="dataflow",
+            producer_name=PRODUCER,
         )
         try:
             onnx.checker.check_model(model, full_check=True)
@@ -169,8 +170,8 @@ class _Step:
             type_ = TokenType(start.shape, start.dtype)
         name = memory.path.replace("/", ".")
         default = start if start.any() or not type_.is_fixed else None
-        held = self._input(f"{name}.state_in", type_, default)
-        self.state[f"{name}.state_out"] = held.name
+        held = self._input(name + STATE_IN, type_, default)
+        self.state[name + STATE_OUT] = held.name
         oldest = held if delay == 1 else sheet("Gather", held, sheet.constant(0, np.int64))
         self.writer.wires[memory.outputs[PREVIOUS]] = oldest
         return held
@@ -180,7 +181,7 @@ class _Step:
         if memory.attributes["delay"] > 1:
             kept = sheet.sliced(held, 0, None, slice(1, None))
             fed = sheet("Concat", kept, sheet("Unsqueeze", fed, [0]), axis=0)
-        self._output(held.name.removesuffix("in") + "out", self._inputs[held.name], fed)
+        self._output(held.name.removesuffix(STATE_IN) + STATE_OUT, self._inputs[held.name], fed)
 
 
 def _start_of(memory: Node) -> Array:

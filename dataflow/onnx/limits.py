@@ -18,15 +18,19 @@ NESTING = 24
 RANK = 32
 
 
+class Unsupported(GraphError):
+    """Import declines the model, which may be sound. Any other error says that it cannot run."""
+
+
 def check_tensor(what: str, shape: Iterable[int | None], itemsize: int = 8) -> None:
     """Call it before making an array whose size the file chose."""
     sizes = list(shape)
     if len(sizes) > RANK:
-        raise GraphError(f"{what} has {len(sizes):,} axes, past the limit of {RANK}; {_REMEDY}")
+        raise Unsupported(f"{what} has {len(sizes):,} axes, past the limit of {RANK}; {_REMEDY}")
     # An empty tensor counts as its other axes, since tables of positions are made for those.
     needed = math.prod(abs(size or 1) for size in sizes) * itemsize
     if needed > TENSOR_BYTES:
-        raise GraphError(
+        raise Unsupported(
             f"{what} of shape {tuple(sizes)} takes {needed:,} bytes, past the limit of "
             f"{TENSOR_BYTES:,} for one tensor; {_REMEDY}"
         )
@@ -34,19 +38,19 @@ def check_tensor(what: str, shape: Iterable[int | None], itemsize: int = 8) -> N
 
 def check_weights(total: int) -> None:
     if total > WEIGHT_BYTES:
-        raise GraphError(
+        raise Unsupported(
             f"its weights take {total:,} bytes, past the limit of {WEIGHT_BYTES:,}; {_REMEDY}"
         )
 
 
 def check_nodes(count: int) -> None:
     if count > NODES:
-        raise GraphError(f"it expands to more than the limit of {NODES:,} nodes; {_REMEDY}")
+        raise Unsupported(f"it expands to more than the limit of {NODES:,} nodes; {_REMEDY}")
 
 
 def check_nesting(depth: int) -> None:
     if depth > NESTING:
-        raise GraphError(
+        raise Unsupported(
             f"its bodies and functions nest deeper than the limit of {NESTING}, or a function "
             f"calls itself; {_REMEDY}"
         )

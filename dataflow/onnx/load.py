@@ -35,9 +35,10 @@ def load_onnx(
     """Read an ONNX model as a meta-operator with the model's ports, less those bound here.
 
     `state` maps an output to the input that takes it on the next step; `"auto"` finds the pairs.
+    A model that `export_onnx` wrote needs neither.
     A state starts as zeros, or as `initial_state` gives it by the input's name.
     `constants` fixes inputs to numbers or arrays. `shapes` settles dimensions that the file leaves
-    open; in a state they are otherwise 1, or the size that the caller's values give their symbol.
+    open; a state needs it unless the call's inputs settle the size, or it grows from empty.
     `trainable` has shell patterns for weights, which become parameters of the caller's graph.
     """
     if not isinstance(path, str | os.PathLike):
@@ -50,7 +51,7 @@ def load_onnx(
             raise GraphError(f"load_onnx ({user_line()}): {keyword}= takes {forms}, got {given!r}")
     source = open_source(os.fspath(path))
     with _naming(source):
-        wiring = wire(source.interface, state or {}, **{k: v or {} for k, v in by_port.items()})
+        wiring = wire(source.interface, state, **{k: v or {} for k, v in by_port.items()})
         chosen = {} if trainable is None else stored.matching(source.model(), trainable)
     return OnnxOperator(source, wiring, chosen)
 

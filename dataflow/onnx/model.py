@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import onnx
 
 from dataflow.errors import GraphError
 from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType
+from dataflow.onnx.limits import Unsupported
+from dataflow.onnx.naming import PRODUCER, STATE_IN, STATE_OUT
 from dataflow.onnx.ports import Interface, Port
 
 DAMAGED = "export or download the model again"
@@ -75,6 +77,8 @@ class Body:
     outputs: tuple[str, ...]
     captures: tuple[str, ...]
     """The names that it reads and does not define."""
+    declared: Mapping[str, onnx.TypeProto]
+    """What the file says of its ports' types."""
 
 
 @attrs.frozen(eq=False)
@@ -91,12 +95,14 @@ class Model:
     @property
     def interface(self) -> Interface:
         defaults = {name: each for name, each in self.body.weights.items() if name in self.inputs}
-        return Interface(self.inputs, self.outputs, defaults)
+        return Interface(self.inputs, self.outputs, defaults, self._exported_state)
 
-    def without_defaults(self, inputs: Collection[str]) -> Model:
-        """The model in which these inputs must be fed."""
-        weights = {name: each for name, each in self.body.weights.items() if name not in inputs}
-        return attrs.evolve(self, body=attrs.evolve(self.body, weights=weights))
+    @property
+    def _exported_state(self) -> dict[str, str] | None:
+        if self.proto.producer_name != PRODUCER:
+            return None
+        stems = (name.removesuffix(STATE_OUT) for name in self.outputs if name.endswith(STATE_OUT))
+        return {s + STATE_OUT: s + STATE_IN for s in stems if s + STATE_IN in self.inputs}
 
 
 @contextlib.contextmanager
@@ -127,22 +133,27 @@ def known_as(name: str, outputs: Iterable[str]) -> str:
     return name or next(filter(None, outputs), "")
 
 
-def numpy_dtype(element_type: int) -> np.dtype[Any]:
+def is_numeric(element_type: int) -> bool:
+    """Whether NumPy itself has the type, and it is one of numbers."""
     if element_type not in onnx.helper.get_all_tensor_dtypes():
         raise GraphError(f"{element_type} is not an ONNX element type; export the model again")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
-    if dtype.kind not in NUMERIC_KINDS or dtype.isbuiltin != 1:
-        raise GraphError(
+    return dtype.kind in NUMERIC_KINDS and dtype.isbuiltin == 1
+
+
+def numpy_dtype(element_type: int) -> np.dtype[Any]:
+    if not is_numeric(element_type):
+        raise Unsupported(
             f"{onnx.TensorProto.DataType.Name(element_type)} tensors are not supported; "
             "export the model with floats of 16 to 64 bits, integers and booleans"
         )
-    return dtype
+    return onnx.helper.tensor_dtype_to_np_dtype(element_type)
 
 
 def token_type(declared: onnx.TypeProto) -> TokenType:
     """`ANY` if the file says nothing."""
     if (kind := declared.WhichOneof("value")) not in (None, "tensor_type"):
-        raise GraphError(f"a value of {kind} is not supported here; export it as tensors")
+        raise Unsupported(f"a value of {kind} is not supported here; export it as tensors")
     tensor = declared.tensor_type
     if not tensor.elem_type:
         return ANY

@@ -1,4 +1,8 @@
-"""ONNX names in node paths."""
+"""ONNX names in node paths, and the names by which a model that we exported is known."""
+
+PRODUCER = "dataflow"
+STATE_IN, STATE_OUT = ".state_in", ".state_out"
+"""The endings of the two ports that a Memorize becomes."""
 
 
 def node_name(onnx_name: str) -> str:

@@ -55,6 +55,14 @@ def _without(ports: Ports, *names: str) -> dict[str, TokenType]:
     return {name: type_ for name, type_ in ports.items() if name not in names}
 
 
+def named_pairs(outputs: Ports, inputs: Ports) -> dict[str, str]:
+    """The pairs that their names alone make."""
+    state: dict[str, str] = {}
+    for key in (_stem, _stem_from_zero):
+        state |= _sole_pairs(_without(outputs, *state), _without(inputs, *state.values()), key)
+    return state
+
+
 def find_state(outputs: Ports, inputs: Ports, with_defaults: Ports) -> dict[str, str]:
     """Pair by name, and then by type alone. Refuse where there is a choice.
 
@@ -62,9 +70,8 @@ def find_state(outputs: Ports, inputs: Ports, with_defaults: Ports) -> dict[str,
     pair speak of state or of time. Inputs `with_defaults` are mostly weights, so only a name
     pairs one of those.
     """
-    state = _sole_pairs(outputs, with_defaults, _stem)
-    for key in (_stem, _stem_from_zero):
-        state |= _sole_pairs(_without(outputs, *state), _without(inputs, *state.values()), key)
+    state = named_pairs(outputs, with_defaults)
+    state |= named_pairs(_without(outputs, *state), inputs)
     first = next(iter(inputs), "")
     partner = next((output for output, name in state.items() if name == first), "")
     in_doubt = bool(partner) and not {*_words(first), *_words(partner)} & (_STATES | _TIMES)

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from dataflow.errors import GraphError
 from dataflow.onnx import limits
-from dataflow.onnx.model import DAMAGED, numpy_dtype, operator_name
+from dataflow.onnx.model import DAMAGED, is_numeric, numpy_dtype, operator_name
 
 _LFS_POINTER = b"version https://git-lfs"
 _FETCH = "is a Git LFS pointer, and not the data that it stands for; fetch that with `git lfs pull`"
@@ -102,7 +102,8 @@ def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
 def load_external_data(proto: onnx.ModelProto, path: Path | None) -> list[Path]:
     """Check every tensor's size, and then read in those kept in other files. Return the files."""
     nodes = [*proto.graph.node, *(node for each in proto.functions for node in each.node)]
-    tensors = [*proto.graph.initializer, *_tensors(nodes)]
+    # One of another type is refused if a node reads it, and is never needed otherwise.
+    tensors = [t for t in (*proto.graph.initializer, *_tensors(nodes)) if is_numeric(t.data_type)]
     limits.check_weights(sum(map(_bytes_of, tensors)))
     external = [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
     if external and path is None:

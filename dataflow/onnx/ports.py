@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import attrs
 import numpy as np
 
 from dataflow.errors import GraphError, choices
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type, loose_array
-from dataflow.onnx import limits
-from dataflow.onnx.pairing import find_state
+from dataflow.onnx.pairing import find_state, named_pairs
+
+Pairs: TypeAlias = Mapping[str, str] | Literal["auto"] | None
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 
@@ -32,6 +33,8 @@ class Interface:
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
     defaults: Mapping[str, Array]
+    state: Mapping[str, str] | None
+    """The pairs of a model that `export_onnx` wrote. Any other file does not say."""
 
 
 @attrs.frozen(eq=False)
@@ -43,36 +46,14 @@ class Wiring:
     state: Mapping[str, str]
     constants: Mapping[str, Array]
     starts: Mapping[str, Array]
-    """The states that do not start as zeros."""
+    """The states that do not start as zeros: an array, or one number for all of it."""
     inputs: Mapping[str, TokenType]
     outputs: Mapping[str, TokenType]
-
-    def initial_state(self, given: Mapping[str, TokenType]) -> dict[str, Array]:
-        """Each state's first array. An unknown size is 1 unless a `given` type settles it."""
-        sizes = {
-            symbol: size
-            for name, type_ in given.items()
-            for axis, symbol in self.ports[name].symbols.items()
-            if (size := type_.dims[axis]) is not None
-        }
-        return {
-            name: self.starts[name] if name in self.starts else _zeros(self.ports[name], sizes)
-            for name in self.state.values()
-        }
-
-
-def _zeros(port: Port, sizes: Mapping[str, int]) -> Array:
-    shape = [
-        sizes.get(port.symbols.get(axis, ""), 1) if size is None else size
-        for axis, size in enumerate(port.type.dims)
-    ]
-    limits.check_tensor("a state", shape, port.type.dtype.itemsize)
-    return np.zeros(shape, port.type.dtype)
 
 
 def wire(
     model: Interface,
-    state: Mapping[str, str] | Literal["auto"] = _NONE,
+    stated: Pairs = None,
     constants: Mapping[str, Any] = _NONE,
     shapes: Mapping[str, Any] = _NONE,
     initial_state: Mapping[str, Any] = _NONE,
@@ -85,8 +66,7 @@ def wire(
                 )
     ports = {**model.inputs}
     ports.update({name: _narrowed(name, ports[name], shape) for name, shape in shapes.items()})
-    if isinstance(state, str):
-        state = _found_state(model, {n: p.type for n, p in ports.items() if n not in constants})
+    state = _state_pairs(model, stated, {n: p.type for n, p in ports.items() if n not in constants})
     for name in initial_state:
         if name not in state.values():
             raise GraphError(
@@ -94,11 +74,12 @@ def wire(
                 f"{choices(name, state.values())}, or bind it with constants="
             )
     defaults = {n: model.defaults[n] for n in state.values() if n in model.defaults}
-    starts = defaults | _arrays("initial_state", initial_state, ports)
+    starts = defaults | {n: _start(n, data, ports[n].type) for n, data in initial_state.items()}
     for name, start in starts.items():
-        ports[name] = _narrowed(name, ports[name], start.shape)
+        if start.ndim or not ports[name].type.shape:
+            ports[name] = _narrowed(name, ports[name], start.shape)
     _check_state(state, ports, model.outputs, constants)
-    arrays = _arrays("constant", constants, ports)
+    arrays = {n: _array(f"constant {n!r}", data, ports[n].type) for n, data in constants.items()}
     bound = {*state.values(), *constants, *model.defaults}
     inputs = {name: port.type for name, port in ports.items() if name not in bound}
     outputs = {name: port.type for name, port in model.outputs.items() if name not in state}
@@ -110,10 +91,27 @@ def wire(
     return Wiring(ports, dict(state), arrays, starts, inputs, outputs)
 
 
-def _found_state(model: Interface, free: dict[str, TokenType]) -> dict[str, str]:
+def _state_pairs(model: Interface, stated: Pairs, free: dict[str, TokenType]) -> Mapping[str, str]:
+    """No call can feed an input that has a default, so such a state is never left unwired."""
     with_defaults = {name: free.pop(name) for name in model.defaults if name in free}
     made = {name: port.type for name, port in model.outputs.items()}
-    return find_state(made, free, with_defaults)
+    if model.state is not None:
+        wanted = {*with_defaults, *(() if isinstance(stated, Mapping) else free)}
+        given = stated if isinstance(stated, Mapping) else {}
+        own = {o: n for o, n in model.state.items() if n in wanted and n not in given.values()}
+        return {**own, **given}
+    if isinstance(stated, str):
+        return find_state(made, free, with_defaults)
+    given = stated or {}
+    spare = {name: type_ for name, type_ in made.items() if name not in given}
+    unfed = {name: type_ for name, type_ in with_defaults.items() if name not in given.values()}
+    if likely := named_pairs(spare, unfed):
+        raise GraphError(
+            f"its inputs {list(likely.values())} look like state, but would take their defaults "
+            f"at every step; wire them with state={ {**given, **likely} } or --state auto, or "
+            "fix them with constants= or --set"
+        )
+    return given
 
 
 def _narrowed(name: str, port: Port, shape: Any) -> Port:
@@ -152,8 +150,10 @@ def _check_state(
         bound.add(name)
 
 
-def _arrays(what: str, given: Mapping[str, Any], ports: Mapping[str, Port]) -> dict[str, Array]:
-    return {name: _array(f"{what} {name!r}", d, ports[name].type) for name, d in given.items()}
+def _start(name: str, data: Any, port: TokenType) -> Array:
+    """One number stays one, since it says nothing of the state's open sizes."""
+    is_number = loose_array(data).ndim == 0
+    return _array(f"initial_state {name!r}", data, TokenType((), port.dtype) if is_number else port)
 
 
 def _array(where: str, data: Any, port: TokenType) -> Array:

@@ -11,8 +11,9 @@ from typing import Any
 import attrs
 import onnx
 
-from dataflow.collector import collector_paused
 from dataflow.errors import GraphError, choices
+from dataflow.gc_pause import gc_paused
+from dataflow.graph.types import Array
 from dataflow.onnx import limits
 from dataflow.onnx.model import (
     DAMAGED,
@@ -23,7 +24,9 @@ from dataflow.onnx.model import (
     Model,
     OnnxNode,
     blaming,
+    is_numeric,
     known_as,
+    numpy_dtype,
     operator_name,
     token_type,
 )
@@ -37,7 +40,7 @@ def read_model(source: str | onnx.ModelProto, content: bytes | None = None) -> M
     """Read a file, whose `content` may be at hand, or a model that is in memory."""
     path = Path(source) if isinstance(source, str) else None
     name = source if isinstance(source, str) else source.graph.name
-    with collector_paused(), blaming(f"model {name!r}"):
+    with gc_paused(), blaming(f"model {name!r}"):
         proto = parse_file(Path(source), content) if isinstance(source, str) else source
         if any(each.domain == SAVED_DOMAIN for each in proto.opset_import):
             raise GraphError("it is a saved graph, and not a plain model; open it with df.load")
@@ -76,15 +79,26 @@ def _port(port: onnx.ValueInfoProto) -> Port:
 def read_body(graph: onnx.GraphProto, context: Context) -> Body:
     if graph.sparse_initializer:
         raise GraphError("sparse weights are not supported; export the model with dense ones")
-    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
     inputs, outputs = (tuple(port.name for port in ports) for ports in (graph.input, graph.output))
     declared = {each.name: each.type for each in (*graph.value_info, *graph.output)}
-    inner, given = attrs.evolve(context, declared=declared), {*weights, *inputs}
+    inner, given = attrs.evolve(context, declared=declared), {*stored, *inputs}
     makers = _makers([read_node(node, inner) for node in graph.node], given)
     nodes = _needed(_in_order(makers), outputs)
     read = dict.fromkeys([*(name for node in nodes for name in node.reads), *outputs])
     captures = tuple(name for name in read if name not in makers and name not in given)
-    return Body(nodes, weights, inputs, outputs, captures)
+    weights = {
+        name: _array(tensor)
+        for name, tensor in stored.items()
+        if name in read or name in inputs or is_numeric(tensor.data_type)
+    }
+    ports = {each.name: each.type for each in (*graph.input, *graph.output)}
+    return Body(nodes, weights, inputs, outputs, captures, ports)
+
+
+def _array(tensor: onnx.TensorProto) -> Array:
+    numpy_dtype(tensor.data_type)  # refuses strings and narrow floats by name
+    return onnx.numpy_helper.to_array(tensor)
 
 
 def _makers(nodes: Iterable[OnnxNode], given: Collection[str]) -> dict[str, OnnxNode]:
@@ -191,8 +205,8 @@ def _plain(attribute: Any, context: Context) -> Any:
     match attribute:
         case onnx.GraphProto():
             return read_body(attribute, context)
-        case onnx.TensorProto():
-            return onnx.numpy_helper.to_array(attribute)
+        case onnx.TensorProto() if is_numeric(attribute.data_type):
+            return _array(attribute)
         case bytes():
             return attribute.decode(errors="surrogateescape")
         case list():

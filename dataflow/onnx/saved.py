@@ -13,7 +13,8 @@ hold the rest, and keep the file free of cycles:
 | MergePoint | the value | its name |
 
 Nodes are listed after their inputs. Their metadata has `chosen`, a digit for each part of the path
-that tells whether the user chose it, and optionally `place`, their place in the graph's own order.
+that tells whether the user chose it. It may have `place`, their place in the graph's own order, and
+`sample_rate`, the rate that they state for their audio.
 
 The domain's version is the format's. A change to any built-in operator's name or attributes needs
 a new version, a step here that reads the old one, and a sample file in tests/onnx/saved/.
@@ -23,6 +24,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -35,6 +37,7 @@ from onnx import helper
 
 import dataflow.onnx.translate
 import dataflow.signal  # noqa: F401  (both register operators that a file may name)
+from dataflow.actors.values import seal
 from dataflow.errors import GraphError
 from dataflow.flow.definition import PythonOperator
 from dataflow.flow.memory import FED, MEMORIZE, PREVIOUS, Memorize
@@ -46,7 +49,6 @@ from dataflow.graph.node import Node, unite
 from dataflow.graph.operator import CONSTANT, constant
 from dataflow.graph.order import sort_nodes, topological
 from dataflow.graph.registry import OPERATORS
-from dataflow.actors.values import seal
 from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.model import DAMAGED, SAVED_DOMAIN, blaming
@@ -113,6 +115,8 @@ class _Writer:
         proto.name = node.label.path
         chosen = "".join(str(int(label.chosen)) for label in node.label.lineage)
         proto.metadata_props.add(key="chosen", value=chosen)
+        if node.sample_rate is not None:
+            proto.metadata_props.add(key="sample_rate", value=repr(float(node.sample_rate)))
         for value in node.outputs:
             proto.output.append(self._names.setdefault(value, f"v{len(self._names)}"))
         return proto
@@ -194,15 +198,15 @@ def load(
 
 def _restore_order(graph: Graph, saved: onnx.GraphProto) -> None:
     """An edit leaves nodes out of order, and the schedule and the regions depend on that order."""
-    places = {
-        node.name: int(each.value)
-        for node in saved.node
-        for each in node.metadata_props
-        if each.key == "place"
-    }
+    stated = {node.name: _metadata(node) for node in saved.node}
+    places = {path: int(each["place"]) for path, each in stated.items() if "place" in each}
     if places:
         ordered = sorted(graph.nodes, key=lambda node: places.get(node.label.path, len(places)))
         ordered[0].owner.reorder(ordered)
+
+
+def _metadata(proto: onnx.NodeProto) -> dict[str, str]:
+    return {each.key: each.value for each in proto.metadata_props}
 
 
 def _python_nodes(graph: onnx.GraphProto, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -251,6 +255,10 @@ class _Reader:
                 self._values.update(
                     zip(proto.output, self._node(proto, inputs, stated), strict=True)
                 )
+            if rate := _metadata(proto).get("sample_rate"):
+                if not 0 < float(rate) < math.inf:
+                    raise GraphError(f"node {proto.name!r} has the sample rate {rate}; {DAMAGED}")
+                self._values[proto.output[0]].node.sample_rate = float(rate)
         return results
 
     def _port(self, kind: str, stated: Mapping[str, Any]) -> Value:
@@ -283,7 +291,7 @@ class _Reader:
                 )
         if self._graph is not None:
             unite([self._graph._members, node.owner], node)
-        for label, chosen in zip(node.label.lineage, proto.metadata_props[0].value, strict=True):
+        for label, chosen in zip(node.label.lineage, _metadata(proto)["chosen"], strict=True):
             label.chosen = chosen == "1"
         _check_sizes(node)
         return node.outputs

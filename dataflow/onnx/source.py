@@ -13,7 +13,7 @@ import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import attrs
 
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from dataflow.onnx.model import Model
 else:
     read = LazyModule("dataflow.onnx.read")
+
+_T = TypeVar("_T")
 
 _MOST_BYTES = 256 << 20
 """A larger model would push too much else out of the cache."""
@@ -71,6 +73,16 @@ class Source:
             cache.write(key, outline)
         return results
 
+    def remembered(self, question: object, answer: Callable[[], _T]) -> _T:
+        """What `answer` gives, which must follow from the model and `question`. Both are plain."""
+        key = self.digest and cache.key_of("answer", self.digest, plain.to_text(question))
+        if key and (stored := cache.read(key)):
+            return cast(_T, plain.from_text(bytes(stored)))
+        found = answer()
+        if key:
+            cache.write(key, plain.to_text(found).encode())
+        return found
+
 
 def open_source(path: str) -> Source:
     content = _content(Path(path))
@@ -78,7 +90,7 @@ def open_source(path: str) -> Source:
     key = cache.key_of("interface", digest) if digest else None
     parse = functools.cache(lambda: read.read_model(path, content))
     if key and (stored := cache.read(key)):
-        return Source(path, _from_text(stored), (Path(path),), parse, digest)
+        return Source(path, _from_text(bytes(stored)), (Path(path),), parse, digest)
     model = parse()
     if not key or model.files[1:]:  # the digest does not cover external data
         return Source.of(model)
@@ -116,11 +128,11 @@ def _to_text(interface: Interface) -> str:
     def listed(ports: Mapping[str, Port]) -> dict[str, object]:
         return {name: (port.type, dict(port.symbols)) for name, port in ports.items()}
 
-    defaults = dict(interface.defaults)
-    return plain.to_text((listed(interface.inputs), listed(interface.outputs), defaults))
+    defaults, state = dict(interface.defaults), interface.state
+    return plain.to_text((listed(interface.inputs), listed(interface.outputs), defaults, state))
 
 
 def _from_text(text: bytes) -> Interface:
-    *sides, defaults = plain.from_text(text)
+    *sides, defaults, state = plain.from_text(text)
     inputs, outputs = ({name: Port(*port) for name, port in side.items()} for side in sides)
-    return Interface(inputs, outputs, defaults)
+    return Interface(inputs, outputs, defaults, state)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
+import contextvars
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,15 +12,17 @@ import attrs
 import numpy as np
 
 from dataflow import flow, ops
-from dataflow.collector import collector_paused
-from dataflow.errors import DataflowWarning, GraphError
-from dataflow.graph.graph import PARAMETER
+from dataflow.errors import GraphError
+from dataflow.gc_pause import gc_paused
+from dataflow.graph.graph import PARAMETER, Graph
 from dataflow.graph.meta import open_scope
-from dataflow.graph.names import frames_to_user, user_line
+from dataflow.graph.names import user_line
 from dataflow.graph.operator import CONSTANT, as_value
+from dataflow.graph.sample_rates import expect_rate, rate_among
 from dataflow.graph.types import Array, Shape, TokenType, type_of
 from dataflow.graph.value import Value
 from dataflow.lazy import LazyModule
+from dataflow.onnx import limits, state_sizes
 from dataflow.onnx.naming import node_name
 from dataflow.onnx.ports import Wiring
 from dataflow.onnx.source import Source
@@ -49,7 +51,7 @@ def add_step(
     while True:
         with (
             contextlib.suppress(_Grows),
-            collector_paused(),
+            gc_paused(),
             open_scope(stem, name, given.values()),
         ):
             return step.add(given)
@@ -62,13 +64,14 @@ class _Step:
     _trainable: Mapping[str, Array]
     _varying: dict[str, Shape] = attrs.Factory(dict)
     """The shapes of the states that earlier tries found to vary."""
+    _grown: set[state_sizes.Axis] = attrs.Factory(set)
+    """The axes that they found to grow, whatever their symbolic names say."""
 
     def add(self, given: Mapping[str, Any]) -> tuple[Value, ...]:
         wiring = self._wiring
         values = {name: _accept(name, given[name], port) for name, port in wiring.inputs.items()}
-        types = {name: value.type for name, value in values.items()}
-        types |= {name: type_of(array) for name, array in wiring.constants.items()}
-        starts = wiring.initial_state(types)
+        _expect_rate(values, wiring.constants)
+        starts = self._starts(values)
         memories = {
             name: flow.memorize(start, shape=self._varying.get(name), name=node_name(name))
             for name, start in starts.items()
@@ -82,11 +85,54 @@ class _Step:
         }
         if changed := {name: new for name, new in shapes.items() if new != previous[name].shape}:
             self._varying.update(changed)
+            self._grown.update(
+                (name, axis)
+                for output, name in wiring.state.items()
+                for axis, size in enumerate(results[output].type.shape or ())
+                if size is not None and size > starts[name].shape[axis]
+            )
             raise _Grows
         for output, name in wiring.state.items():
             memories[name].feed(results[output])
-            _warn_of_a_guess(name, wiring, previous[name].shape)
         return tuple(results[output] for output in wiring.outputs)
+
+    def _starts(self, values: Mapping[str, Value]) -> dict[str, Array]:
+        wiring, given = self._wiring, {name: value.type for name, value in values.items()}
+        states = {name: wiring.ports[name].type for name in wiring.state.values()}
+        known = given | states | {name: type_of(each) for name, each in wiring.constants.items()}
+        steady = set(state_sizes.open_axes(states)) - self._grown
+        states = state_sizes.sized(states, state_sizes.by_symbol(wiring.ports, known, steady))
+        if state_sizes.open_axes(states):
+            states = state_sizes.sized(states, self._sizes_by_trial(values, states))
+        for name, type_ in states.items():
+            limits.check_tensor(f"state {name!r}", type_.dims, type_.dtype.itemsize)
+        return {n: np.full(t.sizes, wiring.starts.get(n, 0), t.dtype) for n, t in states.items()}
+
+    def _sizes_by_trial(
+        self, values: Mapping[str, Value], states: dict[str, TokenType]
+    ) -> state_sizes.Sizes:
+        wiring, given = self._wiring, {name: value.type for name, value in values.items()}
+        known = {name: value.known for name, value in values.items() if value.known is not None}
+        fixed = {**wiring.constants, **known}
+
+        def step(types: state_sizes.Types) -> state_sizes.Types:
+            scratch, body = Graph(), self._source.model().body
+            ports = {
+                name: scratch.input(f"input{n}", type_.shape, type_.dtype)
+                for n, (name, type_) in enumerate(types.items())
+            }
+            made = translate.translate_model(body, {**ports, **fixed})
+            by_name = dict(zip(body.outputs, made, strict=True))
+            return {name: by_name[output].type for output, name in wiring.state.items()}
+
+        def by_trial() -> state_sizes.Sizes:  # outside any scope or body that is being built
+            return contextvars.Context().run(
+                state_sizes.by_trial, wiring.ports, given, states, step
+            )
+
+        declared = [wiring.ports[name].type for name in given]
+        question = "state sizes", given, declared, states, fixed, dict(wiring.state)
+        return self._source.remembered(question, by_trial)
 
     def _run(self, values: Mapping[str, Value], previous: Mapping[str, Value]) -> list[Value]:
         """A value for each of the file's outputs."""
@@ -142,6 +188,14 @@ def _accept(name: str, operand: Any, port: TokenType) -> Value:
     raise GraphError(f"input {name!r} takes {port}, got {value.type} ({user_line()}); {remedy}")
 
 
+def _expect_rate(values: Mapping[str, Value], constants: Mapping[str, Array]) -> None:
+    """An input such as `sr` states the rate of the model's audio."""
+    known = {name: value.known for name, value in values.items() if value.known is not None}
+    audio = next((value for value in values.values() if not value.node.is_producer), None)
+    if audio is not None and (rate := rate_among({**constants, **known})):
+        expect_rate(audio, rate)
+
+
 def _held(previous: Value, inputs: Iterable[Value]) -> Value:
     """A counter reads no input. Tied to them, it fuses into one region with all that it steers."""
     return previous if previous.dtype.kind == "f" else _once_per_step(previous, list(inputs))
@@ -162,17 +216,3 @@ def _once_per_step(result: Value, inputs: Sequence[Value]) -> Value:
         if value not in reached and value.node.operator not in (CONSTANT, PARAMETER)
     ]
     return along(result, *unread) if unread else result
-
-
-def _warn_of_a_guess(name: str, wiring: Wiring, held: Shape) -> None:
-    """A cache that starts with one row of zeros would give wrong results without a sign."""
-    pairs = list(zip(wiring.ports[name].type.dims, held, strict=True))
-    if (None, None) in pairs:
-        empty = tuple(0 if size is None else size for size in held)
-        warnings.warn(
-            f"state {name!r} changes size from step to step, and nothing says where it starts, "
-            f"so it starts with 1 along each such axis; to start it empty, give it the shape "
-            f"{empty} with shapes= or --shape",
-            DataflowWarning,
-            stacklevel=frames_to_user(),
-        )

@@ -35,12 +35,13 @@ def save_accumulator(path, shape=(2,), state="total", next_state="total_out"):
     )
 
 
-def session(path):
+def session(model):
+    """Of a path, or of a model's bytes."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(str(path), options)
+    return onnxruntime.InferenceSession(model, options)
 
 
 def windows(audio, size, hop):

@@ -94,8 +94,9 @@ def test_unknown_dimensions_of_a_state(tmp_path):
     assert output_shape([None, 2], (1, 2)) == (1, 2)
     assert output_shape(["batch", 2], (3, 2)) == (3, 2)
     assert output_shape([None, 2], (1, 2), shapes={"total": (4, None)}) == (4, 2)
+    assert output_shape([None, 2], (3, 2)) == (3, 2)
     with pytest.raises(df.GraphError, match=r"starts as .*\(1, 2\).* is .*\(3, 2\).*shapes="):
-        output_shape([None, 2], (3, 2))
+        output_shape([None, 2], (3, 2), shapes={"total": (1, 2)})
 
 
 @pytest.mark.parametrize(

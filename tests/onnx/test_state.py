@@ -8,6 +8,7 @@ from dataflow.graph.types import TokenType
 from dataflow.onnx.pairing import find_state
 from tests.onnx.models import graph_of, save_accumulator, save_text
 from tests.running import listed
+from tests.shared import packaged_silero
 
 
 def ports(text):
@@ -108,5 +109,77 @@ def test_a_state_may_grow(tmp_path, backend):
     assert results(empty, backend, tokens) == [[1, 0], [2, 1], [4, 3]]
     primed = df.load_onnx(path, state="auto", initial_state={"past": [[5, 5]]})
     assert results(primed, backend, tokens[:1]) == [[11, 10]]
-    with pytest.warns(df.DataflowWarning, match=r"start it empty, give it the shape \(0, 2\)"):
-        graph_of(df.load_onnx(path, state="auto"))
+    assert results(df.load_onnx(path, state="auto"), backend, tokens) == [[1, 0], [2, 1], [4, 3]]
+
+
+def cache_model(tmp_path, update, x="B, 2", cache="C, T"):
+    """`y` is the sum of the cache and `x`, which lie end to end in `both`."""
+    text = f"""m (float[{x}] x, float[{cache}] cache) => (float[?] y, float[?, ?] cache_out)
+    <int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] back = {{-6}}, int64[1] end = {{99999}}> {{
+        both = Concat<axis = 1>(cache, x)  y = ReduceSum<keepdims = 0>(both, one)
+        cache_out = {update} }}"""
+    return save_text(tmp_path / "m.onnx", text)
+
+
+def sums(model, batch, declared=2):
+    program = df.compile(graph_of(model, x=(batch, declared)), "numpy")
+    return [y[0] for y in program.run_static({"x": [np.ones((batch, 2))] * 4})["y"]]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(
+    ("x", "cache", "declared"),
+    [("B, 2", "B, T", 2), ("?, 2", "?, ?", 2), ("B, T", "B, T", 2), ("B, N", "B, T", None)],
+)
+def test_a_cache_that_grows_starts_empty(tmp_path, batch, x, cache, declared):
+    path = cache_model(tmp_path, "Identity(both)", x, cache)
+    model = df.load_onnx(path, state="auto", initial_state={"cache": 100})
+    assert sums(model, batch, declared) == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize(
+    ("update", "length", "expected"),
+    [
+        ("Slice(both, two, end, one)", 6, [602, 404, 206, 8]),  # it keeps its length
+        ("Slice(both, back, end, one)", 6, [602, 404, 206, 8]),  # it grows up to a bound
+        ("Identity(x)", 2, [202, 4, 4, 4]),  # only the first step shows its length
+    ],
+)
+def test_any_other_open_size_is_refused_with_a_remedy_that_works(
+    tmp_path, update, length, expected
+):
+    path = cache_model(tmp_path, update)
+    options = {"state": {"cache_out": "cache"}, "initial_state": {"cache": 100}}
+    with pytest.raises(df.GraphError, match=r"axis 1.*shapes=\{'cache': \(3, SIZE\)\}"):
+        sums(df.load_onnx(path, **options), 3)
+    assert sums(df.load_onnx(path, shapes={"cache": (3, length)}, **options), 3) == expected
+
+
+@pytest.mark.parametrize(("shape", "batch"), [((1, 576), 1), ((3, 576), 3), ((1, None), 1)])
+def test_sileros_batch_is_that_of_its_input(shape, batch):
+    model = df.load_onnx(packaged_silero(), state="auto", constants={"sr": 16000})
+    program = df.compile(graph_of(model, input=shape), "numpy")
+    (y,) = program.run_static({"input": [np.zeros((batch, 576))]})["output"]
+    assert y.shape == (batch, 1)
+
+
+@pytest.mark.parametrize("start", [0, 5])
+def test_a_model_that_we_exported_keeps_its_state(tmp_path, start):
+    graph, path = df.Graph(), tmp_path / "m.onnx"
+    total = df.flow.memorize(np.float32(start), name="total")
+    graph.output("y", total.feed(total.previous + graph.input("x", ())))
+    pairs = df.export_onnx(graph, path)
+    for state in (None, "auto", pairs):
+        assert results(df.load_onnx(path, state=state), "numpy", [1, 1]) == [start + 1, start + 2]
+    # An empty dict leaves to the caller what a caller can feed.
+    assert df.load_onnx(path, state={}).state == (pairs if start else {})
+
+
+def test_a_state_that_has_a_default_is_not_left_unwired(tmp_path):
+    text = """m (float x, float h0) => (float y, float hn) <float h0 = {5}> {
+        hn = Add(x, h0)  y = Neg(hn) }"""
+    path = save_text(tmp_path / "m.onnx", text)
+    with pytest.raises(df.GraphError, match=r"look like state.*state=\{'hn': 'h0'\}"):
+        df.load_onnx(path)
+    assert results(df.load_onnx(path, state="auto"), "numpy", [1, 1]) == [-6, -7]
+    assert results(df.load_onnx(path, constants={"h0": 5}), "numpy", [1, 1]) == [-6, -6]

@@ -8,6 +8,7 @@ from dataflow.onnx.translate import (  # noqa: F401
     elementwise,
     indexing,
     linear,
+    loops,
     normalisation,
     pooling,
     quantised,

@@ -9,7 +9,9 @@ from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     along_axis,
+    as_floats,
     axis_of,
+    cast,
     regrouped,
     size_of,
     sizes_of,
@@ -69,6 +71,14 @@ def _softsign(node: OnnxNode, x: Value) -> Value:
     return x / (1 + abs(x))
 
 
+@translates("Shrink")
+def _shrink(node: OnnxNode, x: Value, *, bias: float, lambd: float) -> Value:
+    """Its function body would round `lambd` and `bias` to an integer input's dtype."""
+    real = as_floats(x)
+    shrunk = ops.where(real < -lambd, real + bias, ops.where(real > lambd, real - bias, 0))
+    return cast(shrunk, x.dtype)
+
+
 @translates("Softmax")
 def _softmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
     return ops.softmax(x, _softmax_axes(node, x, axis))
@@ -90,6 +100,8 @@ def _log_softmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
 @translates("Hardmax")
 def _hardmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
     first, *others = _softmax_axes(node, x, axis)
+    if 0 in x.shape:
+        return x
     rows = regrouped(x, first, x.ndim, -1) if others else x
     places = along_axis(np.arange(size_of(rows, first)), first, rows.ndim)
     peaks = ops.astype(ops.argmax(rows, first, keepdims=True) == places, x.dtype)

@@ -1,51 +1,95 @@
-"""Operators that own bodies. What constants decide is resolved here, and the rest when it runs."""
+"""If and Scan. What constants decide is resolved here, and the rest when it runs.
+
+A body is translated for the types at hand, though it may be meant for others: Silero's branch for
+8 kHz does not fit a frame of 16 kHz. Such a body becomes a node that fails if it ever runs.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
-
-import attrs
-import numpy as np
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from dataflow import flow, ops
-from dataflow.flow.control.building import MAX_ITERATIONS
+from dataflow.errors import GraphError
 from dataflow.graph.folding import fold
-from dataflow.graph.operator import constant
+from dataflow.graph.gradient import flat
+from dataflow.graph.registry import register
+from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
-from dataflow.onnx import limits
+from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     Operand,
+    Stated,
+    Subgraph,
     Tensors,
     moved,
     translates,
     unsupported,
 )
 
-Call: TypeAlias = Callable[..., list[Any]]
 
-_MOST_UNROLLED = 64
-"""An unrolled loop knows its iteration number, so slices by it keep their fixed shapes."""
+def _fail(condition: Any, *, reason: str, type: TokenType) -> NoReturn:
+    raise ValueError(f"the model has chosen a body that does not fit its inputs: {reason}")
 
 
-def _tensors_only(operands: Sequence[Operand]) -> tuple[Value, ...]:
+FAILURE = register(
+    Stated(
+        "onnx_failure",
+        ("condition",),
+        lambda condition, reason, type: type,
+        kernel=_fail,
+        gradient=flat,
+    )
+)
+"""A result of a body that cannot run. It reads the condition, so that it is never folded."""
+
+
+def failures(condition: Value, misfit: GraphError, like: Sequence[Value]) -> tuple[Value, ...]:
+    reason = re.sub(r"node '[^']*' \(.*?\): ", "", str(misfit))  # one that was never added
+    return tuple(FAILURE(condition, reason=reason, type=value.type) for value in like)
+
+
+def tensors_only(operands: Sequence[Operand]) -> tuple[Value, ...]:
     if any(isinstance(each, Tensors) for each in operands):
         raise unsupported("a sequence whose length depends on the tokens")
     return tuple(each for each in operands if isinstance(each, Value))
 
 
 @translates("If")
-def _if(node: OnnxNode, condition: Value, *, then_branch: Call, else_branch: Call) -> Any:
+def _if(node: OnnxNode, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
     if (decided := fold(condition)) is not None:
         return then_branch() if decided.item() else else_branch()
+    made: list[tuple[Value, ...]] = []
+
+    def fitting(branch: Subgraph) -> tuple[Value, ...]:
+        """The second branch takes its types from the first, if it does not fit."""
+        try:
+            made.append(tensors_only(branch()))
+        except GraphError as misfit:
+            if isinstance(misfit, Unsupported) or not made:
+                raise
+            return failures(condition, misfit, made[0])
+        return made[-1]
+
+    try:
+        return flow.cond(
+            condition,
+            lambda: fitting(then_branch),
+            lambda: fitting(else_branch),
+            varying_shapes=True,
+        )
+    except GraphError as error:
+        if isinstance(error, Unsupported) or made:
+            raise
+        misfit = error
     return flow.cond(
-        condition,
-        lambda: _tensors_only(then_branch()),
-        lambda: _tensors_only(else_branch()),
-        varying_shapes=True,
+        ops.logical_not(condition),
+        lambda: fitting(else_branch),
+        lambda: failures(condition, misfit, made[0]),
     )
 
 
@@ -53,7 +97,7 @@ def _if(node: OnnxNode, condition: Value, *, then_branch: Call, else_branch: Cal
 def _scan(
     node: OnnxNode,
     *operands: Value,
-    body: Call,
+    body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
@@ -61,7 +105,7 @@ def _scan(
     scan_output_directions: Sequence[int] = (),
 ) -> Sequence[Value]:
     def step(state: tuple[Value, ...], rows: tuple[Value, ...]) -> Any:
-        results = _tensors_only(body(*state, *rows))
+        results = tensors_only(body(*state, *rows))
         return results[: len(state)], results[len(state) :]
 
     layouts: Any = functools.partial(itertools.zip_longest, fillvalue=0)
@@ -75,96 +119,3 @@ def _scan(
 
 def _directed(x: Value, backwards: int) -> Value:
     return x[::-1] if backwards else x
-
-
-class _MayStop(Exception):
-    """A loop's condition is not always true."""
-
-
-@attrs.frozen
-class _Loop:
-    """Three ways to build a Loop. The first two give None where they do not apply."""
-
-    body: Call
-    count: Value | None
-    condition: Value | None
-    initial: tuple[Operand, ...]
-
-    def step(self, number: Value, state: Sequence[Operand]) -> tuple[Value, list[Any], list[Any]]:
-        """Whether to go on, the next state, and the rows to stack."""
-        goes_on, *results = self.body(number, constant(True), *state)
-        heeded = constant(True) if self.condition is None else goes_on
-        return heeded, results[: len(state)], results[len(state) :]
-
-    @property
-    def first_condition(self) -> Value:
-        return constant(True) if self.condition is None else self.condition
-
-    def unrolled(self, rounds: int) -> list[Operand] | None:
-        most = limits.NODES if any(isinstance(x, Tensors) for x in self.initial) else _MOST_UNROLLED
-        goes_on, state, rows = self.first_condition, list(self.initial), []
-        for number in range(rounds):
-            if (decided := fold(goes_on)) is None or number == most:
-                return None
-            if not decided.item():
-                break
-            goes_on, state, row = self.step(constant(number, np.int64), state)
-            rows.append(row)
-        return [*state, *map(ops.stack, zip(*rows, strict=True))] if rows else None
-
-    def scanned(self, rounds: int) -> list[Operand] | None:
-        def step(state: tuple[Value, ...], _: None) -> Any:
-            goes_on, results, row = self.step(state[0], state[1:])
-            if not fold(goes_on):
-                raise _MayStop
-            return (state[0] + 1, *_tensors_only(results)), _tensors_only(row)
-
-        if not fold(self.first_condition) or any(isinstance(x, Tensors) for x in self.initial):
-            return None
-        try:
-            start = (constant(0, np.int64), *self.initial)
-            last, ys = flow.scan(step, start, length=rounds, varying_shapes=True)
-        except _MayStop:
-            return None
-        return [*last[1:], *ys]
-
-    def repeated(self, stacked: int) -> list[Operand]:
-        def goes_on(number: Value, flag: Value, *_: Any) -> Value:
-            return flag if self.count is None else flag & (number < self.count.reshape(()))
-
-        def step(number: Value, _: Value, state: Any, stacks: Any) -> Any:
-            flag, results, row = self.step(number, state)
-            grown = (ops.concatenate([s, y[None]]) for s, y in zip(stacks, row, strict=True))
-            return number + 1, flag.reshape(()), _tensors_only(results), tuple(grown)
-
-        zero, initial = constant(0, np.int64), _tensors_only(self.initial)
-        # The first iteration's rows, of which none is kept, give the stacks their types.
-        samples = self.step(zero, initial)[2] if stacked else []
-        start = zero, self.first_condition.reshape(()), initial, tuple(map(_no_rows, samples))
-        *_, state, stacks = flow.while_loop(goes_on, step, *start, varying_shapes=True)
-        return [*state, *stacks]
-
-
-def _no_rows(sample: Value) -> Value:
-    if sample.type.is_fixed:
-        return constant(np.empty((0, *sample.type.sizes), sample.dtype))
-    return sample[None][:0]
-
-
-@translates("Loop")
-def _loop(
-    node: OnnxNode,
-    count: Value | None = None,
-    condition: Value | None = None,
-    *initial: Operand,
-    body: Call,
-) -> Sequence[Operand]:
-    loop = _Loop(body, count, condition, initial)
-    limit = np.array(np.iinfo(np.int64).max) if count is None else fold(count)
-    made = None
-    if limit is not None:
-        rounds = max(int(limit.item()), 0)
-        if rounds == 0 or _MOST_UNROLLED < rounds <= MAX_ITERATIONS:
-            made = loop.scanned(rounds)
-        made = made or loop.unrolled(rounds)
-    return made or loop.repeated(len(node.outputs) - len(initial))

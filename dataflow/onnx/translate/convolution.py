@@ -12,6 +12,7 @@ from dataflow.errors import GraphError
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
+    Undecided,
     along_axis,
     moved,
     regrouped,
@@ -79,22 +80,19 @@ def _conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    """A plain convolution with a filter for each phase of the stride, interleaved afterwards.
+    """Plain convolutions with a filter for each phase of the stride, interleaved afterwards.
 
     Along one axis, out[q * stride + phase] = the sum over t of x[q - t] * w[t * stride + phase].
     """
-    sweeps = stated_sweeps(_window(weight, kernel_shape), auto_pad, strides, dilations, pads)
-    sweeps = _with_trims(x, sweeps, auto_pad, output_padding, output_shape)
-    filters = moved(regrouped(weight, 0, 1, group, -1), 2, 1)
-    filters = regrouped(filters, 0, 2, -1)  # [filter, channel of its group, *window]
-    for axis, sweep in enumerate(sweeps, start=2):
-        filters = _by_phase(filters, axis, sweep)
-    plans = [_phased(sweep) for sweep in sweeps]
-    y = _swept(x, filters, None, [plain for plain, _ in plans], group)
-    for axis in reversed(range(2, len(sweeps) + 2)):
-        if (stride := sweeps[axis - 2].stride) > 1:
-            y = regrouped(moved(regrouped(y, 1, 2, -1, stride), 2, axis + 1), axis, axis + 2, -1)
-        y = sliced(y, axis, plans[axis - 2][1])
+    try:
+        sweeps = stated_sweeps(_window(weight, kernel_shape), auto_pad, strides, dilations, pads)
+        sweeps = _with_trims(x, sweeps, auto_pad, output_padding, output_shape)
+        filters = moved(regrouped(weight, 0, 1, group, -1), 2, 1)
+        filters = regrouped(filters, 0, 2, -1)  # [filter, channel of its group, *window]
+        y = _by_phases(x, filters, sweeps, [], group)
+    except Undecided as error:  # ONNX's own inference would drop the spatial axes
+        error.shape = (x.shape[0], *[None] * (x.ndim - 1))
+        raise
     return y if bias is None else y + along_axis(bias, 1, y.ndim)
 
 
@@ -115,24 +113,58 @@ def _with_trims(
     return trimmed
 
 
-def _by_phase(filters: Value, axis: int, sweep: Sweep) -> Value:
-    """Each filter as `stride` filters, flipped along `axis`."""
-    if sweep.stride > 1:
-        places = np.arange(-(-sweep.span // sweep.stride) * sweep.stride)
-        is_tap = (places % sweep.dilation == 0) & (places < sweep.span)
-        with_zero = ops.pad(filters, [(0, int(each == axis)) for each in range(filters.ndim)])
-        spread = ops.take(with_zero, np.where(is_tap, places // sweep.dilation, sweep.taps), axis)
-        phases = regrouped(spread, axis, axis + 1, -1, sweep.stride)
-        filters = regrouped(moved(phases, axis + 1, 1), 0, 2, -1)
-    return ops.flip(filters, axis)
+def _by_phases(
+    x: Value, filters: Value, sweeps: Sequence[Sweep], plain: list[Sweep], groups: int
+) -> Value:
+    """The transpose, given the `plain` sweeps that stand for it along its first axes.
 
-
-def _phased(sweep: Sweep) -> tuple[Sweep, slice]:
-    """The plain sweep that covers the wanted outputs, and their place in its interleaved ones."""
+    Phases whose taps lie alike share a convolution. The others get their own: a zero in place of
+    a missing tap would turn an infinite input into NaN.
+    """
+    if len(plain) == len(sweeps):
+        return _swept(x, filters, None, plain, groups)
+    axis, sweep = len(plain) + 2, sweeps[len(plain)]
     stride = sweep.stride
-    plain = sweep if stride == 1 else Sweep(-(-sweep.span // stride), 1, 1)
-    first = min(sweep.before // stride, plain.span - 1)
+    first = min(sweep.before // stride, (sweep.span - 1) // stride)
     beyond = max(-((sweep.after - sweep.span) // stride), 1)
+    parts, phases = [], []
+    for lags, taps in _phase_groups(sweep).items():
+        if stride == 1:
+            chosen = ops.flip(filters, axis)
+        else:
+            chosen = ops.take(filters, np.array([*taps.values()])[:, ::-1], axis)
+            chosen = regrouped(moved(chosen, axis, 1), 0, 2, -1)
+        before, after = lags[-1] - first, beyond - 1 - lags[0]
+        gap = lags[1] - lags[0] if lags[1:] else 1
+        window = Sweep(len(lags), 1, gap, max(before, 0), max(after, 0))
+        y = _by_phases(x, chosen, sweeps, [*plain, window], groups)
+        if min(before, after) < 0:
+            y = sliced(y, axis, slice(max(-before, 0), min(after, 0) or None))
+        parts.append(y if stride == 1 else moved(regrouped(y, 1, 2, -1, len(taps)), 2, axis + 1))
+        phases += taps
+    y = parts[0] if stride == 1 else _interleaved(parts, phases, stride, axis)
     spare = beyond * stride - (sweep.span - sweep.after)
-    padded = attrs.evolve(plain, before=plain.span - 1 - first, after=beyond - 1)
-    return padded, slice(sweep.before - first * stride, -spare or None)
+    return sliced(y, axis, slice(sweep.before - first * stride, -spare or None))
+
+
+def _phase_groups(sweep: Sweep) -> dict[tuple[int, ...], dict[int, list[int]]]:
+    """The taps of each phase that has any, grouped by their lags, which are the t above."""
+    taps: dict[int, list[int]] = {}
+    for tap in range(sweep.taps):
+        taps.setdefault(tap * sweep.dilation % sweep.stride, []).append(tap)
+    groups: dict[tuple[int, ...], dict[int, list[int]]] = {}
+    for phase in sorted(taps):
+        lags = tuple(tap * sweep.dilation // sweep.stride for tap in taps[phase])
+        groups.setdefault(lags, {})[phase] = taps[phase]
+    return groups
+
+
+def _interleaved(parts: Sequence[Value], phases: list[int], stride: int, axis: int) -> Value:
+    """The parts list these `phases` after `axis`. Any other phase is zero."""
+    y = ops.concatenate(parts, axis + 1) if parts[1:] else parts[0]
+    if len(phases) < stride or phases != sorted(phases):
+        sources = np.full(stride, len(phases))
+        sources[phases] = range(len(phases))
+        with_zero = ops.pad(y, [(0, int(each == axis + 1)) for each in range(y.ndim)])
+        y = ops.take(with_zero, sources, axis + 1)
+    return regrouped(y, axis, axis + 2, -1)

@@ -155,7 +155,12 @@ def _truncated_remainder(a: Value, b: Value) -> Value:
 def _power(node: OnnxNode, x: Value, exponent: Value) -> Value:
     if x.dtype.kind == "f":
         return x ** cast(exponent, x.dtype)
-    return cast(x**exponent, x.dtype)
+    if exponent.dtype.kind == "f":
+        return cast(x**exponent, x.dtype)
+    # Rounded towards zero, a negative power is 0, unless the base is 1 or -1.
+    is_inverse = exponent < 0
+    power = cast(x, np.int64) ** cast(ops.where(is_inverse, exponent & 1, exponent), np.int64)
+    return cast(ops.where(is_inverse & (abs(x) != 1), 0, power), x.dtype)
 
 
 @translates("IsInf")
@@ -170,8 +175,16 @@ def _is_infinite(node: OnnxNode, x: Value, *, detect_negative: int, detect_posit
 def _clip(
     node: OnnxNode, x: Value, min: Value | float | None = None, max: Value | float | None = None
 ) -> Value:
-    with np.errstate(over="ignore"):  # before opset 11, the default bounds are float32's extremes
+    if x.dtype.kind != "f":
         return ops.clip(x, min, max)
+    most = float(np.finfo(x.dtype).max)  # a bound that is left out is finite
+
+    def bound(given: Value | float | None, default: float) -> Value | float:
+        if given is None:
+            return default
+        return given if isinstance(given, Value) else float(np.clip(given, -most, most))
+
+    return ops.clip(x, bound(min, -most), bound(max, most))
 
 
 @translates("Identity")

@@ -73,6 +73,15 @@ def _group(
     return _by_channel(regrouped(y, 1, 3, -1), scale, bias)
 
 
+@translates("MeanVarianceNormalization")
+def _mean_variance(
+    node: OnnxNode, x: Value, *, axes: Sequence[int], epsilon: float = 1e-9
+) -> Value:
+    centred = widened(x) - ops.mean(widened(x), axes or None, keepdims=True)
+    deviation = ops.sqrt(ops.mean(centred * centred, axes or None, keepdims=True))
+    return cast(centred / (deviation + epsilon), x.dtype)
+
+
 @translates("BatchNormalization")
 def _batch(
     node: OnnxNode,

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from dataflow.errors import GraphError
 from dataflow.graph import generic
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
 from dataflow.onnx.functions import present_only
+from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.model import OnnxNode, token_type, type_proto
 from dataflow.onnx.translate.registry import unsupported
 
@@ -51,7 +51,7 @@ def generic_node(node: OnnxNode, inputs: Sequence[Value | None]) -> Sequence[Val
     if node.bodies:
         raise unsupported("an unknown operator with a graph as an attribute")
     if not any(each is not None for each in inputs):
-        raise GraphError(
+        raise Unsupported(
             "it is not a supported operator, and has no input to set the pace of a kernel; "
             "export the model with its result as an input"
         )

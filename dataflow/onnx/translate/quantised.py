@@ -93,7 +93,9 @@ def _dequantize(
 
 @translates("DynamicQuantizeLinear")
 def _dynamic_quantize(node: OnnxNode, x: Value) -> Sequence[Value]:
-    lowest, highest, byte = ops.minimum(x.min(), 0), ops.maximum(x.max(), 0), np.dtype(np.uint8)
+    some = x if x.size else ops.pad(x, (0, 1))  # the range holds zero in any case
+    lowest, highest = ops.minimum(some.min(), 0), ops.maximum(some.max(), 0)
+    byte = np.dtype(np.uint8)
     scale = ops.where(highest == lowest, 1, (highest - lowest) / 255)
     zero = _quantised(-lowest / scale, None, byte)
     return _quantised(x / scale, _wide(zero), byte), scale, zero

@@ -145,6 +145,8 @@ def _recurrent(
         weights = _Direction(node, w[i], r[i], b[i, :rows], b[i, rows:], peeps, activations)
         runs.append(weights.run(x, tuple(state[i] for state in initial), live, passes[i]))
     ys, *lasts = zip(*runs, strict=True)
+    if live is not None:  # as in onnxruntime, an empty sequence ends in zeros; ONNX does not say
+        lasts = [tuple(ops.where(ops.any(live, 0), each, 0) for each in last) for last in lasts]
     return moved(ops.stack(ys, 1), 2 * layout, 0), *(ops.stack(last, layout) for last in lasts)
 
 

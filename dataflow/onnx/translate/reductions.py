@@ -12,6 +12,7 @@ from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     Integers,
+    as_floats,
     axis_of,
     cast,
     integer,
@@ -24,10 +25,20 @@ from dataflow.onnx.translate.registry import (
 
 
 def _log_sum_exp(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+    x = _never_empty(as_floats(x), axes, lowest=True)
     largest = ops.max(x, axes, keepdims=True)
     shift = ops.where(ops.isfinite(largest), largest, 0)
     total = ops.log(ops.sum(ops.exp(x - shift), axes, keepdims=True)) + shift
     return total if keepdims else ops.squeeze(total, axes)
+
+
+def _mean(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+    """ONNX leaves the mean of no elements open. onnxruntime gives 0."""
+    if all(x.shape[axis_of(x, axis)] for axis in axes):
+        return ops.mean(x, axes, keepdims=keepdims)
+    total = ops.sum(as_floats(x), axes, keepdims=keepdims)
+    count = ops.prod(ops.take(ops.shape(x), list(axes), 0))
+    return total / cast(ops.maximum(count, 1), total.dtype)
 
 
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
@@ -36,13 +47,12 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceLogSum": lambda x, axes, keepdims: ops.log(ops.sum(x, axes, keepdims=keepdims)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": ops.max,
-    "ReduceMean": ops.mean,
+    "ReduceMean": _mean,
     "ReduceMin": ops.min,
     "ReduceProd": ops.prod,
     "ReduceSum": ops.sum,
     "ReduceSumSquare": lambda x, axes, keepdims: ops.sum(x * x, axes, keepdims=keepdims),
 }
-_PICKING = ("ReduceMax", "ReduceMin", "ReduceLogSumExp")
 
 
 def extreme(dtype: np.dtype[Any], *, lowest: bool) -> float:
@@ -73,8 +83,8 @@ def _reduce(
     chosen = () if axes is None else tuple(integers("axes", axes))
     if not chosen and not noop_with_empty_axes:
         chosen = tuple(range(x.ndim))
-    if node.operator in _PICKING:
-        x = _never_empty(x, chosen, lowest=node.operator != "ReduceMin")
+    if node.operator in ("ReduceMax", "ReduceMin"):
+        x = _never_empty(x, chosen, lowest=node.operator == "ReduceMax")
     return cast(_REDUCTIONS[node.schema.name](widened(x), chosen, keepdims=bool(keepdims)), x.dtype)
 
 

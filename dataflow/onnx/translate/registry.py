@@ -19,8 +19,12 @@ from numpy.typing import DTypeLike
 from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.folding import fold, known_elements
-from dataflow.graph.types import Array, Shape
+from dataflow.graph.node import Node
+from dataflow.graph.operator import Operator
+from dataflow.graph.types import Array, Shape, TokenType
 from dataflow.graph.value import Value
+from dataflow.onnx.limits import Unsupported
+from dataflow.onnx.model import Body
 
 
 @attrs.frozen(eq=False)
@@ -41,7 +45,37 @@ _Vector = TypeVar("_Vector", Value, Array)
 _T = TypeVar("_T", bound=Translator)
 
 
-class Undecided(GraphError):
+@attrs.define
+class Progress:
+    """How far one translation has come."""
+
+    nodes: int = 0
+    loops: int = 0
+    lessons: dict[object, Any] = attrs.Factory(dict)
+    """What was learnt of each Loop, for when a loop around it is translated again."""
+
+
+@attrs.frozen(eq=False)
+class Subgraph:
+    """What a translator gets in place of a body. Each call translates it for its operands."""
+
+    body: Body
+    translate: Callable[..., list[Any]]
+    progress: Progress
+
+    def __call__(self, *operands: Operand) -> list[Any]:
+        return self.translate(*operands)
+
+
+@attrs.frozen(eq=False)
+class Stated(Operator):
+    """An operator whose output has the type in its attribute `type`, whatever its inputs' are."""
+
+    def _infer(self, node: Node) -> tuple[TokenType, ...]:
+        return (node.attributes["type"],)
+
+
+class Undecided(Unsupported):
     """A translator needs data or a size that only the tokens have, so the node is deferred.
 
     `shape` is what it can tell of its first output.
@@ -140,12 +174,17 @@ def along_axis(vector: _Vector, axis: int, rank: int) -> _Vector:
     return vector.reshape((-1, *[1] * (rank - 1 - axis % rank)))
 
 
-def unsupported(what: str) -> GraphError:
-    return GraphError(f"{what} is not supported; export the model without it")
+def unsupported(what: str) -> Unsupported:
+    return Unsupported(f"{what} is not supported; export the model without it")
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:
     return x if x.dtype == dtype else ops.astype(x, dtype)
+
+
+def as_floats(x: Value) -> Value:
+    """Floats as `widened` gives them, and integers as float64."""
+    return widened(x) if x.dtype.kind == "f" else cast(x, np.float64)
 
 
 def widened(x: Value) -> Value:

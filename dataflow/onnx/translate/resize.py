@@ -18,14 +18,16 @@ from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     along_axis,
+    as_floats,
     axis_of,
     cast,
+    integers,
     known,
+    regrouped,
     size_of,
     sizes_of,
     translates,
     unsupported,
-    widened,
 )
 
 _BEFORE_OPSET_11 = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": None}
@@ -47,23 +49,24 @@ class _Stretch:
     scale: float
     crop: Sequence[float] = (0, 1)
 
-    def sources(self, mode: str) -> Array:
-        """Where each output lies among the inputs."""
+    def sources(self, mode: str, real: type[np.floating[Any]]) -> Array:
+        """Where each output lies among the inputs, worked out in the precision of `real`."""
         limits.check_tensor("its output", [self.count])
-        steps, last, exact = np.arange(self.count), self.size - 1, self.size * self.scale
-        centred: Array = (steps + 0.5) / self.scale - 0.5
-        start, end = self.crop
+        steps, last, scale = np.arange(self.count, dtype=real), self.size - 1, real(self.scale)
+        centred: Array = (steps + 0.5) / scale - 0.5
+        start, end = map(real, self.crop)
         match mode:
             case "half_pixel":
                 return centred
             case "half_pixel_symmetric":
-                return centred + self.size / 2 * (1 - self.count / exact)
+                offset = self.size / 2 * (1 - self.count / (self.size * scale))
+                return (offset + (steps + np.float64(0.5)) / scale - 0.5).astype(real)
             case "pytorch_half_pixel":
                 return centred * (self.count > 1)
             case "tf_half_pixel_for_nn":
-                return centred + 0.5
+                return (steps + 0.5) / scale
             case "asymmetric":
-                return steps / self.scale
+                return steps / scale
             case "align_corners":
                 return steps * last / max(self.count - 1, 1)
             case "tf_crop_and_resize" if self.count > 1:
@@ -84,21 +87,24 @@ class _Filter:
     antialias: int = 0
 
     def apply(self, x: Value, stretch: _Stretch) -> Value:
-        places, axis = stretch.sources(self.coordinate_transformation_mode), stretch.axis
+        # A scale of 0.2 is stored a little high, so that exactly, 1 / 0.2 would fall short of 5.
+        # Which element is nearest is therefore decided in float32, as it is in onnxruntime.
+        how, axis = self.coordinate_transformation_mode, stretch.axis
+        places = stretch.sources(how, np.float32)
         if np.array_equal(places, np.arange(stretch.size)):
             return x
         if self.mode == "nearest":
             # Opset 10 states no rounding. onnxruntime rounds up when shrinking.
             rounding = self.nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
-            nearest = _ROUNDINGS[rounding](places.round(9))
+            nearest = _ROUNDINGS[rounding](places.astype(np.float64))
             y = ops.take(x, nearest.clip(0, stretch.size - 1).astype(np.int64), axis)
         else:
             terms = (
                 ops.take(x, taps, axis) * along_axis(weights.astype(x.dtype), axis, x.ndim)
-                for taps, weights in self._taps(places, stretch)
+                for taps, weights in self._taps(stretch.sources(how, np.float64), stretch)
             )
             y = functools.reduce(ops.add, terms)
-        if self.coordinate_transformation_mode != "tf_crop_and_resize":
+        if how != "tf_crop_and_resize":
             return y
         inside = along_axis((places >= 0) & (places <= stretch.size - 1), axis, x.ndim)
         return ops.where(inside, y, x.dtype.type(self.extrapolation_value))
@@ -130,9 +136,10 @@ def _resized(x: Value, stretches: Sequence[_Stretch], filter_: _Filter) -> Value
         raise unsupported(f"mode={filter_.mode!r}")
     if filter_.nearest_mode not in (None, *_ROUNDINGS):
         raise unsupported(f"nearest_mode={filter_.nearest_mode!r}")
-    y = x
-    if filter_.mode != "nearest":
-        y = widened(x) if x.dtype.kind == "f" else cast(x, np.float64)
+    crops = filter_.coordinate_transformation_mode == "tf_crop_and_resize"
+    if not crops and all(each.count == each.size for each in stretches):
+        return x  # as in onnxruntime, though a scale may be a little over 1
+    y = x if filter_.mode == "nearest" else as_floats(x)
     for stretch in stretches:
         y = filter_.apply(y, stretch)
     if y.dtype.kind != x.dtype.kind:
@@ -160,6 +167,20 @@ def _by_sizes(x: Value, axes: Sequence[int], counts: Array, policy: str) -> list
         counts = (scales * sizes + 0.5).astype(np.int64)
     columns = axes, sizes.tolist(), counts.tolist(), scales.tolist()
     return [_Stretch(*row) for row in zip(*columns, strict=True)]
+
+
+@translates("AffineGrid")
+def _affine_grid(node: OnnxNode, theta: Value, size: Value, *, align_corners: int) -> Value:
+    """Its function body loses a batch of 1, and divides by zero for an axis of 1."""
+    space = integers("size", size)[2:]
+    limits.check_tensor("its output", (*space, len(space) + 1))
+    # Counted down from 1, where onnxruntime puts the only point of an axis.
+    axes = [
+        np.linspace(1, -1, n)[::-1] * (1 if align_corners else 1 - 1 / max(n, 1)) for n in space
+    ]
+    grid = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(space)], -1)
+    points = grid.reshape(-1, len(space) + 1).astype(theta.dtype)
+    return regrouped(ops.matmul(points, ops.swapaxes(theta, 1, 2)), 1, 2, *space)
 
 
 @translates("Resize", "Upsample")

@@ -8,6 +8,7 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.errors import GraphError
+from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx import limits
@@ -47,6 +48,9 @@ def _length(node: OnnxNode, sequence: Tensors) -> Value:
 
 @translates("SequenceAt")
 def _at(node: OnnxNode, sequence: Tensors, position: Value) -> Value:
+    types = {item.type for item in sequence.items}
+    if fold(position) is None and len(types) == 1 and types.pop().is_fixed:
+        return ops.take(ops.stack(sequence.items), position.reshape(()), 0)
     return sequence.items[_position(sequence, position, len(sequence.items) - 1)]
 
 

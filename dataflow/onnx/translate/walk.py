@@ -22,19 +22,22 @@ from dataflow.errors import GraphError
 from dataflow.graph.folding import known_elements
 from dataflow.graph.gradient import Expansion
 from dataflow.graph.meta import open_scope
-from dataflow.graph.operator import Operator, as_value, constant
+from dataflow.graph.operator import as_value, constant
 from dataflow.graph.registry import register
 from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.functions import function_body, has_function, present_only
-from dataflow.onnx.model import DAMAGED, Body, Context, OnnxNode
+from dataflow.onnx.model import DAMAGED, Body, Context, OnnxNode, numpy_dtype
 from dataflow.onnx.naming import node_name
 from dataflow.onnx.read import read_node
 from dataflow.onnx.translate.opaque import generic_node, inferred_types
 from dataflow.onnx.translate.registry import (
     TRANSLATORS,
     Operand,
+    Progress,
+    Stated,
+    Subgraph,
     Tensors,
     Translator,
     Undecided,
@@ -45,10 +48,6 @@ from dataflow.onnx.translate.registry import (
 Names: TypeAlias = MutableMapping[str, Operand | Array | None]
 """What a body can read. A weight stays an array until a node first uses it."""
 Operands: TypeAlias = Sequence[Operand | None]
-
-
-class _Located(GraphError):
-    """It names its ONNX node, so the nodes around that one need not add theirs."""
 
 
 def translate_model(
@@ -67,9 +66,11 @@ class _Walk:
 
     lift: Callable[[Array], Value] = constant
     """Makes a value of a weight."""
-    nodes: int = 0
+    progress: Progress = attrs.Factory(Progress)
     depth: int = 0
     folded_bytes: int = 0
+    located: GraphError | None = None
+    """The error that names its ONNX node, so that the nodes around that one do not add theirs."""
 
     def body(self, body: Body, names: Names) -> list[Any]:
         self.depth += 1
@@ -97,21 +98,26 @@ class _Walk:
                 self.folded_bytes += sum(map(_folded_bytes, checked.values()))
                 limits.check_weights(self.folded_bytes)
                 return checked
-        except _Located:
-            raise
         except GraphError as error:
-            raise _Located(f"{node}: {error}") from error.__cause__
+            if error is self.located:
+                raise
+            self.located = type(error)(f"{node}: {error}")
+            raise self.located from error.__cause__
         except _MISFITS as error:
-            raise _Located(
+            self.located = GraphError(
                 f"{node}: its inputs and attributes do not fit together ({error}); "
                 "check the shapes given to the model"
-            ) from error
+            )
+            raise self.located from error
 
     def node(self, node: OnnxNode, inputs: Operands, names: Names) -> dict[str, Operand]:
-        self.nodes += 1
-        limits.check_nodes(self.nodes)
+        self.progress.nodes += 1
+        limits.check_nodes(self.progress.nodes)
         if node.standard is not None:
             _check_inputs(node.standard, inputs)
+        for attribute in node.attributes.values():
+            if isinstance(attribute, onnx.TensorProto):
+                numpy_dtype(attribute.data_type)  # it was left unread, and is refused by name
         results: Sequence[Any]
         if node.operator == "Constant" and isinstance(node.attributes.get("value"), np.ndarray):
             results = [self.lift(node.attributes["value"])]
@@ -127,7 +133,7 @@ class _Walk:
 
     def _standard(self, node: OnnxNode, inputs: Operands, names: Names) -> Sequence[Any]:
         can_wait = not (node.bodies or _has_sequences(node, inputs))
-        if can_wait and any(isinstance(x, Value) and x.type.shape is None for x in inputs):
+        if can_wait and _needs_tokens([x.type for x in inputs if isinstance(x, Value)]):
             return _deferred(node, _tensors(inputs), None)
         try:
             if node.operator not in TRANSLATORS:
@@ -141,7 +147,9 @@ class _Walk:
     def _translated(self, node: OnnxNode, inputs: Operands, names: Names) -> Sequence[Operand]:
         translator = TRANSLATORS[node.operator]
         attributes = {
-            name: functools.partial(self._call, each, names) if isinstance(each, Body) else each
+            name: Subgraph(each, functools.partial(self._call, each, names), self.progress)
+            if isinstance(each, Body)
+            else each
             for name, each in _covered_attributes(node, translator).items()
         }
         made = translator(node, *inputs, **attributes)
@@ -157,12 +165,11 @@ class _Walk:
         absent = [None] * (len(body.inputs) - len(inputs))
         try:
             made = iter(self._call(body, {}, *inputs, *absent))
-        except _Located as error:
-            raise GraphError(f"in its function, {error}") from error.__cause__
+        except GraphError as error:
+            raise type(error)(f"in its function, {error}") from error.__cause__
         return [next(made, None) if name else None for name in node.outputs]
 
     def _call(self, body: Body, around: Names, *operands: Operand | None) -> list[Any]:
-        """What a translator gets in place of a body."""
         if len(operands) != len(body.inputs):
             raise GraphError(f"its body takes {list(body.inputs)}, got {len(operands)}; {DAMAGED}")
         given = dict(zip(body.inputs, operands, strict=True))
@@ -182,6 +189,11 @@ _MISFITS = (
 
 def is_supported(schema: onnx.defs.OpSchema) -> bool:
     return schema.name in TRANSLATORS or has_function(schema)
+
+
+def _needs_tokens(types: Sequence[TokenType]) -> bool:
+    """Translators need ranks, and beside an empty axis a -1 cannot stand for one that varies."""
+    return any(t.shape is None or (0 in t.shape and None in t.shape) for t in types)
 
 
 def _has_sequences(node: OnnxNode, inputs: Operands) -> bool:
@@ -257,15 +269,8 @@ def _run_deferred(*tokens: Any, node: bytes, opset: int, part: int, type: TokenT
     return result
 
 
-@attrs.frozen(eq=False)
-class _Deferred(Operator):
-    def _infer(self, node: Any) -> tuple[TokenType, ...]:
-        """Its type is stated, so it holds even where an input's rank varies."""
-        return (node.attributes["type"],)
-
-
 DEFERRED = register(
-    _Deferred(
+    Stated(
         "onnx_node",
         ("*inputs",),
         lambda *_, type, **__: type,

@@ -52,6 +52,7 @@ def stated_sweeps(
     pads: Sequence[int] = (),
 ) -> list[Sweep]:
     """As the attributes state them, before any automatic padding."""
+    auto_pad = auto_pad or "NOTSET"
     if auto_pad not in ("NOTSET", "VALID", *SAME):
         raise unsupported(f"auto_pad={auto_pad!r}")
     rank, ones = len(kernel), [1] * len(kernel)

@@ -1,0 +1,31 @@
+"""The calls for which onnxruntime is no oracle. docs/onnx.md says what we give for each."""
+
+import numpy as np
+
+_ORDERING = """ArgMax ArgMin GlobalMaxPool Hardmax LogSoftmax MaxPool ReduceLogSumExp ReduceMax
+    ReduceMin TopK"""
+
+
+def departure(draw, call):
+    """Why onnxruntime's result for the call need not be ours, or None."""
+    operator, stated, given = draw.operator, call.attributes, call.inputs
+    x = np.asarray(given[0]) if given and given[0] is not None else np.zeros(())
+    if operator in _ORDERING.split() and np.isnan(x).any():
+        return "whether it keeps a NaN depends on the NaN's place"
+    if operator.endswith("Pool") and stated.get("auto_pad", "").startswith("SAME"):
+        steps = zip(stated.get("strides", ()), stated["kernel_shape"], strict=False)
+        if max(stated.get("dilations", [1])) > 1 or any(step > taps for step, taps in steps):
+            return "its automatic padding ignores dilations, and may be negative"
+    match operator:
+        case "Attention" if stated.get("is_causal") and x.shape[-2] == 1 < given[1].shape[-2]:
+            return "it does not mask a single query"
+        case "Col2Im" if len(given[1]) != 2 and x.shape[1] > given[2].prod():
+            return "it mixes up the channels of an image that has not two axes"
+        case "DFT" if stated.get("inverse") and stated.get("onesided") and given[1] is not None:
+            bins = x.shape[stated["axis"] if draw.has("axis") else given[2]]
+            return "it reads more bins than the length has" if bins > given[1] // 2 + 1 else None
+        case "MatMulInteger" | "QLinearMatMul" if x.shape[-1] == 0:
+            return "it leaves a sum of no terms unwritten"
+        case "NonZero" if x.ndim == 0:
+            return "it gives a scalar one row, where ONNX says none"
+    return None
