@@ -177,14 +177,9 @@ def _clip(
 ) -> Value:
     if x.dtype.kind != "f":
         return ops.clip(x, min, max)
-    most = float(np.finfo(x.dtype).max)  # a bound that is left out is finite
-
-    def bound(given: Value | float | None, default: float) -> Value | float:
-        if given is None:
-            return default
-        return given if isinstance(given, Value) else float(np.clip(given, -most, most))
-
-    return ops.clip(x, bound(min, -most), bound(max, most))
+    wide = widened(x)
+    most = float(np.finfo(wide.dtype).max)  # a bound that is left out is finite
+    return cast(ops.clip(wide, -most if min is None else min, most if max is None else max), x.dtype)
 
 
 @translates("Identity")

@@ -26,7 +26,9 @@ def inferred_types(node: OnnxNode, inputs: Sequence[Value | None]) -> list[Token
     data = {
         name: onnx.numpy_helper.from_array(x.known)
         for name, x in values.items()
-        if x.known is not None and x.known.size <= _LARGEST_HINT
+        if x.known is not None
+        and x.known.size <= _LARGEST_HINT
+        and (x.known.any() or node.operator != "TopK")  # inference takes a K of 0 for an error
     }
     types = {name: type_proto(x.type) for name, x in values.items()}
     opsets = [onnx.helper.make_opsetid("", node.context.opset)]

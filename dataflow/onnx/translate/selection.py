@@ -11,7 +11,7 @@ from dataflow.errors import GraphError
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.registry import axis_of, cast, integer, known, sliced, translates
+from dataflow.onnx.translate.registry import axis_of, integer, known, translates
 
 
 @translates("NonZero")
@@ -30,9 +30,6 @@ def _top_k(
 ) -> Sequence[Value]:
     """Always sorted. Of equal elements, the earlier comes first."""
     count, chosen = integer("K", k), axis_of(x, axis)
-    if count == 0:  # which ONNX's inference would refuse
-        none = sliced(x, chosen, slice(0))
-        return none, cast(none, np.int64)
     rows = np.moveaxis(known("input", x), chosen, -1)
     if not 0 <= count <= rows.shape[-1]:
         raise GraphError(f"expected K from 0 to {rows.shape[-1]}, got {count}; check the input")

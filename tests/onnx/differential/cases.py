@@ -525,7 +525,7 @@ def resize(d):
     if d.opset < 11:
         return case(x, scales.clip(1) if d.operator == "Upsample" else scales, mode=mode)
     places = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
-    places += ["tf_crop_and_resize"] + ["tf_half_pixel_for_nn"] * (d.opset < 13)
+    places += ["tf_crop_and_resize"] + ["tf_half_pixel_for_nn"] * (d.opset < 13 and mode == "nearest")
     places += ["half_pixel_symmetric"] * (d.opset >= 19)
     options = {
         "mode": mode,
@@ -536,7 +536,7 @@ def resize(d):
         "extrapolation_value": d.maybe(7.0),
         "antialias": d.flag() if mode in ("linear", "cubic") else None,
     }
-    axes = d.maybe(d.choice([[2, 3], [-1, 2]])) if d.has("axes") else None
+    axes = d.maybe(d.choice([[2, 3], [3, 2], [-1, 2]])) if d.has("axes") else None
     chosen, nothing = axes or slice(None), np.float32([]) if d.opset < 13 else None
     corners = np.float32([[0, 0, *d.numbers.uniform(-0.2, 0.4, 2)], [1, 1, d.uniform(0.6, 1.2), 1]])
     crops = options["coordinate_transformation_mode"] == "tf_crop_and_resize"
@@ -629,7 +629,7 @@ def recurrent(d):
         direction=direction,
         hidden_size=hidden,
         activations=names,
-        clip=d.real(),
+        clip=d.uniform(0.5, 2) if names else d.real(),
         input_forget=d.flag(),
         linear_before_reset=d.flag(),
         **numbers,

@@ -23,7 +23,7 @@ from tests.onnx.models import graph_of, session
 
 _TOLERANCES = {2: 2e-2, 4: 2e-4, 8: 2e-4}
 """By a float's bytes. onnxruntime works out some float64 results in float32."""
-_ROUNDED = ("QLinear", "DynamicQuantize", "QuantizeLinear")
+_ROUNDED = ("QLinear", "DynamicQuantize", "QuantizeLinear", "Resize", "Upsample")
 """A float on the way to an integer may land on either side of a half."""
 _REFUSALS = r"Sequence\w* node .* must be known|a dilated window that overhangs"
 

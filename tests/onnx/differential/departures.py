@@ -17,6 +17,8 @@ def departure(draw, call):
         if max(stated.get("dilations", [1])) > 1 or any(step > taps for step, taps in steps):
             return "its automatic padding ignores dilations, and may be negative"
     match operator:
+        case "AffineGrid" if x.dtype == "f2" and 1 in given[1]:
+            return "it falls back on the function body, which fails on a size of 1"
         case "Attention" if stated.get("is_causal") and x.shape[-2] == 1 < given[1].shape[-2]:
             return "it does not mask a single query"
         case "Col2Im" if len(given[1]) != 2 and x.shape[1] > given[2].prod():
@@ -28,4 +30,8 @@ def departure(draw, call):
             return "it leaves a sum of no terms unwritten"
         case "NonZero" if x.ndim == 0:
             return "it gives a scalar one row, where ONNX says none"
+        case "ReduceLogSumExp" if x.dtype.kind != "f":
+            return "it rounds each exponential to an integer"
+        case "Resize" if "keep_aspect_ratio_policy" in stated and min(stated["axes"]) < 0:
+            return "it leaves a negative axis out of the aspect ratio"
     return None
