@@ -1,6 +1,6 @@
 """Records of Python nodes and generic operators that declare their own rules.
 
-A rule gets tokens. It is traced on values under an outer tape, in a guarded pass, or if it uses `ops`.
+A rule gets tokens. Under an outer tape, in a guarded pass, or if it uses `ops`, it gets values.
 """
 
 from __future__ import annotations

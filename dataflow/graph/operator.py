@@ -194,7 +194,7 @@ class Operator:
 
 def _sealed(result: Any) -> Array:
     array = np.asarray(result, order="C")
-    array.setflags(False)
+    array.setflags(False)  # type: ignore[call-arg]  # twice as quick as `write=`
     return array
 
 

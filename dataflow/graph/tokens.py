@@ -31,7 +31,7 @@ def conform(where: str, expected: TokenType, token: Any) -> Any:
         array = _converted(where, expected, token)
     if array.shape != expected.shape and not expected.admits_shape(array.shape):
         raise _refusal(where, expected, array, _shape_remedy(expected, array))
-    array.setflags(False)  # by position, which is twice as quick as `write=`
+    array.setflags(False)  # type: ignore[call-arg]  # twice as quick as `write=`
     return array
 
 

@@ -52,6 +52,8 @@ _TURNS_IN_A_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410
 """1 / 2 pi, to 192 binary places."""
 _PIECE_BITS = 29
 """So many bits times a float32's 24 fit a float64 exactly."""
+_KEPT_OF_LOW_WORD = 3
+"""Of a float64's last 32 bits, those that a float32 has too."""
 _SPLITTER = 2.0**27 + 1
 
 
@@ -106,13 +108,26 @@ class Maths:
         if self._target.has_fma:
             return self._intrinsic("fma", x, y, z)
         # LLVM would call the C library for each element, which is hundreds of times slower.
-        if x.dtype == FLOAT64:
-            return self._emulated_fma(x, y, z)
-        x, y, z = (self.cast(each, FLOAT64) for each in (x, y, z))
-        return self.cast(self._sum_rounded_to_odd(self("multiply", x, y), z), FLOAT32)
+        return (self._fma32 if x.dtype == FLOAT32 else self._fma64)(x, y, z)
 
-    def _emulated_fma(self, x: Vector, y: Vector, z: Vector) -> Vector:
-        """Boldo and Melquiond's, for float64. It is exact unless a part leaves the normal range."""
+    def _fma32(self, x: Vector, y: Vector, z: Vector) -> Vector:
+        """In float64 the product is exact. Rounding the sum twice errs only at a seeming tie."""
+        x, y, z = (self.cast(each, FLOAT64) for each in (x, y, z))
+        product = self("multiply", x, y)
+        total = self("add", product, z)
+        result = self.cast(total, FLOAT32)
+        low_word = self.cast(self._convert("bitcast", total, INT64), INT32)
+        is_tie = self("equal", self("left_shift", low_word, _KEPT_OF_LOW_WORD), -(2**31))
+        # A subnormal has its ties elsewhere. Zero, less one, wraps to the greatest size.
+        below = self("subtract", self._convert("bitcast", result, INT32), 1)
+        size = self("bitwise_and", below, 2**31 - 1)
+        rare = self("logical_or", is_tie, self("less", size, 1 << _MANTISSA_BITS))
+        return self._code.except_where(
+            rare, result, lambda: self.cast(self._sum_rounded_to_odd(product, z), FLOAT32)
+        )
+
+    def _fma64(self, x: Vector, y: Vector, z: Vector) -> Vector:
+        """Boldo and Melquiond's emulation, which is exact unless a part leaves the normal range."""
         product, product_error = self._exact_product(x, y)
         total, total_error = self._exact_sum(z, product)
         errors = self._sum_rounded_to_odd(total_error, product_error)

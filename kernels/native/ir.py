@@ -27,6 +27,7 @@ Integer: TypeAlias = int | str
 
 _ELEMENTS = {BOOL: "i1", INT32: "i32", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
 _MOST_UNROLLED = 5
+_UNLIKELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
 
 
 @attrs.frozen
@@ -154,7 +155,7 @@ class Function:
     def except_where(self, rare: Vector, usual: Vector, write: Callable[[], Vector]) -> Vector:
         """`usual`, with the elements of `write()` where `rare` holds. Only then does that run."""
         taken, detour, after = self.any(rare), self._fresh(), self._fresh()
-        self.do(f"br i1 {taken}, label %{detour}, label %{after}")
+        self.do(f"br i1 {taken}, label %{detour}, label %{after}, {_UNLIKELY}")
         skipped = f"[{usual.name}, %{self._block}]"
         self._begin(detour)
         mended = f"[{self.let(f'select {rare}, {write()}, {usual}')}, %{self._block}]"

@@ -116,8 +116,8 @@ class _Results:
         if len(slots) < count:
             slots += (staged[number, ...] for number in range(len(slots), count))
         tokens = [slot.copy() for slot in slots[:count]]
-        for token in tokens:
-            token.setflags(False)  # by position, which is twice as quick as `write=`
+        for token in tokens:  # by position is twice as quick as `write=`
+            token.setflags(False)  # type: ignore[call-arg]
         if steps == 1:
             return [[token] for token in tokens]
         return [tokens[start : start + steps] for start in starts]
@@ -296,5 +296,5 @@ def _stage(staged: Array, tokens: Sequence[Any]) -> None:
 
 
 def _split(stacked: Array) -> list[Array]:
-    stacked.setflags(False)
+    stacked.setflags(write=False)
     return list(stacked) if stacked.ndim > 1 else [stacked[i, ...] for i in range(len(stacked))]

@@ -33,9 +33,13 @@ def hard_operands(dtype):
     e = random.integers(1, 4, count) * info.eps
     ties = [(1 + e) * np.sign(x), 1 - e, (1 + abs(y) % 1) * 2 / info.eps]
     scale = 2.0 ** random.integers(info.minexp - 10, 0, count)
+    root = 2.0 ** ((info.minexp - info.nmant - 1) // 2)
+    tiny_ties = [ties[0] * root, ties[1] * root, ties[2] // 8 * float(info.smallest_subnormal)]
     parts = [anything, np.reshape(np.meshgrid(*[special] * 3), (3, -1)), [x, y, -x * y], ties]
     with np.errstate(all="ignore"):
-        return np.concatenate([*parts, [x * scale, y, -x * y * scale]], axis=1, dtype=dtype)
+        return np.concatenate(
+            [*parts, tiny_ties, [x * scale, y, -x * y * scale]], axis=1, dtype=dtype
+        )
 
 
 @on_x86
