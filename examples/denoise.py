@@ -5,7 +5,7 @@
 
 From a folder that holds the models, the command runs the same graphs on any audio:
 
-    dataflow run examples/denoise.py:gtcrn noisy.flac --rate 16000 --mono -o clean.wav
+    dataflow run examples/denoise.py:gtcrn noisy.flac --mono -o clean.wav
 
 The models are in github.com/Xiaobin-Rong/gtcrn (stream/onnx_models) and github.com/breizhn/DTLN
 (pretrained_model).

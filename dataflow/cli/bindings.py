@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ import attrs
 from dataflow.cli.models import Model
 from dataflow.cli.recipe import Recipe
 from dataflow.errors import InputError, choices
+from dataflow.files.notes import note
+from dataflow.files.raw import container_of
 from dataflow.files.read import RAW_SUFFIXES, SUFFIXES
 from dataflow.files.source import STANDARD
 from dataflow.files.text import open_text
@@ -99,25 +102,42 @@ def _bare_ports(
 def _expand(name: str, suffixes: set[str], skipped: Collection[Path]) -> list[tuple[str, Path]]:
     if name == STANDARD or not os.path.isdir(name):
         return [(name, Path("stdin" if name == STANDARD else Path(name).name))]
-    paths = [path for path in _walk(name) if path.suffix.lower() in suffixes]
-    found = [
-        (str(p), p.relative_to(name)) for p in paths if not (skipped and p.resolve() in skipped)
-    ]
+    found, others = [], []
+    for path in _walk(name):
+        if path.suffix.lower() not in suffixes and not _has_known_header(path):
+            others.append(path)
+        elif not (skipped and path.resolve() in skipped):
+            found.append((str(path), path.relative_to(name)))
     if not found:
         raise InputError(
             f"folder {name!r} has no audio, array or table file; name other files one by one"
         )
+    if others:
+        note(
+            f"folder {name!r}: {len(others):,} file(s), such as {str(others[0])!r}, are not audio, "
+            "arrays or tables by suffix or header; name any that should run"
+        )
     return found
 
 
+def _has_known_header(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return container_of(file.read(16)) is not None
+    return False
+
+
 def _walk(top: str) -> Iterator[Path]:
-    """In order of name, without hidden files and folders."""
+    """In order of name, without hidden files and folders, and through links that do not loop."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"folder {error.filename!r}: cannot read it: {error.strerror}")
 
-    for folder, folders, files in os.walk(top, onerror=refuse):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+    for folder, folders, files in os.walk(top, onerror=refuse, followlinks=True):
+        above = {each.resolve() for each in (Path(folder), *Path(folder).absolute().parents)}
+        shown = (name for name in folders if not name.startswith("."))
+        folders[:] = sorted(name for name in shown if Path(folder, name).resolve() not in above)
         yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
 
 

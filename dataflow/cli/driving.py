@@ -18,13 +18,15 @@ Deliver: TypeAlias = Callable[[str, Outputs], None]
 """Takes a stream's name, and its newest tokens."""
 
 
-@attrs.frozen
+@attrs.define
 class Driver:
     program: df.Program
     scheduler: str
     settings: Mapping[str, Any]
     """The keywords that each stream is opened with."""
     deliver: Deliver
+    leftovers: int = 0
+    """The tokens of input that its streams ended without using."""
 
     def run_whole(self, feeds: Mapping[str, Iterator[Any]]) -> None:
         """One stream, which draws tokens as it has room, so that many run as one batch."""
@@ -32,6 +34,7 @@ class Driver:
         if self.scheduler == "static":
             with self.program.open_static_stream(**self.settings) as stream:
                 deliver(stream._run(feeds, deliver))
+                self._count_leftovers(stream)
         else:
             trio.run(self._run_whole_live, feeds, deliver)
 
@@ -57,6 +60,7 @@ class Driver:
                 self.deliver(name, stream.finish() if tokens is None else stream.step(tokens))
                 if tokens is None:
                     del streams[name]
+                    self._count_leftovers(stream)
                     stack.close()
 
     async def _run_whole_live(
@@ -67,6 +71,7 @@ class Driver:
             supervisor.open_stream(**self.settings) as stream,
         ):
             deliver(await stream._run(feeds, deliver))
+            self._count_leftovers(stream)
 
     async def _run_steps_live(self, steps: Iterable[Step]) -> None:
         streams: dict[str, tuple[df.Stream, contextlib.AsyncExitStack]] = {}
@@ -84,4 +89,8 @@ class Driver:
                 self.deliver(name, outputs)
                 if tokens is None:
                     del streams[name]
+                    self._count_leftovers(stream)
                     await stack.aclose()
+
+    def _count_leftovers(self, stream: df.Stream | df.StaticStream) -> None:
+        self.leftovers += sum(stream.leftovers.values())

@@ -32,10 +32,15 @@ def export_input(file: Path, port: str | None, target: Path, rate: int | None) -
             (port,) = header.inputs
         if port is None or port not in header.inputs:
             raise InputError(f"{file}: name an input with --input; {choices(port, header.inputs)}")
+        if rate and header.rates.get(port, rate) != rate:
+            raise InputError(
+                f"{file}: input {port!r} was recorded at {header.rates[port]} Hz, but --rate is "
+                f"{rate}; leave it out"
+            )
         rate = rate or header.rates.get(port)
         if kind == "wav" and rate is None:
             raise InputError(f"{file}: input {port!r} declares no sample rate; give it with --rate")
-        results = Results({port: ANY}, spool, {port: rate})
+        results = Results({port: ANY}, spool, rate)
         results.add("", {})
         for tokens in _batches(recording, port):
             results.outputs = {port: _type(header.inputs[port], tokens[0])}

@@ -11,10 +11,11 @@ import numpy as np
 
 import dataflow as df
 from dataflow import signal
-from dataflow.cli.models import Model, Sizes, fit_shape
+from dataflow.cli.models import Model, Sizes, fit_shape, stated_rate
 from dataflow.cli.recipe import EACH, AudioOptions
 from dataflow.errors import InputError
 from dataflow.files.source import Source
+from dataflow.graph.conversion import converted
 from dataflow.graph.types import Array, TokenType
 
 _BLOCK_NUMBERS = 1 << 15
@@ -33,6 +34,10 @@ class Feed:
     rates: tuple[int, int] | None = None
     """For audio, the file's rate and the tokens'."""
     as_bytes: bool = False
+    integers: tuple[np.dtype[Any], int] | None = None
+    """For audio into an input of integers: its dtype, and the bits of full scale."""
+    chunk: int | None = None
+    """The length of each chunk but the last, where the chunks of several inputs must line up."""
 
     @property
     def tokens_per_block(self) -> int:
@@ -42,6 +47,11 @@ class Feed:
         rate, new_rate = self.rates or (1, 1)
         return max(1, tokens * self.hop * rate // new_rate)
 
+    def tokens_from(self, rows: int) -> int:
+        rate, new_rate = self.rates or (1, 1)
+        each = self.hop if self.shape is not None else self.chunk or self.tokens_per_block
+        return -(-rows * new_rate // (rate * each))
+
 
 class Cutter:
     """One stream's use of a feed. It keeps the samples that do not yet make a token."""
@@ -50,41 +60,58 @@ class Cutter:
         self._feed, self._source = feed, source
         program = _program(feed, backend)
         self._stream = None if program is None else program.open_static_stream()
+        self._held = np.zeros((0, *(() if feed.mixes else feed.row.sizes)), feed.row.dtype)
 
     def cut(self, block: Array) -> list[Any]:
         rows = self._cast(block)
         if self._stream is not None:
-            return self._shaped(self._stream.step({"rows": rows})["tokens"])
-        if self._feed.shape is not None:
-            return self._shaped(list(rows))
-        return [rows.tobytes() if self._feed.as_bytes else rows] if len(rows) else []
+            return self._tokens(self._stream.step({"rows": rows})["tokens"])
+        if self._feed.as_bytes:
+            return [rows.tobytes()]
+        return self._tokens([rows] if self._feed.shape is None else list(rows))
 
     def finish(self) -> list[Any]:
-        if self._stream is None:
-            return []
-        with self._stream:
-            return self._shaped(self._stream.finish()["tokens"])
+        tokens = []
+        if self._stream is not None:
+            with self._stream:
+                tokens = self._tokens(self._stream.finish()["tokens"])
+        return [*tokens, self._quantised(self._held)] if len(self._held) else tokens
 
     def cut_all(self, blocks: Iterator[Array]) -> Iterator[Any]:
         for block in blocks:
             yield from self.cut(block)
         yield from self.finish()
 
-    def _shaped(self, tokens: list[Array]) -> list[Array]:
+    def _tokens(self, made: list[Array]) -> list[Array]:
         if (shape := self._feed.shape) is not None:
-            return [np.asarray(token).reshape(shape) for token in tokens]
-        return [np.concatenate(tokens)] if tokens else []
+            return [self._quantised(np.asarray(token).reshape(shape)) for token in made]
+        if not any(map(len, made)):
+            return []
+        if (size := self._feed.chunk) is None:
+            return [self._quantised(np.concatenate(made))]
+        # A last chunk of one sample would be broadcast over a longer file's, so two are held back.
+        joined = np.concatenate([self._held, *made])
+        *chunks, self._held = np.split(joined, range(size, len(joined) - 1, size))
+        return list(map(self._quantised, chunks))
+
+    def _quantised(self, samples: Array) -> Array:
+        if self._feed.integers is None:
+            return samples
+        dtype, bits = self._feed.integers
+        full = 2 ** (bits - 1)
+        whole: Array = np.rint(np.nan_to_num(samples) * full).clip(-full, full - 1)
+        return (whole + (full if dtype.kind == "u" else 0)).astype(dtype)
 
     def _cast(self, block: Array) -> Array:
         row = self._feed.row
-        with np.errstate(over="ignore"):
-            cast = block.astype(row.dtype, copy=False).reshape(len(block), *row.sizes)
-        if cast.dtype.kind in "iu" and not np.array_equal(cast.ravel(), block.ravel()):
+        try:
+            cast = block if block.dtype == row.dtype else converted(block, row.dtype)
+        except ValueError as error:
             raise InputError(
-                f"{self._source}: expected numbers that {cast.dtype} can hold, got some from "
-                f"{block.min()} to {block.max()}; save it as {cast.dtype}"
-            )
-        return cast
+                f"{self._source}: expected numbers that {row.dtype} can hold, but {error}; "
+                f"scale it, and save it as {row.dtype}"
+            ) from None
+        return cast.reshape(len(block), *row.sizes)
 
 
 @functools.lru_cache(maxsize=32)
@@ -110,10 +137,30 @@ def plan_feeds(sources: Mapping[str, Source], model: Model, audio: AudioOptions)
         found = "".join(f"{source} has rows of {source.row}; " for source in sources.values())
         raise InputError(f"--frame cuts audio or a 1-d array of samples; {found}leave it out")
     unframed = attrs.evolve(audio, frame=None)
-    return {
+    feeds = {
         name: _plan(source, name, model, audio if name in framed else unframed)
         for name, source in sources.items()
     }
+    if len(feeds) == 1:
+        return feeds
+    _check_rates_agree(sources, model, feeds)
+    chunk = min(feed.tokens_per_block for feed in feeds.values())
+    return {n: attrs.evolve(f, chunk=chunk) if f.rates else f for n, f in feeds.items()}
+
+
+def _check_rates_agree(
+    sources: Mapping[str, Source], model: Model, feeds: Mapping[str, Feed]
+) -> None:
+    open_ = {
+        feed.rates[1]: sources[name]
+        for name, feed in feeds.items()
+        if feed.rates and stated_rate(model, name) is None
+    }
+    if len(open_) > 1:
+        found = ", and ".join(f"{source} is at {rate} Hz" for rate, source in open_.items())
+        raise InputError(
+            f"{found}; add --rate HZ to resample them alike, or declare each input's sample_rate"
+        )
 
 
 def _holds_samples(source: Source, port: TokenType) -> bool:
@@ -125,10 +172,13 @@ def _plan(source: Source, name: str, model: Model, audio: AudioOptions) -> Feed:
     where = f"{source}: input {name!r} takes {port}"
     if port.dtype is bytes and source.row == TokenType((), np.dtype(np.uint8)):
         return Feed(source.row, None, as_bytes=True)
-    dtype = _dtype(where, source, port)
-    feed = Feed(TokenType((), dtype), None)
+    if source.rate is not None and port.is_array and port.dtype.kind in "iu":
+        dtype, integers = source.row.dtype, (port.dtype, _bits(where, source, port))
+    else:
+        dtype, integers = _dtype(where, source, port), None
+    feed = Feed(TokenType((), dtype), None, integers=integers)
     if source.rate is not None:
-        rates = source.rate, _rate(source, name, model.input_rates.get(name), audio.rate)
+        rates = source.rate, _rate(source, name, stated_rate(model, name), audio.rate)
         feed = attrs.evolve(feed, rates=rates)
         if source.channels > 1 and audio.mono:
             feed = attrs.evolve(feed, row=TokenType(source.row.shape, dtype), mixes=True)
@@ -151,15 +201,24 @@ def _plan(source: Source, name: str, model: Model, audio: AudioOptions) -> Feed:
     )
 
 
-def _rate(source: Source, name: str, declared: int | None, asked: int | None) -> int:
-    rate = asked or source.rate or 0
-    if declared not in (None, rate):
-        got = f"--rate is {asked}" if asked else f"the file is at {source.rate} Hz"
+def _rate(source: Source, name: str, stated: int | None, asked: int | None) -> int:
+    if stated and asked and stated != asked:
         raise InputError(
-            f"{source}: input {name!r} takes audio at {declared} Hz, but {got}; "
-            f"give --rate {declared} to resample it"
+            f"{source}: input {name!r} takes audio at {stated} Hz, but --rate is {asked}; "
+            "leave out --rate, and the file is resampled to the input's rate"
         )
-    return rate
+    return stated or asked or source.rate or 0
+
+
+def _bits(where: str, source: Source, port: TokenType) -> int:
+    """int16 is audio's usual scale, and any file is brought to it. Other types have none."""
+    if port.dtype == np.int16:
+        return 16
+    is_signed = port.dtype.kind == "i" or source.bits == 8
+    if source.bits is None or source.bits > 8 * port.dtype.itemsize or not is_signed:
+        held = f"signed integers of {source.bits} bits" if source.bits else "floats"
+        raise InputError(f"{where}, but the file holds {held}; convert it to PCM of that type")
+    return source.bits
 
 
 def _takes_channels(model: Model, port: TokenType, source: Source, audio: AudioOptions) -> bool:
@@ -178,7 +237,7 @@ def _check_channels(source: Source, audio: AudioOptions) -> None:
 def _dtype(where: str, source: Source, port: TokenType) -> Any:
     given = source.row.dtype
     if port.dtype is object:
-        return given
+        return np.dtype(np.float32) if source.rate else given
     if not port.is_array:
         raise InputError(f"{where}, but the file gives {given}; give a file of raw PCM")
     if given.kind != port.dtype.kind and not {given.kind, port.dtype.kind} <= set("iu"):

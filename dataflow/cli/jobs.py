@@ -6,6 +6,7 @@ A `Recipe`, a `Job` and an `Outcome` are plain data, so they can travel between 
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import os
@@ -19,9 +20,8 @@ import dataflow as df
 from dataflow.cli.driving import Deliver, Driver
 from dataflow.cli.feeds import Cutter, Feed, plan_feeds
 from dataflow.cli.messages import warnings_to
-from dataflow.cli.models import Sizes, open_model
+from dataflow.cli.models import Sizes, open_model, stated_rate
 from dataflow.cli.outputs import (
-    check_duration,
     check_labels,
     choose_outputs,
     empty_results,
@@ -29,6 +29,7 @@ from dataflow.cli.outputs import (
 )
 from dataflow.cli.printing import LivePrinter, print_results
 from dataflow.cli.progress import Bar
+from dataflow.cli.rates import Rates
 from dataflow.cli.recipe import EACH, Recipe
 from dataflow.cli.splitting import (
     Piece,
@@ -103,27 +104,31 @@ class Runner:
     def _run(self, job: Job, bar: Bar | None) -> None:
         with contextlib.ExitStack() as resources:
             spool = resources.enter_context(contextlib.closing(Spool(_room_for(job.target))))
-            reader = Reader(self.recipe.audio.raw, self.recipe.table, spool, resources)
+            audio = self.recipe.audio
+            reader = Reader(audio.raw, audio.track, self.recipe.table, spool, resources)
             names = choose_outputs(self.model, self.recipe)
             contents = self._open(job, reader)
             feeds = plan_feeds(contents.sources, self.model, self.recipe.audio)
-            program = self._compiled(self._shapes(feeds))
-            results = empty_results(self.model, self.recipe, program, names, feeds, contents, spool)
+            self._note_rates(contents.sources)
+            graph, program = self._compiled(self._shapes(feeds))
+            rates = Rates.find(graph, feeds, audio)
+            results = empty_results(self.model, self.recipe, program, names, rates, contents, spool)
             drawn = {port: Track(spool) for port in feeds} if job.plot else {}
             work = _Work(self.recipe, contents, feeds, bar, drawn)
             printer = self._live_printer(job, work, results)
             keeps = printer is None or job.plot is not None
             takers = [*([results.add] if keeps else []), *([printer.add] if printer else [])]
-            work.drive(self._driver(job, program, work, takers))
+            work.drive(driver := self._driver(job, program, work, takers))
             if bar is not None and job.target is None:
                 bar.close()
+            work.check_excess(driver.leftovers)
             check_labels(results)
-            self._write(job, results, printer)
             if self.recipe.format == "wav":
-                check_duration(self.model, results, contents.sources.values())
+                results.rate = rates.for_wav(results, work.rows_read)
+            self._write(job, results, printer)
             if job.plot is not None:
                 title = f"{self.model.path.name} on {Path(job.name).name}"
-                write_plot(job.plot, title, series_of(self.model, results, feeds, drawn))
+                write_plot(job.plot, title, series_of(results, rates, drawn))
 
     def _open(self, job: Job, reader: Reader) -> Contents:
         """A file that feeds several inputs is read once."""
@@ -140,28 +145,31 @@ class Runner:
             raise InputError("--group-by needs one table for all inputs; split it with --columns")
         if isinstance(channel, int):
             sources = {port: one_channel(source, channel) for port, source in sources.items()}
-        for port, source in sources.items():
-            self._note_rate(port, source)
         return Contents(sources, labelled[0] if labelled else None)
 
-    def _note_rate(self, port: str, source: Source) -> None:
-        is_known = self.recipe.audio.rate or self.recipe.audio.raw or port in self.model.input_rates
-        if source.rate is not None and not is_known and source.rate not in self._noted_rates:
+    def _note_rates(self, sources: Mapping[str, Source]) -> None:
+        """Once for each rate, unless the user has given it."""
+        audio = self.recipe.audio
+        for port, source in sources.items():
+            if audio.rate or source.rate is None or source.rate in self._noted_rates:
+                continue
             self._noted_rates.add(source.rate)
-            note(
-                f"{source} is at {source.rate} Hz; input {port!r} declares no rate, "
-                "so add --rate HZ if it needs another"
-            )
+            stated, where = stated_rate(self.model, port), f"{source} is at {source.rate} Hz"
+            if stated is None and not audio.raw:
+                note(f"{where}; input {port!r} declares no rate, so add --rate HZ if it needs one")
+            elif stated not in (None, source.rate):
+                note(f"{where}; resampled it to the {stated} Hz that input {port!r} takes")
 
     def _shapes(self, feeds: Mapping[str, Feed]) -> tuple[tuple[str, Sizes | None], ...]:
         return () if self.model.takes_chunks else tuple((p, f.shape) for p, f in feeds.items())
 
-    def _compile(self, shapes: tuple[tuple[str, Sizes | None], ...]) -> df.Program:
-        return df.compile(self.model.graph(dict(shapes)), backend=self.recipe.backend)
+    def _compile(self, shapes: tuple[tuple[str, Sizes | None], ...]) -> tuple[df.Graph, df.Program]:
+        graph = self.model.graph(dict(shapes))
+        return graph, df.compile(graph, backend=self.recipe.backend)
 
     def _live_printer(self, job: Job, work: _Work, results: Results) -> LivePrinter | None:
         format_ = self.recipe.format
-        is_live = work.reads_pipe or (format_ == "raw" and results.labels is None)
+        is_live = (work.reads_pipe or format_ == "raw") and results.labels is None
         if job.target is None and is_live and format_ in LivePrinter.FORMATS:
             return LivePrinter(results, format_, job.prefix, work.streams)
         return None
@@ -208,6 +216,7 @@ class _Work:
     bar: Bar | None
     drawn: Mapping[str, Track]
     """Where each input's rows are kept for a plot."""
+    rows_read: collections.Counter[str] = attrs.Factory(collections.Counter)
 
     @property
     def reads_pipe(self) -> bool:
@@ -236,18 +245,29 @@ class _Work:
             pieces = (("", parts) for parts in rounds)
         driver.run_steps(in_steps(pieces, self.streams, self._cutters))
 
+    def check_excess(self, leftovers: int) -> None:
+        """Unused tokens are only warned of, unless they are the end of the longer file."""
+        tokens = {port: feed.tokens_from(self.rows_read[port]) for port, feed in self.feeds.items()}
+        if leftovers and len(set(tokens.values())) > 1:
+            sources = self.contents.sources
+            found = ", ".join(f"{sources[p]} gives input {p!r} {n:,}" for p, n in tokens.items())
+            raise InputError(
+                f"the inputs end apart, so {leftovers:,} token(s) would be left out: {found}; "
+                "cut the longer or pad the shorter, or end the graph with flow.take"
+            )
+
     def _cutters(self) -> dict[str, Cutter]:
         sources, backend = self.contents.sources, self.recipe.backend
         return {port: Cutter(feed, sources[port], backend) for port, feed in self.feeds.items()}
 
     def _blocks(self, port: str) -> Iterator[Array]:
         """Every input's blocks hold equally many tokens, so that none runs far ahead."""
-        source, done = self.contents.sources[port], 0
+        source = self.contents.sources[port]
         tokens = min(feed.tokens_per_block for feed in self.feeds.values())
         for block in source.blocks(self.feeds[port].rows_for(tokens)):
             if self.drawn:
                 self.drawn[port].extend([block])
             yield block
-            done += len(block)
+            self.rows_read[port] += len(block)
             if self.bar and source.length and port == next(iter(self.feeds)):
-                self.bar.show(done / source.length)
+                self.bar.show(min(1, self.rows_read[port] / source.length))

@@ -142,6 +142,11 @@ class GraphModel:
 Model: TypeAlias = OnnxModel | GraphModel
 
 
+def stated_rate(model: Model, port: str) -> int | None:
+    """The rate at which an input must have its audio."""
+    return model.input_rates.get(port, model.sample_rate)
+
+
 def state_flags(pairs: Mapping[str, str]) -> str:
     return " ".join(f"--state {shlex.quote(f'{output}:{name}')}" for output, name in pairs.items())
 

@@ -29,6 +29,7 @@ class AudioOptions:
     channel: int | str | None = None
     """A number from 1, or `EACH`."""
     raw: RawFormat | None = None
+    track: int | None = None
 
 
 @attrs.frozen
@@ -75,6 +76,11 @@ def _from_one(text: str) -> int:
     return int(text)
 
 
+def _lines(text: str) -> tuple[tuple[int, int], ...]:
+    stretches = [list(map(_from_one, part.split("-", 1))) for part in text.split(",")]
+    return tuple((min(stretch), max(stretch)) for stretch in stretches)
+
+
 def _raw_format(text: str) -> RawFormat:
     encoding, rate, channels = text.lower().split(":")
     if encoding not in WIDTHS:
@@ -109,6 +115,12 @@ _OPTIONS = (
         help="Take one channel, counted from 1, or run a stream for each.",
     ),
     click.option(
+        "--track",
+        type=options.COUNT,
+        metavar="N",
+        help="Take this audio track, counted from 1, of a file that has several.",
+    ),
+    click.option(
         "--raw",
         metavar="ENCODING:RATE:CHANNELS",
         callback=_parsed(_raw_format),
@@ -129,6 +141,17 @@ _OPTIONS = (
         "--missing",
         type=click.Choice(["hold", "zero"]),
         help="Fill a table's gaps with the value above, or with 0.  [default: refuse them]",
+    ),
+    click.option(
+        "--totals",
+        type=click.Choice(["skip", "data"]),
+        help="Leave out a table's rows named Total, Sum or Mean, or run them.  [default: refuse]",
+    ),
+    click.option(
+        "--skip",
+        metavar="LINES",
+        callback=lambda *given: _parsed(_lines)(*given) or (),
+        help="Leave out these lines of a table, such as a row of units: 2, or 2-4,90.",
     ),
     click.option(
         "--header",

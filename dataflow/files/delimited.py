@@ -6,24 +6,24 @@ import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import Any
 
 from dataflow.errors import InputError
-from dataflow.files.header import find_header, is_comment, usual_width
+from dataflow.files.header import COLUMNS_JUDGED, find_header, is_comment, usual_width
 from dataflow.files.notes import note
 from dataflow.files.numbers import is_number
 from dataflow.files.source import File
 from dataflow.files.text import Grid, Row, shown
 
 _DELIMITERS = "\t;|, "
-_SAMPLE_LINES, _SAMPLE_CELLS = 200, 20_000
+_SAMPLE_LINES, _SAMPLE_SIZE = 200, 200_000
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.I)
 _WITH_DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+(,\d+([eE][-+]?\d+)?)?\s*")
 
 
 def read_delimited(
     file: File,
-    text: TextIO,
+    text: Iterator[str],
     *,
     header: int | None,
     delimiter: str | None,
@@ -46,11 +46,14 @@ def read_delimited(
     return Grid(names, data, decimal, "," if delimiter == ";" else None)
 
 
-def _first_lines(text: TextIO, skipped: int) -> list[str]:
+def _first_lines(text: Iterator[str], skipped: int) -> list[str]:
     lines = list(itertools.islice(text, skipped))
     filled = size = 0
-    while filled < _SAMPLE_LINES and (filled < 20 or size < 10 * _SAMPLE_CELLS):
-        if not (line := text.readline()):
+    # The longer the lines are, the fewer are judged: down to 20, and if they are huge, to 3.
+    while filled < (
+        _SAMPLE_LINES if size < _SAMPLE_SIZE else 20 if size < 10 * _SAMPLE_SIZE else 3
+    ):
+        if not (line := next(text, "")):
             break
         lines.append(line)
         filled, size = filled + bool(line.strip()), size + len(line)
@@ -77,9 +80,9 @@ def _find_delimiter(lines: Sequence[str], candidates: str) -> str:
         except csv.Error:
             return 0
         width = usual_width(rows)
-        data = [row for row in rows if len(row) == width and any(map(is_number, row))]
-        cells = [cell for row in data for cell in row if cell.strip()]
-        return sum(map(is_number, cells)) / len(cells) if width > 1 and cells else 0
+        usual = [row[:COLUMNS_JUDGED] for row in rows if len(row) == width > 1]
+        cells = [cell for row in usual if any(map(is_number, row)) for cell in row if cell.strip()]
+        return sum(map(is_number, cells)) / len(cells) if cells else 0
 
     scores = {delimiter: score(delimiter) for delimiter in candidates}
     if scores[" "] < 1 and sum(map(bool, scores.values())) > 1:

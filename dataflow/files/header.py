@@ -13,6 +13,8 @@ from dataflow.files.source import File
 from dataflow.files.text import Row, shown
 
 _ROWS_JUDGED = 20
+COLUMNS_JUDGED = 500
+"""Enough to tell the layout, however wide the table is."""
 
 
 def usual_width(rows: Iterable[Sequence[str]]) -> int:
@@ -44,7 +46,7 @@ def find_header(file: File, sample: Sequence[Row], given: int | None) -> tuple[l
         return unnamed, 0
     numeric = [
         column
-        for column in range(len(unnamed))
+        for column in range(min(len(unnamed), COLUMNS_JUDGED))
         if 2 * sum(map(is_number, cells := [r[column] for r in judged if column < len(r)]))
         > sum(not is_gap(cell) for cell in cells)
     ]
@@ -114,7 +116,7 @@ def _are_names(cells: list[str]) -> bool:
 
 def _counts_columns(file: File, line: int, cells: list[str], below: Sequence[Row]) -> bool:
     """pandas names unnamed columns 0, 1, 2 and so on, which could also be a row of data."""
-    stripped = [cell.strip() for cell in cells]
+    stripped = [cell.strip() for cell in cells[:COLUMNS_JUDGED]]
     counted = stripped[stripped[0] != "0" :]
     if line > 1 or len(counted) < 2 or counted != list(map(str, range(len(counted)))):
         return False
@@ -143,6 +145,9 @@ def _names(header: list[str], rows: Sequence[list[str]]) -> list[str]:
         header = header[1:]
     names = [name.strip() for name in (_uncommented(header) if header else [])]
     usual = [row for row in rows if len(row) == common]
-    filled = (column + 1 for row in (names, *usual) for column, x in enumerate(row) if x.strip())
-    width = max(filled, default=0)
+    width = max(map(_filled_width, (names, *usual)))
     return (names + [""] * width)[:width]
+
+
+def _filled_width(cells: list[str]) -> int:
+    return next((width for width in range(len(cells), 0, -1) if cells[width - 1].strip()), 0)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
-from typing import Any, TextIO
+from typing import Any
 
 from dataflow.errors import InputError
 from dataflow.files.source import File
 from dataflow.files.text import Grid, Row
 
 _SAMPLE_LINES = 100
+_ELEMENT = re.compile(r"\[\d+\]$")
 _Record = tuple[int, dict[str, str]]
 
 
-def read_jsonl(file: File, text: TextIO, *, takes_all: bool) -> Grid:
+def read_jsonl(file: File, text: Iterable[str], *, takes_all: bool) -> Grid:
     """The first lines settle the columns. Unless `takes_all`, later ones may bring other fields."""
     records = _records(file, text)
     sample = list(itertools.islice(records, _SAMPLE_LINES))
@@ -29,7 +31,7 @@ def read_jsonl(file: File, text: TextIO, *, takes_all: bool) -> Grid:
     return Grid(names, rows, ".", is_json=True)
 
 
-def _records(file: File, text: TextIO) -> Iterator[_Record]:
+def _records(file: File, text: Iterable[str]) -> Iterator[_Record]:
     # Numbers stay as they are written, so that --keep loses no digit of a timestamp.
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
     for number, line in enumerate(text, 1):
@@ -62,6 +64,7 @@ def _rows(
     file: File, records: Iterable[_Record], names: list[str], takes_all: bool
 ) -> Iterator[Row]:
     known, arrays = set(names), {name.partition("[")[0] for name in names}
+    elements = [(name, name[: name.rindex("[")]) for name in names if _ELEMENT.search(name)]
     for number, fields in records:
         for name in sorted(fields.keys() - known):
             if fields[name] and (takes_all or name.partition("[")[0] in arrays):
@@ -69,4 +72,7 @@ def _rows(
                     f"{file}, line {number}: it has a field {name!r} that the first lines lack; "
                     "give each line the same fields and lengths, or pick fields with --columns"
                 )
+        # Nothing tells which elements a short array lacks, so all of them are gaps.
+        if short := {array for name, array in elements if name not in fields}:
+            fields |= {name: "" for name, array in elements if array in short}
         yield number, [fields.get(name, "") for name in names]

@@ -40,11 +40,21 @@ class RawFormat:
     def stride(self) -> int:
         return WIDTHS[self.encoding] * self.channels
 
+    @property
+    def bits(self) -> int | None:
+        if self.encoding.startswith("f"):
+            return None
+        return 16 if self.encoding.endswith("law") else 8 * WIDTHS[self.encoding]
+
+    @property
+    def row(self) -> TokenType:
+        return sample_type(self.channels, is_wide=self.encoding.startswith(("s32", "f64")))
+
 
 def open_raw(file: File, raw: RawFormat, *, is_pipe: bool) -> Source:
     length = None if is_pipe else file.path.stat().st_size // raw.stride
     blocks = functools.partial(_blocks, file, raw)
-    return Source(file, length, sample_type(raw.channels), blocks, raw.rate)
+    return Source(file, length, raw.row, blocks, raw.rate, raw.bits)
 
 
 def open_bytes(file: File, *, is_pipe: bool) -> Source:
@@ -71,13 +81,13 @@ def _pieces(file: File, size: int) -> Iterator[bytes]:
 
 
 def _blocks(file: File, raw: RawFormat, samples: int) -> Iterator[Array]:
-    held, shape = b"", (-1, *sample_type(raw.channels).sizes)
+    held, shape = b"", (-1, *raw.row.sizes)
     for place, arrived in enumerate(_pieces(file, samples * raw.stride)):
         if place == 0 and (kind := container_of(arrived)):
             raise InputError(f"{file}: expected raw PCM, got the header of {kind}; drop --raw")
         data = held + arrived
         whole = len(data) - len(data) % raw.stride
-        yield to_samples(data[:whole], raw.encoding).reshape(shape)
+        yield to_samples(data[:whole], raw.encoding, raw.row.dtype).reshape(shape)
         held = data[whole:]
     if held:
         warn(

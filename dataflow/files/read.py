@@ -15,25 +15,29 @@ import attrs
 import numpy as np
 
 from dataflow.errors import InputError
-from dataflow.files.audio import NotAudio, open_audio
+from dataflow.files.audio import open_audio
 from dataflow.files.columns import pick_columns
 from dataflow.files.delimited import read_delimited
 from dataflow.files.jsonl import read_jsonl
 from dataflow.files.notes import warn
 from dataflow.files.npy import open_npy, open_npz
 from dataflow.files.raw import RawFormat, open_bytes, open_raw
-from dataflow.files.source import STANDARD, File, Source
+from dataflow.files.source import STANDARD, File, NotAudio, Source
 from dataflow.files.spool import Spool
 from dataflow.files.table import Labels, TableOptions, read_table
-from dataflow.files.text import open_text
+from dataflow.files.text import open_text, without_lines
 from dataflow.graph.types import TokenType
 
 _JSON, _DELIMITED = {".jsonl", ".ndjson"}, {".csv", ".tsv"}
 _ARRAYS, RAW_SUFFIXES = {".npy", ".npz"}, {".raw", ".pcm", ".ul", ".al"}
 _AUDIO = {
     ".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".au",
-    ".snd", ".caf", ".w64", ".rf64", ".sph", ".nist", ".voc",
+    ".snd", ".caf", ".w64", ".rf64", ".sph", ".nist", ".voc", ".bwf", ".mp2", ".aac", ".m4a",
+    ".m4b", ".amr", ".awb", ".wma", ".ac3", ".wv", ".ape", ".spx", ".weba", ".mka", ".3ga",
+    ".mp4", ".m4v", ".mov", ".3gp", ".3gpp", ".3g2", ".webm", ".mkv", ".ogv", ".avi", ".wmv",
+    ".flv", ".mpg", ".mpeg", ".mpga", ".mts", ".m2ts",
 }  # fmt: skip
+_ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
 SUFFIXES = _JSON | _DELIMITED | _ARRAYS | _AUDIO
 """What is taken from a folder. A file that is named may have any suffix."""
 
@@ -49,6 +53,7 @@ class Reader:
     """Opens files. What it must keep on disk for them lasts until `resources` closes."""
 
     raw: RawFormat | None
+    track: int | None
     table: TableOptions
     spool: Spool
     resources: contextlib.ExitStack
@@ -81,7 +86,7 @@ class Reader:
         if start.startswith(b"version https://git-lfs"):
             raise InputError(f"{file}: it is a Git LFS pointer; fetch it with `git lfs pull`")
         specs = {port: self.table.columns_for(port) for port in ports}
-        is_npz = start.startswith(b"PK")
+        is_npz = start.startswith(_ZIP_STARTS)
         is_npy = start.startswith(np.lib.format.MAGIC_PREFIX) or suffix in _ARRAYS
         if self.table.missing and (is_npz or is_npy):
             warn(f"{file}: --missing is for tables, so any NaN in this array stays")
@@ -92,7 +97,7 @@ class Reader:
             return Contents({port: _picked(open_npy(file), specs[port]) for port in ports})
         try:
             if suffix in _AUDIO | RAW_SUFFIXES or not _is_text(file):
-                return Contents(dict.fromkeys(ports, open_audio(file)))
+                return Contents(dict.fromkeys(ports, open_audio(file, self.track)))
         except NotAudio:
             if suffix not in _JSON | _DELIMITED:
                 raise
@@ -103,12 +108,13 @@ class Reader:
         with open_text(file.path) as text:
             opening = text.read(256).lstrip()
             text.seek(0)
+            lines = without_lines(text, options.skip)
             if suffix in _JSON or (suffix not in _DELIMITED and opening.startswith(("{", "["))):
-                grid = read_jsonl(file, text, takes_all=not options.columns)
+                grid = read_jsonl(file, lines, takes_all=not options.columns)
             else:
                 grid = read_delimited(
                     file,
-                    text,
+                    lines,
                     header=options.header,
                     delimiter=options.delimiter,
                     decimal=options.decimal,

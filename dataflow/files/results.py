@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,12 +10,14 @@ from typing import Any
 import attrs
 import numpy as np
 
+from dataflow.files.json_encoding import JsonEncoding
 from dataflow.files.spool import Spool, Track
 from dataflow.files.table import Labels
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, loose_array
 
 ABSENT: Any = object()
 """In a row, the token of an output that has ended."""
+for_json = JsonEncoding(non_finite=lambda _: None, binary=bytes.hex)
 
 
 @attrs.define
@@ -25,8 +26,8 @@ class Results:
 
     outputs: Mapping[str, TokenType]
     spool: Spool
-    rates: Mapping[str, int | None]
-    """The sample rate at which each output would be written as audio."""
+    rate: int | None = None
+    """The sample rate of its one output, for a WAV."""
     chunked: Collection[str] = ()
     """The outputs whose tokens are chunks of samples, which a file joins along axis 0."""
     encoding: str | None = None
@@ -108,17 +109,9 @@ def plain(token: Any) -> Any:
     if array.dtype.kind in NUMERIC_KINDS:
         return array
     try:
-        return json.loads(json.dumps(token, default=_as_json), parse_constant=lambda _: None)
-    except (TypeError, ValueError):  # keys that are not text, or a cycle
+        return for_json(token)
+    except RecursionError:  # it holds itself
         return str(token)
-
-
-def _as_json(token: Any) -> Any:
-    if isinstance(token, np.ndarray | np.generic):
-        return token.tolist()
-    if dataclasses.is_dataclass(token) and not isinstance(token, type):
-        return dataclasses.asdict(token)
-    return attrs.asdict(token) if attrs.has(type(token)) else str(token)
 
 
 def is_numeric(token: Any) -> bool:

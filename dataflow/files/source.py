@@ -11,10 +11,15 @@ from typing import Any
 import attrs
 import numpy as np
 
+from dataflow.errors import InputError
 from dataflow.graph.types import Array, TokenType
 
 STANDARD = "-"
 """The name of standard input, or of standard output."""
+
+
+class NotAudio(InputError):
+    """The file is in no format of audio that can be read."""
 
 
 @attrs.frozen
@@ -38,12 +43,15 @@ class Source:
 
     file: File
     length: int | None
-    """None for a pipe, which is read as its bytes arrive, and only once."""
+    """None for a pipe, which is read as its bytes arrive, and only once. For compressed audio
+    it is an estimate, or 0."""
     row: TokenType
     blocks: Callable[[int], Iterator[Array]]
     """Reads the file from its start, at most that many rows at a time."""
     rate: int | None = None
     """For audio, whose rows are samples: of shape () if mono, and otherwise (channels,)."""
+    bits: int | None = None
+    """For audio that is stored as integers, their width."""
     remedy: str = "save one token in each row"
     """What to do about rows of the wrong size."""
 
@@ -55,5 +63,13 @@ class Source:
         return str(self.file)
 
 
-def sample_type(channels: int) -> TokenType:
-    return TokenType(() if channels == 1 else (channels,), np.dtype(np.float32))
+def sample_type(channels: int, *, is_wide: bool) -> TokenType:
+    """`is_wide` says that float32 cannot hold the file's samples exactly."""
+    return TokenType(() if channels == 1 else (channels,), np.dtype("f8" if is_wide else "f4"))
+
+
+def gap_in(file: File, samples: int) -> InputError:
+    return InputError(
+        f"{file}: it is damaged, and lacks {samples:,} samples at an unknown place, so the rest "
+        "would come early; make or copy it again, or convert it to WAV"
+    )

@@ -17,16 +17,17 @@ import numpy as np
 from dataflow.errors import InputError
 from dataflow.files.columns import describe, pick_columns
 from dataflow.files.notes import note, warn
-from dataflow.files.numbers import NumberReader, UnclearMark, is_number
+from dataflow.files.numbers import NumberReader, UnclearMark, is_gap, is_number
 from dataflow.files.source import File, Source
 from dataflow.files.spool import Spool, Track
 from dataflow.files.text import Grid, Row, shown
 from dataflow.graph.types import Array, TokenType
 
 _BLOCK_CELLS = 1 << 14
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 _EXACT_INTEGERS = 2**53
 _SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|mean|average)\s*:?\s*", re.I)
+_SUMMARY_WORDS = ("total", "sum", "mean", "average")
 
 
 @attrs.frozen
@@ -36,6 +37,10 @@ class TableOptions:
     keep: tuple[str, ...] = ()
     group_by: str | None = None
     missing: str | None = None
+    totals: str | None = None
+    """What a row named Total is: to "skip", or "data". None refuses it."""
+    skip: tuple[tuple[int, int], ...] = ()
+    """The first and last line of each stretch to leave out."""
     header: int | None = None
     delimiter: str | None = None
     decimal: str | None = None
@@ -60,20 +65,20 @@ def read_table(
     picked = {port: _port_columns(file, grid.names, port, options, labelled) for port in ports}
     for port in ports if grid.is_json else ():
         _note_order(file, port, [grid.names[n] for n in picked[port]], options.columns_for(port))
-    parser = _Parser(file, grid, sorted(set(itertools.chain(*picked.values()))), options.missing)
+    used = sorted(set(itertools.chain(*picked.values())))
+    parser = _Parser(file, grid, used, options.missing)
     tracks, texts, length = {port: Track(spool) for port in ports}, Track(spool), 0
     dtypes = {name: port.dtype if port.is_array else np.dtype("f8") for name, port in ports.items()}
-    while rows := list(itertools.islice(grid.rows, max(1, _BLOCK_CELLS // len(grid.names)))):
+    data = grid.rows if options.totals == "data" else _without_totals(file, grid, options.totals)
+    while rows := list(itertools.islice(data, max(1, _BLOCK_CELLS // len(grid.names)))):
         labels = [[parser.text(row, column) for column in labelled] for row in rows]
         groups = [parser.group(row, labelled[0]) if options.group_by else "" for row in rows]
         numbers = parser.numbers(rows, groups)
         for port, track in tracks.items():
             track.extend([parser.typed(rows, numbers, picked[port], dtypes[port])])
         texts.extend(labels if labelled else [])
-        length, last = length + len(rows), rows[-1]
+        length += len(rows)
     parser.report_gaps()
-    if length > 2 and any(map(_SUMMARY.fullmatch, last[1])):
-        warn(f"{file}, line {last[0]}: it looks like a summary, but is taken as data; remove it")
     remedy = "pick the columns with --columns"
     remedy += f", from {_listed(grid.names)}" if any(grid.names) else ""
     sources = {
@@ -87,7 +92,29 @@ def read_table(
         for port, track in tracks.items()
     }
     names = [grid.names[column] or f"column {column + 1}" for column in labelled]
+    # Bytes that are not UTF-8 become escapes, which every format can hold.
+    names = [name.encode(errors="backslashreplace").decode() for name in names]
     return sources, Labels(names, texts, bool(options.group_by)) if labelled else None
+
+
+def _without_totals(file: File, grid: Grid, totals: str | None) -> Iterator[Row]:
+    """A spreadsheet's totals and subtotals would pass for data. The first row sums nothing."""
+    yield from itertools.islice(grid.rows, 1)
+    skipped = []
+    for line, cells in grid.rows:
+        text = "".join(cells).lower()
+        is_likely = any(map(text.__contains__, _SUMMARY_WORDS))  # far quicker than the pattern
+        if not (name := is_likely and next(filter(_SUMMARY.fullmatch, cells), "")):
+            yield line, cells
+        elif totals is None:
+            raise InputError(
+                f"{file}, line {line}: a row named {shown(name.strip())} may sum up those above "
+                "it; add `--totals skip` to leave such rows out, or `--totals data` to run them"
+            )
+        else:
+            skipped.append(line)
+    if skipped:
+        note(f"{file}: skipped {len(skipped):,} row(s) of totals, the first at line {skipped[0]}")
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -122,7 +149,7 @@ def _port_columns(
 ) -> list[int]:
     if (spec := options.columns_for(port)) is not None:
         return pick_columns(f"{file}, --columns", spec, names)
-    if rest := [column for column in range(len(names)) if column not in labelled]:
+    if rest := list(itertools.filterfalse(set(labelled).__contains__, range(len(names)))):
         return rest
     raise InputError(f"{file}: no column is left for input {port!r}; pick some with --columns")
 
@@ -140,6 +167,8 @@ class _Parser:
 
     def text(self, row: Row, column: int) -> str:
         text = _cell(row, column).strip()
+        if column and len(row[1]) < len(self._names):
+            self._refuse(row, len(row[1]), "", f"correct it, or leave it out with --skip {row[0]}")
         if _UNDECODED.search(text):
             self._refuse(row, column, "UTF-8 or UTF-16 text", "save the file as CSV UTF-8")
         return text
@@ -151,9 +180,11 @@ class _Parser:
 
     def numbers(self, rows: Sequence[Row], groups: Sequence[str]) -> Array:
         width, used = len(self._names), self._used
-        filled = (cells if len(cells) == width else cells + [""] * width for _, cells in rows)
+        # Nothing tells which cells a short row lacks, so none of its numbers has a known column.
+        filled = (cells if len(cells) == width else [""] * width for _, cells in rows)
         try:
-            flat = self._reader.read([cells[column] for cells in filled for column in used])
+            chosen = filled if len(used) == width else ([row[n] for n in used] for row in filled)
+            flat = self._reader.read(list(itertools.chain.from_iterable(chosen)))
         except UnclearMark as unclear:
             row, column = divmod(unclear.place, len(used))
             expected = "a number whose comma is clearly a decimal mark, or clearly not"
@@ -191,23 +222,32 @@ class _Parser:
 
     def _check(self, rows: Sequence[Row], gaps: Array) -> None:
         places = [(int(row), self._used[place]) for row, place in np.argwhere(gaps)]
+        for row in np.flatnonzero(gaps.all(axis=1)).tolist():
+            self._check_not_heading(rows[row], is_first=row == 0 and self._may_be_header)
+        self._may_be_header = False
         for row, column in places:
-            if is_number(cell := _cell(rows[row], column)) and "e" not in cell.lower():
+            cell, is_short = _cell(rows[row], column), len(rows[row][1]) < len(self._names)
+            if not is_short and is_number(cell) and "e" not in cell.lower():
                 expected = f"the decimal mark {self._reader.mark!r}, as in the rest of the file"
                 self._refuse(rows[row], column, expected, "use one mark throughout")
-        if self._missing is None:
-            short = [
-                (n, len(row[1])) for n, row in enumerate(rows) if len(row[1]) < len(self._names)
-            ]
-            for row, column in sorted(places[:1] + short[:1])[:1]:
-                remedy = "correct it, leave it out with --columns, or add --missing hold|zero"
-                if row == 0 and self._may_be_header and gaps[0].all():
-                    remedy += f"; if this line names the columns, add --header {rows[0][0]}"
-                self._refuse(rows[row], column, "a finite number", remedy)
-        self._may_be_header = False
+        for row, column in places[:1] if self._missing is None else ():
+            remedy = "correct it, leave it out with --columns, or add --missing hold|zero"
+            if len(rows[row][1]) < len(self._names):
+                column = len(rows[row][1])
+                remedy = "correct it, or add --missing hold|zero to fill the whole row"
+            self._refuse(rows[row], column, "a finite number", remedy)
         if places and not self._gaps:
             self._first_gap = self._place(rows[places[0][0]], places[0][1])
         self._gaps += len(places)
+
+    def _check_not_heading(self, row: Row, *, is_first: bool) -> None:
+        """Filled in, a line of units or a repeated header would become a row of data."""
+        line, cells = row
+        words = [n for n in self._used if not (is_gap(c := _cell(row, n)) or is_number(c))]
+        if words and (is_first or [cell.strip() for cell in cells] == self._names):
+            remedy = f"correct it; if this line gives units or repeats names, add --skip {line}"
+            remedy += f", and if it names the columns, --header {line}" if is_first else ""
+            self._refuse(row, words[0], "a finite number", remedy)
 
     def _hold(self, numbers: Array, gaps: Array, groups: Sequence[str]) -> None:
         """A gap takes the last value of its own group."""

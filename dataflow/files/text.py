@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO, TypeAlias
 
@@ -34,6 +34,16 @@ def open_text(path: Path) -> TextIO:
     encoding = json.detect_encoding(file.peek(4)[:4])
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     return io.TextIOWrapper(file, encoding, errors, newline="")
+
+
+def without_lines(text: TextIO, skipped: Sequence[tuple[int, int]]) -> Iterator[str]:
+    """Those from each first to each last become blank, so that the rest keep their numbers."""
+    if not skipped:
+        return text
+    return (
+        "\n" if any(first <= number <= last for first, last in skipped) else line
+        for number, line in enumerate(text, 1)
+    )
 
 
 def shown(cell: str) -> str:

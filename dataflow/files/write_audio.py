@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import struct
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -13,20 +15,17 @@ from dataflow.errors import InputError
 from dataflow.files.notes import warn
 from dataflow.files.results import Results, is_numeric
 from dataflow.graph.types import Array, TokenType
+from dataflow.lazy import LazyModule
 from dataflow.signal.pcm import WIDTHS, to_bytes
 
-WAV_TAGS = {
-    "u8": 1,
-    "s16le": 1,
-    "s24le": 1,
-    "s32le": 1,
-    "f32le": 3,
-    "f64le": 3,
-    "alaw": 6,
-    "mulaw": 7,
-}
-"""The encodings that a WAV can hold, and its number for each."""
-_LONGEST = 0xFFFFFFFF
+if TYPE_CHECKING:
+    import av
+else:
+    av = LazyModule("av")
+
+WAV_ENCODINGS = ("u8", "s16le", "s24le", "s32le", "f32le", "f64le", "alaw", "mulaw")
+_MOST_IN_A_WAV = 2**32 - 2**10
+"""The bytes of samples, short of the header's. Past that it is RF64."""
 
 
 class Interleaver:
@@ -76,6 +75,8 @@ class Interleaver:
     def _samples(self, run: Any) -> Array:
         """As [sample, channel]. Only chunks, declared as (None, channels), have channels."""
         declared = self._type.shape or ()
+        if is_numeric(run) and run.dtype == np.int16:
+            run = run / np.float32(2**15)
         if is_numeric(run) and run.dtype.kind == "f":
             if len(declared) == 2 and declared[0] is None and declared[1]:
                 return np.reshape(run, (-1, declared[1]))
@@ -85,8 +86,9 @@ class Interleaver:
             f"{run.dtype} of shape {run.shape[1:]}" if is_numeric(run) else type(run[0]).__name__
         )
         raise InputError(
-            f"output {self._name!r}: audio needs floats along one axis, or chunks of shape "
-            f"(None, channels), but it gives {actual}; write .npz, or end the graph with samples"
+            f"output {self._name!r}: audio needs floats or int16 along one axis, or chunks of "
+            f"shape (None, channels), but it gives {actual}; write .npz, or end the graph with "
+            "samples"
         )
 
 
@@ -106,38 +108,37 @@ def write_raw(file: BinaryIO, results: Results) -> None:
 
 
 def write_wav(file: BinaryIO, results: Results) -> None:
-    """libsndfile stamps the time on a file of floats, and scales integers by another factor."""
-    (rate,), encoding = results.rates.values(), results.encoding or "f32le"
+    """The samples are encoded here, as `encode_pcm` does it. FFmpeg only adds the header."""
+    if not file.seekable() or file.tell() or "a" in str(getattr(file, "mode", "")):
+        with tempfile.TemporaryFile() as copy:  # the header is completed last
+            write_wav(copy, results)
+            copy.seek(0)
+            shutil.copyfileobj(copy, file)
+        return
+    rate, (type_,) = results.rate, results.outputs.values()
     assert rate is not None
+    encoding = results.encoding or ("s16le" if type_.dtype == np.int16 else "f32le")
     with warnings.catch_warnings(action="ignore"):  # the second pass gives them
         counter = interleaver_for(results, results.streams, encoding)
         size = sum(map(len, _pieces(results, counter)))
-    file.write(_wav_header(encoding, rate, counter.channels, size))
-    file.writelines(_pieces(results, interleaver_for(results, results.streams, encoding)))
-    file.write(bytes(size % 2))
-
-
-def _wav_header(encoding: str, rate: int, channels: int, size: int) -> bytes:
-    """Past 4 GB it is RF64, which keeps the sizes in a chunk of its own."""
-    tag, stride = WAV_TAGS[encoding], WIDTHS[encoding] * channels
-    if stride > 0xFFFF or rate * stride > _LONGEST:
-        raise InputError(f"a WAV cannot hold {channels:,} channel(s) at {rate:,} Hz; write .raw")
-    form = struct.pack("<HHIIHH", tag, channels, rate, rate * stride, stride, 8 * WIDTHS[encoding])
-    chunks = _chunk(b"fmt ", form if tag == 1 else form + bytes(2))
-    if tag != 1:
-        chunks += _chunk(b"fact", struct.pack("<I", min(size // stride, _LONGEST)))
-    total = 4 + len(chunks) + 8 + size + size % 2
-    if total < _LONGEST:
-        return struct.pack(
-            f"<4sI4s{len(chunks)}s4sI", b"RIFF", total, b"WAVE", chunks, b"data", size
-        )
-    chunks = _chunk(b"ds64", struct.pack("<QQQI", total + 36, size, size // stride, 0)) + chunks
-    unknown = struct.pack("<I", _LONGEST)
-    return b"RF64" + unknown + b"WAVE" + chunks + b"data" + unknown
-
-
-def _chunk(name: bytes, body: bytes) -> bytes:
-    return name + struct.pack("<I", len(body)) + body
+    options = {"rf64": "always" if size > _MOST_IN_A_WAV else "never", "fflags": "+bitexact"}
+    with av.open(file, "w", "wav", container_options=options) as container:
+        try:
+            stream = container.add_stream(f"pcm_{encoding}", rate, layout=f"{counter.channels}C")
+            container.start_encoding()
+        except (av.FFmpegError, ValueError, OverflowError):
+            raise InputError(
+                f"a WAV cannot hold {counter.channels:,} channel(s) at {rate:,} Hz; write .raw"
+            ) from None
+        written, stride = 0, WIDTHS[encoding] * counter.channels
+        pieces = _pieces(results, interleaver_for(results, results.streams, encoding))
+        for data in filter(None, pieces):
+            packet = av.Packet(data)
+            packet.stream, packet.time_base = stream, Fraction(1, rate)
+            packet.pts = packet.dts = written // stride
+            packet.duration = len(data) // stride
+            container.mux(packet)
+            written += len(data)
 
 
 def _pieces(results: Results, interleaver: Interleaver) -> Iterator[bytes]:

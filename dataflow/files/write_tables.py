@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from dataflow.files.results import ABSENT, Results, as_text, is_numeric, numerals
+from dataflow.files.results import ABSENT, Results, as_text, for_json, is_numeric, numerals
 
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _PLAIN_NUMBER = re.compile(r"-\d+([.,]\d+)?([eE][-+]?\d+)?")
@@ -68,17 +68,13 @@ def write_jsonl(file: BinaryIO, results: Results) -> None:
 
 
 def json_line(fields: Iterable[tuple[str, Any]]) -> bytes:
-    record = {name: _as_json(token) for name, token in fields if token is not ABSENT}
+    record = {name: for_json(_shortest(token)) for name, token in fields if token is not ABSENT}
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
-def _as_json(token: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if not is_numeric(token):
-        return as_text(token) if isinstance(token, bytes) else token
-    if token.dtype.kind == "c":
-        token = np.stack([token.real, token.imag], axis=-1)
-    if token.dtype.kind != "f":
-        return token.tolist()
-    shortest = np.array(list(map(float, numerals(token))), object).reshape(token.shape)
-    return np.where(np.isfinite(token), shortest, None).tolist()  # type: ignore[call-overload]
+def _shortest(token: Any) -> Any:
+    """JSON would write a float32 of 0.1 with all the digits of its float64."""
+    if not is_numeric(token) or token.dtype.kind not in "fc":
+        return token
+    wide = float if token.dtype.kind == "f" else complex
+    return np.reshape(list(map(wide, numerals(token))), token.shape)

@@ -68,8 +68,8 @@ def _storage(encoding: str) -> np.dtype[Any]:
     return np.dtype(f"{'<' if encoding.endswith('le') else '>'}{kind}{width + width % 2}")
 
 
-def to_samples(data: bytes, encoding: str) -> Array:
-    """Whole samples as float32, with full scale at 1."""
+def to_samples(data: bytes, encoding: str, dtype: Any = np.float32) -> Array:
+    """Whole samples as floats, with full scale at 1. Those of one byte are always float32."""
     if WIDTHS[encoding] == 1:
         return _levels(encoding).take(np.frombuffer(data, np.uint8))
     storage = _storage(encoding)
@@ -78,8 +78,8 @@ def to_samples(data: bytes, encoding: str) -> Array:
         data = np.pad(np.frombuffer(data, np.uint8).reshape(-1, 3), ((0, 0), low_byte)).tobytes()
     if storage.kind == "f":
         with np.errstate(all="ignore"):
-            return np.frombuffer(data, storage).astype(np.float32)
-    samples = np.frombuffer(data, storage).astype(np.float32)
+            return np.frombuffer(data, storage).astype(dtype)
+    samples = np.frombuffer(data, storage).astype(dtype)
     samples *= 2.0 ** (1 - 8 * storage.itemsize)
     return samples
 

@@ -1,6 +1,7 @@
 """Audio in and out of `dataflow run`: formats, damage, rates, channels, pipes and plots."""
 
 import io
+import os
 import re
 import subprocess
 import sys
@@ -80,7 +81,14 @@ def test_public_wav_files_are_read_exactly_or_refused(succeeds, fails):
     paths = sorted((SHARED / "audio" / "formats").glob("*.wav"))
     assert paths
     for path in paths:
-        if re.search("S-(36|45|53|64)bit", path.name):
+        if "S-64bit" in path.name:  # which libsndfile cannot read
+            assert succeeds("run g.py:same --channel 1", path).split()[1:4] == [
+                "-1.0",
+                "-0.5",
+                "0.0",
+            ]
+            continue
+        if re.search("S-(36|45|53)bit", path.name):
             assert "another format" in fails("run g.py:same --mono", path)
             continue
         succeeds("run g.py:same --channel each -o out.wav", path)
@@ -90,7 +98,8 @@ def test_public_wav_files_are_read_exactly_or_refused(succeeds, fails):
 @pytest.mark.parametrize("kind", ["FLAC", "OGG", "MP3", "AIFF", "AU", "CAF", "W64", "RF64", "NIST"])
 def test_other_containers_under_any_name(samples, kind):
     Path("sound.dat").write_bytes(data := encoded(noise(5000), kind, None))
-    np.testing.assert_allclose(samples("same sound.dat"), read(io.BytesIO(data))[0], atol=1e-7)
+    gap = 1e-5 if kind == "MP3" else 0  # two decoders round differently
+    np.testing.assert_allclose(samples("same sound.dat"), read(io.BytesIO(data))[0], 0, gap)
 
 
 @pytest.mark.parametrize("length", [0, 0xFFFFFFFF, 0x7FFFF000])
@@ -126,19 +135,18 @@ def test_truncated_lossy_audio_too(dataflow, kind):
     whole = encoded(noise(40_000), kind, None)
     Path("cut").write_bytes(whole[: len(whole) * 2 // 3])
     (warning,) = dataflow("run g.py:same cut -o out.npy").problems
-    assert f"read its first {len(np.load('out.npy')):,} samples" in warning
+    assert f"read the {len(np.load('out.npy')):,} samples" in warning
 
 
 def test_rates(dataflow, succeeds, fails):
     assert re.match("note: file 'ramp.wav' is at 8000 Hz", dataflow("run g.py:same ramp.wav").err)
-    assert re.search(
-        "16000 Hz, but the file is at 8000.*--rate 16000", fails("run g.py:wide ramp.wav")
-    )
     assert "--rate is 8000" in fails("run g.py:wide ramp.wav --rate 8000")
     expected = streamer(lambda x: signal.resample(x, 8000, 16000))(RAMP)
     for graph in ("wide", "same"):
         assert dataflow(f"run g.py:{graph} ramp.wav --rate 16000 -o out.wav").err == ""
         np.testing.assert_equal(read("out.wav"), (expected, 16000))
+    assert "resampled it to the 16000 Hz" in dataflow("run g.py:wide ramp.wav -o wide.wav").err
+    np.testing.assert_equal(read("wide.wav"), (expected, 16000))
 
 
 def test_a_saved_graph_keeps_its_signal_nodes_rates_and_parameters(succeeds, fails):
@@ -178,24 +186,33 @@ def test_a_stream_for_each_channel(succeeds, scheduler):
     ]
 
 
-@pytest.mark.parametrize("encoding", write_audio.WAV_TAGS)
+@pytest.mark.parametrize("encoding", write_audio.WAV_ENCODINGS)
 def test_each_encoding_of_a_wav(succeeds, encoding):
     succeeds(f"run g.py:same ramp.wav --encoding {encoding} -o out.wav")
     np.testing.assert_allclose(read("out.wav")[0], RAMP, atol=0.02 if "law" in encoding else 0)
 
 
-def test_a_wav_too_long_for_its_header_is_rf64(succeeds):
-    header = write_audio._wav_header("s16le", 8000, 1, 5 << 30)
-    with open("long.wav", "wb") as file:
-        file.write(header)
-        file.truncate(len(header) + (5 << 30))  # sparse
-    assert soundfile.info("long.wav").frames == 5 << 29
+def test_a_wav_too_long_for_its_header_is_rf64(succeeds, monkeypatch):
+    monkeypatch.setattr(write_audio, "_MOST_IN_A_WAV", 10)
+    succeeds("run g.py:same ramp.wav -o out.wav")
+    assert soundfile.info("out.wav").format == "RF64"
+    np.testing.assert_equal(read("out.wav"), (RAMP, 8000))
 
 
-def test_a_wav_of_another_duration_is_warned_of(dataflow):
-    soundfile.write("long.wav", noise(16_000), 8000)
-    (warning,) = dataflow("run g.py:blocks long.wav --frame 1000 --hop 500 -o out.wav").problems
-    assert "lasts 4.0 s at 8000 Hz, but its input lasts 2.0 s" in warning
+@pytest.mark.parametrize(("channels", "length"), [(1, 0), (1, 5), (3, 5), (11, 2), (70, 2)])
+def test_a_wav_of_any_shape_is_the_same_in_a_pipe(succeeds, monkeypatch, channels, length):
+    soundfile.write("in.wav", audio := noise(length, channels), 96_000, "FLOAT")
+    line = "run g.py:same in.wav --channel each --backend numpy"
+    succeeds(f"{line} -o out.wav")
+    np.testing.assert_equal(
+        soundfile.read("out.wav", dtype="float32", always_2d=True), (audio, 96_000)
+    )
+    reading, writing = os.pipe()
+    with open(reading, "rb") as piped:
+        with open(writing, "w") as stdout, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", stdout)
+            succeeds(f"{line} --format wav")
+        assert piped.read() == Path("out.wav").read_bytes()
 
 
 def test_clipping_is_warned_of(dataflow):

@@ -394,3 +394,20 @@ def test_help_imports_neither_llvm_nor_onnx():
     assert re.search("run +Run a model", result.stdout)
     assert "click" in result.stderr
     assert not re.search(r"\| +(llvmlite|onnx|numpy)\b", result.stderr)
+
+
+def test_arrays_that_were_appended_to_one_file_all_run(succeeds, fails):
+    def saved(*parts, save=np.save, name="log.npy"):
+        with open(name, "wb") as file:
+            for part in parts:
+                file.write(part) if isinstance(part, bytes) else save(file, part)
+        return f"{SUM} {name} --backend numpy -o out.npy"
+
+    rows = np.arange(14, dtype=np.float32).reshape(7, 2)
+    succeeds(saved(rows))
+    expected = np.load("out.npy")
+    succeeds(saved(rows[:2], rows[:0], np.asfortranarray(rows[2:5]), rows[5:].astype(">f4")))
+    np.testing.assert_array_equal(np.load("out.npy"), expected)
+    assert "array 2 has rows of float32 of shape (1,)" in fails(saved(rows, rows[:, :1]))
+    assert "56 bytes follow" in fails(saved(rows, rows.tobytes()))
+    assert "more than once" in fails(saved(rows, rows, save=np.savez, name="log.npz"))

@@ -1,6 +1,8 @@
 """CSV and JSON Lines, as people and their tools save them."""
 
 import csv
+import dataclasses
+import datetime
 import json
 import re
 from pathlib import Path
@@ -8,7 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dataflow.files import numbers as number_reader
 from dataflow.files import spool, table
+from dataflow.files.results import plain
+from dataflow.server.plain import to_json
 
 GRAPHS = """
 import numpy as np
@@ -24,6 +29,10 @@ def running(x):
     total = flow.memorize(np.zeros(x.shape, x.dtype))
     return total.feed(total.previous + x)
 
+@df.operator
+def repeated(x):
+    yield from [x] * int(x)
+
 def joined():
     graph = df.Graph()
     graph.output("y", graph.input("a", (2,)) * graph.input("b", ()))
@@ -35,6 +44,8 @@ whole = lambda: one(lambda x: x, (2,), "int32")
 sums = lambda: one(running, ())
 frames = lambda: one(lambda x: x.sum(), (2,))
 halved = lambda: one(lambda x: flow.stack(x, 2), ())
+filtered = lambda: one(lambda x: flow.keep(x, x > 0), ())
+uneven = lambda: one(repeated, ())
 smoothed = lambda: one(lambda x: signal.fir(x, [0.5, 0.5], block=3), (None,))
 failing = lambda: one(df.operator(lambda x: 1 // int(x - 2)), ())
 events = lambda: one(df.operator(lambda x: {"at": x, "kind": "=start"}), ())
@@ -43,6 +54,7 @@ ROWS = [[0.5, -1250.25], [2, 3], [1e-3, 4.75]]
 PLAIN = "0.5,-1250.25\n2,3\n1e-3,4.75\n"
 NAMED = "a,b\n" + PLAIN
 EUROPEAN = NAMED.replace(",", ";").replace(".", ",")
+TOTALLED = "n,a\nx,1\ny,2\nTotal,3\n"
 LOG = "Time,Device,Value\n09:00,x,1\n09:01,=y,10\n09:02,x,2\n09:03,=y,20\n09:04,x,3\n"
 
 
@@ -124,11 +136,60 @@ def test_one_column(numbers, content, option):
     assert numbers(f"single {saved(content)} {option}").tolist() == [0.5, 2]
 
 
-def test_a_skipped_title_and_a_summary_are_told_of(dataflow):
-    saved("My log\nn,a\nx,1\ny,2\nTotal,3\n")
-    note, warning = dataflow("run g.py:single t.csv --columns a").err.splitlines()
-    assert "line 2 is the header" in note
-    assert "line 5: it looks like a summary" in warning
+def test_a_skipped_title_and_skipped_totals_are_told_of(dataflow):
+    saved("My log\nn,a\nx,1\nSubtotal,1\ny,2\nTotal:,3\nMEAN,1.5\n")
+    title, totals = dataflow("run g.py:single t.csv --columns a --totals skip").err.splitlines()
+    assert "line 2 is the header" in title
+    assert "skipped 3 row(s) of totals, the first at line 4" in totals
+
+
+def test_totals_are_refused_until_an_option_says_what_they_are(numbers, fails):
+    line = f"single {saved(TOTALLED)} --columns a"
+    assert re.search("line 4: a row named 'Total'.*--totals skip", fails(f"run g.py:{line}"))
+    assert numbers(f"{line} --totals skip").tolist() == [1, 2]
+    assert numbers(f"{line} --totals data").tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "heading", ["Time,Speed\ns,m/s", "Time stamp,Speed\n[s],[m/s]", "t,Speed\n,1/s"]
+)
+def test_a_row_of_units_is_skipped_and_the_names_stay(numbers, heading):
+    saved(f"{heading}\n0,5\n1,6\n9,9\n9,9\n")
+    assert numbers("single t.csv --columns speed --skip 2,5-6").tolist() == [5, 6]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("t.csv", "a;b;c\n1;2;3\n5;6\n7;8;9\n"), ("t.jsonl", "[1,2,3]\n[5,6]\n[7,8,9]\n")],
+)
+def test_no_number_of_a_short_row_is_placed(dataflow, name, content):
+    result = dataflow(f"run g.py:pair {saved(content, name)} --columns 1-2 --missing hold -o y.npy")
+    assert "filled 2 missing cells" in result.err
+    assert np.load("y.npy").tolist() == [[1, 2], [1, 2], [7, 8]]
+
+
+def test_a_header_that_starts_like_a_zip_file(numbers):
+    assert numbers(f"pair {saved('PKT_LEN,RTT' + NAMED[3:])}").shape == (3, 2)
+
+
+def test_a_kept_name_that_is_not_utf8_is_escaped(succeeds):
+    saved(b"T\xb0,a\n21,1\n")
+    succeeds("run g.py:single t.csv --keep 1 -o out.npz")
+    with np.load("out.npz") as archive:
+        assert archive["T%5Cudcb0"].tolist() == ["21"]
+
+
+def test_the_work_of_finding_a_layout_does_not_grow_with_the_width(fails, monkeypatch):
+    calls = []
+    monkeypatch.setattr(number_reader, "read_number", lambda cell, mark: calls.append(cell) or 1.0)
+    assert "(50000,)" in fails(f"run g.py:pair {saved('1,' * 49_999 + '1')}")
+    assert len(calls) < 5000
+
+
+def test_a_result_keeps_the_mode_of_the_file_that_it_replaces(succeeds):
+    Path("out.csv").touch(0o600)
+    succeeds(f"run g.py:pair {saved(NAMED)} -o out.csv")
+    assert Path("out.csv").stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(
@@ -212,10 +273,17 @@ def test_a_frame_keeps_its_last_row_and_a_chunk_is_a_row_for_each_sample(succeed
     ]
 
 
-def test_kept_text_that_cannot_line_up_is_warned_of(dataflow):
-    saved("t,x\na,1\nb,2\n")
-    result = dataflow("run g.py:halved t.csv --keep t")
-    assert "1 results for 2 steps" in result.err
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("halved t.csv --columns x", "2 results for 4 steps"),
+        ("filtered t.csv --columns x", "3 results for 4 steps"),
+        ("uneven t.csv --group-by g", "1 results for 2 steps of g 'p'"),  # though 4 for 4 in all
+    ],
+)
+def test_kept_text_that_cannot_line_up_is_refused(fails, line, message):
+    saved("t,g,x\na,p,0\nb,p,1\nc,q,1\nd,q,2\n")
+    assert message in fails(f"run g.py:{line} --keep t -o out.csv")
 
 
 def test_kept_text_is_copied_exactly(succeeds):
@@ -278,6 +346,17 @@ def test_objects_are_written_as_json(succeeds):
     assert json.loads(out) == {"y": {"at": 1.5, "kind": "=start"}}
 
 
+def test_files_and_the_server_differ_only_in_nan_and_bytes():
+    record = dataclasses.make_dataclass("Record", ["when", "parts"])
+    token = {(1, 2): record(datetime.date(2024, 2, 3), [np.float32([0.5, np.nan]), {1j}, b"\xff"])}
+
+    def expected(nan, data):
+        return {"(1, 2)": {"when": "2024-02-03", "parts": [[0.5, nan], [[0, 1]], data]}}
+
+    assert plain(token) == expected(None, "ff")
+    assert json.loads(to_json(token)) == expected("NaN", "/w==")
+
+
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
@@ -296,6 +375,10 @@ def test_objects_are_written_as_json(succeeds):
         ("0,1\n0.5,2.0\n", "", "--header 1"),
         ("t,100,200\n0,1.5,2\n1,3,4\n", "--columns 2-3", "line 1, column 1.*`--header 1`"),
         ("a,b\n", "", "found none"),
+        ("a,b\ns,m\n1,2\n", "--missing zero", "line 2, column 1.*--skip 2"),
+        ("a,b\n1,2\na,b\n3,4\n", "--missing hold", "line 3, column 1.*--skip 3"),
+        ("a,n,b\n1,x,2\n3,4\n", "--missing hold --keep n", "line 3.*a row of 2.*--skip 3"),
+        (NAMED, "--skip 0", "numbers from 1"),
         ("a,b,c\n1,2,3\n", "", r"\(3,\); pick the columns with --columns, from 'a'"),
         (NAMED, "--columns a,bb", "did you mean 'b'"),
         (NAMED, "--columns 0-1", "count from 1"),
