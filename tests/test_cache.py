@@ -1,5 +1,6 @@
 import os
 import stat
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import attrs
@@ -8,6 +9,7 @@ import pytest
 
 import dataflow as df
 from dataflow import cache, flow, ops
+from dataflow.cli import main
 from dataflow.graph.generic import KERNELS
 from dataflow.graph.operator import Operator
 from dataflow.kernels.native import jit
@@ -165,6 +167,16 @@ def test_a_folder_that_cannot_be_made_costs_only_time(folder, caplog):
     assert f"set {cache.VARIABLE} to a folder of your own" in caplog.text
 
 
+def test_the_command_says_once_that_it_will_not_use_a_folder(folder, tmp_path, capsys):
+    folder.mkdir()
+    folder.chmod(0o770)
+    model, data = tmp_path / "double.py", tmp_path / "x.npy"
+    model.write_text("import dataflow as df; g = df.Graph(); g.output('y', g.input('x', (5,)) * 2)")
+    np.save(data, X)
+    assert main(["run", f"{model}:g", str(data), "-o", str(tmp_path / "y.npy")]) == 0
+    assert capsys.readouterr().err.count(f"warning: compiled code is not kept in {folder}") == 1
+
+
 def test_it_can_be_turned_off(builds, monkeypatch):
     monkeypatch.setenv(cache.VARIABLE, "")
     layer()
@@ -177,7 +189,7 @@ def test_readers_among_writers_see_only_whole_entries(folder):
 
     def write_and_read(content):
         cache.write("key", content)
-        return cache.read("key")
+        return bytes(cache.read("key"))
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(write_and_read, contents * 25)) <= set(contents)
@@ -190,6 +202,55 @@ def test_the_entries_that_were_used_longest_ago_are_dropped(folder, monkeypatch)
         os.utime(folder / f"{key}.entry", (0, 1000 - age))
     cache.read("used")
     monkeypatch.setattr(cache, "_MOST_BYTES", 2500)
-    cache._make_room.cache_clear()
+    monkeypatch.setattr(cache, "_allowances", {})
     cache.write("next", b"")
     assert sorted(path.stem for path in folder.iterdir()) == ["new", "next", "used"]
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("processes", [1, 16])
+def test_the_limit_holds_however_long_processes_go_on_writing(folder, monkeypatch, processes):
+    monkeypatch.setattr(cache, "_MOST_BYTES", most := 200_000)
+    rng, allowances = np.random.default_rng(0), [{} for _ in range(processes)]
+    for number in range(200):
+        monkeypatch.setattr(cache, "_allowances", allowances[number % processes])
+        cache.write(str(number), bytes(rng.choice([300, 700, 30_000], p=[0.45, 0.45, 0.1])))
+        assert size_of(folder) <= most
+    assert size_of(folder) > most / 2
+
+
+def test_an_entry_past_the_limit_pushes_no_other_out(folder, monkeypatch, caplog):
+    monkeypatch.setattr(cache, "_MOST_BYTES", 2000)
+    cache.write("small", b"code")
+    cache.write("large", [bytes(1000)] * 2)
+    assert [path.stem for path in folder.iterdir()] == ["small"]
+    assert "too large for the cache" in caplog.text
+
+
+def test_an_entry_that_is_not_private_gives_way_to_one_that_is(folder, tmp_path):
+    cache.write("open", b"old")
+    (folder / "open.entry").chmod(0o666)
+    (folder / "link.entry").symlink_to(tmp_path / "elsewhere")
+    for key in "open", "link":
+        cache.write(key, b"new")
+        assert cache.read(key) == b"new"
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_weights_are_read_from_the_cache_once_and_used_in_place(builds):
+    weights, graph = normal(0, 1000, 1000), df.Graph()
+    graph.output("y", graph.input("x", (1000,)) @ weights)
+    first = df.compile(graph)
+    tracemalloc.start()
+    try:
+        second = df.compile(graph)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(builds) == 1
+    assert peak < 1.5 * weights.nbytes
+    feeds = {"x": [weights[0]]}
+    np.testing.assert_array_equal(first.run_static(feeds)["y"], second.run_static(feeds)["y"])

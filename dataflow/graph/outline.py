@@ -1,6 +1,6 @@
 """Some nodes as bytes, from which they are added again without inferring or folding anything.
 
-An outline is a line of JSON and then the bytes of its arrays. Values are numbered in the order
+An outline is a JSON header and then the bytes of its arrays. Values are numbered in the order
 that they are made, after those that were given. It is trusted, and is only for the code that wrote
 it: a file that must last is a saved graph.
 """
@@ -8,7 +8,6 @@ it: a file that must last is a saved graph.
 from __future__ import annotations
 
 import itertools
-import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from dataflow import envelope
 from dataflow.errors import GraphError
 from dataflow.graph import plain
 from dataflow.graph.graph import Graph
@@ -28,24 +28,28 @@ from dataflow.graph.value import Value
 
 def outline_of(
     given: Sequence[Value], nodes: Iterable[Node], results: Sequence[Value]
-) -> bytes | None:
-    """Of nodes made in the current scope. None unless they are built-in, and read only `given`."""
+) -> list[envelope.Bytes] | None:
+    """Of nodes made in the current scope, in pieces that share the arrays' memory.
+
+    None unless the nodes are built-in, and read only `given`.
+    """
     try:
         return _Writer(given).write(nodes, results)
     except GraphError:
         return None
 
 
-def add_outline(outline: bytes, given: Sequence[Value], owner: NodeSet) -> list[Value] | None:
+def add_outline(
+    outline: envelope.Bytes, given: Sequence[Value], owner: NodeSet
+) -> list[Value] | None:
     """Add its nodes in the current scope, and return its results.
 
     None, with nothing added, if one of its operators has yet to be imported.
     """
-    end = outline.index(b"\n")
-    tables = json.loads(outline[:end])
+    tables, payload = envelope.unpack(outline)
     if not OPERATORS.keys() >= set(tables["operators"]):
         return None
-    reader = _Reader(tables, memoryview(outline)[end + 1 :], given)
+    reader = _Reader(tables, payload, given)
     return reader.level(owner, CURRENT_SCOPE.get(), **tables["level"])
 
 
@@ -56,7 +60,7 @@ class _Writer:
         self._texts: dict[str, int] = {}
         self._arrays: dict[int, tuple[int, Array]] = {}
 
-    def write(self, nodes: Iterable[Node], results: Sequence[Value]) -> bytes:
+    def write(self, nodes: Iterable[Node], results: Sequence[Value]) -> list[envelope.Bytes]:
         level = self._level(CURRENT_SCOPE.get(), nodes, results)
         arrays = [array for _, array in self._arrays.values()]
         tables = {
@@ -65,7 +69,7 @@ class _Writer:
             "texts": list(self._texts),
             "arrays": [(array.dtype.str, array.shape) for array in arrays],
         }
-        return b"".join([json.dumps(tables).encode(), b"\n", *(a.tobytes() for a in arrays)])
+        return [envelope.pack(tables), *(array.ravel().data for array in arrays)]
 
     def _level(
         self, root: Scope | None, nodes: Iterable[Node], results: Iterable[Value]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -12,9 +10,10 @@ from typing import Any
 import attrs
 import numpy as np
 
+from dataflow import envelope
 from dataflow.kernels.instructions import Array, Buffer, Check, Routine, State, Tensor
 from dataflow.kernels.native.layout import CallLayout, LaneLayout, Layout, RingLayout
-from dataflow.kernels.native.memory import aligned_bytes
+from dataflow.kernels.native.memory import LINE, whole_lines
 from dataflow.kernels.native.target import Target
 
 
@@ -35,11 +34,15 @@ INSTRUMENTED: ContextVar[Callable[[Routine, Target], Image] | None] = ContextVar
 """While it is set, it takes the place of the code generator and of the cache."""
 
 
-def to_bytes(image: Image, paths: Sequence[str]) -> bytes:
-    """A check's node is kept as its place in `paths`, so the bytes serve renamed nodes too."""
+def to_bytes(image: Image, paths: Sequence[str]) -> list[envelope.Bytes]:
+    """In pieces, so that the constants are not copied. They come last, and start on a cache line.
+
+    A check's node is kept as its place in `paths`, so the bytes serve renamed nodes too.
+    """
     ports, places = image.ports, {path: place for place, path in enumerate(paths)}
     header = {
         "code": len(image.code),
+        "constants": len(image.constants),
         "layout": attrs.asdict(image.layout),
         "inputs": _types(ports.inputs),
         "parameters": _types(ports.parameters),
@@ -48,15 +51,16 @@ def to_bytes(image: Image, paths: Sequence[str]) -> bytes:
         "delays": [state.delay for state in ports.states],
         "checks": [(places[check.path], check.message) for check in ports.checks],
     }
-    return b"".join([json.dumps(header).encode(), b"\n", image.code, image.constants.data])
+    front = envelope.pack(header, [image.code])
+    return [front.ljust(whole_lines(len(front)), b"\0"), image.constants.data]
 
 
-def from_bytes(stored: bytes, target: Target, paths: Sequence[str]) -> Image:
-    file = io.BytesIO(stored)
-    header: dict[str, Any] = json.loads(file.readline())
-    code = file.read(header["code"])
-    constants = aligned_bytes(len(stored) - file.tell())
-    file.readinto(constants.data)
+def from_bytes(stored: memoryview, target: Target, paths: Sequence[str]) -> Image:
+    """The constants stay in `stored`, which must start on a cache line."""
+    header, payload = envelope.unpack(stored)
+    code = bytes(payload[: header["code"]])
+    constants = np.frombuffer(stored, np.uint8, offset=len(stored) - header["constants"])
+    assert not (constants.size and constants.ctypes.data % LINE)
     held = zip(_tensors(header["states"]), header["delays"], strict=True)
     ports = Routine(
         inputs=_tensors(header["inputs"]),
