@@ -1,49 +1,37 @@
-"""A stream's state as bytes, by node path, in a layout that does not depend on the back end."""
+"""From a stream's actors and channels to a `Snapshot`, which has only nodes and ports, and back."""
 
 from __future__ import annotations
 
-import struct
-import zlib
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, get_origin, get_type_hints
+from typing import Any
 
-import attrs
+import numpy as np
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.calling import Calling
 from dataflow.actors.channel import Channel
 from dataflow.actors.network import Network
 from dataflow.compiler.plan import Plan
+from dataflow.compiler.units import Unit
 from dataflow.errors import GraphError, InputError, UsageError
-from dataflow.flow.definition import PythonOperator
-from dataflow.flow.memory import MEMORIZE
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.graph.tokens import conform
+from dataflow.graph.value import Value
 from dataflow.streams import codec
+from dataflow.streams.backlog import Backlog, ports_of
+from dataflow.streams.snapshot_file import Kind, Snapshot, dump, map_state, map_tokens, parse
 
-VERSION = 1
-_MAGIC = b"\x89DFSNAP\n"
-_HEAD = struct.Struct("<8sII")
-
-
-@attrs.frozen
-class Snapshot:
-    parameters: dict[str, Any]
-    states: dict[str, Any]
-    kinds: dict[str, str]
-    """For each node with state, what it is and holds. Restoring needs the same."""
-    queues: list[list[Any]]
-    """The node ports that read a channel, and the tokens on it."""
-    firings: dict[str, list[Any]]
-    """The tokens that unfinished firings have still to give."""
-    flushed: list[str]
-    finished: dict[str, bool]
-    """The nodes that have ended, and whether by a failure."""
-    accepted: dict[str, int]
-    ended: list[str]
-
-
-_FIELD_KINDS = {name: get_origin(hint) for name, hint in get_type_hints(Snapshot).items()}
+__all__ = [
+    "Snapshot",
+    "capture",
+    "check_declared",
+    "dump",
+    "map_tokens",
+    "mid_firing",
+    "parse",
+    "restore",
+    "take",
+]
 
 
 def check_declared(network: Network, skipped: Collection[Actor] = ()) -> None:
@@ -80,74 +68,53 @@ def take(
     skipped: Collection[Actor] = (),
     on_opaque: Callable[[codec.Unstorable], None] | None = None,
 ) -> bytes:
+    return dump(capture(plan, network, parameters, skipped), on_opaque)
+
+
+def capture(
+    plan: Plan, network: Network, parameters: Mapping[str, Any], skipped: Collection[Actor] = ()
+) -> Snapshot:
+    """It holds the stream's own tokens and state, so dump or copy them before the next firing."""
     if (actor := mid_firing(network, skipped)) is not None:
         raise UsageError(
             f"cannot take a snapshot: node {actor.name!r} is within a firing, and waits for room; "
             "read the outputs first"
         )
-
-    def packed(where: str, value: Any) -> Any:
-        try:
-            return codec.Packed(codec.encode(value, on_opaque=on_opaque))
-        except codec.Unstorable as error:
-            raise GraphError(f"cannot take a snapshot of {where}: {error}") from None
-
     live = [actor for actor in network.actors if not (actor in skipped or actor.finished)]
-    rests = {a.name: a.behavior.export_firing() for a in live if a.behavior.busy}
-    states, nodes = _states(live), _nodes(plan)
-    snapshot = Snapshot(
-        parameters={name: packed(f"parameter {name!r}", v) for name, v in parameters.items()},
-        states={path: packed(f"node {path!r}", state) for path, state in states.items()},
-        kinds={path: _kind(nodes[path]) for path in states},
-        queues=[
-            [list(channel.spec.edges), packed(channel.spec.name, channel.tokens)]
-            for channel in network.channels
-            if channel.spec.producer is None and not _is_as_expected(channel, states)
-        ],
-        firings={path: packed(f"node {path!r}", rest) for path, rest in rests.items()},
+    states, nodes, finished = _states(live), _nodes(plan), _finished(network)
+    queues = {
+        port: list(channel.tokens)
+        for channel in network.channels
+        if channel.spec.producer is None and not _is_as_expected(channel, states)
+        for port in channel.spec.edges
+    }
+    for actor in live:
+        if isinstance(backlog := actor.behavior, Backlog):
+            on_channels = {port: c.tokens for c in actor.inputs for port in c.spec.edges}
+            queues |= {port: [*x, *on_channels.get(port, ())] for port, x in backlog.queues.items()}
+            finished |= dict.fromkeys(sorted(backlog.finished), False)
+    return Snapshot(
+        parameters=dict(parameters),
+        states=states,
+        kinds={path: Kind.of(nodes[path]) for path in states},
+        queues=queues,
+        firings={a.name: a.behavior.export_firing() or [] for a in live if a.behavior.busy},
         flushed=[actor.name for actor in live if actor.flushed],
-        finished=_finished(network),
+        finished=finished,
         accepted={name: inlet.accepted for name, inlet in network.inlets.items()},
         ended=[name for name, inlet in network.inlets.items() if inlet.closed],
     )
-    body = codec.encode(attrs.asdict(snapshot, recurse=False))
-    return _HEAD.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
-
-
-def parse(data: object) -> Snapshot:
-    if not isinstance(data, bytes | bytearray | memoryview):
-        raise InputError(
-            f"restore= takes the bytes that `snapshot` gave, got {type(data).__name__}; "
-            "read a file with Path(name).read_bytes()"
-        )
-    view = memoryview(data)
-    magic, version, crc = _HEAD.unpack_from(view) if len(view) >= _HEAD.size else (b"", 0, 0)
-    if magic != _MAGIC:
-        raise InputError("restore= got data that is no snapshot; pass what `snapshot` gave, whole")
-    if version != VERSION:
-        raise InputError(
-            f"the snapshot has format version {version}, and this release reads up to {VERSION}; "
-            "upgrade trio-dataflow"
-        )
-    if zlib.crc32(view[_HEAD.size :]) != crc:
-        raise InputError(
-            "the snapshot is damaged or cut short: its checksum differs; use a whole copy"
-        )
-    try:
-        snapshot = Snapshot(**codec.decode(view[_HEAD.size :]))
-        for name, kind in _FIELD_KINDS.items():
-            if not isinstance(getattr(snapshot, name), kind):
-                raise ValueError(f"its {name} are malformed")
-    except (TypeError, ValueError) as error:
-        raise InputError(f"the snapshot cannot be read: {error}") from None
-    return snapshot
 
 
 def restore(plan: Plan, network: Network, snapshot: Snapshot, *, strict: bool = True) -> None:
     """Load a network that has not fired. Unless `strict`, states on one side alone are let be."""
     try:
-        _load_states(plan, network, snapshot, strict)
-        _load_queues(plan, network, snapshot)
+        for name in snapshot.parameters.keys() & plan.defaults.keys() if strict else ():
+            _check_whole(f"parameter {name!r}", snapshot.parameters[name])
+        states = _fitting_states(plan, network, snapshot, strict)
+        queues = _fit_regions(plan, network, snapshot, states)
+        _load_states(network, snapshot, states)
+        _load_queues(network, queues)
         _load_ends(network, snapshot)
     except (InputError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise InputError(f"the snapshot does not fit graph {plan.graph.name!r}: {error}") from None
@@ -179,18 +146,14 @@ def _nodes(plan: Plan) -> dict[str, Node]:
     return {node.path: node for unit in plan.units for node in nested_nodes(unit.nodes)}
 
 
-def _kind(node: Node) -> str:
-    if isinstance(node.operator, PythonOperator):
-        return f"a Python node with the state {sorted(node.operator.definition.state or ())}"
-    sizes = {key: each for key, each in sorted(node.attributes.items()) if type(each) is int}
-    settings = ", ".join(f"{key}={each}" for key, each in sizes.items())
-    return f"{node.operator.name}({settings}) of {node.outputs[0].type if node.outputs else None}"
+def _at_rest(value: Value, states: Mapping[str, Any]) -> Any:
+    """The state whose `held` tokens are on the value's channels, unless a snapshot has others."""
+    return states.get(value.node.path, {}) if value.is_delayed else {}
 
 
 def _is_as_expected(channel: Channel, states: Mapping[str, Any]) -> bool:
     """At rest a channel is empty, or holds its Memorize's state, which is stored by itself."""
-    value = channel.spec.value
-    state = states.get(value.node.path, {}) if value.is_delayed else {}
+    state = _at_rest(channel.spec.value, states)
     held = state.get("held", [])
     same = len(held) == len(channel.tokens) and not state.get("owed")
     return channel.abandoned or (
@@ -198,71 +161,116 @@ def _is_as_expected(channel: Channel, states: Mapping[str, Any]) -> bool:
     )
 
 
-def _load_states(plan: Plan, network: Network, snapshot: Snapshot, strict: bool) -> None:
-    nodes, unplaced = _nodes(plan), dict(snapshot.states)
+def _has_finished(actor: Actor, snapshot: Snapshot) -> bool:
+    """Of a region's nodes, some may have ended while others had tokens left."""
+    paths = [actor.name, *(value.node.path for value in actor.spec.values)]
+    return all(path in snapshot.finished for path in paths)
+
+
+def _check_whole(where: str, value: Any) -> None:
+    if (opaque := codec.find_opaque(value)) is not None:
+        raise ValueError(f"{where} cannot come back whole: {opaque.reason}")
+
+
+def _array(token: Any) -> Any:
+    """No list may be made an array: with shared references, a small one stands for a vast one."""
+    if not isinstance(token, np.ndarray | np.generic | bytes):
+        raise ValueError(f"expected an array, got {type(token).__name__}")
+    return token
+
+
+def _conformed(value: Value, tokens: list[Any]) -> list[Any]:
+    where = f"a token from {value.path!r}"
+    _check_whole(where, tokens)
+    checked = map(_array, tokens) if value.type.is_array else tokens
+    return [conform(where, value.type, token) for token in checked]
+
+
+def _fitting_states(
+    plan: Plan, network: Network, snapshot: Snapshot, strict: bool
+) -> dict[str, Any]:
+    nodes, states = _nodes(plan), {}
     for actor in network.actors:
-        mine = {}
-        for path in () if actor.name in snapshot.finished else actor.behavior.export_state():
-            if path in unplaced:
-                if snapshot.kinds[path] != _kind(nodes[path]):
-                    raise ValueError(
-                        f"node {path!r} is {_kind(nodes[path])} here, and {snapshot.kinds[path]} "
-                        "in the snapshot"
-                    )
-                mine[path] = unplaced.pop(path)
-            elif strict:
+        for path in () if _has_finished(actor, snapshot) else actor.behavior.export_state():
+            if path in snapshot.states:
+                state, kind = snapshot.states[path], Kind.of(nodes[path])
+                if not kind.agrees_with(stored := snapshot.kinds[path]):
+                    raise ValueError(f"node {path!r} is {kind} here, and {stored} in the snapshot")
+                _check_whole(f"the state of node {path!r}", state)
+                states[path] = state if kind.dtype is None else map_state(state, _array)
+            elif strict and path not in snapshot.finished:
                 raise ValueError(f"it has no state for node {path!r}; give nodes the same name=")
-        if mine:
-            actor.behavior.load_state(mine)
-        if actor.name in snapshot.firings:
-            rest = _conformed(actor.spec.values[0], snapshot.firings[actor.name])
-            actor.behavior.load_firing(rest, flushing=actor.name in snapshot.flushed)
-    if unplaced and strict:
+    ended = {path for a in network.actors if _has_finished(a, snapshot) for path in a.spec.nodes}
+    if strict and (unplaced := snapshot.states.keys() - states.keys() - ended):
         raise ValueError(f"it has state for {sorted(unplaced)}, which the graph has no place for")
+    return states
 
 
-def _conformed(value: Any, tokens: list[Any]) -> list[Any]:
-    return [conform(f"the channel from {value.path!r}", value.type, token) for token in tokens]
+def _fit_regions(
+    plan: Plan, network: Network, snapshot: Snapshot, states: dict[str, Any]
+) -> dict[str, list[Any]]:
+    """Give a backlog to each region whose nodes are not level, and return the channels' tokens."""
+    queues = dict(snapshot.queues)
+    regions = {unit.name: unit for unit in plan.units if unit.node is None}
+    for actor in network.actors:
+        if (unit := regions.get(actor.name)) is None:
+            continue
+        inner, paths = _take_inner(actor, unit, queues, snapshot), actor.spec.nodes
+        is_uneven = any(x in snapshot.finished or states.get(x, {}).get("owed") for x in paths)
+        if (inner or is_uneven) and not _has_finished(actor, snapshot):
+            mine = {path: states.pop(path) for path in paths if path in states}
+            Backlog(actor, unit, inner, mine, snapshot.finished).begin()
+    return queues
 
 
-def _load_queues(plan: Plan, network: Network, snapshot: Snapshot) -> None:
-    unplaced = {edge: tokens for edges, tokens in snapshot.queues for edge in edges}
+def _take_inner(
+    actor: Actor, unit: Unit, queues: dict[str, list[Any]], snapshot: Snapshot
+) -> dict[str, list[Any]]:
+    """Leave in `queues` only the tokens that all of a channel's readers have still to read."""
+    ports, finished = ports_of(unit), snapshot.finished
+    inner = {port: queues.pop(port) for port in ports if port in queues}
+    for channel in actor.inputs:
+        readers = [x for x in channel.spec.edges if x in ports and ports[x][0].path not in finished]
+        if inner.keys().isdisjoint(readers):
+            continue
+        usual = _at_rest(channel.spec.value, snapshot.states).get("held", [])
+        common = min((inner.get(port, usual) for port in readers), key=len)
+        queues |= dict.fromkeys(channel.spec.edges, common)
+        for port in readers:
+            tokens = inner.pop(port, usual)
+            if len(tokens) > len(common):
+                inner[port] = tokens[: len(tokens) - len(common)]
+    return {port: _conformed(ports[port][1], tokens) for port, tokens in inner.items()}
+
+
+def _load_states(network: Network, snapshot: Snapshot, states: dict[str, Any]) -> None:
+    for actor in network.actors:
+        if mine := {path: states[path] for path in actor.spec.nodes if path in states}:
+            actor.behavior.load_state(mine)
+        if (rest := snapshot.firings.get(actor.name)) is not None:
+            values = actor.spec.values
+            rows = rest if len(values) > 1 else [(token,) for token in rest]
+            ports = [_conformed(value, [row[n] for row in rows]) for n, value in enumerate(values)]
+            rest = list(zip(*ports, strict=True)) if len(values) > 1 else ports[0]
+            actor.behavior.load_firing(rest, flushing=actor.name in snapshot.flushed)
+
+
+def _load_queues(network: Network, queues: dict[str, list[Any]]) -> None:
     for channel in network.channels:
-        found = [unplaced.pop(edge) for edge in channel.spec.edges if edge in unplaced]
-        if found and (len(found) < len(channel.spec.edges) or len(set(map(len, found))) > 1):
-            raise _fused(plan, channel.spec.edges[0])
+        found = [queues.pop(port) for port in channel.spec.edges if port in queues]
         if found and channel.spec.producer is None:
             channel.tokens = _conformed(channel.spec.value, found[0])
             channel.produced = len(channel.tokens)
-    if unplaced:
-        raise _fused(plan, next(iter(unplaced)))
-    for path, state in snapshot.states.items():
-        if isinstance(state, dict) and state.get("owed") and _is_fused_memory(plan, path):
-            raise _fused(plan, f"{path}[1]")
-
-
-def _is_fused_memory(plan: Plan, path: str) -> bool:
-    fused = (node for unit in plan.units if unit.node is None for node in unit.nodes)
-    return any(node.operator is MEMORIZE and node.path == path for node in fused)
-
-
-def _fused(plan: Plan, edge: str) -> ValueError:
-    path = edge.rpartition("[")[0]
-    for unit in plan.units:
-        if unit.node is None and any(node.path == path for node in unit.nodes):
-            return ValueError(
-                f"tokens are queued at {edge!r}, inside the native region {unit.name!r}; "
-                "restore it on the numpy back end, or take it when the inputs are in step"
-            )
-    return ValueError(f"tokens are queued at {edge!r}, which the graph does not have")
+    if unplaced := [port for port, tokens in queues.items() if tokens]:
+        raise ValueError(f"tokens are queued at {unplaced[0]!r}, which the graph does not have")
 
 
 def _load_ends(network: Network, snapshot: Snapshot) -> None:
     for actor in network.actors:
         actor.flushed = actor.name in snapshot.flushed
-        if actor.name in snapshot.finished:
-            actor.finish(broken=bool(snapshot.finished[actor.name]))
+        if _has_finished(actor, snapshot):
+            actor.finish(broken=snapshot.finished[actor.name])
     for name, inlet in network.inlets.items():
-        inlet.accepted = int(snapshot.accepted.get(name, 0))
+        inlet.accepted = snapshot.accepted.get(name, 0)
         if name in snapshot.ended:
             network.close_inlet(inlet)

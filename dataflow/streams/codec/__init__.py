@@ -15,7 +15,7 @@ from dataflow.streams.codec.form import Layout, Opaque, Unstorable
 from dataflow.streams.codec.reading import decode
 from dataflow.streams.codec.registry import CODECS, form_of, register_codec
 from dataflow.streams.codec.version1 import digest_v1
-from dataflow.streams.codec.walking import brief, find_opaque, transform
+from dataflow.streams.codec.walking import brief, count_parts, find_opaque, transform
 from dataflow.streams.codec.writing import Packed, Plain, encode
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "Unstorable",
     "brief",
     "classes_named",
+    "count_parts",
     "decode",
     "differences",
     "digest",

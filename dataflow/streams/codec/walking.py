@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,9 @@ from dataflow.streams.codec.registry import take_apart
 _BRIEF_PARTS, _BRIEF_LENGTH = 20_000, 200
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: Any) -> Sequence[Any]:
+    if type(value) is list or type(value) is tuple:
+        return value
     if type(value) in SCALARS or type(value) is Opaque or arrays.is_raw(value):
         return []
     try:
