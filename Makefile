@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.product .venv/.silero
 	@$(BIN)/python examples/speech_segments.py $(if $(AUDIO),"$(AUDIO)")
 
-test: lint .venv/.silero
+test: lint .venv/.silero .venv/.kserve
 	$(BIN)/python .ci/check_install.py
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
@@ -30,4 +30,9 @@ $(BIN)/python:
 # Only the model file is wanted; the package's dependencies would bring in torch.
 .venv/.silero: | $(BIN)/python
 	$(BIN)/python -m pip install -q --no-deps silero-vad==6.3
+	@touch $@
+
+# Only its REST client is wanted; the package's dependencies would hold protobuf and psutil back.
+.venv/.kserve: | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-deps kserve==0.21.0
 	@touch $@

@@ -317,10 +317,7 @@ class Actor:
     def _is_needed(self) -> bool:
         """Whether an output, a sink or an actor that will end by itself still depends on this."""
         self.doubted = False
-        # After a failure, or as the owner leaves, nothing ends an endless source but this.
-        network = self.network
-        is_stopped = network.stops_sources and not any(c.spec.counted for c in self.inputs)
-        outputs_count = not (is_stopped or (network.failure is not None and self.spec.is_source))
+        outputs_count = self not in self.network.stopping  # nothing else ends an endless source
         seen, frontier = {self}, [self]
         while frontier:
             actor = frontier.pop()

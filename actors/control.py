@@ -73,12 +73,16 @@ def _holds_a_loops_tokens(actor: Actor) -> bool:
     return regroups and actor in downstream(actor.outgoing)
 
 
-def downstream(channels: Iterable[Channel]) -> set[Actor]:
-    """The unfinished actors that these channels lead to."""
+def downstream(channels: Iterable[Channel], *, ended: bool = False) -> set[Actor]:
+    """The actors that these channels lead to: the unfinished ones, or with `ended`, all."""
     reached, frontier = set(), list(channels)
     while frontier:
         consumer = frontier.pop().consumer
-        if isinstance(consumer, Actor) and not (consumer.finished or consumer in reached):
+        if (
+            isinstance(consumer, Actor)
+            and consumer not in reached
+            and (ended or not consumer.finished)
+        ):
             reached.add(consumer)
             frontier += consumer.outgoing
     return reached

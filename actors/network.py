@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dataflow.actors import deadlock
@@ -51,8 +51,8 @@ class Network:
         self.is_quiet = False
         """Nothing has touched it since its owner found it at rest, with empty channels."""
         self.context = stream_context()
-        self.stops_sources = False
-        """The owner is leaving, so a source goes on only for the sake of accepted tokens."""
+        self.stopping: dict[Actor, None] = {}
+        """Sources that go on only for the sake of accepted tokens: a failure or the owner says."""
         self.executing: Actor | None = None
         self.deferred: list[Callable[[], None]] = []
         """Control events that came from within a firing, and wait for its commit."""
@@ -66,6 +66,8 @@ class Network:
             for rank, spec in enumerate(wiring.actors)
         ]
         self.starvable = [actor for actor in self.actors if actor.spec.may_starve]
+        self.dismissed: set[Actor] = set()
+        """Actors that led to no sink when the owner left. What they had not read is no leftover."""
 
     def attach(self) -> None:
         for actor in self.actors:
@@ -177,6 +179,7 @@ class Network:
         self.blocked.pop(actor, None)
         self.ending.pop(actor, None)
         self.working.pop(actor, None)
+        self.stop_sources(())
         actor.in_context(actor.behavior.close)
 
     def fail(
@@ -197,13 +200,17 @@ class Network:
             self._failed_rank = actor.rank
             self.failure = _node_error(actor, cause, when, node or actor.name)
         actor.finish(broken=True)
-        for other in self.actors:
-            if other.spec.is_source:
-                other.lose_consumer()
+        self.stop_sources(other for other in self.actors if other.spec.is_source)
         self.set_collecting(self.collecting)
         for inlet in self.inlets.values():
             self.close_inlet(inlet)
         self.notify()
+
+    def stop_sources(self, sources: Iterable[Actor]) -> None:
+        """Have these, and those named before, check again whether anything needs them."""
+        self.stopping |= dict.fromkeys(sources)
+        for source in self.stopping:
+            source.lose_consumer()
 
     def halt(self, failure: StreamFailure | None = None) -> None:
         """End every actor where it stands."""
@@ -222,7 +229,9 @@ class Network:
     def leftovers(self) -> dict[str, int]:
         counts = {}
         for actor in self.actors:
-            for channel in () if actor.behavior.discards else actor.inputs:
+            for channel in (
+                () if actor.behavior.discards or actor in self.dismissed else actor.inputs
+            ):
                 unused = actor.behavior.unused if actor.finished and actor.flushed else 0
                 if channel.spec.from_input and not channel.spec.may_discard:
                     counts[channel.spec.name] = channel.discarded + unused

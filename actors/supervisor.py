@@ -10,11 +10,14 @@ its own stream may work a slice itself, which saves the two task switches of a h
 from __future__ import annotations
 
 import functools
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
+
+from trio.lowlevel import enable_ki_protection
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Batcher, Claim, Crew
@@ -32,6 +35,7 @@ class Dispatcher:
     def __init__(self, loop: Loop, node_loop: str | None = None, threads: int = 1) -> None:
         """Async nodes that need another kind of loop, `node_loop`, get a private one."""
         self.loop, self.now = loop, loop.now
+        self.thread = threading.get_ident()
         self.host = Host(self._post)
         if node_loop not in (None, loop.name):
             self.host = PrivateHost(self._post_from_thread, str(node_loop), is_static=False)
@@ -69,6 +73,7 @@ class Dispatcher:
         if self._ready:
             self._work.notify()
 
+    @enable_ki_protection
     async def serve(self) -> None:
         """Work for about as long as the other tasks took, so that senders cannot swamp it."""
         seconds = SLICE_SECONDS

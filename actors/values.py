@@ -222,7 +222,7 @@ def _copier_of(kind: type) -> _Copier:
         return _EXACT[kind]
     if issubclass(kind, np.ndarray):
         return _array
-    if issubclass(kind, enum.Enum | type | datetime.tzinfo):
+    if kind in ATOMS or issubclass(kind, enum.Enum | type | datetime.tzinfo | slice):
         return _atom
     if kind.__module__.startswith("numpy.random") and kind.__name__ in ("Generator", "RandomState"):
         return _deep  # by name, since importing numpy.random would slow every start

@@ -20,6 +20,7 @@ from .errors import NaNWarning as NaNWarning
 from .errors import NodeError as NodeError
 from .errors import OverloadError as OverloadError
 from .errors import RecordingWarning as RecordingWarning
+from .errors import UndeliveredError as UndeliveredError
 from .errors import UsageError as UsageError
 from .flow.python import operator as operator
 from .graph.generic import GenericOperator as GenericOperator

@@ -62,6 +62,15 @@ class DeadlockError(StreamFailure):
         """The names of those that wait."""
 
 
+class UndeliveredError(StreamFailure):
+    """A stream was closed while tokens were still on their way to its sinks."""
+
+    def __init__(self, message: str, count: int = 0) -> None:
+        super().__init__(message)
+        self.count = count
+        """How many tokens were queued or in flight."""
+
+
 class DataflowWarning(UserWarning):
     """The base of every warning that this package gives."""
 

@@ -175,28 +175,27 @@ class Definition:
         finite = self.streaming or _is_source(node)
         return Rates(consume, (None,) * len(node.outputs), finite=finite, merging=self.streaming)
 
-    def behavior(self, node: Node, environment: Environment) -> Behavior:
-        bind = functools.partial(
-            self._bind, node.attributes.get("keywords", ()), environment.context
-        )
-        policy, host = self.policy, environment.host
-        if policy == Policy() and not (self.is_class or self.is_async or self.is_generator):
-            return _Plain(self, bind().call, len(node.inputs), _mutable_ports(node))
-        once = self.streaming or (self.is_generator and _is_source(node))
-        code = Code(
+    def code_for(self, node: Node, environment: Environment) -> Code:
+        keywords = node.attributes.get("keywords", ())
+        return Code(
             node.path,
-            policy,
-            bind,
+            self.policy,
+            functools.partial(self._bind, keywords, environment.context),
             self.to_row,
             inputs=len(node.inputs),
             is_class=self.is_class,
             state=self.state,
             yields=any(map(inspection.is_generator, self.functions.values())),
-            once=once,
+            once=self.streaming or (self.is_generator and _is_source(node)),
             flushes="flush" in self.functions,
             closes="close" in self.functions,
             mutable=_mutable_ports(node),
         )
+
+    def behavior(self, node: Node, environment: Environment) -> Behavior:
+        policy, host, code = self.policy, environment.host, self.code_for(node, environment)
+        if policy == Policy() and not (self.is_class or self.is_async or self.is_generator):
+            return _Plain(self, code.bind().call, code.inputs, code.mutable)
         if host is None:  # in a body, which admits no node that waits
             return Inline(code, None)
         threads = host.threads(node.path, policy.threads) if policy.blocking else None

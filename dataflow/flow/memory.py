@@ -19,7 +19,7 @@ from dataflow.flow.steering import check_single
 from dataflow.graph.gradient import Movement
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Node, unite
-from dataflow.graph.operator import Operator, Rates, as_value
+from dataflow.graph.operator import Operator, Rates, as_value, constant
 from dataflow.graph.registry import register
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import TokenType, declare_count, declare_type, type_of
@@ -247,6 +247,11 @@ class Memorize:
         return node.outputs[CURRENT]
 
 
+def _holds_no_number(initial: Any) -> bool:
+    """An empty list says nothing of a dtype, and is how a history starts."""
+    return isinstance(initial, list | tuple) and all(map(_holds_no_number, initial))
+
+
 def memorize(
     initial: Any,
     *,
@@ -262,7 +267,11 @@ def memorize(
     copies of the initial token. The state has the type of `initial`, unless `shape` loosens it.
     `reset` has a bool for each step, and a true one makes that step start from `initial`.
     """
-    start = as_value(initial)
+    start = (
+        constant(initial, object)
+        if shape is None and _holds_no_number(initial)
+        else as_value(initial)
+    )
     attributes = {
         "steps": None if steps is None else declare_count("memorize: steps=", steps, least=0),
         "delay": declare_count("memorize: delay=", delay),

@@ -15,7 +15,7 @@ from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
-from dataflow.graph.types import ANY, TokenType, declare_count
+from dataflow.graph.types import ANY, TokenType, declare_count, has_masked
 from dataflow.graph.value import Value
 
 
@@ -65,8 +65,9 @@ def stacked(tokens: Sequence[Any]) -> Any:
     are_plain = set(map(type, tokens)) == {np.ndarray}
     if not (are_plain or all(isinstance(token, np.ndarray | np.generic) for token in tokens)):
         return tuple(tokens)
+    stack = np.array if are_plain else np.ma.stack if has_masked(tokens) else np.stack
     try:
-        array = np.array(tokens) if are_plain else np.stack(tokens)  # the first is much faster
+        array = stack(tokens)  # np.array is much the fastest
     except ValueError:
         shapes = list(dict.fromkeys(token.shape for token in tokens))
         raise ValueError(

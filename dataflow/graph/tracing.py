@@ -8,9 +8,13 @@ from contextvars import ContextVar
 
 import attrs
 
-from dataflow.graph.names import CURRENT_SCOPE
+from dataflow.errors import GraphError
+from dataflow.graph.names import CURRENT_SCOPE, user_line
 from dataflow.graph.node import NodeSet
 from dataflow.graph.value import Value
+
+MOST_NESTED = 100
+"""Bodies within bodies. Tracing and every pass recurse through them, on Python's stack."""
 
 
 @attrs.define(eq=False)
@@ -24,6 +28,15 @@ class Tracer:
     """The values of the level just outside that the body's node is given."""
     captures: dict[Value, Value] = attrs.Factory(dict)
     """From a value of the level just outside to the input that stands for it."""
+    depth: int = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.depth = 1 if self.parent is None else self.parent.depth + 1
+        if self.depth > MOST_NESTED:
+            raise GraphError(
+                f"a branch or loop ({user_line()}) is nested {self.depth} deep, past the limit of "
+                f"{MOST_NESTED}; use flow.case for a chain of conditions, and a loop for recursion"
+            )
 
     def capture(self, outer: Value) -> Value:
         if outer not in self.captures:

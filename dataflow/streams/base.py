@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
+
+from trio.lowlevel import enable_ki_protection
 
 from dataflow.actors import statistics
 from dataflow.streams.core import StreamCore
@@ -21,24 +24,24 @@ class BaseStream:
         """How many tokens that derive from input were discarded, by channel."""
         return self._core.network.leftovers()
 
+    @enable_ki_protection
     def set(self, /, **parameters: Any) -> None:
         """Change parameters for the firings that follow. Work that can be done now comes first."""
-        self._core.set(parameters)
-        self._touched()
+        self._control("set a parameter", self._core.set, parameters)
 
+    @enable_ki_protection
     def reset(self, node: str | None = None) -> None:
         """Return the state of one node or meta-operator, or of all, to the start."""
-        self._core.reset(node)
-        self._touched()
+        self._control("reset", self._core.reset, node)
 
+    @enable_ki_protection
     def interrupt(self, node: str) -> None:
         """Cancel the work in flight from this node down, with its queued and unread tokens."""
-        self._core.interrupt(node)
-        self._touched()
+        self._control("interrupt", self._core.interrupt, node)
 
     def statistics(self) -> statistics.StreamStatistics:
         """Firings, time, queue depth, drops and errors for each node."""
         return statistics.of_network(self._core.network)
 
-    def _touched(self) -> None:
-        """Actors may have been woken."""
+    def _control(self, action: str, apply: Callable[[Any], None], argument: Any) -> None:
+        raise NotImplementedError

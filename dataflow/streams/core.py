@@ -13,6 +13,7 @@ import attrs
 from dataflow.actors import control
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior
+from dataflow.actors.draining import Drain
 from dataflow.actors.hosts import Host
 from dataflow.actors.network import Network
 from dataflow.actors.observer import Observer
@@ -92,6 +93,8 @@ class StreamCore:
             self.network.outlets[name].is_mutable = value.type.dtype is object
         self._is_static = scheduler.host.is_static
         self.closed = False
+        self._snapshot_at: dict[str, int] | None = None
+        """The inputs' counts at the last snapshot."""
         self._concluded = self._warned_of_nan = False
         self.warnings: list[Warning] = []
         self._closing: list[Observer] = []
@@ -184,7 +187,11 @@ class StreamCore:
         self.give_warnings()
         if self.network.failure is not None:
             self.raise_failure()
-        if self.network.is_over and not self._concluded:
+        if self.network.is_over:
+            self.warn_of_leftovers()
+
+    def warn_of_leftovers(self) -> None:
+        if not (self._concluded or self.network.failure):
             self._concluded = True
             if leftovers := self.network.leftovers():
                 warnings.warn(self.leftover_warning(leftovers), stacklevel=frames_to_user())
@@ -199,6 +206,18 @@ class StreamCore:
             for observer in network.observers:
                 observer.on_failure()
         raise failure
+
+    def begin_drain(self) -> Drain | None:
+        """As the owner leaves cleanly: take no more, and send what was accepted on to the sinks.
+
+        What a snapshot holds is not flushed, since the stream may go on elsewhere.
+        """
+        drain, self.closed = Drain(self.network), True
+        if not drain.sinks:
+            return None
+        self.network.is_quiet = False
+        drain.begin(flush=self._snapshot_at != self.accepted)
+        return drain
 
     def close(self) -> None:
         self.closed = True
@@ -293,7 +312,9 @@ class StreamCore:
 
     def snapshot(self) -> bytes:
         self.check_snapshot()
-        return snapshot.take(self.plan, self.network, self.parameters)
+        taken = snapshot.take(self.plan, self.network, self.parameters)
+        self._snapshot_at = self.accepted
+        return taken
 
     def _behavior(self, spec: ActorSpec, environment: Environment) -> Behavior:
         return spec.make(environment)

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from threading import get_ident
 from typing import Any, Self
 
 import attrs
 import numpy as np
+from trio.lowlevel import enable_ki_protection
 
 from dataflow.actors.ports import Outlet
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.actors.threads import Threads
 from dataflow.compiler.plan import Plan
-from dataflow.errors import StreamFailure
 from dataflow.streams import misuse
 from dataflow.streams.base import BaseStream
 from dataflow.streams.core import Offer, Options, Outputs
-from dataflow.streams.feeding import Deliver, Feeder
+from dataflow.streams.feeding import AsyncFeeds, Deliver, Feeder
 from dataflow.streams.shortcut import Shortcut
 from dataflow.streams.waiting import LiveCore
 
@@ -45,13 +45,14 @@ class Stream(BaseStream):
         self._readers = 0
         self._shortcut: Shortcut | None = None
 
+    @enable_ki_protection
     async def step(self, feeds: Mapping[str, Any]) -> Outputs:
         """Send one token to each input named, and return all the output that follows.
 
         If cancelled, it has accepted all its tokens or none, and the next call gets the output.
         """
         core, network, dispatcher = self._core, self._network, self._dispatcher
-        if core.closed or network.collecting or self._iterated:
+        if core.closed or network.collecting or self._iterated or get_ident() != dispatcher.thread:
             self._check_collecting("step")
         if network.is_quiet and self._shortcut is not None:
             if (outputs := await self._shortcut.step(feeds)) is not None:
@@ -81,6 +82,7 @@ class Stream(BaseStream):
             network.set_collecting(False)
             dispatcher.kick()
 
+    @enable_ki_protection
     async def finish(self) -> Outputs:
         """End the inputs, wait for the stream's end, and return all undelivered output."""
         self._check_collecting("finish")
@@ -96,6 +98,7 @@ class Stream(BaseStream):
             self._network.set_collecting(False)
             self._dispatcher.kick()
 
+    @enable_ki_protection
     async def send(self, feeds: Mapping[str, Any]) -> None:
         """Send one token to each input named, waiting for room. If cancelled, it accepts none."""
         self._core.check_open("send")
@@ -105,6 +108,7 @@ class Stream(BaseStream):
         await self._core.accept(offer)
         self._dispatcher.kick()
 
+    @enable_ki_protection
     async def end(self, *inputs: str) -> None:
         """End the inputs named, or all of them. Ending one twice is fine."""
         self._core.check_open("end")
@@ -112,6 +116,7 @@ class Stream(BaseStream):
         self._dispatcher.kick()
         await self._loop.checkpoint()
 
+    @enable_ki_protection
     async def snapshot(self) -> bytes:
         """The stream's state, for `restore=`, once the firings that have begun have ended."""
         network = self._network
@@ -141,6 +146,7 @@ class Stream(BaseStream):
         """The next output's name and token. Outputs that have tokens take turns."""
         return await self._next(lambda: self._turns)
 
+    @enable_ki_protection
     async def _next(self, turns: Callable[[], deque[Outlet]]) -> tuple[str, Any]:
         self._core.check_open("read")
         if self._stepped:
@@ -176,7 +182,8 @@ class Stream(BaseStream):
         ended = bool(channels) and all(channel.closed for channel in channels)
         return bool(is_early) and ended and network.failure is None
 
-    def _touched(self) -> None:
+    def _control(self, action: str, apply: Callable[[Any], None], argument: Any) -> None:
+        apply(argument)
         self._dispatcher.kick()
 
     def _check_collecting(self, action: str) -> None:
@@ -191,26 +198,26 @@ class Stream(BaseStream):
             return await Threads(1).run(self._loop, functools.partial(self._core.check, feeds))
         return self._core.check(feeds)
 
+    @enable_ki_protection
     async def _run(
         self, feeds: Mapping[str, Any] | None, deliver: Deliver | None = None
     ) -> Outputs:
-        feeder = Feeder(self._core, feeds, deliver)
-        self._network.set_collecting(True)
-        async with self._loop.open_tasks() as spawn:
+        core, network, loop = self._core, self._network, self._loop
+        feeder = Feeder(core, feeds, deliver)
+        feeding = AsyncFeeds(core, self.send)
+        network.set_collecting(True)
+        async with loop.open_tasks() as spawn:
             for name, tokens in feeder.awaited.items():
-                spawn(functools.partial(self._send_all, name, tokens))
-            while not self._network.is_over:
+                spawn(functools.partial(feeding.send_all, core.inlet(name), tokens))
+            while not (network.is_over or feeding.errors):
                 feeder.feed()
+                feeding.stop(feeder.unneeded)
                 self._dispatcher.work()
-                await self._loop.checkpoint()
-                await self._core.until(lambda: feeder.can_feed or self._network.is_over)
-        return feeder.conclude(self._core.collect)
-
-    async def _send_all(self, name: str, tokens: AsyncIterable[Any]) -> None:
-        with contextlib.suppress(StreamFailure):  # `_run` raises it
-            async for token in tokens:
-                await self.send({name: token})
-            await self.end(name)
+                await loop.checkpoint()
+                await core.until(lambda: feeder.can_feed or network.is_over or bool(feeding.errors))
+        if feeding.errors:
+            raise feeding.errors.pop(0)
+        return feeder.conclude(core.collect)
 
     def _start(self) -> None:
         self._core.start()

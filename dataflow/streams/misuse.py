@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from dataflow.errors import UsageError, choices
+from dataflow.errors import UndeliveredError, UsageError, choices
 
 
 def check_count(name: str, count: object) -> None:
@@ -15,6 +15,33 @@ def check_count(name: str, count: object) -> None:
 def closed(action: str) -> UsageError:
     return UsageError(
         f"cannot {action}: the stream is closed; use it inside its `with` block, or open another"
+    )
+
+
+def other_thread(action: str) -> UsageError:
+    return UsageError(
+        f"cannot {action} from this thread: a supervisor and its streams belong to their event "
+        "loop; call through trio.from_thread or loop.call_soon_threadsafe"
+    )
+
+
+def in_use(action: str) -> UsageError:
+    return UsageError(
+        f"cannot {action}: another call is working this static stream; "
+        "open a stream for each thread, and step none from inside its own nodes"
+    )
+
+
+def undelivered(count: int, sinks: Iterable[str], grace: float | None) -> UndeliveredError:
+    names = ", ".join(map(repr, sinks))
+    why = (
+        "its supervisor was left by an error; close streams before their supervisor"
+        if grace is None
+        else f"they made no progress for {grace:g} s; give them a timeout=, or raise grace="
+    )
+    return UndeliveredError(
+        f"the stream was closed with {count} token(s) not delivered to its sinks ({names}): {why}",
+        count,
     )
 
 

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import threading
+import warnings
+from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from dataflow.actors.calling import Calling
 from dataflow.actors.static import StaticScheduler
 from dataflow.compiler.plan import Plan
 from dataflow.errors import InputError
+from dataflow.streams import misuse
 from dataflow.streams.base import BaseStream
 from dataflow.streams.core import Options, Outputs, StreamCore
 from dataflow.streams.feeding import Deliver, Feeder
 
+T = TypeVar("T")
+
 
 class StaticStream(BaseStream):
     """One stream, from `Program.open_static_stream`. Use it in a `with` block."""
+
+    _is_released = True
 
     def __init__(
         self, plan: Plan, options: Options, scheduler: StaticScheduler | None = None
     ) -> None:
         self._scheduler = scheduler or StaticScheduler(plan.graph.loop)
         self._core = StreamCore(plan, self._scheduler, lambda: None, options)
+        self._lock = threading.RLock()
+        self._is_working = self._is_released = False
         try:
             self._core.start()
         except BaseException:
@@ -31,8 +41,47 @@ class StaticStream(BaseStream):
 
     def step(self, feeds: Mapping[str, Any]) -> Outputs:
         """Send one token to each input named, and return all the output that follows."""
+        return self._alone("step", self._step, feeds)
+
+    def finish(self) -> Outputs:
+        """End the inputs, and return what is flushed."""
+        return self._alone("finish", self._finish)
+
+    def snapshot(self) -> bytes:
+        """The stream's state, for `restore=`."""
+        return self._alone("take a snapshot", self._snapshot)
+
+    def _alone(self, action: str, work: Callable[..., T], *arguments: Any) -> T:
+        """Refuse a second caller. Ctrl-C may strike anywhere, so nothing goes on after it."""
+        if not self._lock.acquire(blocking=False):
+            raise misuse.in_use(action)
+        try:
+            if self._is_working:
+                raise misuse.in_use(action)
+            self._core.check_open(action)
+            try:
+                self._is_working = True
+                return work(*arguments)
+            except BaseException as raised:
+                if not isinstance(raised, Exception):
+                    self._close(cleanly=False)
+                raise
+            finally:
+                self._is_working = False
+        finally:
+            self._lock.release()
+
+    def _control(self, action: str, apply: Callable[[Any], None], argument: Any) -> None:
+        """A node that runs in the working thread may call this too."""
+        if not self._lock.acquire(blocking=False):
+            raise misuse.in_use(action)
+        try:
+            apply(argument)
+        finally:
+            self._lock.release()
+
+    def _step(self, feeds: Mapping[str, Any]) -> Outputs:
         core = self._core
-        core.check_open("step")
         offer = core.check(feeds)
         while core.network.failure is None and not core.try_accept(offer):
             self._work()
@@ -40,18 +89,21 @@ class StaticStream(BaseStream):
         self._work()
         return core.collect()
 
-    def finish(self) -> Outputs:
-        """End the inputs, and return what is flushed."""
-        self._core.check_open("finish")
+    def _finish(self) -> Outputs:
         self._core.end()
         self._work()
         return self._core.collect()
 
-    def snapshot(self) -> bytes:
-        """The stream's state, for `restore=`."""
+    def _snapshot(self) -> bytes:
         self._core.check_snapshot()
         self._work()
         return self._core.snapshot()
+
+    def _deliver_to_sinks(self) -> None:
+        if self._core.begin_drain() is not None:
+            self._work()
+            if self._core.network.is_over:
+                self._core.warn_of_leftovers()
 
     def _work(self) -> None:
         self._scheduler.run(self._core.network)
@@ -70,11 +122,14 @@ class StaticStream(BaseStream):
         return feeder.conclude(self.finish)
 
     def _close(self, *, cleanly: bool) -> None:
+        self._is_released = True
         try:
             self._core.close()
-            self._scheduler.close(self._core.network)
         finally:
-            self._core.release()
+            try:
+                self._scheduler.close(self._core.network)
+            finally:
+                self._core.release()
         self._core.leave(cleanly=cleanly)
 
     def __enter__(self) -> Self:
@@ -83,5 +138,28 @@ class StaticStream(BaseStream):
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
-        if not self._core.closed:
-            self._close(cleanly=kind is None)
+        if self._is_released:
+            return
+        is_clean = False
+        with self._lock:
+            try:
+                if kind is None:
+                    self._alone("leave", self._deliver_to_sinks)
+                    is_clean = True
+            finally:
+                self._close(cleanly=is_clean)
+
+    def __del__(self) -> None:
+        """It may be any thread that collects the stream, so this waits for none."""
+        if self._is_released:
+            return
+        network = self._core.network
+        holds_more = network.observers or any(
+            isinstance(a.behavior, Calling) for a in network.actors
+        )
+        self._core.close()
+        self._scheduler.host.stop(wait=False)
+        self._core.release()
+        if holds_more:
+            message = f"a stream of graph {self._core.plan.graph.name!r} was never closed"
+            warnings.warn(f"{message}; open it in a `with` block", ResourceWarning, stacklevel=2)

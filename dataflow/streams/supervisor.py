@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, Unpack
 
 import attrs
+from trio.lowlevel import enable_ki_protection
 
 from dataflow.actors import statistics
 from dataflow.actors.loop import Event, Loop
 from dataflow.actors.supervisor import Dispatcher
 from dataflow.actors.threads import Threads
 from dataflow.compiler.plan import Plan
-from dataflow.errors import UsageError
+from dataflow.errors import UndeliveredError, UsageError
 from dataflow.streams.core import Options, check_parameters, derive
 from dataflow.streams.live import Stream, core_of
-from dataflow.streams.misuse import check_count
+from dataflow.streams.misuse import check_count, other_thread
 from dataflow.streams.options import StreamOptions
 from dataflow.streams.roster import Roster
 
@@ -47,15 +49,17 @@ class Supervisor:
         interpret: Callable[[StreamOptions], Options],
     ) -> None:
         self._plan, self._dispatcher = plan, dispatcher
-        self._interpret = interpret
+        self._interpret, self._grace = interpret, limits.grace
         self._defaults: Mapping[str, Any] = {}
         nodes = (spec.name for spec in plan.wiring.actors)
         self._roster = Roster(dispatcher.loop, nodes, _has_failed, limits.max_streams, limits.grace)
         self._closed = False
 
     @contextlib.asynccontextmanager
+    @enable_ki_protection
     async def open_stream(self, **options: Unpack[StreamOptions]) -> AsyncIterator[Stream]:
-        """A stream with state of its own. Leaving the block drops whatever it has not finished."""
+        """A stream with state of its own. Leaving the block cleanly waits for its sinks."""
+        self._check_thread("open a stream")
         self._admit()
         chosen = attrs.evolve(self._interpret(options), defaults=self._defaults)
         stream = Stream(self._plan, self._dispatcher, chosen)
@@ -64,8 +68,10 @@ class Supervisor:
             self._roster.opened += 1
             yield stream
 
+    @enable_ki_protection
     def set(self, /, **parameters: Any) -> None:
         """Change parameters for every stream, open or yet to open, that has not set its own."""
+        self._check_thread("set a parameter")
         checked = check_parameters(self._plan, parameters)
         derive(self._plan, {**self._plan.defaults, **self._defaults, **checked})
         changes = []  # all are prepared first, so that a refusal changes no stream
@@ -82,6 +88,10 @@ class Supervisor:
         """The streams' counts, and each node's summed over all streams."""
         return self._roster.statistics()
 
+    def _check_thread(self, action: str) -> None:
+        if threading.get_ident() != self._dispatcher.thread:
+            raise other_thread(action)
+
     def _admit(self) -> None:
         if self._closed:
             raise UsageError(
@@ -93,7 +103,21 @@ class Supervisor:
     def _halt(self) -> None:
         self._closed = True
         for stream in self._roster.streams:
-            core_of(stream).close()
+            core_of(stream).abandon()
+
+    async def _shut_down(self) -> None:
+        """Give the streams their grace, and then deliver what those that are left have accepted."""
+        await self._roster.drain()
+        cores = [core_of(stream) for stream in self._roster.streams]
+        for core in cores:
+            core.depart(self._grace)
+        for core in cores:
+            await core.until_delivered()
+        failures = [core.network.failure for core in cores]
+        if lost := [failure for failure in failures if isinstance(failure, UndeliveredError)]:
+            count = sum(failure.count for failure in lost)
+            message = f"{len(lost)} stream(s) lost {count} token(s) in all. The first: {lost[0]}"
+            raise UndeliveredError(message, count)
 
 
 def _has_failed(stream: Stream) -> bool:
@@ -101,6 +125,7 @@ def _has_failed(stream: Stream) -> bool:
 
 
 @contextlib.asynccontextmanager
+@enable_ki_protection
 async def supervise(
     plan: Plan, loop: Loop, limits: Limits, interpret: Callable[[StreamOptions], Options]
 ) -> AsyncIterator[Supervisor]:
@@ -114,7 +139,7 @@ async def supervise(
         spawn(dispatcher.serve)
         try:
             yield supervisor
-            await supervisor._roster.drain()
+            await supervisor._shut_down()
         finally:
             supervisor._halt()
             stopping.set()
@@ -122,4 +147,7 @@ async def supervise(
 
 async def _stop_threads(dispatcher: Dispatcher, stopping: Event) -> None:
     await stopping.wait()
-    await Threads(1).run(dispatcher.loop, dispatcher.stop)
+    try:
+        await Threads(1).run(dispatcher.loop, dispatcher.stop)
+    except RuntimeError:  # no thread was to be had
+        dispatcher.stop()

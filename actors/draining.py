@@ -1,0 +1,118 @@
+"""What a network still owes its sinks when its owner leaves, and the feeds that it still needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dataflow.actors.actor import Actor
+from dataflow.actors.channel import Channel
+from dataflow.actors.control import downstream
+from dataflow.actors.network import Network
+from dataflow.actors.ports import Inlet
+
+
+class Drain:
+    """The unfinished sinks of a network, and the actors that lead to them."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.sinks = [actor for actor in network.actors if _is_sink(actor)]
+        self._actors = _upstream(self.sinks)
+        self._sources = _find_sources(network) if self.sinks else set()
+        self._flushes = True
+
+    def begin(self, *, flush: bool) -> None:
+        """Stop the sources and all that leads to no sink. With `flush`, end the inputs too."""
+        network, self._flushes = self._network, flush
+        for outlet in network.outlets.values():
+            outlet.channel.abandon()
+        for actor in network.actors:
+            if not (actor.finished or actor in self._actors):
+                network.dismissed.add(actor)
+                actor.finish(broken=True)
+        network.stop_sources(actor for actor in network.actors if actor in self._sources)
+        for inlet in network.inlets.values() if flush else ():
+            network.close_inlet(inlet)
+
+    @property
+    def is_done(self) -> bool:
+        if all(sink.finished for sink in self.sinks):
+            return True
+        network = self._network
+        return not (self._flushes or network.pending or network.working.keys() - self._sources)
+
+    @property
+    def progress(self) -> int:
+        """It grows as tokens move towards the sinks. A source that merely ticks is no progress."""
+        moves = sum(sink.firings + sink.flushed for sink in self.sinks)
+        for actor in self._actors:
+            for channel in filter(_is_queue, actor.inputs):
+                if channel.spec.from_input or not actor.outgoing:
+                    moves += channel.produced + channel.consumed
+        return moves
+
+    @property
+    def undelivered(self) -> int:
+        live = [a for a in self._actors if not (a.finished or a in self._sources)]
+        queued = (c for actor in live for c in actor.inputs if _is_queue(c) and not c.lazy)
+        held = sum(max(0, len(c.tokens) - c.spec.reserve) for c in queued)
+        return held + sum(actor.behavior.in_flight for actor in live)
+
+
+def find_unneeded(network: Network) -> dict[Inlet, bool]:
+    """The open inputs that lead to no output or sink any more.
+
+    Each is true if an extra token there would be a leftover that nobody has yet counted. It is
+    false if the way was cut on purpose, as by `take`.
+    """
+    reading = [o.channel for o in network.outlets.values() if not o.channel.abandoned]
+    ends = [channel.producer for channel in reading] + list(filter(_is_sink, network.actors))
+    needed = _upstream(end for end in ends if isinstance(end, Actor))
+    unneeded = {}
+    for inlet in network.inlets.values():
+        if not (inlet.closed or inlet in ends or any(c.consumer in needed for c in inlet.channels)):
+            cuts = [c for c in _cuts_below(inlet) if not c.spec.may_discard]
+            unneeded[inlet] = bool(cuts) and not any(channel.discarded for channel in cuts)
+    return unneeded
+
+
+def _cuts_below(inlet: Inlet) -> Iterable[Channel]:
+    """The channels at which its tokens meet an actor that has ended with no wish to lose them."""
+    seen, frontier = set(), list(inlet.channels)
+    while frontier:
+        channel = frontier.pop()
+        if isinstance(actor := channel.consumer, Actor):
+            if actor.finished and not actor.behavior.discards and channel.spec.from_input:
+                yield channel
+            elif not (actor.finished or actor in seen):
+                seen.add(actor)
+                frontier += actor.outgoing
+
+
+def _find_sources(network: Network) -> set[Actor]:
+    """The actors that make tokens out of nothing: those with no input, and loops with none."""
+    roots = [a for a in network.actors if not any(c.spec.counted for c in a.inputs)]
+    starts = [c for inlet in network.inlets.values() for c in inlet.channels]
+    fed = downstream(starts + [channel for root in roots for channel in root.outgoing], ended=True)
+    return {*roots, *(a for a in network.actors if a.outgoing and a not in fed)}
+
+
+def _is_sink(actor: Actor) -> bool:
+    return not (actor.finished or actor.outgoing or actor.behavior.discards)
+
+
+def _is_queue(channel: Channel) -> bool:
+    return channel.spec.producer is None and not channel.spec.may_discard
+
+
+def _upstream(actors: Iterable[Actor]) -> set[Actor]:
+    reached = {actor for actor in actors if not actor.finished}
+    frontier = list(reached)
+    while frontier:
+        for channel in frontier.pop().inputs:
+            if channel.spec.producer is None and not channel.abandoned:
+                maker = channel.producer
+                if isinstance(maker, Actor) and not (maker.finished or maker in reached):
+                    reached.add(maker)
+                    frontier.append(maker)
+    return reached
