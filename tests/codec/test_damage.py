@@ -78,6 +78,7 @@ HOSTILE = {
     "pointers": envelope.pack(
         {"array": [[[["a", "|O8", [], 0]], 8, False], [1], 0, 8]}, [bytes(8)]
     ),
+    "no character": envelope.pack({"scalar": ["<U1", [], 0, 4]}, [b"abcd"]),
     "a long buffer": envelope.pack({"object": ["bytearray", None, [10**10]]}),
 }
 COSTLY = {

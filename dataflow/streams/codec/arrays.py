@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,6 +76,17 @@ def in_memory_order(array: Array) -> tuple[Array, list[int] | None]:
     strides = np.empty_like(array).strides
     order = sorted(range(array.ndim), key=lambda axis: -strides[axis])
     return array.transpose(order), [order.index(axis) for axis in range(array.ndim)]
+
+
+def checked(array: Array) -> Array:
+    """NumPy takes any four bytes for a character, and fails later with a `SystemError`."""
+    for name in array.dtype.names or ():
+        checked(array[name])
+    if array.dtype.kind == "U":
+        codes = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
+        if codes.max(initial=0) > sys.maxunicode:
+            raise ValueError("an array of text has a character that is none")
+    return array
 
 
 def restored(stored: Array, axes: list[int] | None, writeable: bool) -> Array:
@@ -155,4 +167,4 @@ def view(
         data
     ):
         raise ValueError(f"a view reaches past its {len(data)} bytes")
-    return np.ndarray(shape, dtype, data, offset, strides)
+    return checked(np.ndarray(shape, dtype, data, offset, strides))

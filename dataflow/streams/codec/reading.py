@@ -46,7 +46,7 @@ class _Reader:
         self._numbered: list[Any] = []
         self._memories: dict[tuple[int, int], bytearray] = {}
         self._has_shared = self._has_opaque = False
-        self._may_hash = _HASHED_PER_BYTE * len(data) + (1 << 16)
+        self._may_hash = _HASHED_PER_BYTE * len(data) + (1 << 12)
         self.value = self._value(tree, 0)
 
     def _value(self, tree: Any, depth: int) -> Any:
@@ -170,7 +170,7 @@ class _Reader:
         axes: list[int] | None = None,
     ) -> Array:
         stored = np.frombuffer(self._blob(start, length), arrays.dtype_of(dtype)).reshape(shape)
-        return arrays.restored(stored, axes, writeable)
+        return arrays.restored(arrays.checked(stored), axes, writeable)
 
     def _stack(
         self, dtype: Any, shape: list[int], start: int, length: int, writeable: bool = False

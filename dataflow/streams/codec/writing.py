@@ -30,6 +30,8 @@ _LARGEST_INT = 1 << 2000
 """Python may refuse to write a longer one in decimal."""
 _TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep; flatten it"
 _DTYPE, _FLAGS = attrgetter("dtype"), attrgetter("flags.num")
+_C_CONTIGUOUS, _OWNDATA, _WRITEABLE = 0x1, 0x4, 0x400
+"""The bits of NumPy's C API. One number for an array costs less than three attributes."""
 
 
 @attrs.frozen
@@ -155,16 +157,18 @@ class _Writer:
 
     def _number_all(self, values: list[Any]) -> bool:
         """Give them the next numbers, unless any appears twice or has appeared before."""
-        numbers = dict(zip(map(id, values), count(len(self._numbered)), strict=False))
-        if len(numbers) < len(values) or not self._numbers.keys().isdisjoint(numbers.keys()):
+        keys, start, known = list(map(id, values)), len(self._numbered), len(self._numbers)
+        if not self._numbers.keys().isdisjoint(keys):
             return False
-        self._numbers |= numbers
+        self._numbers.update(zip(keys, count(start), strict=False))
         self._numbered += values
-        return True
+        if len(self._numbers) < known + len(values):
+            self._forget_from(start)
+        return len(self._numbered) > start
 
     def _forget_from(self, number: int) -> None:
         while len(self._numbered) > number:
-            del self._numbers[id(self._numbered.pop())]
+            self._numbers.pop(id(self._numbered.pop()), None)
 
     def _stack(self, items: list[Any]) -> Any:
         """Like arrays as one, if they are."""
@@ -175,9 +179,8 @@ class _Writer:
             return None
         if len(set(map(_DTYPE, items))) > 1 or not arrays.is_raw(first):
             return None
-        kinds = dict(zip(map(_FLAGS, items), items, strict=True)).values()
-        writeable = first.flags.writeable
-        if not all(x.flags.c_contiguous and x.flags.writeable == writeable for x in kinds):
+        flags, writeable = set(map(_FLAGS, items)), first.flags.writeable
+        if not all(x & _C_CONTIGUOUS and bool(x & _WRITEABLE) == writeable for x in flags):
             return None
         try:
             stacked = np.array(items, first.dtype)
@@ -186,7 +189,7 @@ class _Writer:
         if not self._number_all(items):
             return None
         self.writeable += items if writeable else ()
-        self.views += () if all(x.flags.owndata for x in kinds) else items
+        self.views += () if all(x & _OWNDATA for x in flags) else items
         at = self._blob(stacked.reshape(-1).view(np.uint8).data)
         return {"arrays": [first.dtype.str, stacked.shape, *at, *[True] * writeable]}
 
