@@ -32,6 +32,7 @@ ROWS = {
     "start": ("start", "every_model"),
     "length": ("growth", "clips"),
     "streams": ("growth", "streams"),
+    "snapshot": ("snapshots", "small_dicts"),
 }
 _CORES = {"threads": 2}
 
