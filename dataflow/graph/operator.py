@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from types import MappingProxyType
@@ -15,13 +14,14 @@ import numpy as np
 from dataflow.actors.values import seal
 from dataflow.errors import GraphError
 from dataflow.graph.conversion import MASK_REMEDY, converted
+from dataflow.graph.gradient import Movement
 from dataflow.graph.names import new_label, user_line
 from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.registry import register
 from dataflow.graph.tracing import TRACER, localize
 from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType, has_masked, type_of
 from dataflow.graph.value import Value
-from dataflow.graph.weak import inherit_weakness, should_widen, widened
+from dataflow.graph.weak import Literal, inherit_weakness, refuse_widening, should_widen, widened
 from dataflow.kernels.subnormals import keeps_subnormals
 
 KNOWN_SIZE_LIMIT = 4096
@@ -121,8 +121,11 @@ class Operator:
         node.outputs = tuple(Value(node, i, t) for i, t in enumerate(self._infer(node)))
         if not self.binds_late:
             self._infer_known(node)
-        if self._is_plain_maths:
+        pops_a_table = self.gradient is Movement.COPIES and node.inputs[0].node.is_producer
+        if self._is_plain_maths or pops_a_table:
             inherit_weakness(node)
+        elif self.delayed_output is not None:
+            refuse_widening(node.inputs[0], node.outputs[self.delayed_output])
         node.is_producer = self is CONSTANT or (
             self.kernel is not None
             and not self.runs_user_code
@@ -215,12 +218,8 @@ def _producer_of(token: Any, name: str | None = None) -> Value:
 
 def _weakened(value: Value, data: Any) -> Value:
     if (exact := unrounded(data, value)) is not None:
-        value.widen = functools.partial(_wide_constant, exact)
+        value.widen = Literal(exact, _producer_of)
     return value
-
-
-def _wide_constant(exact: Array, _: Value) -> Value:
-    return _producer_of(exact)
 
 
 def unrounded(data: Any, value: Value) -> Array | None:

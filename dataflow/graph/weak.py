@@ -9,18 +9,33 @@ float64 in it stays as it is. A weak value's `widen` makes its twin.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
+import attrs
 import numpy as np
 
+from dataflow.errors import GraphError
+from dataflow.graph.conversion import converted
 from dataflow.graph.node import Node
-from dataflow.graph.types import TokenType
+from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value
 
 _DOUBLES = np.dtype(np.float64), np.dtype(np.complex128)
 
 
+@attrs.frozen(eq=False)
+class Literal:
+    """The `widen` of a constant."""
+
+    exact: Array
+    make_constant: Callable[[Array], Value]
+
+    def __call__(self, _: Value) -> Value:
+        return self.make_constant(self.exact)
+
+
 def inherit_weakness(node: Node) -> None:
-    """Mark the results of an array node that reads no floats but weak ones."""
+    """Mark the results of a stateless node that reads no floats but weak ones."""
     floats = [v for v in node.inputs if not v.type.is_array or v.dtype.kind in "fc"]
     if floats and all(v.widen for v in floats) and node.attributes.get("dtype") is None:
         for value in node.outputs:
@@ -31,8 +46,8 @@ def should_widen(node: Node) -> bool:
     """Whether an array node would convert a weak input to float64, as an index never makes it."""
     if not any(value.widen for value in node.inputs):
         return False
-    if not all(value.type.shape is not None for value in (*node.inputs, *node.outputs)):
-        return False
+    if any(value.type.shape is None for value in (*node.inputs, *node.outputs)):
+        return any(value.type.is_array and value.dtype in _DOUBLES for value in node.inputs)
     dtypes = np.result_type(*(v.dtype for v in node.inputs)), *(v.dtype for v in node.outputs)
     if not any(dtype in _DOUBLES for dtype in dtypes):
         return False
@@ -50,6 +65,23 @@ def stand_for(inner: Value, outer: Value) -> None:
     """Make a body's input as weak as the value outside that it always equals."""
     if outer.widen is not None:
         inner.widen = functools.partial(_outside, outer)
+
+
+def refuse_widening(start: Value, held: Value) -> None:
+    """A state has no twin, so it may not meet float64 if its start was rounded to float32."""
+    if isinstance(start.widen, Literal) and _is_rounded(start.widen.exact):
+        held.widen = _refuse
+
+
+def _is_rounded(exact: Array) -> bool:
+    return not np.array_equal(exact, converted(exact, np.dtype(np.float32)), equal_nan=True)
+
+
+def _refuse(held: Value) -> Value:
+    raise GraphError(
+        f"{held.node} starts from a Python float that float32 does not hold exactly, and meets "
+        "float64; give the start as np.float64(...), or as np.float32(...) to accept the rounding"
+    )
 
 
 def _outside(outer: Value, _: Value) -> Value:

@@ -115,6 +115,7 @@ USES = {
     "beside integers": lambda t, start: t.astype("int64") - start,
     "in a comparison": lambda t, start: (t - 1 < start) * 0.5,
     "after a choice": lambda t, start: t - ops.where(t > 0, start, 0.0),
+    "popped": lambda t, start: t - flow.pop(start[None]),
     "in a body": lambda t, start: flow.cond(t > 0, lambda: t + -start, lambda: t),
     "as an operand": lambda t, start: flow.cond(t > 0, lambda s: t - s, lambda s: t, start),
     "in a loop": lambda t, start: flow.scan(lambda c, _: (t - start, None), t, length=2)[0],
@@ -148,6 +149,22 @@ def test_a_widened_parameter_is_set_in_float64_and_its_other_readers_keep_float3
         outputs = program.run_static(feeds, parameters={"start": START + 0.25})
         assert outputs["y"] == [0.25]
         assert outputs["before"][0].dtype == outputs["after"][0].dtype == np.float32
+
+
+def test_an_input_of_any_shape_widens_too():
+    graph = df.Graph()
+    graph.output("y", graph.input("t", dtype="float64") - graph.parameter("start", START))
+    assert df.compile(graph).run_static({"t": [START + 0.5]})["y"] == [0.5]
+
+
+def test_a_state_whose_start_was_rounded_may_not_meet_float64():
+    def since(start):
+        return graph_of(lambda t: t - (flow.memorize(start).previous + 1), (), "float64")
+
+    with pytest.raises(df.GraphError, match=r"node 'memorize'.*np\.float64"):
+        since(START)
+    for start in 0.5, np.float32(START), np.float64(START):
+        assert since(start).outputs["y"].dtype == np.float64
 
 
 def test_only_float64_arithmetic_widens_and_only_what_named_no_precision():
