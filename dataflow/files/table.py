@@ -63,6 +63,13 @@ def read_table(
 ) -> tuple[dict[str, Source], Labels | None]:
     labelled = _label_columns(file, grid.names, options)
     picked = {port: _port_columns(file, grid.names, port, options, labelled) for port in ports}
+    remedy = "pick the columns with --columns"
+    remedy += f", from {_listed(grid.names)}" if any(grid.names) else ""
+    for port, type_ in ports.items():  # before any cell is parsed; one column may be framed
+        if type_.is_fixed and (width := len(picked[port])) not in (1, type_.size):
+            raise InputError(
+                f"{file}: input {port!r} takes {type_}, but a row has shape {(width,)}; {remedy}"
+            )
     for port in ports if grid.is_json else ():
         _note_order(file, port, [grid.names[n] for n in picked[port]], options.columns_for(port))
     used = sorted(set(itertools.chain(*picked.values())))
@@ -79,8 +86,6 @@ def read_table(
         texts.extend(labels if labelled else [])
         length += len(rows)
     parser.report_gaps()
-    remedy = "pick the columns with --columns"
-    remedy += f", from {_listed(grid.names)}" if any(grid.names) else ""
     sources = {
         port: Source(
             file,
@@ -241,9 +246,13 @@ class _Parser:
         self._gaps += len(places)
 
     def _check_not_heading(self, row: Row, *, is_first: bool) -> None:
-        """Filled in, a line of units or a repeated header would become a row of data."""
+        """Filled in, a line of units or a repeated header would become a row of data.
+
+        A dash is the unit of a plain number.
+        """
         line, cells = row
-        words = [n for n in self._used if not (is_gap(c := _cell(row, n)) or is_number(c))]
+        texts = ((column, _cell(row, column).strip()) for column in self._used)
+        words = [n for n, text in texts if text == "-" or not (is_gap(text) or is_number(text))]
         if words and (is_first or [cell.strip() for cell in cells] == self._names):
             remedy = f"correct it; if this line gives units or repeats names, add --skip {line}"
             remedy += f", and if it names the columns, --header {line}" if is_first else ""

@@ -375,6 +375,7 @@ def test_files_and_the_server_differ_only_in_nan_and_bytes():
         ("0,1\n0.5,2.0\n", "", "--header 1"),
         ("t,100,200\n0,1.5,2\n1,3,4\n", "--columns 2-3", "line 1, column 1.*`--header 1`"),
         ("a,b\n", "", "found none"),
+        ("a,b\n-,-\n1,2\n", "--missing zero", "line 2, column 1.*--skip 2"),
         ("a,b\ns,m\n1,2\n", "--missing zero", "line 2, column 1.*--skip 2"),
         ("a,b\n1,2\na,b\n3,4\n", "--missing hold", "line 3, column 1.*--skip 3"),
         ("a,n,b\n1,x,2\n3,4\n", "--missing hold --keep n", "line 3.*a row of 2.*--skip 3"),
