@@ -247,13 +247,12 @@ class _Work:
 
     def check_excess(self, leftovers: int) -> None:
         """Unused tokens are only warned of, unless they are the end of the longer file."""
-        tokens = {port: feed.tokens_from(self.rows_read[port]) for port, feed in self.feeds.items()}
-        if leftovers and len(set(tokens.values())) > 1:
-            sources = self.contents.sources
-            found = ", ".join(f"{sources[p]} gives input {p!r} {n:,}" for p, n in tokens.items())
+        tokens = {feed.tokens_from(self.rows_read[port]) for port, feed in self.feeds.items()}
+        if leftovers and len(tokens) > 1:
+            fed = (f"{port!r} from {source}" for port, source in self.contents.sources.items())
             raise InputError(
-                f"the inputs end apart, so {leftovers:,} token(s) would be left out: {found}; "
-                "cut the longer or pad the shorter, or end the graph with flow.take"
+                f"inputs {' and '.join(fed)} do not end together, so the rest of the longer would "
+                "be left out; cut it or pad the shorter, or end it with flow.take"
             )
 
     def _cutters(self) -> dict[str, Cutter]:
@@ -267,7 +266,7 @@ class _Work:
         for block in source.blocks(self.feeds[port].rows_for(tokens)):
             if self.drawn:
                 self.drawn[port].extend([block])
-            yield block
             self.rows_read[port] += len(block)
+            yield block
             if self.bar and source.length and port == next(iter(self.feeds)):
                 self.bar.show(min(1, self.rows_read[port] / source.length))

@@ -60,6 +60,17 @@ class Rates:
 
     def check_wav(self, name: str) -> None:
         """Refuse before the run what no result could settle."""
+        for port, feed in self.feeds.items():
+            is_chunked = not self.graph.inputs[port].type.is_fixed
+            if (
+                is_chunked
+                and feed.frame not in (None, feed.hop)
+                and name not in self.graph.output_rates
+            ):
+                raise InputError(
+                    f"input {port!r} takes chunks end to end, so frames that overlap would repeat "
+                    f"samples in the WAV; leave out --hop, or declare the sample_rate of {name!r}"
+                )
         if self.of_samples(name) or self.asked:
             return
         if not self.signals:

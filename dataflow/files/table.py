@@ -16,6 +16,7 @@ import numpy as np
 
 from dataflow.errors import InputError
 from dataflow.files.columns import describe, pick_columns
+from dataflow.files.header import COLUMNS_JUDGED
 from dataflow.files.notes import note, warn
 from dataflow.files.numbers import NumberReader, UnclearMark, is_gap, is_number
 from dataflow.files.source import File, Source
@@ -65,8 +66,8 @@ def read_table(
     picked = {port: _port_columns(file, grid.names, port, options, labelled) for port in ports}
     remedy = "pick the columns with --columns"
     remedy += f", from {_listed(grid.names)}" if any(grid.names) else ""
-    for port, type_ in ports.items():  # before any cell is parsed; one column may be framed
-        if type_.is_fixed and (width := len(picked[port])) not in (1, type_.size):
+    for port, type_ in ports.items():  # a wide table is slow to parse, only to be refused
+        if (width := len(picked[port])) > COLUMNS_JUDGED and type_.size not in (None, width):
             raise InputError(
                 f"{file}: input {port!r} takes {type_}, but a row has shape {(width,)}; {remedy}"
             )

@@ -17,6 +17,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.sample_rates import RULES, Signal
 from dataflow.graph.types import BYTES, Array, TokenType, declare_count
 from dataflow.graph.value import Value
+from dataflow.kernels.subnormals import keeps_subnormals
 from dataflow.signal.chunks import Stateful, float_chunk_of, frozen, same_signal
 
 WIDTHS = {
@@ -68,6 +69,7 @@ def _storage(encoding: str) -> np.dtype[Any]:
     return np.dtype(f"{'<' if encoding.endswith('le') else '>'}{kind}{width + width % 2}")
 
 
+@keeps_subnormals
 def to_samples(data: bytes, encoding: str, dtype: Any = np.float32) -> Array:
     """Whole samples as floats, with full scale at 1. Those of one byte are always float32."""
     if WIDTHS[encoding] == 1:
@@ -84,6 +86,7 @@ def to_samples(data: bytes, encoding: str, dtype: Any = np.float32) -> Array:
     return samples
 
 
+@keeps_subnormals
 def to_bytes(samples: Array, encoding: str) -> bytes:
     """Integers are rounded to the nearest and clipped, and NaN becomes silence."""
     if encoding[0] == "f":

@@ -87,6 +87,7 @@ def test_a_second_in_is_a_second_out(succeeds, line, rate):
     [
         ("hidden 48k.wav", "samples for 1.00 s of input, so its rate is unknown"),
         ("same 16k.wav --frame 160 --hop 80", "signal.overlap_add"),
+        ("halved 16k.wav --frame 160 --hop 80", "leave out --hop"),
         ("down 48k.wav --rate 16000", "takes audio at 48000 Hz, but --rate is 16000"),
         ("mixed a=16k.wav b=48k.wav", "'48k.wav' is at 48000 Hz; add --rate"),
     ],
@@ -165,12 +166,13 @@ def test_doubles_keep_their_value_or_are_refused(succeeds, fails):
 
 
 @pytest.mark.parametrize("scheduler", ["actors", "static"])
-def test_the_excess_of_the_longer_file_is_not_left_out(dataflow, scheduler):
-    np.save("a.npy", np.ones(300, np.float32))
-    np.save("b.npy", np.ones(2, np.float32))
+@pytest.mark.parametrize("lengths", [(300, 2), (64, 65), (257, 256), (0, 1)])
+def test_the_excess_of_the_longer_file_is_not_left_out(dataflow, scheduler, lengths):
+    for name, length in zip("ab", lengths, strict=True):
+        np.save(f"{name}.npy", np.ones(length, np.float32))
     result = dataflow(f"run g.py:rows a=a.npy b=b.npy --scheduler {scheduler} -o y.npy")
     assert (result.status, Path("y.npy").exists()) == (1, False)
-    assert "298 token(s) would be left out: file 'a.npy' gives input 'a' 300" in result.err
+    assert "'b' from file 'b.npy' do not end together" in result.err
 
 
 @pytest.mark.parametrize("lengths", [(2**15, 2**16), (2**15 + 1, 2**15 + 9), (50, 70)])

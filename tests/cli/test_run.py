@@ -224,7 +224,7 @@ def test_a_recording_names_a_files_classes_as_an_import_would(succeeds):
         "    graph.output('y', turn(graph.input('x', (2,))))\n    return graph\n"
     )
     assert succeeds("run turning.py:build even.npy --record r.mcap").startswith('y[0] {"at": 1.0}')
-    assert b'"turning"' in Path("r.mcap").read_bytes()
+    assert b'"turning:build.' in Path("r.mcap").read_bytes()
 
 
 def test_text_stays_text(succeeds):
