@@ -216,6 +216,7 @@ class StreamCore:
         if not drain.sinks:
             return None
         self.network.is_quiet = False
+        self._announce("leave", None, ())
         drain.begin(flush=self._snapshot_at != self.accepted)
         return drain
 
