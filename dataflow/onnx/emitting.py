@@ -33,19 +33,39 @@ def _emits(*operators: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def _divisor(s: Sheet, b: Wire) -> Wire:
+    """The processor traps on an integer divided by 0, and on the least one divided by -1."""
+    traps = s.test("Equal", b, 0)
+    if b.dtype.kind == "i":
+        traps = s.test("Or", traps, s.test("Equal", b, -1))
+    return s.choose(s.test("Not", traps), b, 1)
+
+
 def _remainder(s: Sheet, a: Wire, b: Wire) -> Wire:
-    if a.dtype.kind != "f":  # NumPy gives 0 where a runtime would stop
-        return s("Mod", a, s.choose(s.test("Not", s.test("Equal", b, 0)), b, 1))
+    if a.dtype.kind != "f":
+        return s("Mod", a, _divisor(s, b))
     rest = s("Mod", a, b, fmod=1)
     return s.choose(s.test("Less", s("Mul", s("Sign", rest), b), 0), s("Add", rest, b), rest)
 
 
 def _floor_divide(s: Sheet, a: Wire, b: Wire) -> Wire:
-    exact = s("Sub", a, _remainder(s, a, b))
     if a.dtype.kind == "f":
-        return s("Round", s("Div", exact, b))
-    divides = s.test("Not", s.test("Equal", b, 0))
-    return s.choose(divides, s("Div", exact, s.choose(divides, b, 1)), 0)
+        rest = s("Mod", a, b, fmod=1)
+        cut = s("Round", s("Div", s("Sub", a, rest), b))
+        is_over = s.test("Less", s("Mul", s("Sign", rest), b), 0)
+        return s.choose(s.differs(b, 0), s("Sub", cut, s.cast(is_over, a.dtype)), s("Div", a, b))
+    divisor = _divisor(s, b)
+    cut = s("Div", a, divisor)
+    is_negative = s.test("Xor", s.test("Less", a, 0), s.test("Less", b, 0))
+    is_over = s.test("And", is_negative, s.differs(s("Mul", cut, divisor), a))
+    floored = s("Sub", cut, s.cast(is_over, a.dtype))
+    return s.choose(s.test("Equal", divisor, b), floored, s("Mul", a, b))
+
+
+def _power(s: Sheet, x: Wire, exponent: Wire) -> Wire:
+    if x.dtype.kind == "i":  # as in NumPy
+        exponent = s.unless(s.anywhere(s.test("Less", exponent, 0)), exponent)
+    return s("Pow", x, exponent)
 
 
 def _log1p(s: Sheet, x: Wire) -> Wire:
@@ -78,7 +98,7 @@ _SAME = {
     **{name.lower(): name for name in ("Add", "Sqrt", "Reciprocal", "Exp", "Log", "Tanh", "Sin")},
     **{name.lower(): name for name in ("Cos", "Erf", "Sign", "Sigmoid")},
     **{f"bitwise_{name.lower()}": f"Bitwise{name}" for name in ("And", "Or", "Xor")},
-    **{"subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow", "maximum": "Max"},
+    **{"subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max"},
     **{"minimum": "Min", "negative": "Neg", "absolute": "Abs", "positive": "Identity"},
     "arctan": "Atan",
 }
@@ -97,7 +117,8 @@ _FORMULAS: dict[str, Rule] = {
     "left_shift": lambda s, x, places: _shift(s, x, places, "LEFT"),
     "log10": lambda s, x: s("Div", s("Log", x), math.log(10)),
     "log1p": _log1p,
-    "not_equal": lambda s, a, b: s.test("Not", s.test("Equal", a, b)),
+    "not_equal": Sheet.differs,
+    "power": _power,
     "relu": lambda s, x: s("Max", x, 0),
     "remainder": _remainder,
     "right_shift": lambda s, x, places: _shift(s, x, places, "RIGHT"),
@@ -181,7 +202,9 @@ def _permuted(s: Sheet, node: Node, x: Wire, **stated: Any) -> Wire:
 
 @_emits("broadcast_to")
 def _broadcast(s: Sheet, node: Node, x: Wire, *, shape: Any) -> Wire:
-    return s("Expand", x, node.outputs[0].type.sizes)
+    result = node.outputs[0].type.sizes
+    given = (1,) * (len(result) - node.inputs[0].ndim) + node.inputs[0].shape
+    return s.conformed(s("Expand", x, result), given, result)  # Expand also broadcasts the shape
 
 
 @_emits("getitem")
@@ -241,6 +264,7 @@ def _split(s: Sheet, node: Node, x: Wire, *, cuts: Any, axis: int, part: int) ->
     if size is not None or not is_integer(cuts):
         return s.sliced(x, axis, size, joining.piece(LAST if size is None else size, cuts, part))
     parts = [s.fresh(x.dtype) for _ in range(cuts)]
+    x = s.unless(s.differs(s("Mod", s.size(x, axis), cuts), 0), x)  # Split allows a short last part
     s.add("Split", [x], parts, axis=axis, num_outputs=cuts)
     return parts[part]
 
@@ -276,16 +300,46 @@ def _reduce(s: Sheet, node: Node, x: Wire, *, axis: Any, keepdims: bool) -> Wire
     name, axes = node.operator.name, axes_in(node.inputs[0].ndim, axis)
     operator = "Reduce" + {"any": "sum", "all": "prod"}.get(name, name).title()
     (wide,) = _promoted(s, node, [x])
-    return s(operator, wide, axes, keepdims=int(keepdims)) if axes else wide
+    if not axes:
+        return wide
+    if name in ("max", "min"):
+        wide = _nonempty(s, node, wide, axes)
+    result = s(operator, wide, axes, keepdims=int(keepdims))
+    if wide.dtype.kind != "f":
+        return result
+    if name == "mean" and not all(node.inputs[0].shape[each] for each in axes):
+        count = s("ReduceProd", s("Gather", s("Shape", x, gives=np.int64), axes), keepdims=0)
+        return s(
+            "Div", s("ReduceSum", wide, axes, keepdims=int(keepdims)), s.cast(count, wide.dtype)
+        )
+    if name in ("max", "min"):  # whether a runtime keeps a NaN depends on its place
+        only_nans = s.choose(s.test("IsNaN", wide), wide, 0)
+        return s("Add", result, s("ReduceSum", only_nans, axes, keepdims=int(keepdims)))
+    return result
+
+
+def _nonempty(s: Sheet, node: Node, x: Wire, axes: Sequence[int]) -> Wire:
+    for axis in (each for each in axes if node.inputs[0].shape[each] is None):
+        x = s.unless(s.test("Equal", s.size(x, axis), 0), x)
+    return x
 
 
 @_emits("argmax", "argmin")
 def _position(s: Sheet, node: Node, x: Wire, *, axis: int | None, keepdims: bool) -> Wire:
     operator = "ArgMax" if node.operator.name == "argmax" else "ArgMin"
-    if axis is not None:
-        return s(operator, s.wide(x), gives=np.int64, axis=axis, keepdims=int(keepdims))
-    flat = s(operator, s.reshaped(s.wide(x), [-1]), gives=np.int64)
-    return s.reshaped(flat, node.outputs[0].type.sizes)
+    x = _nonempty(s, node, s.wide(x), axes_in(node.inputs[0].ndim, axis))
+    rows = s.reshaped(x, [-1]) if axis is None else x
+    stated = {
+        "gives": np.int64,
+        "axis": (axis or 0) % max(node.inputs[0].ndim, 1),
+        "keepdims": int(keepdims),
+    }
+    place = s(operator, rows, **stated)
+    if rows.dtype.kind == "f":  # the first NaN wins, as in NumPy
+        nans = s.cast(s.test("IsNaN", rows), np.int32)
+        has_nan = s.cast(s("ReduceMax", nans, [axis or 0], keepdims=int(keepdims)), bool)
+        place = s.choose(has_nan, s("ArgMax", nans, **stated), place)
+    return s.reshaped(place, node.outputs[0].type.sizes) if axis is None else place
 
 
 @_emits("softmax")
@@ -312,6 +366,14 @@ def _fourier(s: Sheet, node: Node, x: Wire, *, n: int | None) -> Wire:
     y = s("DFT", x, *length, axis=axis, inverse=int(name[0] == "i"), onesided=int(name == "rfft"))
     y = s("Squeeze", y, [0])
     return s("Gather", y, s.constant(0, np.int64), axis=-1) if name == "irfft" else y
+
+
+@_emits("onnx_failure")
+def _failure(s: Sheet, node: Node, condition: Wire, *, reason: str, type: Any) -> Wire:
+    """The flag is always true. A constant one could fail while the runtime loads the model."""
+    always = s.anywhere(s.test("Or", condition, s.test("Not", condition)))
+    sizes = [1 if size is None else size for size in type.shape or ()]
+    return s("Expand", s.unless(always, s.constant(0, type.dtype)), sizes)
 
 
 @_emits("onnx_node")

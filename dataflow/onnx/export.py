@@ -23,7 +23,7 @@ from dataflow.graph.value import Value
 from dataflow.onnx.emitting import RULES
 from dataflow.onnx.model import type_proto
 from dataflow.onnx.naming import PRODUCER, STATE_IN, STATE_OUT
-from dataflow.onnx.sheet import OPSET, Sheet, Wire
+from dataflow.onnx.sheet import LAST, OPSET, Sheet, Wire
 from dataflow.onnx.storing import store, writing
 
 _IR_VERSION = 9
@@ -132,7 +132,8 @@ class _Step:
         memories = {node: self._open(node) for node in nodes if node.operator is MEMORIZE}
         for node in nodes:
             if node.operator is MEMORIZE:
-                writer.wires[node.outputs[CURRENT]] = writer.read(node.inputs[FED])
+                fed, now = node.inputs[FED], node.outputs[CURRENT]
+                writer.wires[now] = _conformed(writer.sheet, writer.read(fed), fed, now.type)
             elif node.operator not in (INPUT, PARAMETER):
                 writer.add(node)
         for name, value in graph.outputs.items():
@@ -177,7 +178,7 @@ class _Step:
         return held
 
     def _close(self, memory: Node, held: Wire) -> None:
-        sheet, fed = self.writer.sheet, self.writer.read(memory.inputs[FED])
+        sheet, fed = self.writer.sheet, self.writer.read(memory.outputs[CURRENT])
         if memory.attributes["delay"] > 1:
             kept = sheet.sliced(held, 0, None, slice(1, None))
             fed = sheet("Concat", kept, sheet("Unsqueeze", fed, [0]), axis=0)
@@ -230,32 +231,55 @@ def _results(sheet: Sheet, node: Node, operator: str, *inputs: Wire, **stated: A
     return results
 
 
+def _case(sheet: Sheet, node: Node, given: list[Wire]) -> list[Wire]:
+    index = sheet.reshaped(sheet.cast(given[0], np.int64), [])
+    is_outside = sheet.differs(sheet("Clip", index, 0, len(node.bodies) - 1), index)
+    results = _branches(sheet, node, [sheet.unless(is_outside, index), *given[1:]])
+    # With one branch, nothing reads the index.
+    return results if node.bodies[1:] else [sheet.unless(is_outside, each) for each in results]
+
+
 def _branches(sheet: Sheet, node: Node, given: list[Wire], first: int = 0) -> list[Wire]:
-    """A chain of Ifs from body `first` on. An index out of range takes the last."""
+    """A chain of Ifs from body `first` on."""
     selector, *operands = given
     if first == len(node.bodies) - 1:
         return _inlined(sheet, node.bodies[first], operands)
     if node.operator.name == "case":
-        selector = sheet.test("Equal", sheet.cast(selector, np.int64), first)
+        selector = sheet.test("Equal", selector, first)
     taken = _subgraph(sheet, (), lambda inner, _: _inlined(inner, node.bodies[first], operands))
     others = _subgraph(sheet, (), lambda inner, _: _branches(inner, node, given, first + 1))
     return _results(sheet, node, "If", selector, then_branch=taken, else_branch=others)
 
 
 def _while_loop(sheet: Sheet, node: Node, given: list[Wire]) -> list[Wire]:
+    """A Loop just stops at its count, so an iteration past the limit is allowed, and fails."""
     (test, body), carried = node.bodies, node.attributes["carried"]
+    limit = min(node.attributes["max_iterations"], LAST - 1)
 
     def goes_on(inner: Sheet, state: Sequence[Wire]) -> Wire:
         return inner.reshaped(_inlined(inner, test, [*state, *given[carried:]])[0], [])
 
     def step(inner: Sheet, wires: list[Wire]) -> list[Wire]:
-        state = _inlined(inner, body, [*wires[2:], *given[carried:]])
-        return [goes_on(inner, state), *state]
+        state = _next_state(
+            inner, body, _inlined(inner, body, [*wires[2:], *given[carried:]]), carried
+        )
+        return [inner.unless(inner.test("Equal", wires[0], limit), goes_on(inner, state)), *state]
 
     graph = _subgraph(sheet, [_COUNT, _FLAG, *(value.type for value in node.outputs)], step)
-    limit = sheet.constant(node.attributes["max_iterations"], np.int64)
-    first = goes_on(sheet, given[:carried])
-    return _results(sheet, node, "Loop", limit, first, *given[:carried], body=graph)
+    count, first = sheet.constant(limit + 1, np.int64), goes_on(sheet, given[:carried])
+    return _results(sheet, node, "Loop", count, first, *given[:carried], body=graph)
+
+
+def _next_state(sheet: Sheet, body: Graph, results: list[Wire], carried: int) -> list[Wire]:
+    """A loop body's results, of which those that are carried must keep their shapes."""
+    ports = zip(results[:carried], body.outputs.values(), body.inputs.values(), strict=False)
+    return [_conformed(sheet, wire, new, old.type) for wire, new, old in ports] + results[carried:]
+
+
+def _conformed(sheet: Sheet, wire: Wire, value: Value, wanted: TokenType) -> Wire:
+    if wanted.shape is None:
+        return wire
+    return sheet.conformed(wire, value.type.shape or (None,) * len(wanted.shape), wanted.shape)
 
 
 def _scan(sheet: Sheet, node: Node, given: list[Wire]) -> list[Wire]:
@@ -265,15 +289,21 @@ def _scan(sheet: Sheet, node: Node, given: list[Wire]) -> list[Wire]:
     if not stated["scanned"]:  # Scan takes its length from a sequence
         types.append(_COUNT)
         inputs.append(sheet.constant(np.arange(stated["length"])))
+    elif stated["length"] is not None:
+        shape = node.inputs[varying - 1].shape
+        inputs[-1] = sheet.conformed(inputs[-1], shape[:1], (stated["length"],))
+
+    def step(inner: Sheet, wires: list[Wire]) -> list[Wire]:
+        results = _inlined(inner, body, wires[:varying] + given[varying:])
+        return _next_state(inner, body, results, stated["carried"])
+
     sequences, stacks = len(inputs) - stated["carried"], len(node.outputs) - stated["carried"]
     return _results(
         sheet,
         node,
         "Scan",
         *inputs,
-        body=_subgraph(
-            sheet, types, lambda inner, now: _inlined(inner, body, now[:varying] + given[varying:])
-        ),
+        body=_subgraph(sheet, types, step),
         num_scan_inputs=sequences,
         scan_input_directions=[int(stated["reverse"])] * sequences,
         scan_output_directions=[int(stated["reverse"])] * stacks or None,
@@ -282,7 +312,7 @@ def _scan(sheet: Sheet, node: Node, given: list[Wire]) -> list[Wire]:
 
 _CONTROL: dict[str, Callable[[Sheet, Node, list[Wire]], list[Wire]]] = {
     "cond": _branches,
-    "case": _branches,
+    "case": _case,
     "while_loop": _while_loop,
     "scan": _scan,
 }

@@ -106,21 +106,23 @@ class Model:
 
 
 @contextlib.contextmanager
-def blaming(subject: str) -> Iterator[None]:
+def blaming(subject: str, kind: type[GraphError] = GraphError) -> Iterator[None]:
     """Name the file in errors, and report what protobuf and NumPy choke on as damage."""
     try:
         yield
     except GraphError as error:
-        raise GraphError(f"{subject}: {error}") from error.__cause__
+        raise kind(f"{subject}: {error}") from error.__cause__
     except (
         ArithmeticError,
+        AssertionError,
         AttributeError,
         LookupError,
+        MemoryError,
         RuntimeError,
         TypeError,
         ValueError,
     ) as error:
-        raise GraphError(f"{subject}: it is damaged ({error!r:.200}); {DAMAGED}") from error
+        raise kind(f"{subject}: it is damaged ({error!r:.200}); {DAMAGED}") from error
 
 
 def operator_name(domain: str, op_type: str, overload: str = "") -> str:

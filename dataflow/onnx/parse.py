@@ -18,15 +18,18 @@ _LFS_POINTER = b"version https://git-lfs"
 _FETCH = "is a Git LFS pointer, and not the data that it stands for; fetch that with `git lfs pull`"
 
 
-def parse_file(path: Path, content: bytes | None = None) -> onnx.ModelProto:
-    """The model, without its external data."""
-    size = _size_of(path, "it") if content is None else len(content)
+def read_file(path: Path) -> bytes:
+    size = _size_of(path, "it")
     if size > limits.FILE_BYTES:
         raise GraphError(
             f"its {size:,} bytes are past the limit of {limits.FILE_BYTES:,} for one file; "
             "check the path, or export the model with external data"
         )
-    content = content or _read(path, "it", 0, size)
+    return _read(path, "it", 0, size)
+
+
+def parse(content: bytes) -> onnx.ModelProto:
+    """The model, without its external data."""
     if not content:
         raise GraphError(f"expected an ONNX model, got an empty file; {DAMAGED}")
     if content.startswith(_LFS_POINTER):
@@ -37,8 +40,8 @@ def parse_file(path: Path, content: bytes | None = None) -> onnx.ModelProto:
         proto = onnx.ModelProto()
     if not proto.HasField("graph") or not proto.opset_import:
         raise GraphError(
-            f"expected an ONNX model, but its {size:,} bytes are truncated or in another format, "
-            f"or nest deeper than the limit of {limits.NESTING}; check the path, or {DAMAGED}"
+            f"expected an ONNX model, but its {len(content):,} bytes are truncated or in another "
+            f"format, or nest deeper than the limit of {limits.NESTING}; check the path, or {DAMAGED}"
         )
     return proto
 

@@ -30,7 +30,7 @@ from dataflow.onnx.model import (
     operator_name,
     token_type,
 )
-from dataflow.onnx.parse import check_extent, load_external_data, parse_file
+from dataflow.onnx.parse import check_extent, load_external_data, parse, read_file
 from dataflow.onnx.ports import Port
 
 OLDEST_OPSET = 9
@@ -41,7 +41,7 @@ def read_model(source: str | onnx.ModelProto, content: bytes | None = None) -> M
     path = Path(source) if isinstance(source, str) else None
     name = source if isinstance(source, str) else source.graph.name
     with gc_paused(), blaming(f"model {name!r}"):
-        proto = parse_file(Path(source), content) if isinstance(source, str) else source
+        proto = parse(content or read_file(Path(source))) if isinstance(source, str) else source
         if any(each.domain == SAVED_DOMAIN for each in proto.opset_import):
             raise GraphError("it is a saved graph, and not a plain model; open it with df.load")
         if not proto.graph.output:

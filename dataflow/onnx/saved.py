@@ -16,6 +16,9 @@ Nodes are listed after their inputs. Their metadata has `chosen`, a digit for ea
 that tells whether the user chose it. It may have `place`, their place in the graph's own order, and
 `sample_rate`, the rate that they state for their audio.
 
+The model's `doc_string`, if it has one, is the SHA-256 of the file with zeros in the digest's
+place. It comes before the graph, so a truncated file cannot lose it.
+
 The domain's version is the format's. A change to any built-in operator's name or attributes needs
 a new version, a step here that reads the old one, and a sample file in tests/onnx/saved/.
 """
@@ -24,6 +27,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -38,7 +42,7 @@ from onnx import helper
 import dataflow.onnx.translate
 import dataflow.signal  # noqa: F401  (both register operators that a file may name)
 from dataflow.actors.values import seal
-from dataflow.errors import GraphError
+from dataflow.errors import GraphError, InputError
 from dataflow.flow.definition import PythonOperator
 from dataflow.flow.memory import FED, MEMORIZE, PREVIOUS, Memorize
 from dataflow.graph import generic, plain
@@ -52,12 +56,19 @@ from dataflow.graph.registry import OPERATORS
 from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.model import DAMAGED, SAVED_DOMAIN, blaming
-from dataflow.onnx.parse import check_extent, load_external_data, parse_file, subgraphs
+from dataflow.onnx.naming import PRODUCER
+from dataflow.onnx.parse import check_extent, load_external_data, parse, read_file, subgraphs
 from dataflow.onnx.python_nodes import Descriptions, Supplied
+from dataflow.onnx.saved_attributes import check_attributes, check_bodies
 from dataflow.onnx.storing import store, writing
 
 FORMAT_VERSION = 1
 _IR_VERSION = 10
+_UNSIGNED = "sha256:" + "0" * 64
+
+
+class SavedGraphError(GraphError, InputError):
+    """A graph could not be loaded, and its file was refused. Either handler catches it."""
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
@@ -67,11 +78,17 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
             _Writer().graph(graph),
             opset_imports=[helper.make_opsetid(SAVED_DOMAIN, FORMAT_VERSION)],
             ir_version=_IR_VERSION,
-            producer_name="dataflow",
+            producer_name=PRODUCER,
+            doc_string=_UNSIGNED,
         )
         helper.set_model_props(model, {"loop": graph.loop} if graph.loop else {})
         check_extent(model)  # a file that `load` would refuse must not replace one that it reads
+        model.doc_string = _checksum(model.SerializeToString())
         store(model, path)
+
+
+def _checksum(unsigned: bytes) -> str:
+    return f"sha256:{hashlib.sha256(unsigned).hexdigest()}"
 
 
 @attrs.define
@@ -157,7 +174,7 @@ def _written(name: str, attribute: Any) -> Any:
 def is_saved_graph(path: str | os.PathLike[str]) -> bool:
     """False for a plain model, and for a file that cannot be read as either."""
     try:
-        return _format_version(parse_file(Path(path))) is not None
+        return _format_version(parse(read_file(Path(path)))) is not None
     except GraphError:
         return False
 
@@ -177,23 +194,35 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise GraphError(f"load ({user_line()}): expected a path, got {type(path).__name__}")
-    with blaming(f"saved graph {os.fspath(path)!r}"):
-        model = parse_file(Path(path))
-        if (version := _format_version(model)) is None:
-            raise GraphError("it is a plain ONNX model; open it with df.load_onnx")
-        if not 1 <= version <= FORMAT_VERSION:
-            raise GraphError(
-                f"expected a format version up to {FORMAT_VERSION}, got {version}; "
-                "upgrade trio-dataflow"
-            )
-        check_extent(model)
-        load_external_data(model, None)
+    with blaming(f"saved graph {os.fspath(path)!r}", SavedGraphError):
+        model = _checked(read_file(Path(path)))
         supplied = Supplied.checked(operators, _python_nodes(model.graph, ""))
         properties = {each.key: each.value for each in model.metadata_props}
         graph = Graph(model.graph.name, loop=properties.get("loop"))
         _Reader(supplied, "", graph).read(model.graph)
         _restore_order(graph, model.graph)
     return graph
+
+
+def _checked(content: bytes) -> onnx.ModelProto:
+    model = parse(content)
+    if (version := _format_version(model)) is None:
+        raise GraphError("it is a plain ONNX model; open it with df.load_onnx")
+    if not 1 <= version <= FORMAT_VERSION:
+        raise GraphError(
+            f"expected a format version up to {FORMAT_VERSION}, got {version}; "
+            "upgrade trio-dataflow"
+        )
+    check_extent(model)
+    if (stated := model.doc_string) and stated != _checksum(
+        content.replace(stated.encode(), _UNSIGNED.encode(), 1)
+    ):
+        raise GraphError(
+            "it is damaged, or was changed after it was saved: its checksum does not match; "
+            "save the graph again"
+        )
+    load_external_data(model, None)
+    return model
 
 
 def _restore_order(graph: Graph, saved: onnx.GraphProto) -> None:
@@ -235,13 +264,16 @@ class _Reader:
     _graph: Graph | None = None
     _operands: list[Value] = attrs.Factory(list)
     _values: dict[str, Value] = attrs.Factory(dict)
-    _scopes: dict[tuple[str, ...], Scope] = attrs.Factory(dict)
+    _scopes: dict[tuple[Scope | None, str], Scope] = attrs.Factory(dict)
 
     def read(self, graph: onnx.GraphProto) -> list[Value]:
         results = []
         for proto in graph.node:
-            inputs, stated = [self._values[name] for name in proto.input], _attributes(proto)
+            inputs, stated = self._inputs(proto), _attributes(proto)
+            check_attributes(proto.name, proto.op_type, stated)
             if proto.op_type == "Feed":
+                if inputs[0].node.operator is not MEMORIZE:
+                    raise GraphError(f"it feeds {inputs[0].node}, which is no Memorize; {DAMAGED}")
                 Memorize(inputs[0].node, inputs[0]).feed(inputs[1])
             elif proto.op_type == "Output":
                 results += inputs
@@ -261,6 +293,14 @@ class _Reader:
                 self._values[proto.output[0]].node.sample_rate = float(rate)
         return results
 
+    def _inputs(self, proto: onnx.NodeProto) -> list[Value]:
+        if unmade := [name for name in proto.input if name not in self._values]:
+            raise GraphError(
+                f"node {proto.name or proto.op_type!r} reads {unmade[0]!r}, which no node before "
+                f"it makes, so a node is missing or some form a cycle; {DAMAGED}"
+            )
+        return [self._values[name] for name in proto.input]
+
     def _port(self, kind: str, stated: Mapping[str, Any]) -> Value:
         name, type_ = stated["port"], stated["type"]
         if self._graph is None:
@@ -275,7 +315,7 @@ class _Reader:
         *outer, name = proto.name.split("/")
         if "bodies" in stated:
             stated["bodies"] = self._bodies(proto, inputs, stated)
-        with self._inside(tuple(outer)):
+        with self._inside(outer):
             if proto.op_type == "Generic":
                 node = generic.restore(stated, inputs, name)
             elif proto.op_type == "Python":
@@ -308,6 +348,7 @@ class _Reader:
             prefix = f"{self._prefix}{proto.name}/{body.name}/"
             traced.trace(body.name, functools.partial(self._body, body, prefix))
         bodies = traced.close()[0]
+        check_bodies(proto.name, proto.op_type, stated, [len(body.outputs) for body in bodies])
         for body, saved in zip(bodies, stated["bodies"], strict=True):
             _restore_order(body, saved)
         return bodies
@@ -316,13 +357,14 @@ class _Reader:
         return _Reader(self._supplied, prefix, None, list(operands)).read(body)
 
     @contextlib.contextmanager
-    def _inside(self, path: tuple[str, ...]) -> Iterator[None]:
+    def _inside(self, path: Iterable[str]) -> Iterator[None]:
         """In the call of the meta-operator at `path`."""
-        if path and path not in self._scopes:
-            with self._inside(path[:-1]):
-                self._scopes[path] = Scope(new_label(path[-1], path[-1]))
-        entered = CURRENT_SCOPE.set(self._scopes.get(path))
+        entered = CURRENT_SCOPE.set(None)
         try:
+            for name in path:
+                if (key := (CURRENT_SCOPE.get(), name)) not in self._scopes:
+                    self._scopes[key] = Scope(new_label(name, name))
+                CURRENT_SCOPE.set(self._scopes[key])
             yield
         finally:
             CURRENT_SCOPE.reset(entered)

@@ -12,6 +12,8 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper
 
+from dataflow.graph.types import Shape
+
 OPSET = 19
 LAST = np.iinfo(np.int64).max
 
@@ -73,6 +75,31 @@ class Sheet:
 
     def choose(self, condition: Wire, x: Wire, y: Any) -> Wire:
         return self("Where", condition, x, y, gives=x.dtype)
+
+    def unless(self, fails: Wire, x: Wire) -> Wire:
+        """`x`, but the run fails if the flag is true.
+
+        ONNX has no assertion. An index out of range is one that every runtime must make, and no
+        optimiser can drop it, since `x` passes through the same node.
+        """
+        return self("Gather", self("Unsqueeze", x, [0]), self.cast(fails, np.int64))
+
+    def anywhere(self, flags: Wire) -> Wire:
+        count = self("ReduceSum", self.cast(flags, np.int64), keepdims=0)
+        return self.test("Greater", count, 0)
+
+    def size(self, x: Wire, axis: int) -> Wire:
+        return self("Gather", self("Shape", x, gives=np.int64), self.constant(axis, np.int64))
+
+    def conformed(self, x: Wire, given: Shape, wanted: Shape) -> Wire:
+        """`x`, checked for each size that is wanted and that its `given` shape leaves open."""
+        for axis, (size, stated) in enumerate(zip(given, wanted, strict=True)):
+            if size is None and stated is not None:
+                x = self.unless(self.differs(self.size(x, axis), stated), x)
+        return x
+
+    def differs(self, a: Wire, b: Any) -> Wire:
+        return self.test("Not", self.test("Equal", a, b))
 
     def sliced(self, x: Wire, axis: int, size: int | None, part: slice) -> Wire:
         step = part.step or 1

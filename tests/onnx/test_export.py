@@ -16,8 +16,9 @@ from tests.ops.cases import FALLBACK, NATIVE
 from tests.shared import CLIP, packaged_silero
 
 ROWS = list(np.random.default_rng(0).uniform(-1, 1, (6, 4, 3)).astype(np.float32))
-# onnxruntime differs on NaN, empty axes and sigmoid's far tail, and lacks some kernels in float64.
-UNPORTABLE = r"edges|\(0| 0\)|1e18|(conv|arctan|erf|cos)\((f64|i32|i64)"
+# onnxruntime rounds sigmoid's far tail to 0, and lacks some kernels in float64. NumPy takes a root
+# for a power of 0.5, which differs for -inf.
+UNPORTABLE = r"sigmoid.*1e18|edges\(\) \*\* 0.5|(conv|arctan|erf)\((f64|i32|i64)"
 
 
 def stepped(path, state, tokens, **fixed):
@@ -50,7 +51,7 @@ def test_every_array_operator_has_a_rule():
     assert ours - set(RULES) == set()
 
 
-@pytest.mark.parametrize("family", [name for name in NATIVE | FALLBACK if "edges" not in name])
+@pytest.mark.parametrize("family", NATIVE | FALLBACK)
 def test_the_table_of_operators(family, tmp_path):
     cases = [c for c in (NATIVE | FALLBACK)[family] if not re.search(UNPORTABLE, c)]
     graph, feeds, _ = harness.build(cases, varying=False)
@@ -86,6 +87,46 @@ def test_branches_and_loops(tmp_path):
     graph.output("scan", ys + last)
     graph.output("count", flow.scan(lambda h, _: (h * x, None), x, length=3)[0])
     assert_exports(graph, {"x": ROWS}, tmp_path / "m.onnx")
+
+
+def narrowing(x):
+    return flow.while_loop(lambda a: a.sum() < 5, lambda a: a + x, np.zeros(1, np.float32))[0]
+
+
+def remembering(x):
+    return flow.memorize(np.zeros(2, np.float32)).feed(x)
+
+
+@pytest.mark.parametrize(
+    ("build", "good", "bad"),
+    [
+        (lambda i: flow.case(i, [lambda: i + 1, lambda: i * 10]), 1, 2),
+        (lambda i: flow.case(i, [lambda: i + 1, lambda: i * 10]), 0, -1),
+        (lambda i: flow.case(i, [lambda: i + 1]), 0, 1),
+        (lambda i: flow.while_loop(lambda n: n < 9, lambda n: n + 1, i, max_iterations=4)[0], 5, 4),
+        (lambda i: flow.while_loop(lambda n: n < 9, lambda n: n + 1, i, max_iterations=0)[0], 9, 8),
+        (lambda i: 2**i, 3, -1),
+        (lambda i: ops.take(np.arange(3), i), -3, 3),
+        (lambda x: flow.scan(lambda h, row: (h + row, None), 0.0, x, length=2)[0], [1, 2], [1]),
+        (lambda x: ops.broadcast_to(x, (2, 1)), [1], [1, 2]),
+        (lambda x: ops.split(x, 2)[0], [1, 2], [1, 2, 3]),
+        (ops.max, [1], []),
+        (ops.argmin, [1], []),
+        (narrowing, [2], [2, 2]),
+        (remembering, [1, 2], [1]),
+    ],
+)
+def test_the_model_fails_where_the_graph_does(build, good, bad, tmp_path):
+    graph, path = df.Graph(), tmp_path / "m.onnx"
+    shape, dtype = ((None,), np.float32) if isinstance(good, list) else ((), np.int64)
+    graph.output("y", build(graph.input("x", shape, dtype)))
+    state = assert_exports(graph, {"x": [np.array(good, dtype)]}, path)
+    tokens = {"x": [np.array(bad, dtype)]}
+    for each in (graph, graph_of(df.load_onnx(path))):
+        with pytest.raises(df.NodeError):
+            df.compile(each, "numpy").run_static(tokens)
+    with pytest.raises(Exception, match="ONNXRuntimeError.*out of data bounds"):
+        stepped(path, state, tokens)
 
 
 def test_an_imported_model_comes_out_again(tmp_path):

@@ -13,6 +13,7 @@ from dataflow.graph.node import nested_nodes
 from dataflow.onnx import limits
 from dataflow.onnx.saved import FORMAT_VERSION, is_saved_graph
 from dataflow.recording.header import fingerprint
+from tests.onnx import fuzzing
 from tests.onnx.models import graph_of
 from tests.random_graphs import negate, random_recipe
 from tests.running import bits, listed, run_static, with_leftovers
@@ -247,13 +248,37 @@ def test_the_two_kinds_of_file_are_told_apart(path):
         df.load(path, [Accumulate])
 
 
-def test_a_damaged_file_loads_or_is_refused(path):
-    whole, rng = (SAMPLES / "version1.onnx").read_bytes(), np.random.default_rng(0)
-    refused = 0
-    for place in rng.integers(len(whole), size=150):
-        path.write_bytes(whole[:place] + rng.bytes(1) + whole[place + 1 :])
-        try:
-            df.load(path, [Accumulate])
-        except df.GraphError:
-            refused += 1
-    assert refused > 75
+def test_any_change_to_a_saved_file_is_refused(path):
+    df.save(sample_graph(), path)
+    whole, rng = path.read_bytes(), np.random.default_rng(0)
+    for place in [*range(0, 100, 5), *rng.integers(100, len(whole), size=150)]:
+        changed = bytes([whole[place] ^ rng.integers(1, 256)])
+        for content in (whole[:place] + changed + whole[place + 1 :], whole[:place]):
+            path.write_bytes(content)
+            with pytest.raises(df.InputError, match="saved graph"):
+                df.load(path, [Accumulate])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_damage_with_no_checksum_to_show_it_is_still_a_clear_error(seed, path):
+    outcomes = [fuzzing.outcome(path, 40 * seed + n) for n in range(40)]
+    assert outcomes.count("refused") > 20
+
+
+@pytest.mark.parametrize(
+    ("operator", "damage", "message"),
+    [
+        ("memorize", lambda node: setattr(node.attribute[1], "name", "dmlay"), "lacks delay="),
+        ("memorize", lambda node: setattr(node.attribute[1], "s", b"0"), "cannot have delay=0"),
+        ("add", lambda node: node.input.__setitem__(0, node.output[0]), "form a cycle"),
+        ("Feed", lambda node: node.input.reverse(), "is no Memorize"),
+        ("cond", lambda node: fuzzing.nest(node, 25), "nest deeper than the limit of 24"),
+        ("keep", lambda node: setattr(node.attribute[0], "s", b"[" * 10**5), "damaged"),
+    ],
+)
+def test_what_is_wrong_with_a_file_is_named(operator, damage, message, path):
+    model = onnx.load(SAMPLES / "version1.onnx")
+    damage(next(node for node in model.graph.node if node.op_type == operator))
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(df.GraphError, match=message):
+        df.load(path, [Accumulate])

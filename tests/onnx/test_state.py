@@ -115,7 +115,7 @@ def test_a_state_may_grow(tmp_path, backend):
 def cache_model(tmp_path, update, x="B, 2", cache="C, T"):
     """`y` is the sum of the cache and `x`, which lie end to end in `both`."""
     text = f"""m (float[{x}] x, float[{cache}] cache) => (float[?] y, float[?, ?] cache_out)
-    <int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] back = {{-6}}, int64[1] end = {{99999}}> {{
+    <int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] back = {{-6}}, int64[1] end = {{9999}}> {{
         both = Concat<axis = 1>(cache, x)  y = ReduceSum<keepdims = 0>(both, one)
         cache_out = {update} }}"""
     return save_text(tmp_path / "m.onnx", text)

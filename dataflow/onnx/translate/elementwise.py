@@ -179,7 +179,9 @@ def _clip(
         return ops.clip(x, min, max)
     wide = widened(x)
     most = float(np.finfo(wide.dtype).max)  # a bound that is left out is finite
-    return cast(ops.clip(wide, -most if min is None else min, most if max is None else max), x.dtype)
+    return cast(
+        ops.clip(wide, -most if min is None else min, most if max is None else max), x.dtype
+    )
 
 
 @translates("Identity")

@@ -143,7 +143,9 @@ def _resized(x: Value, stretches: Sequence[_Stretch], filter_: _Filter) -> Value
     for stretch in stretches:
         y = filter_.apply(y, stretch)
     if y.dtype.kind != x.dtype.kind:
-        y = ops.clip(ops.rint(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        # ONNX does not say how to round. onnxruntime cuts off the fraction, unless it antialiases.
+        whole = ops.rint(y) if filter_.antialias else ops.trunc(y + ops.sign(y) * 1e-6)
+        y = ops.clip(whole, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return cast(y, x.dtype)
 
 

@@ -525,7 +525,9 @@ def resize(d):
     if d.opset < 11:
         return case(x, scales.clip(1) if d.operator == "Upsample" else scales, mode=mode)
     places = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
-    places += ["tf_crop_and_resize"] + ["tf_half_pixel_for_nn"] * (d.opset < 13 and mode == "nearest")
+    places += ["tf_crop_and_resize"] + ["tf_half_pixel_for_nn"] * (
+        d.opset < 13 and mode == "nearest"
+    )
     places += ["half_pixel_symmetric"] * (d.opset >= 19)
     options = {
         "mode": mode,
@@ -762,7 +764,8 @@ def loop(d):
     unit, width = d.choice(["", "[1]"]), d.size()
     goes_on = d.choice(["Identity(c)", "Less(f, three)"])
     body = _graph(f"""g (int64{unit} i, bool{unit} c, float[{width}] s)
-        => (bool{unit} d, float[{width}] t, float[{width}] row, int64{unit} n) <float three = {{3}}> {{
+        => (bool{unit} d, float[{width}] t, float[{width}] row, int64{unit} n)
+        <float three = {{3}}> {{
         f = Cast<to = 1>(i)  d = {goes_on}  t = Add(s, f)  row = Neg(t)  n = Identity(i) }}""")
     shape = (1,) * bool(unit)
     count = np.full(shape, d.choice([0, 1, 2, 5, 70, -1]))
