@@ -41,7 +41,8 @@ def parse(content: bytes) -> onnx.ModelProto:
     if not proto.HasField("graph") or not proto.opset_import:
         raise GraphError(
             f"expected an ONNX model, but its {len(content):,} bytes are truncated or in another "
-            f"format, or nest deeper than the limit of {limits.NESTING}; check the path, or {DAMAGED}"
+            f"format, or nest deeper than the limit of {limits.NESTING}; check the path, or "
+            + DAMAGED
         )
     return proto
 

@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from dataflow.errors import GraphError, choices
+from dataflow.graph.conversion import converted
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type, loose_array
 from dataflow.onnx.pairing import find_state, named_pairs
 
@@ -166,9 +167,9 @@ def _array(where: str, data: Any, port: TokenType) -> Array:
         given = np.broadcast_to(given, [1 if size is None else size for size in port.shape or ()])
     if not port.admits_shape(given.shape):
         raise GraphError(f"{refusal} shape {given.shape}; give an array of the input's shape")
-    with np.errstate(all="ignore"):
-        array = (given if port.dtype.kind == "c" else given.real).astype(port.dtype)
-    rounded = port.dtype.kind in "fc" and np.can_cast(given.dtype, port.dtype, "same_kind")
-    if not (np.isfinite(array) == np.isfinite(given) if rounded else array == given).all():
-        raise GraphError(f"{refusal} {data!r:.60}; give numbers that {port.dtype} can hold")
-    return array
+    try:
+        return converted(given, port.dtype)
+    except ValueError:
+        raise GraphError(
+            f"{refusal} {data!r:.60}; give numbers that {port.dtype} can hold"
+        ) from None

@@ -99,7 +99,7 @@ class _Step:
     def _starts(self, values: Mapping[str, Value]) -> dict[str, Array]:
         wiring, given = self._wiring, {name: value.type for name, value in values.items()}
         states = {name: wiring.ports[name].type for name in wiring.state.values()}
-        known = given | states | {name: type_of(each) for name, each in wiring.constants.items()}
+        known = {name: type_of(each) for name, each in wiring.constants.items()} | states | given
         steady = set(state_sizes.open_axes(states)) - self._grown
         states = state_sizes.sized(states, state_sizes.by_symbol(wiring.ports, known, steady))
         if state_sizes.open_axes(states):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.conversion import converted
 from dataflow.graph.names import user_line
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
@@ -206,8 +207,8 @@ def _infer_pad(x: TokenType, *, pad_width: Any, mode: Any, fill: Any) -> TokenTy
 
 def _check_fill(fill: Any, dtype: np.dtype[Any]) -> None:
     try:
-        fits = isinstance(fill, int | float | complex) and np.array(fill, dtype).ndim == 0
-    except (OverflowError, TypeError, ValueError):
+        fits = isinstance(fill, int | float | complex) and converted(fill, dtype).ndim == 0
+    except (TypeError, ValueError):
         fits = False
     if not fits:
         raise GraphError(

@@ -56,6 +56,8 @@ REFUSED = {
     "ops.pad(f32(3), 1, 'mirror')": "choose from constant, reflect, edge and wrap",
     "ops.pad(f32(0), 1, 'edge')": "expected elements to repeat",
     "ops.pad(i32(3), 1, constant_values=np.nan)": "one number that fits int32",
+    "ops.pad(i32(3), 1, constant_values=1.5)": "one number that fits int32",
+    "ops.pad(f32(3), 1, constant_values=1e40)": "one number that fits float32",
     "f32(2, 3) @ f32(4, 5)": "expected 3 rows on the right of shape (2, 3), got 4",
     "f32() @ f32(3)": "scale with * instead",
     "f32(2, 1, 3) @ f32(4, 3, 1)": "broadcast together",

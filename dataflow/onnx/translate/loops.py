@@ -34,7 +34,7 @@ from dataflow.onnx.translate.registry import (
 
 _MOST_UNROLLED = 64
 """An unrolled loop knows its iteration number, so slices by it keep their fixed shapes."""
-_NESTED_BUDGET = 1000
+_NESTED_BUDGET = 500
 """The nodes that a loop may unroll to, if there is a loop in it."""
 _ENDLESS = np.iinfo(np.int32).max
 """Exporters give at least this count to a loop that only its condition ends."""
