@@ -345,3 +345,20 @@ def test_shared_lists_are_not_made_an_array(joins, place):
     data = snapshot.dump(attrs.evolve(stored, **{place: kept}))
     with pytest.raises(df.InputError, match="share so many parts|expected an array, got list"):
         joins["numpy"].open_static_stream(restore=data)
+
+
+def test_a_stream_that_began_with_a_backlog_replays(joins, tmp_path):
+    data = (FOLDER / "fixed_joins.numpy.snapshot").read_bytes()
+    play(joins["native"], SCENARIOS["fixed_joins"].after, restore=data, record=tmp_path / "a.mcap")
+    report = df.replay(tmp_path / "a.mcap", joins["native"])
+    assert (report.matches, len(report.outputs["y"])) == (True, 5)
+
+
+def test_state_with_shared_references_is_not_multiplied_out():
+    program = objects(Hold())
+    with program.open_static_stream() as stream:
+        stream.step({"x": functools.reduce(lambda x, _: [x, x], range(50), 1.0)})
+        data = stream.snapshot()
+    ((_, first),) = program.run_static({"x": [0]}, restore=data)["y"]
+    shared = first[0] is first[1]  # kept out of the assertion, which would print it
+    assert shared
