@@ -25,7 +25,7 @@ class History:
     def __init__(self, entry: str) -> None:
         self.entries = [ENTRIES[entry](n) for n in range(COUNT)]
 
-    def __call__(self, x: Any) -> int:
+    def __call__(self, x: Any) -> Any:
         return len(self.entries)
 
 

@@ -65,11 +65,8 @@ class Backlog(Behavior):
                 for key in ("held", "owed")
                 for tokens in [stored.get(key) or self._states[path].get(key, [])]
             }
-        self._ports = {
-            port: (node, value)
-            for port, (node, value) in ports_of(unit).items()
-            if node.path not in self.finished
-        }
+        self._needed = self._find_needed()
+        self._ports = {port: x for port, x in ports_of(unit).items() if x[0] in self._needed}
         self.queues: dict[str, deque[Any]] = {}
         self._readers: dict[Value, list[deque[Any]]] = {}
         for port, (_, value) in self._ports.items():
@@ -82,6 +79,9 @@ class Backlog(Behavior):
     def begin(self) -> None:
         """Take the region's place. Its actor must not have been woken yet."""
         self._actor.behavior, self._actor.batcher = self, None
+        for value, channel in zip(self._unit.inputs, self._actor.inputs, strict=True):
+            if value not in self._readers:
+                channel.abandon()
         self._prepare()
 
     def execute(self, claim: Claim) -> None:
@@ -160,7 +160,7 @@ class Backlog(Behavior):
         self._actor.behavior, self._actor.batcher = self._region, self._batcher
 
     def _is_due(self, node: Node) -> bool:
-        return node.path not in self.finished and not self._leads.get(node)
+        return node in self._needed and not self._leads.get(node)
 
     def _delay(self, value: Value) -> int:
         is_inside = value.is_delayed and value.node.path in self._memories
@@ -168,6 +168,17 @@ class Backlog(Behavior):
 
     def _previous(self, memory: Node) -> list[deque[Any]]:
         return self._readers.get(memory.outputs[PREVIOUS], [])
+
+    def _find_needed(self) -> set[Node]:
+        """A node that feeds only ended ones must not hold up the others for want of a token."""
+        left = set(self._unit.nodes) - self._ended
+        needed: set[Node] = set()
+        frontier = [value.node for value in self._unit.outputs]
+        for node in frontier:
+            if node in left and node not in needed:
+                needed.add(node)
+                frontier += (value.node for value in node.inputs)
+        return needed
 
     def _find_leads(self) -> dict[_Source, int]:
         """A writer is ahead of its reader by the tokens between them, less any initial ones."""

@@ -244,6 +244,23 @@ def test_an_input_may_have_ended_inside_a_region(joins):
     assert_stored_close(play(joins["numpy"], rest[1:], restore=data)[0][0], late)
 
 
+def test_a_node_that_feeds_only_an_ended_one_holds_up_nothing():
+    graph = graph_of(lambda x, y: -(abs(x) + y), inputs="xy")
+
+    async def main():
+        async with open_stream(df.compile(graph, "numpy", capacity=1)) as stream:
+            for number in (1.0, 2.0):
+                await stream.send({"x": number, "y": number})
+            await stream.send({"x": 3.0})
+            await stream.end("y")
+            await trio.sleep(1)
+            return await stream.snapshot()
+
+    data = in_trio(main)
+    assert list(snapshot.parse(data).finished) == ["add"]
+    assert df.compile(graph).run_static({"x": [], "y": []}, restore=data) == {"y": [-2, -4]}
+
+
 def test_the_machine_code_takes_over_once_the_nodes_are_level(joins, monkeypatch):
     _, (data,) = play(joins["numpy"], rows("a", 3, 3), [])
     with joins["native"].open_static_stream(restore=data) as stream:
