@@ -52,7 +52,10 @@ class _Entry:
 @options.frame
 @options.hop
 @click.option(
-    "--rate", type=options.COUNT, metavar="HZ", help="Resample clients' PCM to this rate."
+    "--rate",
+    type=options.COUNT,
+    metavar="HZ",
+    help="Resample clients' PCM to this rate.  [default: the model's]",
 )
 @options.backend
 @click.pass_context

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.resources
 import itertools
+import secrets
 import time
 from collections import Counter
 from typing import Any
@@ -46,6 +47,8 @@ class Page:
         folder = importlib.resources.files("dataflow.server") / "static"
         self._files = {file.name: file.read_bytes() for file in folder.iterdir()}
         self._drawing = functools.cache(_drawing)
+        self._instance = secrets.token_hex(6)
+        """A page that stays open tells by this that the server has restarted."""
 
     def routes(self) -> list[Route]:
         return [
@@ -69,6 +72,7 @@ class Page:
         newest = itertools.islice(reversed(service.sessions), _LISTED_STREAMS)
         return json_response(
             {
+                "instance": self._instance,
                 "time": now,
                 "ready": service.is_ready,
                 "open": len(service.sessions),
@@ -88,7 +92,8 @@ class Page:
             if port.is_array and port.shape == () and port.dtype.kind != "c"
         }
         ports = describe_ports(model, input_rates(model))
-        return json_response(ports | self._drawing(plan) | {"values": numbers})
+        settings = {"values": numbers, "message_bytes": self._service.limits.message_bytes}
+        return json_response(ports | self._drawing(plan) | settings)
 
 
 def _describe(session: Session, now: float) -> dict[str, Any]:

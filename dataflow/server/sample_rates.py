@@ -21,8 +21,8 @@ class Timing:
 
     rate: int | None
     """Its sample rate, if it is audio."""
-    token_rate: float | None
-    """Its tokens for each second of input, if each is made from a frame."""
+    step_rate: float | None
+    """Its steps for each second of input. A step is a token, or a row if the tokens are chunks."""
 
 
 def input_rates(model: Model, parameters: Mapping[str, Any] = {}) -> dict[str, int]:
@@ -57,4 +57,5 @@ def _output_timings(model: Model, rates: tuple[tuple[str, int], ...]) -> Mapping
 def _timing(value: Value, signal: Signal | None, declared: int | None) -> Timing:
     # Tokens of a fixed shape may be features, so only a declaration makes them audio.
     rate = declared or (None if value.type.is_fixed else audio_rate(value, signal))
-    return Timing(rate, float(signal.rate / signal.hop) if signal and signal.hop else None)
+    hop = signal and (1 if signal.size is None else signal.hop)
+    return Timing(rate, float(signal.rate / hop) if signal and hop else None)

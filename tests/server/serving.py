@@ -136,9 +136,9 @@ def data_of(heard):
 
 
 @contextlib.contextmanager
-def in_thread(application, limits=None, *, prefix="", config=None):
+def in_thread(application, limits=None, *, prefix="", config=None, port=0):
     server = uvicorn.Server(config or configure(application, limits or Limits()))
-    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
+    with socket.create_server(("127.0.0.1", port)) as listener, contextlib.ExitStack() as stack:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -96,9 +96,9 @@ def test_clients_are_told_the_rates(site):
         with site.stream(model, **start) as talk:
             ready = json.loads(talk.socket.recv())
         (given,), (made,) = ready["inputs"].values(), ready["outputs"].values()
-        return given["rate"], made["rate"], made["token_rate"]
+        return given["rate"], made["rate"], made["step_rate"]
 
-    assert ports("unrated", encoding="mulaw") == (8000, 8000, None)
+    assert ports("unrated", encoding="mulaw") == (8000, 8000, 8000)
     assert ports("unrated") == (None, None, None)
     assert ports("frames") == (16000, None, 4000)
     metadata = site.http.get("/v2/models/fixed").json()

@@ -6,46 +6,43 @@ const ARRAYS = {
   float16: globalThis.Float16Array, float32: Float32Array, float64: Float64Array,
   complex64: Float32Array, complex128: Float64Array,
 };
+const UTF8 = new TextDecoder();
 
 function parse(data) {
   if (typeof data === "string") return JSON.parse(data);
   const start = 4 + new DataView(data).getUint32(0, true);
-  const header = JSON.parse(new TextDecoder().decode(data.slice(4, start)));
+  const header = JSON.parse(UTF8.decode(new Uint8Array(data, 4, start - 4)));
   const Numbers = ARRAYS[header.dtype];
   if (!Numbers) return { ...header, data: `${data.byteLength - start} bytes` };
-  return { ...header, numbers: Float32Array.from(new Numbers(data, start), Number) };
+  const numbers = new Numbers(data, start);
+  return { ...header, numbers: Numbers === Float32Array ? numbers : Float32Array.from(numbers, Number) };
 }
 
 export class Connection {
   #socket;
-  #tracks;
   #ended = false;
+  #settle;
 
-  constructor(model, start, tracks) {
+  /** `start` makes the start message's fields, at the moment when it is sent. */
+  constructor(model, start, onReady, onOutput) {
     const url = new URL(`stream/${encodeURIComponent(model)}`, location.href);
     url.protocol = url.protocol.replace("http", "ws");
-    this.#tracks = tracks;
     const socket = (this.#socket = new WebSocket(url));
     socket.binaryType = "arraybuffer";
-    socket.onopen = () => this.#say({ type: "start", outputs: "binary", ...start });
-    let problem = "The connection was lost.";
-    const started = new Promise((resolve) => {
-      socket.onmessage = ({ data }) => {
-        const message = parse(data);
-        if (message.type === "output") tracks.addOutput(message);
-        else if (message.type === "ready") resolve();
-        else if (message.type === "error") problem = message.error;
-      };
-    });
-    /** Gives a summary once the stream has ended, or fails with the server's reason. */
-    this.done = new Promise((resolve, reject) => {
-      socket.onclose = ({ code }) => {
-        const summary = tracks.finish();
-        if (code === 1000) resolve(summary);
-        else reject(new Error(problem));
-      };
-    });
-    this.ready = Promise.race([started, this.done]);
+    let problem = "the server could not be reached; check that it is running, and try again";
+    socket.onopen = () => {
+      problem = "the connection was lost; check that the server is running, and try again";
+      this.#say({ type: "start", outputs: "binary", ...start() });
+    };
+    /** Gives null once all the output has come, or else the reason why it has not. */
+    this.closed = new Promise((resolve) => (this.#settle = resolve));
+    socket.onclose = ({ code }) => this.#settle(code === 1000 ? null : problem);
+    socket.onmessage = ({ data }) => {
+      const message = parse(data);
+      if (message.type === "output") onOutput(message);
+      else if (message.type === "ready") onReady(message);
+      else if (message.type === "error") problem = message.error;
+    };
   }
 
   get isSending() {
@@ -57,9 +54,7 @@ export class Connection {
   }
 
   send(samples) {
-    if (!this.isSending) return;
     this.#socket.send(samples);
-    this.#tracks.addInput(samples);
   }
 
   set(parameters) {
@@ -71,8 +66,10 @@ export class Connection {
     this.#ended = true;
   }
 
-  abandon() {
+  /** It does not wait for the close event, which a server that hangs would put off. */
+  abandon(reason) {
     this.#socket.close();
+    this.#settle(reason);
   }
 
   #say(message) {

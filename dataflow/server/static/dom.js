@@ -7,4 +7,11 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
+/** Write a line of status, which is red if it tells of a problem. */
+export function say(id, text, isBad = false) {
+  Object.assign(byId(id), { textContent: text, className: isBad ? "error" : "" });
+}
+
 export const brief = (number) => String(Number(number.toPrecision(3)));
+export const inSeconds = (number) => `${number.toFixed(2)} s`;
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

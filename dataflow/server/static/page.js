@@ -1,27 +1,30 @@
 // The token, the choice of model, and the live view of the server.
-import { brief, byId, element } from "./dom.js";
+import { brief, byId, element, say } from "./dom.js";
 import { Trial } from "./trial.js";
 
 const POLL_MS = 500;
+const PATIENCE_MS = 2500;
 const SVG = "http://www.w3.org/2000/svg";
 
 let token = ""; // in memory alone: never in a URL, and never stored
-let shown = null; // the model on display: its name, and the label of each actor
-let earlier = null;
+let shown = null; // the model on display: its name, its server's instance, and each actor's label
+let earlier = null; // the last status
+let heard = null; // when it came
 const trial = new Trial(() => token);
 
 class NeedsToken extends Error {}
+class Refused extends Error {}
 
 async function get(path) {
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
-  const response = await fetch(path, { headers, cache: "no-store" });
+  const response = await fetch(path, { headers, cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
   const body = await response.json();
   if (response.status === 401) throw new NeedsToken(token ? body.error : "");
-  if (!response.ok) throw new Error(body.error);
+  if (!response.ok) throw body.error ? new Refused(body.error) : new Error(response.statusText);
   return body;
 }
 
-async function showModel(name) {
+async function showModel(name, instance) {
   const model = await get(`status/${encodeURIComponent(name)}`);
   const drawing = new DOMParser().parseFromString(model.svg, "image/svg+xml").documentElement;
   const labels = new Map();
@@ -32,8 +35,10 @@ async function showModel(name) {
     labels.set(actor, drawing.appendChild(label));
   }
   byId("graph").replaceChildren(drawing);
-  shown = { name, labels };
-  trial.offer(name, model);
+  const isRestart = shown && shown.instance !== instance;
+  trial.offer({ name, ...model }, isRestart ? "The server has restarted, so settings and results were cleared." : "");
+  shown = { name, instance, labels };
+  earlier = null;
 }
 
 function showCounts(status) {
@@ -66,25 +71,31 @@ function showStreams(status) {
   byId("unlisted").textContent = unlisted ? `And ${unlisted} older.` : rows.length ? "" : "None.";
 }
 
-function showHealth(text, isBad) {
-  Object.assign(byId("health"), { textContent: text, className: isBad ? "error" : "" });
+/** While the server does not answer, its last figures are greyed. */
+function markStale(isStale) {
+  document.body.classList.toggle("stale", isStale);
+  byId("model").disabled = isStale;
+  if (isStale) earlier = null;
 }
 
 async function refresh() {
   const status = await get("status");
   const chooser = byId("model");
   const names = Object.keys(status.nodes);
+  if (!names.length) throw new Refused("the application has not started");
   if (names.join() !== [...chooser.options].map((option) => option.value).join()) {
-    chooser.replaceChildren(...names.map((name) => new Option(name, name)));
+    chooser.replaceChildren(...names.map((name) => new Option(name, name, false, name === shown?.name)));
   }
-  if (!names.length) return showHealth("The application has not started", true);
-  if (shown?.name !== chooser.value) await showModel(chooser.value);
+  if (shown?.name !== chooser.value || shown.instance !== status.instance) {
+    await showModel(chooser.value, status.instance);
+  }
   byId("main").hidden = byId("chooser").hidden = false;
   showCounts(status);
   showStreams(status);
   const state = status.ready ? "Ready" : "Shutting down";
-  showHealth(`${state}, with ${status.open} of ${status.limit} streams open`, !status.ready);
-  earlier = status;
+  say("health", `${state}, with ${status.open} of ${status.limit} streams open`, !status.ready);
+  markStale(false);
+  [earlier, heard] = [status, new Date()];
 }
 
 function askForToken(problem) {
@@ -92,7 +103,7 @@ function askForToken(problem) {
   byId("login").hidden = false;
   byId("login-error").textContent = problem;
   byId("token").focus();
-  showHealth("", false);
+  say("health", "");
 }
 
 async function poll() {
@@ -100,7 +111,10 @@ async function poll() {
     if (!document.hidden || !shown) await refresh();
   } catch (error) {
     if (error instanceof NeedsToken) return askForToken(error.message);
-    showHealth(`The server does not answer: ${error.message}`, true);
+    const silence = `No answer from the server${heard ? ` since ${heard.toLocaleTimeString()}` : ""}`;
+    const cause = error instanceof Refused ? `Refused: ${error.message}` : `${silence}; check that it is running`;
+    say("health", cause, true);
+    markStale(true);
   }
   setTimeout(poll, POLL_MS);
 }

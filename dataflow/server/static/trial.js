@@ -1,29 +1,35 @@
 // A visitor's own stream, from a file or the microphone.
-import { byId, element } from "./dom.js";
 import { Connection } from "./connection.js";
+import { byId, inSeconds, say, sleep } from "./dom.js";
+import { NumberField, parameterField, wholeNumbers } from "./fields.js";
+import { AudioFile, Microphone, onAbort } from "./sources.js";
 import { Tracks } from "./tracks.js";
 
-const CHUNK_SECONDS = 0.1;
-const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+const MOST_MESSAGE_BYTES = 1 << 16;
+const TAIL_MS = 2000; // how long the last outputs may take after Stop
 
+/** The controls. At most one run is on display, and it is the last that was asked for. */
 export class Trial {
   #token;
-  #name;
   #model;
-  #input;
+  #input; // its name and port, if the model takes audio
   #parameters = {};
-  #connection = null;
-  #turn = 0; // each new source takes over from the one before
+  #fields = [];
+  #rate = 16000;
+  #rateField = new NumberField("Sample rate", "16000", wholeNumbers(8000, 96000), (rate) => (this.#rate = rate));
+  #run = null;
 
   constructor(token) {
     this.#token = token;
+    byId("rate").append(this.#rateField.element);
+    const play = (file) => file && this.#input && this.#start(new AudioFile(file, () => byId("paced").checked));
     byId("choose").onclick = () => byId("file").click();
     byId("file").onchange = ({ target }) => {
-      if (target.files[0]) this.#attempt(this.#playFile.bind(this, target.files[0]));
+      play(target.files[0]);
       target.value = "";
     };
-    byId("microphone").onclick = () => this.#attempt(this.#listen.bind(this));
-    byId("stop").onclick = () => this.#connection?.end();
+    byId("microphone").onclick = () => this.#start(new Microphone());
+    byId("stop").onclick = () => this.#run.stop();
     document.ondragover = (event) => {
       event.preventDefault();
       byId("drop").classList.add("over");
@@ -32,120 +38,144 @@ export class Trial {
     document.ondrop = (event) => {
       event.preventDefault();
       byId("drop").classList.remove("over");
-      const [file] = event.dataTransfer.files;
-      if (file && this.#input) this.#attempt(this.#playFile.bind(this, file));
+      play(event.dataTransfer.files[0]);
     };
   }
 
-  /** Show the controls for a model. */
-  offer(name, model) {
-    this.#takeTurn();
+  /** Show the controls for a model, with a notice in place of any results. */
+  offer(model, notice) {
+    this.#clear(notice);
     const inputs = Object.entries(model.inputs);
-    this.#name = name;
     this.#model = model;
-    this.#input = inputs.length === 1 && inputs[0][1].pcm ? inputs[0] : null;
-    this.#parameters = {};
+    this.#input = inputs.length === 1 && inputs[0][1].pcm ? { name: inputs[0][0], ...inputs[0][1] } : null;
     byId("no-audio").hidden = Boolean(this.#input);
     byId("audio-controls").hidden = !this.#input;
-    byId("rate-label").hidden = Boolean(this.#input?.[1].rate);
-    const numbers = Object.entries(model.values).filter(([, value]) => typeof value === "number");
-    byId("parameters").replaceChildren(...numbers.map((entry) => this.#field(...entry)));
-    byId("tracks").replaceChildren();
-    say("");
+    byId("rate").hidden = Boolean(this.#input?.rate);
+    this.#parameters = {};
+    this.#fields = Object.entries(model.values).map(([name, value]) =>
+      parameterField(name, model.parameters[name].dtype, value, (changed) => {
+        this.#parameters[name] = changed;
+        this.#run?.set({ [name]: changed });
+      }),
+    );
+    byId("parameters").replaceChildren(...this.#fields.map((field) => field.element));
   }
 
-  #field(name, value) {
-    const input = element("input", { type: "number", step: "any", name });
-    input.value = Number.isInteger(value) ? value : Number(value.toPrecision(7));
-    input.onchange = () => {
-      if (!Number.isFinite(input.valueAsNumber)) return;
-      this.#parameters[name] = input.valueAsNumber;
-      this.#connection?.set({ [name]: input.valueAsNumber });
-    };
-    return element("label", {}, `${name} `, input);
-  }
-
-  #takeTurn() {
-    this.#connection?.abandon();
-    this.#connection = null;
+  #clear(notice, isBad = false) {
+    this.#run?.discard();
+    this.#run = null;
     byId("stop").hidden = true;
-    return ++this.#turn;
+    say("progress", notice, isBad);
   }
 
-  async #attempt(source) {
-    const turn = this.#takeTurn();
-    const rate = this.#input[1].rate ?? byId("rate").valueAsNumber;
-    try {
-      const summary = await source(rate, (title) => this.#connect(turn, rate, title));
-      if (turn === this.#turn) say(summary);
-    } catch (error) {
-      if (turn === this.#turn) say(error.message, true);
+  async #start(source) {
+    for (const field of this.#fields) field.commit(); // dropping a file leaves the focus in a field
+    if (!this.#input.rate && !this.#rateField.commit()) {
+      return this.#clear(`${source.name}: correct the sample rate, and try again.`, true);
     }
-    if (turn === this.#turn) this.#takeTurn();
-  }
-
-  async #connect(turn, rate, title) {
-    if (turn !== this.#turn) throw new Error("another source has taken over");
-    const tracks = new Tracks(byId("tracks"), this.#input[0], rate, this.#model.outputs);
-    const start = { encoding: "f32le", rate, parameters: this.#parameters, token: this.#token() };
-    const connection = (this.#connection = new Connection(this.#name, start, tracks));
-    await connection.ready;
+    this.#clear("");
+    const rate = this.#input.rate ?? this.#rate;
+    const start = () => ({ encoding: "f32le", rate, parameters: this.#parameters, token: this.#token() });
+    const run = (this.#run = new Run(source, this.#model, this.#input.name, rate));
     byId("stop").hidden = false;
-    say(title);
-    return connection;
+    const outcome = await run.perform(start);
+    if (run !== this.#run) return;
+    byId("stop").hidden = true;
+    say("progress", `${source.name}: ${outcome.text}.`, outcome.isBad);
+  }
+}
+
+/** One source's stream, from opening the source to the last output. */
+class Run {
+  #source;
+  #model;
+  #rate;
+  #tracks;
+  #connection = null;
+  #seconds = null; // the source's length, if it has one
+  #isStopped = false;
+  #over = new AbortController(); // aborted when no more input is wanted, which frees the source
+
+  constructor(source, model, inputName, rate) {
+    [this.#source, this.#model, this.#rate] = [source, model, rate];
+    this.#tracks = new Tracks(byId("tracks"), inputName, rate);
   }
 
-  async #playFile(file, rate, connect) {
-    say(`Reading ${file.name}`);
-    const samples = await decode(file, rate);
-    const connection = await connect(`Sending ${file.name}`);
-    const chunk = Math.round(rate * CHUNK_SECONDS);
-    let due = performance.now();
-    for (let at = 0; at < samples.length && connection.isSending; at += chunk) {
-      connection.send(samples.subarray(at, at + chunk));
-      due = byId("paced").checked ? due + 1000 * CHUNK_SECONDS : 0;
-      if (due) await sleep(due - performance.now());
-      else due = performance.now();
-      while (connection.isCongested) await sleep(10);
+  /** Gives how it went, as `{ text, isBad }`. */
+  async perform(start) {
+    let problem = null;
+    try {
+      say("progress", `${this.#source.name}: opening`);
+      this.#seconds = await this.#unlessOver(this.#source.open(this.#rate, this.#over.signal));
+      if (!this.#over.signal.aborted) problem = await this.#stream(start);
+    } catch (error) {
+      problem = error.message;
+      this.#connection?.abandon(problem);
+    }
+    this.#over.abort();
+    this.#tracks.finish();
+    return { text: this.#summary(problem), isBad: problem !== null };
+  }
+
+  set(parameters) {
+    this.#connection?.set(parameters);
+  }
+
+  async stop() {
+    this.#isStopped = true;
+    this.#over.abort();
+    say("progress", `${this.#source.name}: stopping`);
+    const isOwed = this.#tracks.sent > 0;
+    if (isOwed) await sleep(TAIL_MS);
+    this.#connection?.abandon(isOwed ? "the server did not send its last outputs in time" : null);
+  }
+
+  discard() {
+    this.#over.abort();
+    this.#connection?.abandon("another run took over");
+    this.#tracks.discard();
+  }
+
+  /** Gives null, or the reason why the stream did not end well. */
+  async #stream(start) {
+    say("progress", `${this.#source.name}: connecting`);
+    const { promise: ready, resolve } = Promise.withResolvers();
+    const onReady = ({ outputs }) => resolve(this.#tracks.show(outputs, this.#seconds));
+    const connection = new Connection(this.#model.name, start, onReady, (token) => this.#tracks.addOutput(token));
+    this.#connection = connection;
+    connection.closed.then(() => this.#over.abort());
+    await this.#unlessOver(ready);
+    if (!this.#over.signal.aborted) {
+      say("progress", `${this.#source.name}: streaming`);
+      await this.#source.pour(this.#sink(), this.#over.signal);
     }
     connection.end();
-    return `${file.name}: ${await connection.done}`;
+    return connection.closed;
   }
 
-  async #listen(rate, connect) {
-    if (!navigator.mediaDevices) throw new Error("A browser gives the microphone only to localhost or HTTPS.");
-    const audio = { channelCount: 1, noiseSuppression: false, echoCancellation: false };
-    const microphone = await navigator.mediaDevices.getUserMedia({ audio });
-    let context;
-    try {
-      context = new AudioContext({ sampleRate: rate });
-      await context.audioWorklet.addModule("static/capture.js");
-      const options = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
-      const capture = new AudioWorkletNode(context, "capture", options);
-      context.createMediaStreamSource(microphone).connect(capture);
-      const connection = await connect("Listening");
-      capture.port.onmessage = ({ data }) => connection.send(data);
-      return `Microphone: ${await connection.done}`;
-    } finally {
-      for (const track of microphone.getTracks()) track.stop();
-      context?.close();
-    }
+  #sink() {
+    const connection = this.#connection;
+    return {
+      mostSamples: Math.floor(Math.min(MOST_MESSAGE_BYTES, this.#model.message_bytes) / 4),
+      isCongested: () => connection.isCongested,
+      send: (samples) => {
+        if (!connection.isSending) return;
+        connection.send(samples);
+        this.#tracks.addInput(samples);
+      },
+    };
   }
-}
 
-function say(text, isBad = false) {
-  Object.assign(byId("progress"), { textContent: text, className: isBad ? "error" : "" });
-}
-
-/** A file's samples, as mono at the model's rate. */
-async function decode(file, rate) {
-  const context = new OfflineAudioContext(1, 1, rate);
-  const buffer = await context.decodeAudioData(await file.arrayBuffer()).catch(() => {
-    throw new Error(`${file.name} is not audio that this browser can read; try WAV, FLAC or MP3.`);
-  });
-  const mono = new Float32Array(buffer.length);
-  for (let channel = 0; channel < buffer.numberOfChannels; channel++) {
-    buffer.getChannelData(channel).forEach((x, at) => (mono[at] += x / buffer.numberOfChannels));
+  #unlessOver(promise) {
+    return Promise.race([promise, new Promise((resolve) => onAbort(this.#over.signal, resolve))]);
   }
-  return mono;
+
+  #summary(problem) {
+    const { sent, answered, tokens } = this.#tracks;
+    if (!sent) return problem ?? (this.#isStopped ? "stopped before any audio was sent" : "it holds no audio");
+    const place = (at) => inSeconds(at) + (this.#seconds ? ` of ${inSeconds(this.#seconds)}` : "");
+    if (problem) return `${this.#isStopped ? "stopped" : "failed"} at ${place(answered)}: ${problem}`;
+    const isWhole = !this.#seconds || sent >= this.#seconds;
+    return `${isWhole ? "done" : `stopped at ${place(sent)}`}, with ${tokens} output tokens`;
+  }
 }
