@@ -93,6 +93,24 @@ def test_a_loop_that_must_unroll_is_refused_as_soon_as_its_size_shows(tmp_path):
         graph_of(df.load_onnx(model_of(tmp_path, nodes, ", int64 n = {1000000}")), x=(3,))
 
 
+def test_a_loop_that_needs_its_iteration_number_is_unrolled_whatever_it_costs(tmp_path):
+    """The tensors differ in shape, so only a constant can choose among them."""
+    nodes = """parts = SequenceConstruct(one, x)
+        y = Loop(two, yes, x) <body = g (int64 j, bool e, float[3] s2) => (bool e, float[3] t2) {
+            part = SequenceAt(parts, j)  s1 = Add(s2, part)
+            t2 = Loop(n, yes, s1) <body = h (int64 i, bool c, float[3] s) => (bool c, float[3] t) {
+                a = Neg(s)  b = Neg(a)  d = Neg(b)  t = Neg(d) }> }>"""
+    path = model_of(tmp_path, nodes, ", int64 two = {2}, int64 n = {64}, bool yes = {1}")
+    program = df.compile(graph_of(df.load_onnx(path), x=(3,)), "numpy")
+    assert program.run_static({"k": [True], "x": [X]})["y"][0].tolist() == [3, 5, 7]
+
+
+def test_a_count_past_the_limit_is_refused_before_anything_runs(tmp_path):
+    path = model_of(tmp_path, nested_loops(1), ", int64 n = {1000001}, bool yes = {1}")
+    with pytest.raises(df.GraphError, match="more than 1,000,000 iterations"):
+        graph_of(df.load_onnx(path), x=(3,))
+
+
 def test_rows_whose_size_varies_are_stacked(tmp_path):
     nodes = """last, rows = Loop(n, k, x) <body = g (int64 i, bool c, float[?] s)
         => (bool c, float[?] t, float[?] t) { t = Add(s, one) }>

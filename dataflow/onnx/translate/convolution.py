@@ -127,7 +127,8 @@ def _by_phases(
     stride = sweep.stride
     first = min(sweep.before // stride, (sweep.span - 1) // stride)
     beyond = max(-((sweep.after - sweep.span) // stride), 1)
-    parts, phases = [], []
+    parts: list[Value] = []
+    phases: list[int] = []
     for lags, taps in _phase_groups(sweep).items():
         if stride == 1:
             chosen = ops.flip(filters, axis)

@@ -30,6 +30,7 @@ from dataflow.onnx.translate.registry import (
     Tensors,
     Undecided,
     translates,
+    unsupported,
 )
 
 _MOST_UNROLLED = 64
@@ -130,9 +131,11 @@ class _Loop:
             if rounds and not fold(goes_on):
                 self.lesson.scans = False
                 raise _Retry
+            if rounds > MAX_ITERATIONS:
+                raise unsupported(f"a loop of more than {MAX_ITERATIONS:,} iterations")
             return (state[0] + 1, *tensors_only(results)), tensors_only(row)
 
-        if self.lesson.must_unroll or not self.lesson.scans or rounds > MAX_ITERATIONS:
+        if self.lesson.must_unroll or not self.lesson.scans:
             return None
         if rounds and not fold(self.condition):
             return None

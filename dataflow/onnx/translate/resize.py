@@ -52,15 +52,15 @@ class _Stretch:
     def sources(self, mode: str, real: type[np.floating[Any]]) -> Array:
         """Where each output lies among the inputs, worked out in the precision of `real`."""
         limits.check_tensor("its output", [self.count])
-        steps, last, scale = np.arange(self.count, dtype=real), self.size - 1, real(self.scale)
-        centred: Array = (steps + 0.5) / scale - 0.5
-        start, end = map(real, self.crop)
+        steps: Array = np.arange(self.count, dtype=real)
+        last, scale, (start, end) = self.size - 1, self.scale, self.crop
+        centred: Array = (steps + 0.5) / scale - 0.5  # Python's floats take the array's precision
         match mode:
             case "half_pixel":
                 return centred
             case "half_pixel_symmetric":
-                offset = self.size / 2 * (1 - self.count / (self.size * scale))
-                return (offset + (steps + np.float64(0.5)) / scale - 0.5).astype(real)
+                offset = self.size / 2 * (1 - self.count / (self.size * real(scale)))
+                return np.asarray(offset + (steps + np.float64(0.5)) / real(scale) - 0.5, real)
             case "pytorch_half_pixel":
                 return centred * (self.count > 1)
             case "tf_half_pixel_for_nn":
