@@ -38,7 +38,7 @@ class OnnxModel:
         self.constants = {name: _literal(text) for name, text in options.settings.items()}
         self._operator = df.load_onnx(
             path,
-            state=options.state,
+            state=options.state or None,  # an exported graph then wires its own
             initial_state={name: _array(text) for name, text in options.initial.items()},
             constants=self.constants,
             shapes=options.shapes,

@@ -108,7 +108,7 @@ _shapes = click.option(
     multiple=True,
     metavar="PORT=N,N...",
     callback=pairs(_shape),
-    help="Settle the dimensions that the model leaves open. They are 1 otherwise.",
+    help="Settle the dimensions that the model leaves open. An input's are 1 otherwise.",
 )
 backend = click.option(
     "--backend",

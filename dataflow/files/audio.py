@@ -2,8 +2,7 @@
 
 FFmpeg reads what is compressed, joined or written to a pipe. libsndfile keeps intact files of PCM,
 its near kin and Vorbis. FFmpeg 8 misreads or refuses several of those (big-endian WAV, G.72x, ALAC
-in CAF, short Vorbis), and takes longer to load.
-Neither is imported until a file needs it.
+in CAF, short Vorbis), and takes longer to load. Neither is imported until a file needs it.
 """
 
 from __future__ import annotations

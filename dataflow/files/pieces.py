@@ -32,6 +32,8 @@ _HEADERS = {
     "amr": rb"#!AMR(?:-WB)?\n",
 }
 """By FFmpeg's name for the format. Each is too long to occur in samples by chance."""
+_NO_AUDIO = re.compile(rb"\0*+(?:.{0,20}|TAG.{125}|3DI.{7}(?:TAG.{125})?)", re.DOTALL)
+"""What may be left around an ID3v2 tag: padding, its footer, and a tag of the first version."""
 
 
 class Piece(io.RawIOBase):
@@ -89,8 +91,8 @@ def find_pieces(whole: IO[bytes], format_: str) -> list[Span]:
                 starts.append(found.start())
         edges = itertools.pairwise([*starts, len(data)])
         pieces = [(start + _tag_size(data[start : start + 10]), end) for start, end in edges]
-    # What is left of a tag is too short to hold a frame.
-    return [(start, end) for start, end in pieces if end - start > 20] or pieces[:1]
+        filled = [(a, b) for a, b in pieces if not _NO_AUDIO.fullmatch(data, a, max(a, b))]
+    return filled or pieces[:1]
 
 
 def _follows_first_page(data: mmap.mmap, place: int) -> bool:

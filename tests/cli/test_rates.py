@@ -147,7 +147,7 @@ def test_an_input_of_integers_gets_the_files_own_numbers(succeeds, graph, name, 
     full = 2 ** (bits - 1)
     own = np.array([-full, -1, 0, 1, full - 3, full - 1])
     soundfile.write(name, np.int32(own << (32 - bits)), 8000, subtype)
-    succeeds(f"run g.py:{graph} {name} -o y.npy")
+    succeeds(f"run g.py:{graph} {name} --backend numpy -o y.npy")
     assert np.load("y.npy").tolist() == list(own + (128 if graph == "uint8" else 0))
 
 
@@ -170,7 +170,9 @@ def test_doubles_keep_their_value_or_are_refused(succeeds, fails):
 def test_the_excess_of_the_longer_file_is_not_left_out(dataflow, scheduler, lengths):
     for name, length in zip("ab", lengths, strict=True):
         np.save(f"{name}.npy", np.ones(length, np.float32))
-    result = dataflow(f"run g.py:rows a=a.npy b=b.npy --scheduler {scheduler} -o y.npy")
+    result = dataflow(
+        f"run g.py:rows a=a.npy b=b.npy --scheduler {scheduler} --backend numpy -o y.npy"
+    )
     assert (result.status, Path("y.npy").exists()) == (1, False)
     assert "'b' from file 'b.npy' do not end together" in result.err
 
@@ -179,4 +181,4 @@ def test_the_excess_of_the_longer_file_is_not_left_out(dataflow, scheduler, leng
 def test_nor_is_that_of_the_longer_recording(dataflow, lengths):
     for name, length in zip("ab", lengths, strict=True):
         soundfile.write(f"{name}.wav", noise(length), 8000)
-    assert dataflow("run g.py:mixed a=a.wav b=b.wav -o y.npy").status == 1
+    assert dataflow("run g.py:mixed a=a.wav b=b.wav --backend numpy -o y.npy").status == 1

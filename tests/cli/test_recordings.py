@@ -145,6 +145,14 @@ def test_a_later_piece_is_brought_to_the_first_rate_but_never_mixed_down(heard):
     assert "starts with 1 channel(s), and has 2 after 1.0 s" in error
 
 
+def test_tags_and_padding_around_an_mp3_are_no_pieces(heard):
+    tag = b"ID3\3\0\0\0\0\0\x10" + bytes(16)
+    samples, _, problems = heard(
+        tag + bytes(500) + written(SWEEP, "MP3") + tag + b"TAG" + bytes(125)
+    )
+    assert (len(samples), problems) == (len(SWEEP), [])
+
+
 def test_an_mp3_of_variable_rate_that_states_no_length(heard):
     audio = np.concatenate([np.random.default_rng(0).uniform(-0.5, 0.5, 4000), SWEEP / 99])
     with av.open(io.BytesIO(written(audio, "MP3"))) as container:
