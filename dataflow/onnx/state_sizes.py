@@ -103,8 +103,14 @@ class _Trial:
         pinned = self._pinned(start, kept)
         if size == 1 and (loose := [axis for axis in kept if axis not in pinned]):
             # An input of size 1 broadcasts against any state. One of size 2 shows what follows it.
-            declared = open_axes({name: self.ports[name].type for name in self.given})
-            twos = {(n, a): 2 for n, a in declared if self.given[n].dims[a] == 1}
+            twos = {
+                (name, axis): 2
+                for name, type_ in self.given.items()
+                for axis, stated in enumerate(
+                    self.ports[name].type.shape or [None] * len(type_.dims)
+                )
+                if stated is None and type_.dims[axis] == 1
+            }
             doubled = attrs.evolve(self, given=sized(self.given, twos))
             if twos and doubled._fed(pairs := dict.fromkeys(start, 2)) is not None:
                 pinned += doubled._pinned(pairs, loose)

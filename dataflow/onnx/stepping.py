@@ -112,6 +112,7 @@ class _Step:
         self, values: Mapping[str, Value], states: dict[str, TokenType]
     ) -> state_sizes.Sizes:
         wiring, given = self._wiring, {name: value.type for name, value in values.items()}
+        declared = self._source.interface.inputs  # before shapes= narrowed them
         known = {name: value.known for name, value in values.items() if value.known is not None}
         fixed = {**wiring.constants, **known}
 
@@ -126,12 +127,9 @@ class _Step:
             return {name: by_name[output].type for output, name in wiring.state.items()}
 
         def by_trial() -> state_sizes.Sizes:  # outside any scope or body that is being built
-            return contextvars.Context().run(
-                state_sizes.by_trial, wiring.ports, given, states, step
-            )
+            return contextvars.Context().run(state_sizes.by_trial, declared, given, states, step)
 
-        declared = [wiring.ports[name].type for name in given]
-        question = "state sizes", given, declared, states, fixed, dict(wiring.state)
+        question = "state sizes", given, states, fixed, dict(wiring.state)
         return self._source.remembered(question, by_trial)
 
     def _run(self, values: Mapping[str, Value], previous: Mapping[str, Value]) -> list[Value]:

@@ -57,6 +57,8 @@ def indices_lead(index: tuple[Any, ...]) -> bool:
 def _infer_getitem(
     x: TokenType, *indices: TokenType, index: tuple[Any, ...], extremes: tuple[int, ...]
 ) -> TokenType:
+    if len(indices) != index.count(INDICES):
+        raise GraphError(f"the index {index} does not take {len(indices)} arrays; build it again")
     shape: Shape = ()
     axes = enumerate(x.dims)
     for entry in one_entry_per_axis(index, len(x.dims)):

@@ -97,9 +97,12 @@ def outcome(path, seed, backend="numpy"):
     rng = random.Random(seed)
     path.write_bytes(_damaged(_saved(rng.choice([_arrays, _tokens, _audio])), rng))
     try:
-        program = df.compile(df.load(path), backend)
+        program = df.compile(graph := df.load(path), backend)
     except df.GraphError:
         return "refused"
+    stateful = (node for node in graph.nodes if node.inputs and node.operator.behavior)
+    if any(all(value.node.is_producer for value in node.inputs) for node in stateful):
+        return "endless"  # a sound graph, in which a constant feeds a stream for ever
     try:
         with warnings.catch_warnings(action="ignore", category=df.DataflowWarning):
             program.run_static(dict.fromkeys(program.inputs, [np.ones((4, 3), np.float32)] * 3))

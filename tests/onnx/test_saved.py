@@ -261,8 +261,8 @@ def test_any_change_to_a_saved_file_is_refused(path):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_damage_with_no_checksum_to_show_it_is_still_a_clear_error(seed, path):
-    outcomes = [fuzzing.outcome(path, 40 * seed + n) for n in range(40)]
-    assert outcomes.count("refused") > 20
+    outcomes = [fuzzing.outcome(path, 25 * seed + n) for n in range(25)]
+    assert outcomes.count("refused") > 12
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,8 @@ def test_any_other_open_size_is_refused_with_a_remedy_that_works(
 
 @pytest.mark.parametrize(("shape", "batch"), [((1, 576), 1), ((3, 576), 3), ((1, None), 1)])
 def test_sileros_batch_is_that_of_its_input(shape, batch):
-    model = df.load_onnx(packaged_silero(), state="auto", constants={"sr": 16000})
+    options = {"constants": {"sr": 16000}, "shapes": {"input": shape}}
+    model = df.load_onnx(packaged_silero(), state="auto", **options)
     program = df.compile(graph_of(model, input=shape), "numpy")
     (y,) = program.run_static({"input": [np.zeros((batch, 576))]})["output"]
     assert y.shape == (batch, 1)

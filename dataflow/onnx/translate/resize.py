@@ -31,9 +31,11 @@ from dataflow.onnx.translate.registry import (
 )
 
 _BEFORE_OPSET_11 = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": None}
+_NEAR_HALF = 1e-6
+"""A place this near to a half is a tie, as in onnxruntime."""
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5 - _NEAR_HALF),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5 + _NEAR_HALF),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -53,6 +55,8 @@ class _Stretch:
         """Where each output lies among the inputs, worked out in the precision of `real`."""
         limits.check_tensor("its output", [self.count])
         steps: Array = np.arange(self.count, dtype=real)
+        if not self.count:
+            return steps
         last, scale, (start, end) = self.size - 1, self.scale, self.crop
         centred: Array = (steps + 0.5) / scale - 0.5  # Python's floats take the array's precision
         match mode:
@@ -68,9 +72,9 @@ class _Stretch:
             case "asymmetric":
                 return steps / scale
             case "align_corners":
-                return steps * last / max(self.count - 1, 1)
+                return np.asarray(steps * last / max(self.count - 1, 1))
             case "tf_crop_and_resize" if self.count > 1:
-                return start * last + steps * (end - start) * last / (self.count - 1)
+                return steps * (end - start) * last / (self.count - 1) + start * last
             case "tf_crop_and_resize":
                 return steps + (start + end) / 2 * last
         raise unsupported(f"coordinate_transformation_mode={mode!r}")
@@ -136,9 +140,10 @@ def _resized(x: Value, stretches: Sequence[_Stretch], filter_: _Filter) -> Value
         raise unsupported(f"mode={filter_.mode!r}")
     if filter_.nearest_mode not in (None, *_ROUNDINGS):
         raise unsupported(f"nearest_mode={filter_.nearest_mode!r}")
-    crops = filter_.coordinate_transformation_mode == "tf_crop_and_resize"
-    if not crops and all(each.count == each.size for each in stretches):
-        return x  # as in onnxruntime, though a scale may be a little over 1
+    if filter_.coordinate_transformation_mode != "tf_crop_and_resize":
+        if all(each.count == each.size for each in stretches):
+            return x  # as in onnxruntime, though a scale may be a little over 1
+        stretches = [each for each in stretches if each.scale != 1]
     y = x if filter_.mode == "nearest" else as_floats(x)
     for stretch in stretches:
         y = filter_.apply(y, stretch)

@@ -34,4 +34,11 @@ def departure(draw, call):
             return "it rounds each exponential to an integer"
         case "Resize" if "keep_aspect_ratio_policy" in stated and min(stated["axes"]) < 0:
             return "it leaves a negative axis out of the aspect ratio"
+        case "Resize" if stated.get("antialias") and x.dtype == "i1":
+            return "it clips int8 as if it had no sign"
+        case "Resize" if "crop" in stated.get("coordinate_transformation_mode", ""):
+            before = np.array(x.shape)[stated.get("axes", slice(None))]
+            scales = given[2] if given[2:] and np.size(given[2]) > 1 else given[3] / before.clip(1)
+            if 1 in scales[-2:] or {"keep_aspect_ratio_policy", "antialias"} & set(stated):
+                return "it does not crop an axis that keeps its size"
     return None
