@@ -33,8 +33,8 @@ _GAP = click.FloatRange(min=0)
     type=click.Choice(["native", "numpy"]),
     help="Replay on this back end.  [default: the recorded one]",
 )
-@click.option("--rtol", type=_GAP, metavar="X", help="Compare outputs within this relative gap.")
-@click.option("--atol", type=_GAP, metavar="X", help="Compare outputs within this absolute gap.")
+@click.option("--rtol", type=_GAP, metavar="X", help="Compare floats within this relative gap.")
+@click.option("--atol", type=_GAP, metavar="X", help="Compare floats within this absolute gap.")
 @click.option("--live", multiple=True, metavar="NODE", help="Call this impure node.")
 @click.option("--trace", metavar="FILE", help="Write a trace of the replay, for Perfetto.")
 @click.option("--input", "port", metavar="NAME", help="The input to export, if there are several.")
@@ -121,7 +121,7 @@ def _description(file: Path) -> Iterator[str]:
         for kind, ports in (("input", header.inputs), ("output", header.outputs)):
             for name, type_ in ports.items():
                 yield f"{kind} {name!r}: {counts[kind, name]} tokens of {type_}"
-        if recorded := [actor.name for actor in header.actors if actor.recorded]:
+        if recorded := [track.nodes[0] for track in header.tracks if track.recorded]:
             yield f"recorded results of {', '.join(map(repr, recorded))}"
         events = {"choice": "timing choices", "set": "parameter changes", "reset": "resets"}
         events["interrupt"] = "interrupts"

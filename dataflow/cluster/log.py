@@ -21,10 +21,11 @@ from dataflow.cluster.messages import Entry
 from dataflow.cluster.shipping import dumps, pack, unpack
 from dataflow.compiler.plan import Plan
 from dataflow.errors import RecordingWarning
+from dataflow.recording.events import Event
 from dataflow.recording.header import Header, header_of
 from dataflow.recording.journal import Witness
-from dataflow.recording.reader import Event
 from dataflow.replaying.follower import Follower
+from dataflow.replaying.matching import Matching
 from dataflow.streams import snapshot
 from dataflow.streams.core import Options, StreamCore
 
@@ -58,9 +59,8 @@ class Checkpoint:
     def load(self, core: StreamCore) -> None:
         """Complete a stream that has started from the snapshot, and has not fired."""
         network = core.network
-        counts = {entry.name: entry.firings for entry in self.header.actors}
-        for actor in network.actors:
-            actor.firings = counts[actor.name]
+        for actor, track in zip(network.actors, self.header.tracks, strict=True):
+            actor.firings = track.firings
             if states := self.states.get(actor.name):
                 actor.behavior.load_state(states)
         for name, outlet in network.outlets.items():
@@ -110,7 +110,7 @@ class Log(Witness):
         return Entry(batch, gap=self._gap)
 
     def on_input(self, name: str, tokens: Sequence[Any]) -> None:
-        self._entries.append([(["input", name, len(tokens)], "", self._keep(tokens), ())])
+        self._entries.append([(["input", name, len(tokens)], self._keep(tokens), ())])
 
     def on_commit(self, actor: Actor, claim: Claim) -> None:
         self._entries.append(self._commit(actor, actor.firings, claim))
@@ -126,7 +126,7 @@ class Log(Witness):
             return []
 
     def _seal(self) -> bytes | None:
-        events = [(event, parcels) for group in self._entries for event, _, parcels, _ in group]
+        events = [(event, parcels) for group in self._entries for event, parcels, _ in group]
         self._entries.clear()
         changed = self.recorded and any(event[0] in _CHANGING_STATE for event, _ in events)
         try:
@@ -146,8 +146,8 @@ def catch_up(plan: Plan, log: Sequence[bytes]) -> Checkpoint:
     checkpoint: Checkpoint = pickle.loads(log[0])
     if len(log) == 1:
         return checkpoint
-    scripted = {entry.name for entry in checkpoint.header.actors if entry.recorded}
-    follower = Follower(plan, checkpoint.header, Options(), scripted)
+    scripted = {track.nodes[0] for track in checkpoint.header.tracks if track.recorded}
+    follower = Follower(plan, checkpoint.header, Options(), Matching(scripted))
     try:
         return _follow(follower, checkpoint, scripted, log[1:])
     finally:
@@ -169,7 +169,7 @@ def _follow(
         events, changed = pickle.loads(batch)
         latest = changed or latest
         follower.follow(
-            Event(kind, fields, list(map(unpack, parcels)), [])
+            Event(kind, fields, list(map(unpack, parcels)))
             for (kind, *fields), parcels in events
         )
     states = states if latest is None else pickle.loads(latest)

@@ -7,12 +7,11 @@ that of a stream that never moved.
 
 from __future__ import annotations
 
-from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Claim
 from dataflow.actors.observer import Observer
 from dataflow.cluster.firings import Firings
 from dataflow.cluster.messages import Notes, Watching
-from dataflow.recording.flight import Flight
+from dataflow.recording.flight import Flight, Start
 from dataflow.recording.trace import Tracing
 from dataflow.streams.core import StreamCore
 
@@ -36,8 +35,8 @@ class Noting:
         if self._journal is not None:
             self._journal.firings = firings
 
-    def begin(self, header: bytes) -> None:
-        self._recording.append((True, header))
+    def begin(self, header: bytes | Start) -> None:
+        self._recording.append((True, bytes(header)))
 
     def add(self, batch: bytes) -> None:
         self._recording.append((False, batch))
@@ -53,8 +52,8 @@ class Noting:
 class _Journal(Flight):
     firings: Firings
 
-    def on_commit(self, actor: Actor, claim: Claim) -> None:
-        super().on_commit(actor, self.firings.new_part(claim))
+    def _new_part(self, claim: Claim) -> Claim:
+        return self.firings.new_part(claim)
 
     def _can_renew(self) -> bool:
         """A snapshot would hold the tokens that were put back, which the events have taken."""

@@ -17,7 +17,7 @@ from dataflow.errors import GraphError, InputError
 from dataflow.flow.definition import PythonOperator
 from dataflow.graph import pickling
 from dataflow.graph.node import nested_nodes
-from dataflow.replaying.script import recorded_error
+from dataflow.recording.errors import recorded_error
 from dataflow.streams import codec
 
 Parcel: TypeAlias = tuple[str, tuple[int, ...], bytes] | bytes

@@ -1,50 +1,67 @@
 """The MCAP file around a recording: one uncompressed, checksummed chunk for each message.
 
 It is written from mcap's records, since its `Writer` keeps an index entry for every chunk, and a
-recording that is flushed twice a second may run for weeks.
+recording that is flushed twice a second may run for weeks. It is read from them too, since mcap's
+readers trust the lengths in a file, and cannot tell a torn end from damage. Other tools may have
+compressed the file, cut it into other chunks, or added channels of their own.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
+import itertools
 import os
 import struct
 import time
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeAlias, cast
+from typing import IO, NamedTuple, TypeAlias
 
+import lz4.frame
+import zstandard
 from mcap import records
-from mcap.data_stream import RecordBuilder
-from mcap.exceptions import EndOfFile, McapError, RecordLengthLimitExceeded
-from mcap.stream_reader import CRCValidationError, StreamReader, breakup_chunk
+from mcap.data_stream import ReadDataStream, RecordBuilder
+from mcap.exceptions import EndOfFile, McapError
+from mcap.opcode import Opcode
 
 from dataflow.errors import InputError
 
-VERSION = 1
+VERSION = 2
+MOST_EXPANSION, LEAST_CHUNK_LIMIT = 100, 32 << 20
+"""A compressed chunk may hold this many times the file's size, or else this many bytes."""
 _MAGIC = b"\x89MCAP0\r\n"
+_ENCODING = "dataflow"
 _TOPICS = ("/header", "/events")
+_FRAME = struct.Struct("<BQ")
+_BLOCK = 1 << 16
+_MALFORMED = (McapError, ValueError, OverflowError, struct.error)
 
 Reserve: TypeAlias = Callable[[int], None]
 """Hears of the bytes that are about to be written, and may refuse them with an OSError."""
 
 
 class Writer:
-    """The first message is the header, and each later one a batch of events."""
+    """The first message is the header, and each later one a batch of events.
+
+    A forked child shares the open file, and its copy of the writer leaves that alone.
+    """
 
     def __init__(self, path: Path, reserve: Reserve | None) -> None:
-        self._file = path.open("xb", buffering=0)
-        self._path, self._reserve = path, reserve
-        self._sequence = 0
+        self._file = io.FileIO(path, "x", opener=functools.partial(os.open, mode=0o600))
+        self._path, self._reserve, self._process = path, reserve, os.getpid()
+        self._sequence = self._time = 0
 
     def write(self, payload: bytes) -> None:
-        now, inner, outer = time.time_ns(), RecordBuilder(), RecordBuilder()
+        now = self._time = max(time.time_ns(), self._time + 1)  # other tools sort by it
+        inner, outer = RecordBuilder(), RecordBuilder()
         if not self._sequence:
             records.Header("", "trio-dataflow").write(outer)
             for number, topic in enumerate(_TOPICS, 1):
                 version = {"version": str(VERSION)}
-                records.Channel(number, topic, "dataflow", version, schema_id=0).write(inner)
+                records.Channel(number, topic, _ENCODING, version, schema_id=0).write(inner)
         channel = 2 if self._sequence else 1
         records.Message(channel, now, payload, now, self._sequence % 2**32).write(inner)
         data = inner.end()
@@ -62,10 +79,12 @@ class Writer:
         """A file that did not get its header is no recording, and is removed."""
         with contextlib.suppress(OSError):
             self._file.close()
-            if not self._sequence:
+            if not self._sequence and os.getpid() == self._process:
                 self._path.unlink()
 
     def _put(self, data: bytes) -> None:
+        if os.getpid() != self._process:
+            return
         if self._reserve is not None:
             self._reserve(len(data))
         rest = memoryview(data)
@@ -84,81 +103,162 @@ def create(path: str | os.PathLike[str], reserve: Reserve | None = None) -> Writ
         raise InputError(f"{path}: {error.strerror}; record to a folder that is writable") from None
 
 
-class _Bounded:
-    """Refuses a read past the end before anything is allocated for it."""
-
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file, self._left = file, size
-
-    def read(self, length: int) -> bytes:
-        if not 0 <= length <= self._left:
-            raise EndOfFile
-        self._left -= length
-        return self._file.read(length)
+def free_name(path: Path) -> Path:
+    """The path, with a number if it is taken."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
-def messages(path: Path) -> Generator[records.Message, None, None]:
+class Message(NamedTuple):
+    data: bytes
+    time_ns: int
+    version: int
+
+
+def messages(path: Path) -> Generator[Message, None, None]:
     """The whole messages of a file. It may be torn at its end, but not damaged."""
     try:
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if file.read(len(_MAGIC)) != _MAGIC:
-                raise InputError(
-                    f"{path}: expected an MCAP recording, got "
-                    f"{'other data' if size else 'an empty file'}; give a file that record= wrote"
-                )
-            file.seek(max(len(_MAGIC), size - len(_MAGIC)))
-            is_finished = file.read() == _MAGIC
-            file.seek(0)
-            yield from _checked(path, cast(Any, _Bounded(file, size)), size, is_finished)
+            yield from _Reader(path, file)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give the path of a recording") from None
 
 
-def _damaged(path: Path, what: object) -> InputError:
-    return InputError(f"{path}: the recording is damaged: {what}; copy it again from its source")
+class _Reader:
+    def __init__(self, path: Path, file: IO[bytes]) -> None:
+        self._path, self._file = path, file
+        self._size = os.fstat(file.fileno()).st_size
+        if file.read(len(_MAGIC)) != _MAGIC:
+            raise InputError(
+                f"{path}: expected an MCAP recording, got "
+                f"{'other data' if self._size else 'an empty file'}; give a file that record= wrote"
+            )
+        self._written = self._before_zeros()
+        """A power cut can leave zeros in place of the last bytes, from here on."""
+        file.seek(max(len(_MAGIC), self._written - len(_MAGIC)))
+        self._is_finished = file.read(len(_MAGIC)) == _MAGIC
+        self._versions: dict[int, int | None] = {}
+        """By channel. Another program's has none."""
+        self._library = ""
+        self._count = 0
+
+    def __iter__(self) -> Iterator[Message]:
+        self._file.seek(len(_MAGIC))
+        try:
+            for opcode, body in self._records():
+                if (message := self._take(opcode, body)) is not None:
+                    yield message
+        except _MALFORMED as error:
+            raise InputError(
+                f"{self._path}: the recording is damaged at message {self._count}: "
+                f"{str(error) or 'a length is past its end'}; copy it again from its source"
+            ) from None
+        if not any(self._versions.values()) and (self._versions or self._is_finished):
+            by = f", written by {self._library[:80]!r}" if self._library else ""
+            raise InputError(
+                f"{self._path}: this MCAP file is another program's{by}; "
+                "give one that record= wrote"
+            )
+
+    def _before_zeros(self) -> int:
+        for end in range(self._size, 0, -_BLOCK):
+            start = self._file.seek(max(0, end - _BLOCK))
+            if block := self._file.read(end - start).rstrip(b"\0"):
+                return start + len(block)
+        return 0
+
+    def _records(self) -> Iterator[tuple[int, bytes]]:
+        """Those within chunks too, up to the end of the data or to where the file is torn."""
+        try:
+            for opcode, body in _framed(self._file, self._size):
+                may_be_torn = self._file.tell() > self._written
+                if opcode in (Opcode.DATA_END, Opcode.FOOTER):
+                    return
+                if opcode != Opcode.CHUNK:
+                    if may_be_torn:
+                        return
+                    yield opcode, body
+                elif (data := self._chunk(body, may_be_torn)) is not None:
+                    yield from _within(data)
+        except EndOfFile:
+            if self._is_finished:
+                raise
+
+    def _chunk(self, body: bytes, may_be_torn: bool) -> bytes | None:
+        try:
+            chunk = records.Chunk.read(_stream(body))
+            data = self._decompressed(chunk)
+            if chunk.uncompressed_crc not in (0, zlib.crc32(data)):
+                raise ValueError("its checksum differs")
+        except _MALFORMED as error:
+            if may_be_torn:
+                return None
+            raise ValueError(error) from None
+        return None if may_be_torn and not chunk.uncompressed_crc else data
+
+    def _decompressed(self, chunk: records.Chunk) -> bytes:
+        if not chunk.compression:
+            return chunk.data
+        most, size = max(MOST_EXPANSION * self._size, LEAST_CHUNK_LIMIT), chunk.uncompressed_size
+        if size > most or chunk.compression not in ("lz4", "zstd"):
+            raise InputError(
+                f"{self._path}: expected chunks of lz4 or zstd that hold at most {most} bytes, got "
+                f"{chunk.compression[:20]!r} with {size}; rewrite it with no compression"
+            )
+        opened = lz4.frame.open if chunk.compression == "lz4" else zstandard.open
+        try:
+            with opened(io.BytesIO(chunk.data), "rb") as file:
+                data: bytes = file.read(size)
+        except (RuntimeError, EOFError, zstandard.ZstdError) as error:
+            raise ValueError(error) from None
+        if len(data) != size:
+            raise ValueError("a chunk is shorter than it says")
+        return data
+
+    def _take(self, opcode: int, body: bytes) -> Message | None:
+        if opcode == Opcode.HEADER:
+            self._library = records.Header.read(_stream(body)).library
+        elif opcode == Opcode.CHANNEL:
+            channel = records.Channel.read(_stream(body))
+            self._versions[channel.id] = self._version(channel)
+        elif opcode == Opcode.MESSAGE:
+            message = records.Message.read(_stream(body), len(body))
+            if message.channel_id not in self._versions:
+                raise ValueError("its channel is missing")
+            if version := self._versions[message.channel_id]:
+                if message.sequence not in (0, self._count % 2**32):  # in MCAP, 0 means unnumbered
+                    raise ValueError("it is missing")
+                self._count += 1
+                return Message(message.data, message.log_time, version)
+        return None
+
+    def _version(self, channel: records.Channel) -> int | None:
+        if channel.message_encoding != _ENCODING:
+            return None
+        version = channel.metadata.get("version", "")
+        if version not in map(str, range(1, VERSION + 1)):
+            raise InputError(
+                f"{self._path}: the recording has format version {version:.20}, and this release "
+                f"reads up to {VERSION}; upgrade trio-dataflow"
+            )
+        return int(version)
 
 
-def _checked(
-    path: Path, file: IO[bytes], size: int, is_finished: bool
-) -> Iterator[records.Message]:
-    count, version = 0, None
+def _framed(file: IO[bytes], size: int) -> Iterator[tuple[int, bytes]]:
+    """Each record's opcode and body. A length is checked before anything is allocated for it."""
+    while (left := size - file.tell() - _FRAME.size) > -_FRAME.size:
+        opcode, length = _FRAME.unpack(file.read(_FRAME.size)) if left >= 0 else (0, 0)
+        if length > left or not opcode:
+            raise EndOfFile
+        yield opcode, file.read(length)
+
+
+def _within(chunk: bytes) -> Iterator[tuple[int, bytes]]:
     try:
-        for record in _records(StreamReader(file, emit_chunks=True, record_size_limit=size)):
-            if isinstance(record, records.Channel):
-                version = _version(path, record)
-            elif isinstance(record, records.Message):
-                if version is None or record.sequence != count % 2**32:
-                    raise _damaged(path, f"message {count} is missing")
-                count += 1
-                yield record
-    except (EndOfFile, RecordLengthLimitExceeded):
-        if is_finished:
-            raise _damaged(path, f"a length after message {count} is past the file's end") from None
-    except CRCValidationError:
-        raise _damaged(path, f"the checksum of message {count} differs") from None
-    except (McapError, ValueError, OverflowError, struct.error) as error:
-        raise _damaged(path, f"message {count} is malformed ({error})") from None
+        yield from _framed(io.BytesIO(chunk), len(chunk))
+    except EndOfFile:  # which would pass for a torn end
+        raise ValueError("a record does not fit its chunk") from None
 
 
-def _records(reader: StreamReader) -> Iterator[records.McapRecord]:
-    for record in reader.records:
-        if not isinstance(record, records.Chunk):
-            yield record
-        elif record.compression:
-            raise ValueError("it is compressed, which no recording is")
-        else:
-            yield from breakup_chunk(record, validate_crc=True)
-
-
-def _version(path: Path, channel: records.Channel) -> str:
-    if channel.message_encoding != "dataflow":
-        raise InputError(
-            f"{path}: this MCAP file is another program's; give one that record= wrote"
-        )
-    if (version := channel.metadata.get("version")) != str(VERSION):
-        raise InputError(
-            f"{path}: the recording has format version {version}, and this release reads up to "
-            f"{VERSION}; upgrade trio-dataflow"
-        )
-    return version
+def _stream(body: bytes) -> ReadDataStream:
+    return ReadDataStream(io.BytesIO(body))

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 
+from dataflow.actors.actor import Actor
+from dataflow.actors.behavior import Claim
 from dataflow.errors import LOG, DataflowError, InputError, RecordingWarning, UsageError
 from dataflow.recording import container
-from dataflow.recording.header import recorded_actors
+from dataflow.recording.header import Header, header_of, recorded_actors
 from dataflow.recording.journal import Journal
-from dataflow.streams import snapshot
+from dataflow.streams import codec, snapshot
 from dataflow.streams.core import StreamCore
 
 _SEGMENTS = 4
@@ -33,7 +34,8 @@ class Extent(NamedTuple):
 class FlightRecorder:
     """Pass one as `record=` to keep a stream's last `seconds`, in at most about `max_bytes`.
 
-    If the stream fails they are written to `path`, as a recording that starts from a snapshot.
+    Two snapshots of the stream's state come on top of that. If the stream fails, they are written
+    to `path`, as a recording that starts from a snapshot.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class FlightRecorder:
         if self._window is None:
             raise UsageError("this flight recorder has no stream yet; pass it as record= first")
         messages = self._window.messages()
-        free = _free_name(self._path if path is None else Path(path))
+        free = container.free_name(self._path if path is None else Path(path))
         writer = container.create(free)
         try:
             for message in messages:
@@ -73,12 +75,32 @@ class FlightRecorder:
         return _LocalFlight(core, self)
 
 
+@attrs.frozen
+class Start:
+    """A header with a snapshot. Few are ever written, so it becomes bytes only if it is.
+
+    Until then it shares the stream's arrays, which cannot change, and costs the loop no copy.
+    """
+
+    _header: Header
+    _state: snapshot.Snapshot
+    _size: int
+    _on_opaque: Callable[[codec.Unstorable], None]
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __bytes__(self) -> bytes:
+        state = snapshot.dump(self._state, self._on_opaque)
+        return attrs.evolve(self._header, snapshot=state).encode(self._on_opaque)
+
+
 @attrs.define
 class _Segment:
-    start: float
-    messages: list[bytes]
-    """A header with a snapshot, and the batches that follow it."""
-    size: int
+    since: float
+    start: bytes | Start
+    batches: list[bytes] = attrs.Factory(list)
+    size: int = 0
 
 
 class Window:
@@ -98,18 +120,27 @@ class Window:
         self._segments: deque[_Segment] = deque()
         self._has_failed = False
 
-    def begin(self, header: bytes) -> None:
+    def begin(self, header: bytes | Start) -> None:
         segments, now = self._segments, self._now()
-        segments.append(_Segment(now, [header], len(header)))
-        while len(segments) > 1 and segments[1].start <= now - self.extent.seconds:
+        segments.append(_Segment(now, header))
+        while len(segments) > 1 and segments[1].since <= now - self.extent.seconds:
             segments.popleft()
+        self._trim()
 
     def add(self, batch: bytes) -> None:
         segments = self._segments
         if segments:
-            segments[-1].messages.append(batch)
+            segments[-1].batches.append(batch)
             segments[-1].size += len(batch)
-        while sum(segment.size for segment in segments) > self.extent.max_bytes:
+        self._trim()
+
+    def _trim(self) -> None:
+        """Two snapshots are not counted, or a large state would leave no room for events."""
+        segments = self._segments
+        while self.extent.max_bytes < sum(
+            each.size + (len(each.start) if place >= 2 else 0)
+            for place, each in enumerate(segments)
+        ):
             segments.popleft()
 
     def messages(self) -> list[bytes]:
@@ -119,8 +150,8 @@ class Window:
                 "the flight recorder holds nothing: more than its max_bytes has passed since the "
                 "last moment between firings; raise max_bytes="
             )
-        batches = [batch for segment in self._segments for batch in segment.messages[1:]]
-        return [self._segments[0].messages[0], *batches, *filter(None, [closing])]
+        batches = [batch for segment in self._segments for batch in segment.batches]
+        return [bytes(self._segments[0].start), *batches, *filter(None, [closing])]
 
     def save_failure(self, warn: Callable[[Warning], None]) -> None:
         """Only the first call writes."""
@@ -133,7 +164,7 @@ class Window:
 
 
 class Store(Protocol):
-    def begin(self, header: bytes) -> None:
+    def begin(self, header: bytes | Start) -> None:
         """A recording can start here."""
 
     def add(self, batch: bytes) -> None: ...
@@ -148,13 +179,16 @@ class Flight(Journal):
         self._segment = Extent(extent.seconds / _SEGMENTS, extent.max_bytes / _SEGMENTS)
         self.batch_bytes = min(self.batch_bytes, self._segment.max_bytes / 2)
         self._closing: bytes | None = None
+        self._begun: dict[Actor, deque[list[list[Any]]]] = {a: deque() for a in self.recorded}
+        """The tokens of firings that are under way, which a fallback will need in a replay."""
+        self._yielding: set[Actor] = set()
         self._due = self._room = 0.0
         """The time of the next snapshot, and the bytes that may come before it."""
-        self._count_from(0)
+        self._begin_segment()
 
-    def begin(self, header: bytes) -> None:
+    def begin(self, header: bytes | Start) -> None:
         self._store.begin(header)
-        self._count_from(len(header))
+        self._begin_segment()
 
     def flush(self) -> None:
         if (batch := self.seal()) is not None:
@@ -171,6 +205,28 @@ class Flight(Journal):
     def on_halt(self) -> None:
         self._closing = self.closing_batch()
 
+    def on_commit(self, actor: Actor, claim: Claim) -> None:
+        if (begun := self._begun.get(actor)) is not None:
+            if claim.taken and not actor.behavior.merging:
+                begun.append(self._request(actor, claim))
+            if claim.fired:
+                self._yielding.discard(actor)
+                if begun:
+                    begun.popleft()
+            elif claim.advances:
+                self._yielding.add(actor)
+        super().on_commit(actor, self._new_part(claim))
+
+    def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
+        super().on_control(kind, argument, actors)
+        for actor in self._begun.keys() & actors if kind == "interrupt" else ():
+            self._begun[actor].clear()
+            self._yielding.discard(actor)
+
+    def _new_part(self, claim: Claim) -> Claim:
+        """The part of a commit that no earlier event has told."""
+        return claim
+
     def on_settled(self) -> None:
         super().on_settled()
         if self.core.now() >= self._due and self._can_renew():
@@ -184,17 +240,23 @@ class Flight(Journal):
         core = self.core
         self.flush()
         try:
-            state = snapshot.take(core.plan, core.network, {}, self.recorded, self.note_opaque)
-            header = self.header(state)
-        except Exception as error:  # a user's codec must not reach the scheduler
-            self._count_from(0)
+            state = snapshot.capture(core.plan, core.network, {}, self.recorded)
+            state = snapshot.map_tokens(state, lambda token: self._keep([token])[0])
+        except Exception as error:  # a node's state must not fail its stream
+            self._begin_segment()
             core.warn(RecordingWarning(f"the flight recorder cannot renew its window: {error}"))
         else:
-            self.begin(header)
+            size, self._bytes = self._bytes, 0
+            header = attrs.evolve(
+                header_of(core, None, self.recorded),
+                begun={a.name: list(each) for a, each in self._begun.items() if each},
+                yielding=sorted(actor.name for actor in self._yielding),
+            )
+            self.begin(Start(header, state, size, self.note_opaque))
 
-    def _count_from(self, size: int) -> None:
+    def _begin_segment(self) -> None:
         self._due = self.core.now() + self._segment.seconds
-        self._room = self._segment.max_bytes - size
+        self._room = self._segment.max_bytes
 
 
 class _LocalFlight(Flight):
@@ -211,8 +273,3 @@ class _LocalFlight(Flight):
         super().on_halt()
         if self.core.network.failure is not None:
             self.on_failure()
-
-
-def _free_name(path: Path) -> Path:
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))

@@ -16,51 +16,84 @@ import numpy as np
 
 from dataflow.actors.actor import Actor
 from dataflow.compiler.plan import Plan
-from dataflow.flow.definition import PythonOperator, is_recorded
-from dataflow.graph.graph import Graph
-from dataflow.graph.node import Node, nested_nodes
+from dataflow.flow.definition import is_recorded
+from dataflow.graph.node import nested_nodes
+from dataflow.recording.signatures import (
+    Digest,
+    Signature,
+    describe,
+    name_of,
+    output_paths,
+    signatures,
+    single_nodes,
+)
 from dataflow.streams import codec
 from dataflow.streams.core import StreamCore
-from dataflow.version import VERSION
+from dataflow.version import NUMERICS, VERSION
 
-_FINGERPRINTS: weakref.WeakKeyDictionary[Plan, str] = weakref.WeakKeyDictionary()
+_FINGERPRINTS: weakref.WeakKeyDictionary[Plan, dict[Digest, str]] = weakref.WeakKeyDictionary()
 
 
 @attrs.frozen
-class ActorEntry:
-    name: str
+class Track:
+    """Nodes that moved in step, so that one event tells of them all.
+
+    A reader takes each event to hold for each of the nodes, and may group them in any other way.
+    """
+
     nodes: list[str]
     values: list[str]
+    """Those of the nodes' outputs whose tokens have digests."""
     recorded: bool
-    """Its results are in the recording."""
+    """Its first node's results are in the recording. Any others are in that one's bodies."""
     stepwise: bool
     firings: int
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Header:
     graph: str
     backend: str
+    numerics: int
     fingerprint: str
     versions: dict[str, str]
     inputs: dict[str, str]
     outputs: dict[str, str]
     rates: dict[str, int]
-    actors: list[ActorEntry]
+    tracks: list[Track]
     """Events refer to these by position."""
+    signatures: dict[str, Signature] | None
+    """None if they are not known."""
     delivered: dict[str, int]
     parameters: dict[str, Any]
+    """Those that were set. The others have whatever default the program gives them."""
     snapshot: bytes | None
+    begun: dict[str, list[list[list[Any]]]] = attrs.Factory(dict)
+    """By recorded node, the tokens on each port of each firing that is under way. No constants."""
+    yielding: list[str] = attrs.Factory(list)
+    """The nodes among those whose oldest firing has yielded."""
+
+    @functools.cached_property
+    def track_numbers(self) -> dict[str, int]:
+        """By node path."""
+        return {path: number for number, track in enumerate(self.tracks) for path in track.nodes}
 
     def encode(self, on_opaque: Callable[[codec.Unstorable], None]) -> bytes:
-        actors = codec.Plain([attrs.asdict(actor) for actor in self.actors])
-        fields = attrs.asdict(self, recurse=False) | {"actors": actors}
+        known = self.signatures or {}
+        fields = attrs.asdict(self, recurse=False) | {
+            "tracks": codec.Plain([attrs.asdict(each, recurse=False) for each in self.tracks]),
+            "signatures": codec.Plain({path: attrs.asdict(each) for path, each in known.items()}),
+        }
         return codec.encode(fields, on_opaque=on_opaque)
 
     @classmethod
-    def decode(cls, data: bytes) -> Header:
-        fields = codec.decode(data)
-        return cls(**fields | {"actors": [ActorEntry(**actor) for actor in fields["actors"]]})
+    def from_fields(cls, fields: dict[str, Any]) -> Header:
+        known = fields["signatures"]
+        parts: dict[str, Any] = {
+            "tracks": [Track(**each) for each in fields["tracks"]],
+            "signatures": known and {path: Signature(**each) for path, each in known.items()},
+        }
+        return cls(**fields | parts)
 
 
 def header_of(core: StreamCore, snapshot: bytes | None, recorded: Collection[Actor]) -> Header:
@@ -68,14 +101,14 @@ def header_of(core: StreamCore, snapshot: bytes | None, recorded: Collection[Act
     return Header(
         graph=str(plan.graph.name),
         backend=plan.backend,
+        numerics=NUMERICS,
         fingerprint=fingerprint(plan),
-        versions=_versions(),
+        versions=versions(),
         inputs={name: str(type_) for name, type_ in plan.inputs.items()},
         outputs={name: str(value.type) for name, value in plan.graph.outputs.items()},
         rates=dict(plan.graph.input_rates),
-        actors=[
-            ActorEntry(
-                actor.name,
+        tracks=[
+            Track(
                 list(actor.spec.nodes),
                 [value.path for value in actor.spec.values],
                 actor in recorded,
@@ -84,57 +117,46 @@ def header_of(core: StreamCore, snapshot: bytes | None, recorded: Collection[Act
             )
             for actor in network.actors
         ],
+        signatures=signatures(plan),
         delivered={name: outlet.delivered for name, outlet in network.outlets.items()},
-        parameters=dict(core.parameters),
+        parameters={
+            name: token
+            for name, token in core.parameters.items()
+            if name in core.chosen
+            or name in core.options.defaults
+            or token is not plan.defaults[name]
+        },
         snapshot=snapshot,
     )
 
 
-def recorded_names(plan: Plan) -> set[str]:
-    return {unit.name for unit in plan.units if unit.node is not None and is_recorded(unit.node)}
-
-
-def recorded_actors(core: StreamCore) -> set[Actor]:
-    names = recorded_names(core.plan)
-    return {actor for actor in core.network.actors if actor.name in names}
-
-
-def fingerprint(plan: Plan) -> str:
+def fingerprint(plan: Plan, digest: Digest = codec.digest) -> str:
     """A hash of the nodes, their wiring, their constants and their Python source.
 
     The order in which nodes were added is no part of it, since that changes no result.
     """
-    if plan not in _FINGERPRINTS:
-        nodes = sorted(map(_described, nested_nodes(plan.graph.nodes)))
-        text = repr((nodes, _output_paths(plan.graph)))
-        _FINGERPRINTS[plan] = hashlib.sha256(text.encode()).hexdigest()[:16]
-    return _FINGERPRINTS[plan]
-
-
-def _described(node: Node) -> str:
-    attributes = {key: codec.digest(each) for key, each in sorted(node.attributes.items())}
-    parts: list[object] = [node.path, node.operator.name, attributes]
-    parts += [value.path for value in node.inputs], [str(value.type) for value in node.outputs]
-    parts += map(_output_paths, node.bodies)
-    if isinstance(node.operator, PythonOperator):
-        definition = node.operator.definition
-        parts += _source(definition.code), codec.digest(definition.settings)
-    return repr(parts)
-
-
-def _output_paths(graph: Graph) -> list[tuple[str, str]]:
-    return sorted((name, value.path) for name, value in graph.outputs.items())
+    known = _FINGERPRINTS.setdefault(plan, {})
+    if digest not in known:
+        nodes = sorted(describe(node, digest, _source) for node in nested_nodes(plan.graph.nodes))
+        text = repr((nodes, output_paths(plan.graph)))
+        known[digest] = hashlib.sha256(text.encode()).hexdigest()[:16]
+    return known[digest]
 
 
 def _source(code: Callable[..., Any]) -> str:
     try:
         return inspect.getsource(code)
     except (OSError, TypeError):
-        return getattr(code, "__qualname__", type(code).__qualname__)
+        return name_of(code)
+
+
+def recorded_actors(core: StreamCore) -> set[Actor]:
+    names = {path for path, node in single_nodes(core.plan).items() if is_recorded(node)}
+    return {actor for actor in core.network.actors if actor.name in names}
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     return {
         "python": platform.python_version(),
         "machine": platform.machine(),

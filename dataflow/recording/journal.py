@@ -6,42 +6,57 @@ digests when their batch is sealed, many at a time. Any other token is encoded a
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Choosing, Claim
+from dataflow.actors.network import Network
 from dataflow.actors.observer import Observer
+from dataflow.actors.policy import Attempt, OutputError
 from dataflow.errors import RecordingWarning
+from dataflow.flow.timing import INTERRUPT
 from dataflow.graph.types import TokenType
+from dataflow.recording import errors, events
+from dataflow.recording.events import Entry
 from dataflow.recording.header import header_of, recorded_actors
-from dataflow.streams import codec
+from dataflow.recording.signatures import single_nodes
+from dataflow.streams import codec, parts
 from dataflow.streams.core import StreamCore
 
-RESULTS = "results"
 _EVENT_BYTES = 32
 
-_Entry: TypeAlias = tuple[list[Any], str, Sequence[Any], Sequence[int]]
-"""An event, the list that its tokens go to, those tokens, and its digests."""
+
+def begun(claim: Claim) -> int:
+    """How many firings a commit begins. One that fails at once may not have taken its tokens."""
+    ports = zip(claim.tokens, claim.needs, strict=True)
+    has_failed = claim.error is not None and claim.taken == claim.fired
+    return claim.taken + (has_failed and any(len(t) > claim.taken * need for t, need in ports))
 
 
-def input_key(name: str) -> str:
-    return f"input:{name}"
+def taken_tokens(claim: Claim) -> list[list[Any]]:
+    """By input port, the tokens of the firings that a commit begins."""
+    count = begun(claim)
+    return [tokens[: count * need] for tokens, need in zip(claim.tokens, claim.needs, strict=True)]
 
 
-def output_key(name: str) -> str:
-    return f"output:{name}"
+def interrupters(core: StreamCore) -> dict[Actor, str]:
+    """The graph's interrupt nodes, and the path that each one names."""
+    nodes = single_nodes(core.plan)
+    return {
+        actor: parts.target_of(core.plan, actor.name)
+        for actor in core.network.actors
+        if actor.name in nodes and nodes[actor.name].operator is INTERRUPT
+    }
 
 
-def digest(token: Any) -> int:
-    """A token whose codec raises has none, as one with no codec."""
-    try:
-        return codec.digest(token)
-    except Exception:
-        return codec.NO_DIGEST
+def trips(claim: Claim) -> bool:
+    """Whether an interrupt node has met a true token."""
+    return claim.error is None and any(map(bool, claim.tokens[0][: claim.taken]))
 
 
 class Witness(Observer):
@@ -63,51 +78,59 @@ class Witness(Observer):
 
     def on_finish(self, actor: Actor, broken: bool) -> None:
         if actor in self.recorded:
-            self._note(["finish", actor.rank, broken])
+            has_run_out = any(channel.closed and not channel.tokens for channel in actor.inputs)
+            self._note(["finish", actor.rank, broken, has_run_out])
 
     def on_fault(self, actor: Actor, cause: Exception, when: str) -> None:
-        told = [["fault", actor.rank, when, _describe(cause)]] if actor in self.recorded else []
-        self._note(["fail", actor.name, actor.firings], *told)
+        error = errors.summary(cause)
+        told = [["fault", actor.rank, when, error]] if actor in self.recorded else []
+        self._note(["fail", actor.name, actor.firings, error], *told)
 
     def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
+        busy = _busy(self.core.network)
         if kind == "set":
             values = self._keep(list(argument.values()))
-            self._entries.append([(["set", list(argument)], RESULTS, values, ())])
+            self._entries.append([(["set", list(argument), busy], values, ())])
+        elif kind == "reset":
+            self._note([kind, *argument, busy])
+        elif kind == "leave":
+            self._entries.append([*self._unread(), ([kind, busy], (), ())])
         else:
-            self._note([kind, argument, {actor.name: actor.firings for actor in actors}])
+            self._note([kind, argument, {actor.name: actor.firings for actor in actors}, busy])
 
     def _note(self, *events: list[Any]) -> None:
         self._bytes += _EVENT_BYTES
-        self._entries.append([(event, "", (), ()) for event in events])
+        self._entries.append([(event, (), ()) for event in events])
 
-    def _result(self, actor: Actor, claim: Claim) -> _Entry:
-        error = None if claim.error is None else _describe(claim.error)
-        read = zip(claim.tokens, claim.needs, strict=True)
-        counts = [claim.taken, claim.fired, claim.advances]
-        return (
-            ["result", actor.rank, list(claim.needs), counts, list(map(len, claim.outputs)), error],
-            RESULTS,
-            self._keep([token for tokens in claim.outputs for token in tokens]),
-            self._digests([tokens[: claim.taken * need] for tokens, need in read]),
-        )
-
-    def _commit(self, actor: Actor, firing: int, claim: Claim) -> list[_Entry]:
+    def _commit(self, actor: Actor, firing: int, claim: Claim) -> list[Entry]:
         outputs, moves = claim.outputs, claim.moves
         if claim.released or not (moves or claim.fired or any(outputs)):
             return []
         event = ["fire", actor.rank, firing, claim.fired, moves, list(map(len, outputs))]
-        group: list[_Entry] = [(event, "", (), self._digests(outputs))]
+        group: list[Entry] = [(event, (), self._digests(outputs))]
         if isinstance(claim.behavior, Choosing):
-            group.insert(0, (["choice", actor.rank, claim.behavior.choice], "", (), ()))
+            group.insert(0, (["choice", actor.rank, claim.behavior.choice], (), ()))
         elif actor in self.recorded:
-            group.insert(0, self._result(actor, claim))
+            group[:0] = self._call(actor, claim)
         if claim.error is not None:
-            group.append((["fail", claim.culprit or actor.name, firing + claim.fired], "", (), ()))
+            node, error = claim.culprit or actor.name, errors.summary(claim.error)
+            group.append((["fail", node, firing + claim.fired, error], (), ()))
         return group
+
+    def _call(self, actor: Actor, claim: Claim) -> list[Entry]:
+        """What lets another behavior make this commit in the node's place."""
+        error = None if claim.error is None else errors.summary(claim.error)
+        counts, sizes = [begun(claim), claim.fired, claim.advances], list(map(len, claim.outputs))
+        tokens = self._keep([token for tokens in claim.outputs for token in tokens])
+        return [(["result", actor.rank, list(claim.needs), counts, sizes, error], tokens, ())]
 
     def _keep(self, tokens: Sequence[Any]) -> list[Any]:
         """Tokens that replay needs, in a form that nobody can change."""
         raise NotImplementedError
+
+    def _unread(self) -> list[Entry]:
+        """The output that its owner will never take."""
+        return []
 
     def _digests(self, ports: Sequence[Sequence[Any]]) -> Sequence[int]:
         """What replay is to check tokens against."""
@@ -121,6 +144,7 @@ class Journal(Witness):
 
     def __init__(self, core: StreamCore) -> None:
         super().__init__(core)
+        self._interrupters = interrupters(core)
         self._claim_bytes = {
             a: _claim_bytes(a) for a in core.network.actors if a not in self.recorded
         }
@@ -134,25 +158,24 @@ class Journal(Witness):
 
     def first_header(self) -> bytes:
         restored = self.core.options.restore
-        return self.header(None if restored is None else bytes(restored))
-
-    def header(self, snapshot: bytes | None) -> bytes:
-        return header_of(self.core, snapshot, self.recorded).encode(self.note_opaque)
+        header = header_of(self.core, None if restored is None else bytes(restored), self.recorded)
+        return header.encode(self.note_opaque)
 
     def seal(self) -> bytes | None:
         """The events since the last batch. Any thread may call this, but only one at a time."""
         self._bytes = 0
         groups = [self._entries.popleft() for _ in range(len(self._entries))]
         made = (group[0](*group[1:]) if type(group) is tuple else group for group in groups)
-        return self._encode([entry for group in made for entry in group]) if groups else None
+        entries = [entry for group in made for entry in group]
+        return events.pack(entries, self.note_opaque) if groups else None
 
     def closing_batch(self) -> bytes:
         """How the stream stands, for the end of a recording."""
         network, failure = self.core.network, self.core.network.failure
         error = None if failure is None else [type(failure).__name__, str(failure)]
-        unread = {name: len(outlet.channel.tokens) for name, outlet in network.outlets.items()}
         ended = not (network.unfinished or network.open_inlets)
-        return self._encode([(["close", ended, error, unread], "", (), ())])
+        closing: Entry = ["close", ended, error, _busy(network)], (), ()
+        return events.pack([*self._unread(), closing], self.note_opaque)
 
     def note_opaque(self, error: Exception) -> None:
         if str(error) not in self._opaque:
@@ -163,12 +186,13 @@ class Journal(Witness):
         self.on_settled()
         if size := self._input_bytes[name]:
             self._bytes += size * len(tokens)
-        self._entries.append((_input, name, tokens if size else self._keep(tokens)))
+        self._entries.append((_passing, "input", name, tokens if size else self._keep(tokens)))
 
     def on_output(self, name: str, tokens: Sequence[Any]) -> None:
         if size := self._output_bytes[name]:
             self._bytes += size * len(tokens)
-        self._entries.append((_output, name, tuple(tokens) if size else self._keep(tokens)))
+        kept = tuple(tokens) if size else self._keep(tokens)
+        self._entries.append((_passing, "output", name, kept))
 
     def on_commit(self, actor: Actor, claim: Claim) -> None:
         if size := self._claim_bytes.get(actor):
@@ -177,51 +201,74 @@ class Journal(Witness):
         else:
             self._bytes += _EVENT_BYTES * (1 + sum(map(len, claim.outputs)))
             self._entries.append(self._commit(actor, actor.firings, claim))
+        if actor in self._interrupters and trips(claim):
+            self._note(["trip", self._interrupters[actor], actor.firings])
 
     def on_settled(self) -> None:
         if self._bytes > self.batch_bytes:
             self.flush()
 
+    def _call(self, actor: Actor, claim: Claim) -> list[Entry]:
+        count, entries = begun(claim), list[Entry]()
+        if count and any(claim.needs):
+            ports = self._request(actor, claim)
+            tokens = self._keep([token for port in ports for token in port])
+            entries.append((["request", actor.rank, list(map(len, ports))], tokens, ()))
+        attempts = getattr(claim.behavior, "attempts", ())
+        if count > claim.taken and claim.error and not isinstance(claim.error, OutputError):
+            attempts = [Attempt(0.0, claim.error)]  # no policy stood between it and its node
+        entries += (self._attempt(actor, attempt) for attempt in attempts)
+        return entries + super()._call(actor, claim)
+
+    def _request(self, actor: Actor, claim: Claim) -> list[list[Any]]:
+        """Constants are left out, since the header tells of them."""
+        constants = self.core.plan.producers.constants
+        taken = zip(actor.inputs, taken_tokens(claim), strict=True)
+        return [[] if channel.spec.value in constants else each for channel, each in taken]
+
+    def _attempt(self, actor: Actor, attempt: Attempt) -> Entry:
+        seconds = None if attempt.seconds == math.inf else round(attempt.seconds, 6)
+        error = attempt.error
+        event = ["attempt", actor.rank, seconds, attempt.remedy, attempt.restarts]
+        if error is None:
+            return [*event, None], (), ()
+        return [*event, errors.summary(error)], self._keep([errors.details(error)]), ()
+
     def _keep(self, tokens: Sequence[Any]) -> list[Any]:
         size, kept = _EVENT_BYTES, []
         for token in tokens:
-            if type(token) is np.ndarray and not token.dtype.hasobject:
+            if type(token) is np.ndarray and not (token.dtype.hasobject or token.flags.writeable):
                 size += token.nbytes
             else:
-                token = codec.Packed(self._encode_token(token))
+                token = codec.Packed(codec.encode(token, on_opaque=self.note_opaque))
                 size += len(token.data)
             kept.append(token)
         self._bytes += size
         return kept
 
+    def _unread(self) -> list[Entry]:
+        outlets = self.core.network.outlets.items()
+        queued = ((name, outlet.channel.tokens) for name, outlet in outlets)
+        return [(["unread", n, len(each)], self._keep(each), ()) for n, each in queued if each]
+
     def _digests(self, ports: Sequence[Sequence[Any]]) -> Sequence[int]:
-        return [digest(token) for tokens in ports for token in tokens]
-
-    def _encode_token(self, token: Any) -> bytes:
-        try:
-            return codec.encode(token, on_opaque=self.note_opaque)
-        except Exception as error:  # a user's codec must not reach the scheduler
-            name = type(token).__qualname__
-            self.note_opaque(ValueError(f"encoding a {name} raised {type(error).__name__}"))
-            return codec.encode(codec.Opaque(name))
-
-    def _encode(self, entries: Sequence[_Entry]) -> bytes:
-        tokens: dict[str, list[Any]] = {}
-        for _, key, kept, _ in entries:
-            if kept:
-                tokens.setdefault(key, []).extend(kept)
-        digests = [each for entry in entries for each in entry[3]]
-        events = codec.Plain([entry[0] for entry in entries])
-        batch = {"events": events, "tokens": tokens, "digests": np.array(digests, "<u4")}
-        return codec.encode(batch, on_opaque=self.note_opaque)
+        return [codec.digest(token) for tokens in ports for token in tokens]
 
 
-def _input(name: str, tokens: Sequence[Any]) -> list[_Entry]:
-    return [(["input", name, len(tokens)], input_key(name), tokens, ())]
+def _busy(network: Network) -> list[int] | None:
+    """The tracks that may have work in hand, or None for all. Each other waits for tokens."""
+    if network.executing or network.holding:
+        return None
+    held = {*network.blocked, *network.working}
+    return [
+        actor.rank
+        for actor in network.actors
+        if not actor.finished and (actor.queued or actor in held or actor.allowance is not None)
+    ]
 
 
-def _output(name: str, tokens: Sequence[Any]) -> list[_Entry]:
-    return [(["output", name, len(tokens)], output_key(name), tokens, ())]
+def _passing(kind: str, name: str, tokens: Sequence[Any]) -> list[Entry]:
+    return [([kind, name, len(tokens)], tokens, ())]
 
 
 def _size(type_: TokenType) -> int:
@@ -234,8 +281,3 @@ def _claim_bytes(actor: Actor) -> int:
     read = (channel.spec.value for channel in actor.inputs if channel.spec.producer is None)
     sizes = [_size(value.type) for value in (*read, *actor.spec.values)]
     return sum(sizes) if all(sizes) and not isinstance(actor.behavior, Choosing) else 0
-
-
-def _describe(error: Exception) -> list[Any]:
-    kind = getattr(error, "recorded_class", (type(error).__module__, type(error).__qualname__))
-    return [*kind, str(error), list(getattr(error, "__notes__", ()))]

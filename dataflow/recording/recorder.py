@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -64,7 +65,7 @@ class Recorder(Journal):
         reserve: container.Reserve | None = None,
     ) -> None:
         super().__init__(core)
-        self._writing = threading.Lock()
+        self._writing, self._process = threading.Lock(), os.getpid()
         self._closing: bytes | None = None
         header = self.first_header()
         self._file = RecordingFile(path, core.warn, reserve)
@@ -72,6 +73,9 @@ class Recorder(Journal):
         _FLUSHER.add(self)
 
     def flush(self) -> None:
+        if os.getpid() != self._process:  # a fork's copy of the lock may be held for good
+            self._entries.clear()
+            return
         with self._writing:
             self._file.add(self.seal())
 
@@ -83,8 +87,8 @@ class Recorder(Journal):
 
     def on_close(self) -> None:
         _FLUSHER.remove(self)
-        with self._writing:
-            self._file.add(self.seal())
+        self.flush()
+        with self._writing if os.getpid() == self._process else contextlib.nullcontext():
             self._file.close(self._closing)
 
 
@@ -92,6 +96,10 @@ class _Flusher:
     """One thread writes what all recorders hold, so that an idle stream loses nothing either."""
 
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """A forked child has its parent's recorders and lock, and not its thread."""
         self._recorders: set[Recorder] = set()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -122,3 +130,5 @@ class _Flusher:
 
 
 _FLUSHER = _Flusher()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_FLUSHER.forget)

@@ -18,33 +18,41 @@ from dataflow.actors.observer import Observer
 from dataflow.errors import InputError, RecordingWarning
 from dataflow.streams.core import StreamCore
 
+_MOST_BUFFERED = 100
+
 
 class TraceFile:
-    """If it cannot be written, it stops with a warning."""
+    """If it cannot be written, it stops with a warning.
+
+    It keeps its own buffer, which a forked child must not write out a second time.
+    """
 
     def __init__(self, path: str | os.PathLike[str], warn: Callable[[Warning], None]) -> None:
-        self._path, self._warn = path, warn
+        self._path, self._warn, self._process = path, warn, os.getpid()
         try:
-            self._file = Path(path).open("x", encoding="utf-8")  # noqa: SIM115
+            self._file = Path(path).open("xb")  # noqa: SIM115
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}; trace to a new file") from None
-        self._file.write("[")
+        self._pieces = ["["]
         self._separator = ""
 
     def add(self, event: str) -> None:
-        self._write(f"{self._separator}\n{event}")
+        self._pieces.append(f"{self._separator}\n{event}")
         self._separator = ","
+        if len(self._pieces) > _MOST_BUFFERED:
+            self._write()
 
     def close(self) -> None:
-        self._write("\n]\n", is_last=True)
+        self._pieces.append("\n]\n")
+        self._write()
+        self._file.close()
 
-    def _write(self, text: str, *, is_last: bool = False) -> None:
-        if self._file.closed:
-            return
+    def _write(self) -> None:
+        text, self._pieces = "".join(self._pieces), []
         try:
-            self._file.write(text)
-            if is_last:
-                self._file.close()
+            if not self._file.closed and os.getpid() == self._process:
+                self._file.write(text.encode())
+                self._file.flush()
         except OSError as error:
             with contextlib.suppress(OSError):
                 self._file.close()

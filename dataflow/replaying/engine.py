@@ -1,28 +1,35 @@
-"""Replay a recording: follow its events, and judge what the program gives against them."""
+"""`replay`: decide how a recording and a program are to be compared, run them, and report."""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
-from dataflow.actors import deadlock
-from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import Choosing
+import attrs
+
 from dataflow.compiler.plan import Plan
-from dataflow.errors import DeadlockError, InputError, UsageError
-from dataflow.graph.tokens import conform
+from dataflow.errors import InputError, UsageError
+from dataflow.graph.node import nested_nodes
 from dataflow.program import Program, watchers_for
-from dataflow.recording.header import fingerprint, recorded_names
-from dataflow.recording.reader import Event, Recording
-from dataflow.replaying.follower import Follower
-from dataflow.replaying.judge import Judge
+from dataflow.recording.header import Header, fingerprint
+from dataflow.recording.reader import Recording
+from dataflow.recording.signatures import definition_of, single_nodes
+from dataflow.replaying import findings, regrouping
+from dataflow.replaying.judge import Judge, Standard, Watch
+from dataflow.replaying.matching import match
+from dataflow.replaying.redaction import Redactor
 from dataflow.replaying.report import Report
-from dataflow.replaying.script import Script
+from dataflow.replaying.run import Run
 from dataflow.replaying.tokens import Tolerance
-from dataflow.streams import codec, parts
+from dataflow.streams import parts
 from dataflow.streams.core import Options
+from dataflow.version import NUMERICS
+
+ROUNDING = Tolerance(rtol=1e-4, atol=1e-5)
+"""For a recording whose floats were rounded in another way than this release's are."""
 
 
 def replay(
@@ -34,157 +41,189 @@ def replay(
     rtol: float | None = None,
     atol: float | None = None,
     keep_outputs: bool = True,
+    watch: Watch | None = None,
+    redact: Callable[[Any], Any] | None = None,
     record: str | os.PathLike[str] | None = None,
     trace: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Run a recording through a program, with no event loop, network or waiting.
 
-    Impure nodes and sinks give their recorded results, unless they are named in `live`. Every node
-    is compared bit for bit; with `rtol` or `atol`, only the outputs are, and within that tolerance.
-    `record` writes the replay as a new recording, whose expected outputs are this program's.
+    Impure nodes and sinks are not called, unless they are named in `live`: their recorded attempts
+    go through the program's retries, fallbacks and restarts. Their inputs and the graph's outputs
+    are compared bit for bit, or with floats within `rtol` and `atol`.
+
+    `watch` is called with each firing's node, number, inputs and outputs. `record` writes the
+    replay as a new recording. With `redact`, that holds only what this function makes of each part
+    of the inputs, results, parameters, state and errors, and the report is of the new recording.
     """
     if not isinstance(program, Program):
         raise UsageError(f"replay takes a path and a program, got {type(program).__name__} second")
-    plan = program._plan
-    called = [live] if isinstance(live, str) else live
-    scripted = recorded_names(plan).difference(*(parts.named_paths(plan, name) for name in called))
-    tolerance = Tolerance.of(rtol, atol)
-    with Recording(path) as recording:
-        options = Options(context=context, watchers=watchers_for(record, trace))
+    for name, given in (("watch", watch), ("redact", redact)):
+        if given is not None and not callable(given):
+            raise UsageError(f"{name}= takes a function, got {type(given).__name__}")
+    plan, named = program._plan, [live] if isinstance(live, str) else live
+    called = {path for name in named for path in parts.named_paths(plan, name)}
+    settings = _Settings(plan, called, context, Tolerance.of(rtol, atol), keep_outputs)
+    if redact is None:
+        return _replay(Path(path), settings, watch=watch, record=record, trace=trace)
+    if not isinstance(record, str | os.PathLike) or called:
+        raise UsageError(
+            "redact= makes a copy from recorded results alone; give record= a path, and no live="
+        )
+    _redact(Path(path), Path(record), attrs.evolve(settings, keep=False), Redactor(redact))
+    return _replay(Path(record), settings, watch=watch, trace=trace)
+
+
+@attrs.frozen
+class _Settings:
+    plan: Plan
+    live: set[str]
+    context: Any
+    tolerance: Tolerance | None
+    keep: bool
+
+
+class _WatchError(Exception):
+    """Carries a user's error past the handlers that would blame the file for it."""
+
+
+def _redact(source: Path, target: Path, settings: _Settings, redactor: Redactor) -> None:
+    """The copy is kept only if it shows what the original does."""
+    original = _replay(source, settings)
+    if not (original.matches or original.mended):
+        raise InputError(f"{source}: redact it with the program that it replays on; {original}")
+    with contextlib.ExitStack() as on_error:
+        if not os.path.lexists(target):
+            on_error.callback(target.unlink, missing_ok=True)
+        copy = _replay(source, settings, record=target, redactor=redactor)
+        problem = copy.stale
+        if problem is None and original.error is not None and copy.error is None:
+            problem = "the stream no longer fails"
+        if problem is None and not (again := _replay(target, settings)).matches:
+            problem = f"its replays differ from each other: {again.divergence}"
+        if problem is not None:
+            raise InputError(
+                f"{source}: once it is scrubbed, {problem}. Have redact= keep whatever the "
+                "program's decisions rest on, such as a value's type, length or equality to others"
+            )
+        on_error.pop_all()
+
+
+def _replay(
+    path: Path,
+    settings: _Settings,
+    *,
+    watch: Watch | None = None,
+    record: Any = None,
+    trace: Any = None,
+    redactor: Redactor | None = None,
+) -> Report:
+    plan = settings.plan
+    with Recording(path) as recording, contextlib.ExitStack() as running:
         with recording.checking():
-            run = _Replay(plan, recording, options, scripted, tolerance, keep=keep_outputs)
+            header = recording.header if redactor is None else redactor.header(recording.header)
+            _check_inputs(path, header, plan)
+            is_same = header.fingerprint == fingerprint(plan, recording.digest)
+            matching = match(plan, header, settings.live)
+            is_regrouped = regrouping.is_regrouped(plan, header, is_same_program=is_same)
+            unfused = is_regrouped and regrouping.splits_a_region(path, plan, matching)
+            standard, notes = _standard(recording, settings, is_same=is_same, unfused=unfused)
+            watchers = watchers_for(record, trace)
+            options = Options(context=settings.context, watchers=watchers, unfused=unfused)
+            run = Run(path, plan, header, options, matching, is_regrouped=is_regrouped)
+        running.callback(run.shut)
         try:
             with recording.checking():
-                return run.play()
-        finally:
-            run.shut()
+                standard = attrs.evolve(standard, ignores_content=redactor is not None)
+                judge = Judge(run, standard, keep=settings.keep, watch=watch and _carried(watch))
+                batches = (e if redactor is None else map(redactor.event, e) for e in recording)
+                run.play(judge, batches, is_same=is_same)
+                return _report(run, judge, notes, is_same=is_same)
+        except _WatchError as carrier:
+            error = carrier.args[0]
+    raise error
 
 
-def _check_inputs(recording: Recording, plan: Plan) -> None:
-    recorded = recording.header.inputs
-    for name in sorted(recorded.keys() ^ plan.inputs.keys()):
+def _carried(watch: Watch) -> Watch:
+    def call(*firing: Any) -> None:
+        try:
+            watch(*firing)
+        except Exception as error:
+            raise _WatchError(error) from None
+
+    return call
+
+
+def _check_inputs(path: Path, header: Header, plan: Plan) -> None:
+    for name in sorted(header.inputs.keys() ^ plan.inputs.keys()):
         has = "the program" if name in plan.inputs else "the recording"
         raise InputError(
-            f"{recording.path}: only {has} has the input {name!r}; replay needs a program with "
-            f"the recorded inputs, {list(recorded)}"
+            f"{path}: only {has} has the input {name!r}; replay needs a program with "
+            f"the recorded inputs, {list(header.inputs)}"
         )
 
 
-class _Replay(Follower):
-    def __init__(
-        self,
-        plan: Plan,
-        recording: Recording,
-        options: Options,
-        scripted: set[str],
-        tolerance: Tolerance | None,
-        *,
-        keep: bool,
-    ) -> None:
-        self._recording = recording
-        _check_inputs(recording, plan)
-        on_other_input = self._differs if tolerance is None else None
-        super().__init__(plan, recording.header, options, scripted, on_other_input)
-        self._judge = Judge(self._header, self.network, tolerance, keep=keep)
-        self._closing_event: Event | None = None
-        self._lost: str | None = None
-
-    def play(self) -> Report:
-        self.network.observers = (self._judge,)
-        batches = iter(self._recording)
-        first = next(batches, [])
-        self._foresee(first)  # a node may fail as it opens
-        self.begin()
-        for actor in self._unrecorded:
-            self._drop_unrecorded(actor)
-        for events in itertools.chain([first], batches):
-            self._foresee(events)
-            self.follow(events)
-        return self._report()
-
-    def _foresee(self, events: list[Event]) -> None:
-        for event in events:
-            if event.kind == "fail":
-                self._judge.expect_failure(*event.fields)
-
-    def _differs(self, actor: Actor, reason: str) -> None:
-        self._judge.differs(actor.name, actor.firings, reason)
-
-    def _drop_unrecorded(self, actor: Actor) -> None:
-        if actor.outputs:
-            reason = "it is impure and the recording has no results for it; name it in live="
-            self._judge.differs(actor.name, 0, reason)
-            self._lost = f"node {actor.name!r} has no recorded results"
-        actor.finish(broken=True)
-
-    def _deliver(self) -> None:
-        self._judge.deliver()
-
-    def _on_interrupted(self, actor: Actor) -> None:
-        self._judge.forget(actor)
-
-    def _follow(self, event: Event) -> None:
-        if event.kind == "fire":
-            self._judge.expect_firing(event)
-        elif event.kind == "output":
-            self._judge.expect_output(event.fields[0], event.tokens)
-        elif event.kind == "close":
-            self._closing_event = event
-        super()._follow(event)
-
-    def _input(self, name: str, token: Any) -> Any:
-        if isinstance(token, codec.Opaque):
-            return token
-        return conform(f"{self._recording.path}: input {name!r}", self.plan.inputs[name], token)
-
-    def _report(self) -> Report:
-        closing, network = self._closing_event, self.network
-        ended, error, unread = (False, None, None) if closing is None else closing.fields
-        same_program = self._header.fingerprint == fingerprint(self.plan)
-        if error and error[0] == DeadlockError.__name__ and same_program:
-            network.halt(DeadlockError(error[1]))  # its cause may lie in the live channels' bounds
-        elif ended:
-            self._run_free()
-        self._judge_unused_results()
-        self._judge_deadlock(error)
-        self._judge.conclude(unread if ended else None)
-        if network.failure is not None:
-            network.failure.accepted = self.accepted
-        judge = self._judge
-        return Report(
-            outputs=judge.outputs,
-            error=network.failure,
-            divergence=judge.divergence,
-            cut_short=closing is None,
-            same_program=same_program,
-            compared=judge.compared,
-            lost=self._lost,
+def _standard(
+    recording: Recording, settings: _Settings, *, is_same: bool, unfused: bool
+) -> tuple[Standard, list[str]]:
+    """How to compare, and what the report must say of that."""
+    header, plan, tolerance = recording.header, settings.plan, settings.tolerance
+    notes = list(recording.caveats)
+    if unfused:
+        notes.append(
+            "it ran on the numpy back end, since the recorded stream had tokens between nodes "
+            "that this program fuses"
         )
+    has_moved = header.backend != ("numpy" if unfused else plan.backend)
+    is_forced = (header.numerics != NUMERICS or (unfused and has_moved)) and _rounds(plan)
+    if is_forced and tolerance is None:
+        tolerance = ROUNDING
+        notes.append(
+            f"floats were rounded otherwise when it was recorded (numerics {header.numerics}, now "
+            f"{NUMERICS}), so they are compared within rtol={ROUNDING.rtol}, atol={ROUNDING.atol}"
+        )
+    elif has_moved and tolerance is None:
+        notes.append(f"it was recorded on {header.backend}; for floats, give rtol= and atol=")
+    return Standard(recording.digest, tolerance, is_forced or has_moved or is_same), notes
 
-    def _run_free(self) -> None:
-        """The recorded stream ran to its end, so whatever a changed program has left is run too."""
-        network = self.network
-        for actor in network.actors:
-            if not isinstance(actor.behavior, Script):
-                actor.allowance = None
-                actor.wake()
-            if isinstance(actor.behavior, Choosing):
-                actor.behavior.chooser = actor.behavior.choose
-        network.set_collecting(True)
-        self._settle()
-        if not any(isinstance(a.behavior, Script) and not a.finished for a in network.actors):
-            network.relieve = deadlock.relieve
-            network.review()
-            self._settle()
 
-    def _judge_unused_results(self) -> None:
-        for actor in self.network.actors:
-            if isinstance(actor.behavior, Script) and not actor.finished and actor.behavior.events:
-                self._differs(actor, "it gets less input than was recorded")
-                self._lost = f"node {actor.name!r} no longer gets the input for its results"
+def _rounds(plan: Plan) -> bool:
+    """Whether any float is of the release's own making."""
+    return any(
+        value.type.is_array and value.type.dtype.kind in "fc"
+        for unit in plan.units
+        for node in nested_nodes(unit.nodes)
+        if definition_of(node) is None
+        for value in node.outputs
+    )
 
-    def _judge_deadlock(self, recorded: list[str] | None) -> None:
-        is_deadlock = isinstance(self.network.failure, DeadlockError)
-        if is_deadlock != (recorded is not None and recorded[0] == DeadlockError.__name__):
-            reason = "it is in a deadlock" if is_deadlock else "it is no longer in a deadlock"
-            self._judge.differs(str(self.plan.graph.name), 0, reason)
+
+def _report(run: Run, judge: Judge, notes: list[str], *, is_same: bool) -> Report:
+    matching, failure, nodes = run.matching, run.network.failure, single_nodes(run.plan)
+    if failure is not None:
+        failure.accepted = run.accepted
+    scripted = [
+        nodes[actor.name] for actor in run.network.actors if actor.name in matching.scripted
+    ]
+    notes += (
+        f"the code of {node.path!r} has changed, and was not run; name it in live= to test that"
+        for node in scripted
+        if matching.has_changed(node.path, "code")
+    )
+    if not judge.findings:
+        notes += (f"{each}, which alters no output or call" for each in judge.inner[:1])
+    stale = [each for each in judge.findings if each.is_stale]
+    return Report(
+        outputs=judge.outputs,
+        error=failure,
+        divergence=findings.divergence(judge.findings, judge.inner),
+        mended=judge.mended,
+        stale=str(min(stale, key=lambda each: each.order)) if stale else None,
+        cut_short=run.closing is None and not run.is_stuck,
+        same_program=is_same,
+        compared=judge.compared,
+        requests=judge.requests,
+        not_run=[node.path for node in nested_nodes(scripted)],
+        unchecked=list(judge.unchecked),
+        notes=notes,
+    )

@@ -1,15 +1,19 @@
-"""Follow a stream's events. They say how far each actor had got, and the actors catch up.
+"""Follow a stream's events. They say how far each node had got, and the actors catch up.
 
-Reading a commit raises its actor's allowance of moves. Since the graph is a Kahn network, running
-the actors to their allowances in any order leaves every channel as it was at that point of the
-recorded run. A control event is applied there. Nothing depends on the recorded order of firings, so
-a changed program replays too, and memory stays bounded by one batch.
+Reading a commit raises its nodes' counts of moves, and an actor is held to the least count among
+its nodes. Since the graph is a Kahn network, running the actors that far in any order leaves every
+channel as it was at that point of the recorded run. A control event is applied there. Nothing
+depends on the recorded order of firings or on what was fused, and memory is bounded by one batch.
+
+Counts mean little in a changed program, whose filter may pass more tokens. So a control event also
+says which nodes were busy. Each other node had done all that it could, and is let go to do the
+same: in the recorded program that changes nothing, and in another it is what a live run would do.
 """
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -17,37 +21,38 @@ import attrs
 from dataflow.actors.actor import Actor, Allowance
 from dataflow.actors.behavior import Behavior, Choice, Choosing
 from dataflow.actors.channel import ALL
+from dataflow.actors.draining import Drain
 from dataflow.actors.network import Network
 from dataflow.actors.static import StaticScheduler
 from dataflow.actors.wiring import ActorSpec, Environment
 from dataflow.compiler.plan import Plan
+from dataflow.recording.errors import recorded_error
+from dataflow.recording.events import Event
 from dataflow.recording.header import Header
-from dataflow.recording.reader import Event
-from dataflow.replaying.script import Script, recorded_error
-from dataflow.streams import codec, parts
+from dataflow.replaying.matching import Matching
+from dataflow.replaying.script import Script
+from dataflow.streams import codec
 from dataflow.streams.core import Options, StreamCore
 
 
 class Follower(StreamCore):
-    """Call `begin`, `follow` for each batch, and `shut`. The `scripted` nodes are not called."""
+    """Call `begin`, `follow` for each batch, and `shut`."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        header: Header,
-        options: Options,
-        scripted: set[str],
-        on_other_input: Callable[[Actor, str], None] | None = None,
-    ) -> None:
-        self._header, self._scripted, self._on_other_input = header, scripted, on_other_input
+    def __init__(self, plan: Plan, header: Header, options: Options, matching: Matching) -> None:
+        self.header, self.matching = header, matching
         self._scheduler = StaticScheduler(plan.graph.loop)
-        parameters = _usable(plan, header.parameters)
+        parameters = {
+            name: token
+            for name, token in header.parameters.items()
+            if name in plan.defaults and codec.find_opaque(token) is None
+        }
         options = attrs.evolve(options, parameters=parameters, restore=header.snapshot)
         super().__init__(plan, self._scheduler, lambda: None, options)
-        self._by_name = {actor.name: actor for actor in self.network.actors}
-        self._counterparts: list[list[Actor]] = [[] for _ in header.actors]
-        """For each recorded actor, those that hold its nodes in this program."""
-        self._unrecorded: list[Actor] = []
+        self.tracks: dict[Actor, list[int]] = {}
+        """For each actor, the tracks that its nodes were in."""
+        self._counterparts: list[list[Actor]] = [[] for _ in header.tracks]
+        self._moves = [0] * len(header.tracks)
+        self._granted: Counter[Actor] = Counter()
         self._choices: dict[Actor, deque[Choice]] = {}
         self._taken: Counter[str] = Counter()
         self._match_actors()
@@ -70,31 +75,29 @@ class Follower(StreamCore):
 
     def _behavior(self, spec: ActorSpec, environment: Environment) -> Behavior:
         real = spec.make(environment)
-        if spec.name not in self._scripted:
-            return real
-        return Script(real, len(spec.inputs), self._on_other_input)
+        return Script(real, len(spec.inputs)) if spec.name in self.matching.scripted else real
 
     def _interrupt_from_graph(self, node: str) -> None:
         """The recording has the event, at the point where it took effect."""
 
     def _match_actors(self) -> None:
-        numbers = {n: k for k, entry in enumerate(self._header.actors) for n in entry.nodes}
+        tracks = self.header.tracks
         for actor in self.network.actors:
-            behavior, number = actor.behavior, numbers.get(actor.name)
-            entry = None if number is None else self._header.actors[number]
+            behavior = actor.behavior
+            mine = tracks_of(actor.spec.nodes, self.header, self.matching)
             if isinstance(behavior, Script):
+                mine = [number for number in mine[:1] if tracks[number].recorded]
                 actor.allowance = Allowance(ALL)
-                if entry is None or not entry.recorded:
-                    self._unrecorded.append(actor)
-            elif entry is not None and entry.stepwise == behavior.stepwise:
+            elif mine and all(tracks[number].stepwise == behavior.stepwise for number in mine):
                 actor.allowance = Allowance()
-            if number is not None and entry is not None:
-                actor.firings = entry.firings
+            self.tracks[actor] = mine
+            actor.firings = min((tracks[number].firings for number in mine), default=0)
+            for number in mine:
                 self._counterparts[number].append(actor)
-                if isinstance(behavior, Choosing):
-                    self._script_choices(actor, behavior)
+            if mine and isinstance(behavior, Choosing):
+                self._script_choices(actor, behavior)
         for name, outlet in self.network.outlets.items():
-            outlet.delivered = self._header.delivered.get(name, 0)
+            outlet.delivered = self.header.delivered.get(name, 0)
         for channel in self.network.channels:
             producer = getattr(channel, "producer", None)
             runs_ahead = isinstance(producer, Actor) and not (producer.plain or producer.allowance)
@@ -105,8 +108,11 @@ class Follower(StreamCore):
         queue = self._choices[actor] = deque()
 
         def chooser(inputs: Any) -> Choice | None:
-            fits = queue and all(len(c.tokens) >= n for c, n in zip(inputs, queue[0], strict=False))
-            return queue.popleft() if fits and actor.has_moves_due() else None
+            if not queue:
+                is_free = actor.allowance is None and not behavior.on_demand
+                return behavior.choose(inputs) if is_free else None
+            fits = all(len(c.tokens) >= n for c, n in zip(inputs, queue[0], strict=False))
+            return queue.popleft() if fits else None
 
         behavior.chooser, behavior.ignores_room = chooser, True
 
@@ -123,29 +129,38 @@ class Follower(StreamCore):
         network = self.network
         match event.kind, event.fields:
             case "fire", [number, _, _, moves, _]:
+                self._moves[number] += moves
                 for actor in self._counterparts[number]:
-                    if actor.allowance is not None:
-                        actor.allowance.moves += moves
-                        actor.wake()
+                    self._grant(actor)
             case "input", [name, _] if not network.inlets[name].closed:
                 network.accept(network.inlets[name], [self._input(name, t) for t in event.tokens])
             case "output", [name, count]:
                 self._taken[name] += count
             case "end", [name]:
                 network.close_inlet(network.inlets[name])
-            case "choice" | "result" | "flush" | "finish" | "fault", [number, *_]:
+            case "choice" | "attempt" | "result" | "flush" | "finish" | "fault", [number, *_]:
                 for actor in self._counterparts[number]:
                     self._prompt(actor, event)
-            case "set" | "reset" | "interrupt", _:
+            case "set" | "reset" | "interrupt" | "leave", [*_, busy]:
                 self._settle()
+                held = self._let_go(self._idle_at_control(busy))
                 self._control_as_recorded(event)
+                for actor, allowance in held.items():
+                    actor.allowance = allowance
 
     def _input(self, name: str, token: Any) -> Any:
         return token
 
+    def _grant(self, actor: Actor) -> None:
+        if actor.allowance is not None:
+            least = min(self._moves[number] for number in self.tracks[actor])
+            actor.allowance.moves += least - self._granted[actor]
+            self._granted[actor] = least
+            actor.wake()
+
     def _prompt(self, actor: Actor, event: Event) -> None:
         if event.kind == "choice" and actor in self._choices:
-            self._choices[actor].append(tuple(event.fields[1]))
+            self._choices[actor] += self._in_present_order(actor, event.fields[1])
         elif event.kind == "fault" and isinstance(actor.behavior, Script):
             self._settle()
             self.network.fail(actor, recorded_error(*event.fields[2]), event.fields[1])
@@ -155,32 +170,58 @@ class Follower(StreamCore):
             actor.allowance.may_flush = True
         actor.wake()
 
+    def _in_present_order(self, actor: Actor, choice: Sequence[int]) -> list[Choice]:
+        """A merge's inputs may have been listed in another order, or be more or fewer."""
+        if not actor.behavior.merging:
+            return [tuple(choice)]
+        then, now = self.matching.then.get(actor.name), self.matching.now.get(actor.name)
+        port = list(choice).index(1)
+        if then and now and then.reads != now.reads and then.reads[port] in now.reads:
+            port = now.reads.index(then.reads[port])
+        ports = range(len(actor.inputs))
+        return [tuple(int(each == port) for each in ports)] if port in ports else []
+
+    def _idle_at_control(self, busy: Collection[int] | None) -> list[Actor]:
+        """The actors to let go first. The program that was recorded needs none."""
+        return []
+
+    def _let_go(self, actors: Iterable[Actor]) -> dict[Actor, Allowance]:
+        """Let them do all that they can. Returns what would hold them again, from there."""
+        held = {}
+        for actor in actors:
+            if (allowance := actor.allowance) is not None:
+                moves = ALL if isinstance(actor.behavior, Script) else 0
+                held[actor], actor.allowance = Allowance(moves, allowance.may_flush), None
+                actor.wake()
+        self._settle()
+        return held
+
     def _control_as_recorded(self, event: Event) -> None:
-        if event.kind == "set":
-            self.set(_usable(self.plan, dict(zip(event.fields[0], event.tokens, strict=True))))
-            return
-        argument, firings = event.fields
-        node = argument[0] if event.kind == "reset" else argument
-        if not parts.has_node(self.plan, node):
-            return
-        if event.kind == "reset":
-            self.reset(node, drained=argument[1])
-            return
-        self.interrupt(node)
-        for actor in filter(None, map(self._by_name.get, firings)):
-            actor.firings = firings[actor.name]
-            self._on_interrupted(actor)
+        match event.kind, event.fields:
+            case "set", [names, _]:
+                self.set(dict(zip(names, event.tokens, strict=True)))
+            case "reset", [node, drained, _]:
+                self.reset(node and self.matching.present_path(node), drained=drained)
+            case "leave", _:
+                for observer in self.network.observers:
+                    observer.on_control("leave", None, ())
+                Drain(self.network).begin(flush=False)  # the inputs' ends are events of their own
+            case "interrupt", [node, firings, _]:
+                self.interrupt(self.matching.present_path(node))
+                for actor in self.network.actors:
+                    paths = map(self.matching.recorded_path, actor.spec.nodes)
+                    if counts := [firings[path] for path in paths if path in firings]:
+                        actor.firings = min(counts)
+                        self._on_interrupted(actor)
 
     def _on_interrupted(self, actor: Actor) -> None:
         """Its firing was cut short, at a point that the events do not tell."""
 
 
-def _usable(plan: Plan, parameters: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: token
-        for name, token in parameters.items()
-        if name in plan.defaults and not isinstance(token, codec.Opaque)
-    }
+def tracks_of(nodes: Iterable[str], header: Header, matching: Matching) -> list[int]:
+    """The tracks that these nodes were in, in the order of the nodes."""
+    numbers = (header.track_numbers.get(matching.recorded_path(path) or "") for path in nodes)
+    return list(dict.fromkeys(number for number in numbers if number is not None))
 
 
 def _end_as_recorded(network: Network) -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import attrs
-import numpy as np
 
 from dataflow.errors import StreamFailure
+from dataflow.streams.codec import brief
+
+_MOST_NAMES = 12
 
 
 @attrs.frozen(eq=False)
@@ -18,12 +20,18 @@ class Divergence:
     """The node's first firing that differs, counted from 0."""
     reason: str
     """How it differs."""
+    inputs: list[Any] | None = None
+    """The tokens that this firing took in the replay, port by port, if it took place."""
+    outputs: list[Any] | None = None
+    """The tokens that it gave."""
+    effects: tuple[str, ...] = ()
+    """What the outside world would see of it, in words."""
     output: str | None = None
     """The first graph output that differs, if one does."""
     index: int | None = None
     """The number of the output's first token that differs."""
     expected: Any = None
-    """That token as it was recorded."""
+    """That token as it was recorded. If no output differs, an impure node's input that does."""
     actual: Any = None
     """That token as it was replayed."""
     difference: float | None = None
@@ -31,11 +39,10 @@ class Divergence:
 
     def __str__(self) -> str:
         lines = [f"node {self.node!r} differs at firing {self.firing}: {self.reason}"]
-        if self.output is not None:
-            by = "" if self.difference is None else f", by up to {self.difference:.3g}"
-            lines.append(f"output {self.output!r} first differs at token {self.index}{by}")
-            lines += (f"  expected {brief(self.expected)}", f"  actual   {brief(self.actual)}")
-        return "\n".join(lines)
+        for verb, tokens in (("took", self.inputs), ("gave", self.outputs)):
+            if tokens is not None:
+                lines.append(f"  it {verb} {_listed(list(map(brief, tokens))) or 'nothing'}")
+        return "\n".join([*lines, *self.effects])
 
 
 @attrs.frozen(eq=False)
@@ -46,28 +53,43 @@ class Report:
     """The replay's failure. One that was recorded happens again, and is no divergence."""
     divergence: Divergence | None
     """Where the replay first differs, if it does."""
+    mended: bool
+    """It gets past a recorded failure, and differs in nothing else."""
+    stale: str | None
+    """Why the recording cannot be rewritten for this program, if it cannot."""
     cut_short: bool
     """The file ends before its stream did, and was replayed up to its last whole record."""
     same_program: bool
     """Whether the graph, its constants and its nodes' source are those that were recorded."""
     compared: int
-    """How many output tokens were compared."""
-    _lost: str | None = attrs.field(repr=False)
-    """Why a recording of this replay would lack some of the recorded results, if it would."""
+    """How many output tokens were compared. Copies of recorded results do not count."""
+    requests: int
+    """How many calls of impure nodes and sinks had their inputs compared."""
+    not_run: list[str]
+    """The nodes whose code was not run."""
+    unchecked: list[str]
+    """The values between nodes, and the nodes' inputs, whose digests could not be checked."""
+    notes: list[str]
+    """What else a reader should know, such as a tolerance that was not asked for."""
 
     @property
     def matches(self) -> bool:
-        """Whether the replay did all that was recorded, and nothing else."""
+        """Whether a live run would give the recorded outputs, make the same calls and end alike."""
         return self.divergence is None
 
     def __str__(self) -> str:
-        lines = [
-            f"the replay matches, over {self.compared} output tokens"
-            if self.divergence is None
-            else str(self.divergence)
-        ]
+        extent = f"over {self.compared} output tokens"
+        extent += f" and the inputs of {self.requests} calls" if self.requests else ""
+        lines = [f"the replay matches, {extent}" if self.matches else str(self.divergence)]
+        if self.mended:
+            lines.append(f"all that came before is the same, {extent}")
         if self.error is not None:
             lines.append(f"it fails{' as recorded' if self.matches else ''}: {self.error}")
+        if self.not_run:
+            lines.append(f"not run: {_listed(list(map(repr, self.not_run)))}")
+        if self.unchecked:
+            lines.append(f"digests unchecked: {_listed(list(map(repr, self.unchecked)))}")
+        lines += self.notes
         if self.cut_short:
             lines.append("the recording was cut short, and was replayed as far as it goes")
         if not self.same_program:
@@ -75,7 +97,6 @@ class Report:
         return "\n".join(lines)
 
 
-def brief(token: Any) -> str:
-    with np.printoptions(threshold=8, edgeitems=3):
-        text = " ".join(repr(token).split())
-    return text if len(text) <= 200 else f"{text[:200]}..."
+def _listed(items: list[str]) -> str:
+    more = len(items) - _MOST_NAMES
+    return ", ".join(items[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")

@@ -1,4 +1,4 @@
-"""Feeds that a check can run many times."""
+"""A graph and its feeds, in a form that a check can run many times."""
 
 from __future__ import annotations
 
@@ -8,6 +8,12 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import InputError
+from dataflow.graph.graph import Graph
+from dataflow.program import Program, compile
+
+
+def compiled(graph: Program | Graph) -> Program:
+    return graph if isinstance(graph, Program) else compile(graph)
 
 
 def listed_feeds(feeds: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:

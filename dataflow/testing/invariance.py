@@ -3,41 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import math
 import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
-from dataflow.actors.actor import Actor
-from dataflow.actors.static import StaticScheduler
 from dataflow.errors import InputError, LeftoverWarning, StreamFailure
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import declare_count
-from dataflow.program import Program, compile
-from dataflow.replaying.report import brief
-from dataflow.replaying.tokens import Tolerance, agree
-from dataflow.streams.core import Options, Outputs
-from dataflow.streams.static import StaticStream
-from dataflow.testing.feeds import listed_feeds
-
-Case = TypeVar("Case")
-_MOST_SHRINKS = 400
-
-
-@attrs.frozen
-class _Outcome:
-    outputs: Outputs
-    failure: StreamFailure | None = None
-
-    @property
-    def error(self) -> str:
-        if self.failure is None:
-            return "no error"
-        return f"{type(self.failure).__name__} at {getattr(self.failure, 'node', 'rest')}"
+from dataflow.program import Program
+from dataflow.replaying.tokens import Tolerance, differences
+from dataflow.streams import codec
+from dataflow.streams.codec import brief
+from dataflow.streams.core import Outputs
+from dataflow.testing.feeds import compiled
+from dataflow.testing.search import Problem, Result, Search
+from dataflow.testing.shrinking import fewer, lower, shrink
+from dataflow.testing.virtual import Outcome
 
 
 def assert_chunk_invariant(
@@ -57,7 +42,7 @@ def assert_chunk_invariant(
     sent as they are. An output whose own chunks vary in length is compared joined.
     """
     __tracebackhide__ = True
-    compiled, options = _compiled(graph), Options(parameters, context)
+    program = compiled(graph)
     whole = {n: each for n, each in signals.items() if isinstance(each, np.ndarray | bytes)}
     if not whole:
         raise InputError(
@@ -66,11 +51,11 @@ def assert_chunk_invariant(
     tolerance = Tolerance.of(rtol, atol)
     trials = declare_count("assert_chunk_invariant: trials=", trials)
 
-    def run(length: int, cuts: Sequence[int]) -> _Outcome:
+    def run(length: int, cuts: Sequence[int]) -> Outcome:
         bounds = list(itertools.pairwise([0, *cuts, length]))
         chunks = {name: [each[a:b] for a, b in bounds] for name, each in whole.items()}
-        outcome = _run(StaticStream(compiled._plan, options), {**signals, **chunks})
-        return attrs.evolve(outcome, outputs=_joined(compiled, outcome.outputs))
+        outcome = _run(program, {**signals, **chunks}, parameters=parameters, context=context)
+        return attrs.evolve(outcome, outputs=_joined(program, outcome.outputs))
 
     def differs(case: tuple[int, Sequence[int]]) -> str | None:
         return _difference(run(case[0], ()), run(*case), tolerance)
@@ -79,7 +64,8 @@ def assert_chunk_invariant(
     expected = _reference(run(length, ()))
     for cuts in _chunkings(length, trials, random.Random(seed)):
         if _difference(expected, run(length, cuts), tolerance):
-            (length, cuts), found = _shrink((length, cuts), differs, _smaller_chunkings)
+            length, cuts = shrink((length, cuts), lambda c: bool(differs(c)), _smaller_chunkings)
+            found = differs((length, cuts)) or "it differed once, and not when it was run again"
             sizes = [b - a for a, b in itertools.pairwise([0, *cuts, length])]
             raise AssertionError(
                 f"the outputs depend on chunking. The smallest case found is the first {length} "
@@ -98,82 +84,35 @@ def assert_schedule_invariant(
 ) -> None:
     """Check that the outputs do not depend on the order of firings, or on the channels' sizes."""
     __tracebackhide__ = True
-    plan, options = _compiled(graph)._plan, Options(parameters, context)
     trials = declare_count("assert_schedule_invariant: trials=", trials)
-    tokens = listed_feeds(feeds)
+    search = Search(compiled(graph)._plan, feeds, parameters, lambda: context)
 
-    def run(count: int, order: int | None) -> tuple[_Outcome, list[str]]:
-        scheduler = _Shuffled(plan.graph.loop, order)
-        stream = StaticStream(plan, options, scheduler)
-        scheduler.resize_channels(stream)
-        return _run(stream, {name: each[:count] for name, each in tokens.items()}), scheduler.fired
+    def problem_of(result: Result) -> Problem | None:
+        found = _difference(search.plain(result.case).outcome, result.outcome, None)
+        return None if found is None else Problem(None, found)
 
-    def differs(case: tuple[int, int]) -> str | None:
-        return _difference(run(case[0], None)[0], run(*case)[0], None)
-
-    def smaller(case: tuple[int, int]) -> Iterator[tuple[int, int]]:
-        return ((count, order) for count in _lower(case[0]) for order in [*orders[:8], case[1]])
-
-    longest, rng = max(map(len, tokens.values()), default=0), random.Random(seed)
-    orders = [rng.getrandbits(32) for _ in range(trials)]
-    expected = _reference(run(longest, None)[0])
-    for order in orders:
-        if _difference(expected, run(longest, order)[0], None):
-            case, found = _shrink((longest, order), differs, smaller)
-            raise AssertionError(
-                f"the outputs depend on the schedule. The smallest case found is the first "
-                f"{case[0]} tokens, fired in the order {brief(run(*case)[1])}: {found}"
-            )
+    _reference(search.plain(search.whole).outcome)
+    if (smallest := search.find(problem_of, trials, seed)) is not None:
+        raise AssertionError(
+            "the outputs depend on the schedule. The smallest case found is "
+            f"{search.describe(smallest[0])}: {smallest[1].text}"
+        )
 
 
-class _Shuffled(StaticScheduler):
-    """With a seed, it fires whichever actor chance picks, often for one token only."""
-
-    def __init__(self, loop: str | None, seed: int | None) -> None:
-        super().__init__(loop)
-        self._random = None if seed is None else random.Random(seed)
-        self._ready: list[Actor] = []
-        self.fired: list[str] = []
-
-    def resize_channels(self, stream: StaticStream) -> None:
-        if self._random is None:
-            return
-        for actor in stream._core.network.actors:
-            for channel in actor.inputs:
-                if channel.spec.counted and self._random.random() < 0.5:
-                    channel.capacity = max(*actor.behavior.needs, 1) + channel.spec.reserve
-
-    def enqueue(self, actor: Actor) -> None:
-        (super().enqueue if self._random is None else self._ready.append)(actor)
-
-    def _fire_all(self) -> None:
-        super()._fire_all()
-        while self._ready and self._random:
-            actor = self._ready.pop(self._random.randrange(len(self._ready)))
-            before = actor.firings
-            actor.fire(self._random.choice((-math.inf, math.inf)))
-            self.fired += [actor.name] * (actor.firings - before)
-
-
-def _compiled(graph: Program | Graph) -> Program:
-    return graph if isinstance(graph, Program) else compile(graph)
-
-
-def _reference(outcome: _Outcome) -> _Outcome:
+def _reference(outcome: Outcome) -> Outcome:
     """A graph that always fails would agree with itself, and show nothing."""
     if outcome.failure is not None:
         raise outcome.failure
     return outcome
 
 
-def _run(stream: StaticStream, feeds: Mapping[str, Any]) -> _Outcome:
+def _run(program: Program, feeds: Mapping[str, Any], **options: Any) -> Outcome:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LeftoverWarning)
         try:
-            with stream:
-                return _Outcome(stream._run(feeds))
+            return Outcome(program.run_static(feeds, **options))
         except StreamFailure as failure:
-            return _Outcome({}, failure)
+            return Outcome({}, failure)
 
 
 def _joined(program: Program, outputs: Outputs) -> Outputs:
@@ -187,16 +126,30 @@ def _joined(program: Program, outputs: Outputs) -> Outputs:
     return joined
 
 
-def _difference(expected: _Outcome, actual: _Outcome, tolerance: Tolerance | None) -> str | None:
-    if expected.error != actual.error:
-        return f"expected {expected.error}, got {actual.error}"
+def _difference(expected: Outcome, actual: Outcome, tolerance: Tolerance | None) -> str | None:
+    if _ending(expected) != _ending(actual):
+        return f"expected {_ending(expected)}, got {_ending(actual)}"
     for name, tokens in expected.outputs.items():
         for index, (wanted, got) in enumerate(zip(tokens, actual.outputs[name], strict=False)):
-            if not agree(wanted, got, tolerance):
+            if not _agree(wanted, got, tolerance):
                 return f"token {index} of {name!r} is {brief(got)}, and was {brief(wanted)}"
         if len(tokens) != len(actual.outputs[name]):
             return f"{name!r} has {len(actual.outputs[name])} tokens, and had {len(tokens)}"
     return None
+
+
+def _ending(outcome: Outcome) -> str:
+    if outcome.failure is None:
+        return "no error"
+    return f"{type(outcome.failure).__name__} at {getattr(outcome.failure, 'node', 'rest')}"
+
+
+def _agree(expected: Any, actual: Any, tolerance: Tolerance | None) -> bool:
+    """Both tokens are at hand, so a part that cannot be stored is left to its own `==`."""
+    return all(
+        codec.digest(part.expected) == codec.NO_DIGEST and bool(part.expected == part.actual)
+        for part in differences(expected, actual, tolerance)
+    )
 
 
 def _chunkings(length: int, trials: int, rng: random.Random) -> Iterator[Sequence[int]]:
@@ -208,30 +161,12 @@ def _chunkings(length: int, trials: int, rng: random.Random) -> Iterator[Sequenc
         yield sorted(rng.randint(0, length) for _ in range(count))
 
 
-def _lower(number: int) -> Iterator[int]:
-    return (number - (number >> shift) for shift in range(number.bit_length()))
-
-
 def _smaller_chunkings(case: tuple[int, Sequence[int]]) -> Iterator[tuple[int, Sequence[int]]]:
     length, cuts = case
-    for shorter in _lower(length):
+    for shorter in lower(length):
         yield shorter, [cut for cut in cuts if cut <= shorter]
-    for kept in _lower(len(cuts)):
-        removed = len(cuts) - kept
-        for start in range(0, len(cuts), removed)[:8]:
-            yield length, [*cuts[:start], *cuts[start + removed :]]
+    for kept in fewer(cuts):
+        yield length, kept
     for place, cut in enumerate(cuts[:8]):
-        for earlier in _lower(cut):
+        for earlier in lower(cut):
             yield length, sorted([*cuts[:place], earlier, *cuts[place + 1 :]])
-
-
-def _shrink(
-    case: Case, differs: Callable[[Case], str | None], smaller: Callable[[Case], Iterator[Case]]
-) -> tuple[Case, str | None]:
-    found, candidates = differs(case), smaller(case)
-    for _ in range(_MOST_SHRINKS):
-        if (candidate := next(candidates, None)) is None:
-            break
-        if (difference := differs(candidate)) is not None:
-            case, found, candidates = candidate, difference, smaller(candidate)
-    return case, found or "it differed once, and not when it was run again"

@@ -19,7 +19,7 @@ from tests.cluster.test_resuming import (
     read_all,
 )
 from tests.random_graphs import random_recipe
-from tests.recording.graphs import meddle_at_random
+from tests.recording.graphs import is_faithful, meddle_at_random
 from tests.running import bits, objects, rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore::dataflow.LeftoverWarning")
@@ -59,7 +59,11 @@ def test_random_graphs_replay(seed, backend, file, on_trio):
         on_trio, program, rounds(recipe.feeds()), meddle, deaths, record=file
     )
     report = df.replay(file, program)
-    assert (report.matches, report.cut_short, report.same_program) == (True, False, True), report
+    assert (is_faithful(report, recipe), report.cut_short, report.same_program) == (
+        True,
+        False,
+        True,
+    )
     assert all(
         is_subsequence(bits(read)[name], each) for name, each in bits(report.outputs).items()
     )

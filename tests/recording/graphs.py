@@ -61,6 +61,12 @@ def timing_graph():
     return graph
 
 
+def is_faithful(report, recipe):
+    """A few random graphs get no token, and a recording of nothing is no match."""
+    is_empty = not (any(recipe.feeds().values()) or any(report.outputs.values()))
+    return "nothing to compare" in str(report) if is_empty else report.matches
+
+
 def meddle_at_random(rng, recipe, paths, stream):
     """Now and then, a control event on a stream of a random graph, whose nodes have these paths."""
     with contextlib.suppress(df.GraphError):  # many nodes cannot be interrupted alone

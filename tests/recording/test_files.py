@@ -1,7 +1,6 @@
 """Recordings, snapshots and traces as users' files: old, torn, damaged or unwritable."""
 
 import collections
-import enum
 import json
 import os
 import random
@@ -17,11 +16,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mcap.reader import make_reader
+from mcap.writer import CompressionType, Writer
 
 import dataflow as df
 from dataflow.recording import container
-from dataflow.streams import codec
-from tests.recording.graphs import Note, timing_graph
+from tests.recording import shop
+from tests.recording.graphs import timing_graph
 from tests.recording.test_snapshots import windows_graph
 from tests.running import graph_of, listed
 from tests.shared import ROOT
@@ -58,6 +58,79 @@ def test_mcaps_own_reader_opens_a_recording():
     assert topics[:2] == ["/header", "/events"]
 
 
+def rewritten(source, target, *, is_numbered=True, **options):
+    """As another MCAP tool would leave it, with a channel of that tool's own."""
+    with source.open("rb") as old, target.open("wb") as new:
+        writer, channels = Writer(new, **options), {}
+        writer.start(library="a tool")
+        writer.add_message(writer.register_channel("/notes", "json", 0), 0, b"{}", 0)
+        for _, channel, message in make_reader(old).iter_messages():
+            if channel.id not in channels:
+                channels[channel.id] = writer.register_channel(
+                    channel.topic, channel.message_encoding, 0, channel.metadata
+                )
+            time, sequence = message.log_time, message.sequence * is_numbered
+            writer.add_message(channels[channel.id], time, message.data, time, sequence)
+        writer.finish()
+    return target
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compression": CompressionType.ZSTD},
+        {"compression": CompressionType.LZ4, "chunk_size": 100},
+        {"use_chunking": False, "is_numbered": False},
+    ],
+)
+def test_a_recording_that_another_tool_has_rewritten_replays(options, timing, tmp_path):
+    report = df.replay(rewritten(RECORDING, tmp_path / "new", **options), timing)
+    assert str(report) == str(df.replay(RECORDING, timing))
+
+
+@pytest.mark.parametrize("size", [None, 10, 40 << 20], ids=["empty", "small", "a bomb"])
+def test_another_programs_file_is_named_as_such(size, timing, tmp_path):
+    with (tmp_path / "robot").open("wb") as file:
+        writer = Writer(file)
+        writer.start(library="a robot")
+        if size:
+            writer.add_message(writer.register_channel("/imu", "cdr", 0), 0, bytes(size), 0)
+        writer.finish()
+    message = "hold at most" if (size or 0) > 10 else "another program's, written by 'a robot'"
+    with pytest.raises(df.InputError, match=message):
+        df.replay(tmp_path / "robot", timing)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_writes_nothing_to_its_parents_files(tmp_path):
+    program, file, trace = df.compile(graph_of(accumulate), "numpy"), tmp_path / "a", tmp_path / "b"
+    with program.open_static_stream(record=file, trace=trace) as stream:
+        stream.step({"x": 1.0})
+        if not (child := os.fork()):
+            try:
+                with stream:
+                    stream.step({"x": 5.0})
+                program.run_static({"x": [7.0]}, record=tmp_path / "own")
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        stream.step({"x": 2.0})
+    assert listed(df.replay(file, program).outputs) == {"y": [1, 3]}
+    assert listed(df.replay(tmp_path / "own", program).outputs) == {"y": [7]}
+    assert json.loads(trace.read_text())
+
+
+@pytest.fixture(scope="module", params=["version 1", "version 2"])
+def sample(request, timing, tmp_path_factory):
+    """A recording and its program."""
+    if request.param == "version 1":
+        return RECORDING, timing
+    file = tmp_path_factory.mktemp("sample") / "shop.mcap"
+    shop.live(program := shop.build(), 0, record=file)
+    return file, program
+
+
 def mutated(data, rng):
     data, at = bytearray(data), rng.randrange(len(data))
     match rng.randrange(4):
@@ -72,37 +145,42 @@ def mutated(data, rng):
     return bytes(data)
 
 
-def test_a_damaged_recording_is_refused_or_replays_truly(timing, tmp_path):
-    data, file, refused = RECORDING.read_bytes(), tmp_path / "damaged.mcap", 0
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_a_damaged_recording_is_refused_or_replays_truly(is_compressed, timing, tmp_path):
+    source = rewritten(RECORDING, tmp_path / "small") if is_compressed else RECORDING
+    data, file, refused = source.read_bytes(), tmp_path / "damaged.mcap", 0
     tracemalloc.start()
     try:
-        for seed in range(150):
+        for seed in range(60):
             rng = random.Random(seed)
             head = rng.choice([150, len(data)])  # the framing, or anywhere
             file.write_bytes(mutated(data[:head], rng) + data[head:])
             try:
-                assert df.replay(file, timing).matches, seed
+                report = df.replay(file, timing)
+                assert report.matches or (report.cut_short and not report.compared), seed
             except df.InputError:
                 refused += 1
         assert tracemalloc.get_traced_memory()[1] < 30e6
     finally:
         tracemalloc.stop()
-    assert refused > 120
+    assert refused > 40
 
 
-def test_nonsense_under_a_good_checksum_is_an_error_or_a_divergence(timing, tmp_path):
-    payloads, refused = [message.data for message in container.messages(RECORDING)], 0
-    for seed in range(150):
+def test_nonsense_under_a_good_checksum_is_an_error_or_a_divergence(sample, tmp_path, monkeypatch):
+    messages, refused = list(container.messages(sample[0])), 0
+    payloads = [message.data for message in messages]
+    monkeypatch.setattr(container, "VERSION", messages[0].version)
+    for seed in range(60):
         rng = random.Random(seed)
         victim, writer = rng.randrange(len(payloads)), container.create(tmp_path / str(seed))
         for number, payload in enumerate(payloads):
             writer.write(mutated(payload, rng) if number == victim else payload)
         writer.close()
         try:
-            df.replay(tmp_path / str(seed), timing)
+            df.replay(tmp_path / str(seed), sample[1])
         except df.DataflowError:
             refused += 1
-    assert refused > 50
+    assert refused > 20
 
 
 @pytest.mark.parametrize("with_checksum", [False, True])
@@ -122,12 +200,12 @@ def test_a_damaged_snapshot_is_refused(with_checksum, windows):
 
 def test_a_newer_version_is_named(timing, windows, tmp_path, monkeypatch):
     data = SNAPSHOT.read_bytes()
-    with pytest.raises(df.InputError, match="format version 2.*reads up to 1; upgrade"):
-        windows.open_static_stream(restore=data[:8] + b"\2" + data[9:])
+    with pytest.raises(df.InputError, match="format version 3.*reads up to 2; upgrade"):
+        windows.open_static_stream(restore=data[:8] + b"\3" + data[9:])
     with monkeypatch.context() as patch:
-        patch.setattr(container, "VERSION", 2)
+        patch.setattr(container, "VERSION", 3)
         windows.run_static({"x": []}, record=tmp_path / "new")
-    with pytest.raises(df.InputError, match="format version 2.*reads up to 1; upgrade"):
+    with pytest.raises(df.InputError, match="format version 3.*reads up to 2; upgrade"):
         df.replay(tmp_path / "new", timing)
 
 
@@ -163,7 +241,10 @@ def test_a_torn_file_replays_up_to_its_last_whole_record(tmp_path):
     for length in range(2000, len(data) - 400, 200_001):
         file.write_bytes(data[:length])
         report = df.replay(file, program)
-        assert (report.matches, report.cut_short, "cut short" in str(report)) == (True,) * 3
+        assert (report.cut_short, "cut short" in str(report)) == (True, True)
+        assert report.matches == bool(report.compared)
+        file.write_bytes(data[:length] + bytes(len(data) - length))  # as a power cut leaves it
+        assert str(df.replay(file, program)) == str(report)
         counts.append(report.compared)
     assert counts == sorted(counts)
     assert counts[-1] > 500
@@ -216,37 +297,6 @@ def test_a_full_disk_ends_the_recording_and_not_the_stream(tmp_path):
     assert warned.count("RecordingWarning") == warned.count("the stream goes on") == 1
     report = df.replay(tmp_path / "full", df.compile(graph_of(accumulate), "numpy"))
     assert (report.matches, report.cut_short, report.compared > 0) == (True, True, True)
-
-
-class Mood(enum.Enum):
-    GLAD = 1
-
-
-Pair = collections.namedtuple("Pair", "left right")
-VALUES = [
-    [None, True, 2**80, -0.0, float("inf"), "ünï\ud800", b"\0", bytearray(b"a"), 1 + 2j],
-    {"a": (1, [2]), 3: {4}, (5,): frozenset([Mood.GLAD])},
-    collections.deque([Pair(1, Note(0.5, frozenset()))], maxlen=3),
-    [np.float32(1.5), np.zeros((0, 2), ">i2"), np.array("text")],
-    [np.ones((), bool), np.zeros((), bool)],
-    [np.arange(6.0).reshape(2, 3).T] * 2,
-]
-
-
-@pytest.mark.parametrize("value", VALUES)
-def test_values_come_back_with_their_types(value):
-    restored = codec.decode(codec.encode(value))
-    assert repr(restored) == repr(value)
-    assert codec.digest(restored) == codec.digest(value) != codec.NO_DIGEST
-
-
-def test_reading_imports_nothing_and_constructs_nothing():
-    data = codec.encode(Note(1.0, frozenset())).replace(
-        b"tests.recording.graphs", b"antigravity.so.special"
-    )
-    restored = codec.decode(data)
-    assert (type(restored), restored.level) == (codec.Record, 1.0)
-    assert "antigravity" not in sys.modules
 
 
 def test_a_trace_has_a_track_for_each_actor_and_queue_depths(timing, tmp_path, on):

@@ -40,7 +40,10 @@ def folder(tmp_path, monkeypatch):
 
 def test_the_command_reports_and_sets_its_status(folder, capsys):
     assert main(["replay", "call.mcap", "old.py:graph"]) == 0
-    assert "matches, over 5 output tokens" in capsys.readouterr().out
+    assert (
+        "matches, over 3 output tokens and the inputs of 2 calls\nnot run: 'ask'"
+        in capsys.readouterr().out
+    )
     assert main(["replay", "call.mcap", "new.py:graph"]) == 1
     assert "output 'level' first differs at token 0, by up to 0.00133" in capsys.readouterr().out
     assert (

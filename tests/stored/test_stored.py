@@ -44,9 +44,10 @@ def assert_close(actual, wanted):
 @every_scenario
 @every_writer
 @pytest.mark.parametrize("resumed", [False, True], ids=["whole", "resumed"])
-def test_a_recording_replays(name, writer, resumed):
+@pytest.mark.parametrize("reader", BACKENDS)
+def test_a_recording_replays(name, writer, resumed, reader):
     path = FOLDER / f"{name}.{writer}{'.resumed' * resumed}.mcap"
-    report = df.replay(path, compiled(name, writer), rtol=RTOL, atol=ATOL)
+    report = df.replay(path, compiled(name, reader), rtol=RTOL, atol=ATOL)
     assert (report.matches, report.cut_short, report.error) == (True, False, None), str(report)
     outputs = {port: list(map(plain, tokens)) for port, tokens in report.outputs.items()}
     assert_close(outputs, expected(name, writer, *["before", "after"][resumed:]))
@@ -77,3 +78,10 @@ def test_a_recorded_failure_happens_again(file):
     report = df.replay(FOLDER / file, compiled("service", "native"))
     assert (report.divergence, report.error.node) == (None, "sentences")
     assert "'int' object is not subscriptable" in str(report.error)
+
+
+@pytest.mark.parametrize("name", ["phone", "model", "service"])
+def test_an_older_rounding_gets_a_tolerance_unasked(name):
+    report = df.replay(FOLDER / f"{name}.native.mcap", compiled(name, "native"))
+    assert (report.matches, "format version 1" in str(report)) == (True, True), str(report)
+    assert ("within rtol=" in str(report)) == (name != "service")

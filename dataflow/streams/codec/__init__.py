@@ -7,13 +7,11 @@ Reading runs no code that the data names. It imports nothing, and it fills in an
 that is already defined without calling its `__init__`.
 """
 
-from typing import Any
-
 from dataflow.streams.codec.classes import Classes, classes_named
 from dataflow.streams.codec.comparing import NO_DIGEST, Difference, differences, digest
-from dataflow.streams.codec.form import Layout, Opaque, Unstorable
+from dataflow.streams.codec.form import Opaque, Unstorable
 from dataflow.streams.codec.reading import decode
-from dataflow.streams.codec.registry import CODECS, form_of, register_codec
+from dataflow.streams.codec.registry import CODECS, register_codec
 from dataflow.streams.codec.version1 import digest_v1
 from dataflow.streams.codec.walking import brief, count_parts, find_opaque, transform
 from dataflow.streams.codec.writing import Packed, Plain, encode
@@ -39,19 +37,3 @@ __all__ = [
     "register_codec",
     "transform",
 ]
-
-
-class Record:
-    _class_name: tuple[str, str]
-
-
-def stored_form(value: Any) -> Any:
-    return CODECS[type(value)].split(value)[1][0] if type(value) in CODECS else value
-
-
-def fields_of(value: Any) -> dict[str, Any] | None:
-    form = form_of(type(value))
-    if form is None or form.layout is not Layout.RECORD:
-        return None
-    label, parts = form.split(value)
-    return dict(zip(label[0], parts, strict=True))

@@ -60,7 +60,7 @@ class Opaque:
     """Stands where a value was not stored, or cannot come back whole in this process."""
 
     type_name: str
-    reason: str = ""
+    reason: str
     """It names the class, and the remedy."""
 
 
