@@ -3,3 +3,5 @@
 from .gradients import check_gradients as check_gradients
 from .invariance import assert_chunk_invariant as assert_chunk_invariant
 from .invariance import assert_schedule_invariant as assert_schedule_invariant
+from .simulation import SimulationFailure as SimulationFailure
+from .simulation import simulate as simulate
