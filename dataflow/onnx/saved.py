@@ -324,6 +324,8 @@ class _Reader:
                 node = constant(stated["token"], object, name=name).node
             elif proto.op_type in OPERATORS:
                 node = OPERATORS[proto.op_type].apply(inputs, stated, name)
+                if len(node.input_ports) < len(inputs):  # NumPy would take one for its output
+                    raise GraphError(f"{node} has too many inputs, {len(inputs)}; {DAMAGED}")
             else:
                 raise GraphError(
                     f"node {proto.name!r} is of an unknown operator, {proto.op_type!r}; "

@@ -16,6 +16,7 @@ import onnx
 
 import dataflow as df
 from dataflow import flow, ops, signal
+from dataflow.flow.memory import MEMORIZE
 from dataflow.onnx.parse import subgraphs
 
 _TEXTS = [b"0", b"-1", b"1", b"7", b"0.5", b"null", b"true", b'"x"', b"[]", b"[1,[2]]", b"NaN"]
@@ -101,7 +102,7 @@ def outcome(path, seed, backend="numpy"):
     except df.GraphError:
         return "refused"
     stateful = (node for node in graph.nodes if node.inputs and node.operator.behavior)
-    if any(all(value.node.is_producer for value in node.inputs) for node in stateful):
+    if any(node.inputs[0].node.is_producer for node in stateful if node.operator is not MEMORIZE):
         return "endless"  # a sound graph, in which a constant feeds a stream for ever
     try:
         with warnings.catch_warnings(action="ignore", category=df.DataflowWarning):

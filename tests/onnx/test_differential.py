@@ -43,6 +43,11 @@ FOUND = [
         HOLED,
     ),
     ('<float[1, 1, 3] w = {1, 2, 3}> { y = Conv<auto_pad = "">(x, w) }', RAMP),
+    (
+        """<int64[1] a = {3}, int64[1] b = {2147483647}, int64[1] back = {-1}> {
+        y = Slice(x, a, b, back, back) }""",
+        RAMP,
+    ),
     ("<float low = {0}> { y = Clip(x, low) }", HOLED),
     ("<int64[4] n = {-1, -2, -3, 2}> { y = Pow(x, n) }", np.int64([2, 1, -1, -3])),
     ("{ y = Shrink<lambd = 1.5, bias = 1.5>(x) }", np.int32([-3, -1, 0, 2, 3])),

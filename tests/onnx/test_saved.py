@@ -271,6 +271,8 @@ def test_damage_with_no_checksum_to_show_it_is_still_a_clear_error(seed, path):
         ("memorize", lambda node: setattr(node.attribute[1], "name", "dmlay"), "lacks delay="),
         ("memorize", lambda node: setattr(node.attribute[1], "s", b"0"), "cannot have delay=0"),
         ("add", lambda node: node.input.__setitem__(0, node.output[0]), "form a cycle"),
+        ("add", lambda node: node.input.append(node.input[0]), "too many inputs"),
+        ("getitem", lambda node: node.input.append(node.input[0]), "does not take 1 arrays"),
         ("Feed", lambda node: node.input.reverse(), "is no Memorize"),
         ("cond", lambda node: fuzzing.nest(node, 25), "nest deeper than the limit of 24"),
         ("keep", lambda node: setattr(node.attribute[0], "s", b"[" * 10**5), "damaged"),

@@ -24,6 +24,9 @@ from dataflow.onnx.translate.registry import (
 )
 from dataflow.onnx.translate.scatter import gathered
 
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+"""As in onnxruntime, these ends of a slice take all that is left, even going backwards."""
+
 
 @translates("Gather")
 def _gather(node: OnnxNode, x: Value, indices: Value, *, axis: int) -> Value:
@@ -48,7 +51,8 @@ def _slice(
         size = x.shape[axis]
         if step < 0 and start < -1 and size is None:
             size_of(x, axis)
-        index[axis] = slice(max(start, -size) if step < 0 and size else start, end, step)
+        stop = None if end in _OPEN_ENDS else end
+        index[axis] = slice(max(start, -size) if step < 0 and size else start, stop, step)
     return x[tuple(index)]
 
 

@@ -26,6 +26,12 @@ def departure(draw, call):
         case "DFT" if stated.get("inverse") and stated.get("onesided") and given[1] is not None:
             bins = x.shape[stated["axis"] if draw.has("axis") else given[2]]
             return "it reads more bins than the length has" if bins > given[1] // 2 + 1 else None
+        case "LayerNormalization" if call.outputs > 1 and np.isinf(x).any():
+            return "its running mean of an infinity is NaN"
+        case "QuantizeLinear" if x.dtype == "f2" and (abs(x) > 50).any():
+            return "it divides in float32, where ONNX says in the scale's dtype"
+        case "Shrink" if x.dtype.kind in "iu" and (abs(x.astype(float)) > 2**24).any():
+            return "it rounds integers to float32"
         case "MatMulInteger" | "QLinearMatMul" if x.shape[-1] == 0:
             return "it leaves a sum of no terms unwritten"
         case "NonZero" if x.ndim == 0:
