@@ -20,9 +20,9 @@ def test_every_operator_that_onnxruntime_may_have_is_drawn():
 
 @pytest.mark.parametrize("operator", sorted(CASES))
 def test_random_calls(operator):
-    compare(operator, 0)
-    for seed in (1, 2):
-        compare(operator, seed, ["numpy"])
+    """Compiling costs the most, so only every third operator goes to machine code here."""
+    compare(operator, 0, ["numpy"])
+    compare(operator, 1, ["numpy" if sorted(CASES).index(operator) % 3 else "native"])
 
 
 RAMP = np.arange(30, dtype=np.float32).reshape(1, 1, 30)

@@ -12,6 +12,7 @@ from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     Integers,
+    Undecided,
     along_axis,
     axis_of,
     integers,
@@ -50,7 +51,8 @@ def _slice(
         # Going backwards from before the first element, Python takes nothing and ONNX takes it.
         size = x.shape[axis]
         if step < 0 and start < -1 and size is None:
-            size_of(x, axis)
+            result = tuple(None if a in chosen else n for a, n in enumerate(x.shape))
+            raise Undecided(f"it needs the size of axis {axis} of {x.type}", result)
         stop = None if end in _OPEN_ENDS else end
         index[axis] = slice(max(start, -size) if step < 0 and size else start, stop, step)
     return x[tuple(index)]
