@@ -231,13 +231,12 @@ class _Rerun:
             code,
             policy=at_once,
             is_class=False,
+            mutable=code.mutable if tokens else (),  # a streaming node's firing has none
             bind=lambda: Methods(self._attempt),
             to_row=lambda result: result if result is _AS_RECORDED else code.to_row(result),
         )
         try:
-            Runner(scripted, BlockingWaiter(), None, counts, code.mutable).fire(
-                tokens, firing
-            ).send(None)
+            Runner(scripted, BlockingWaiter(), None, counts, ()).fire(tokens, firing).send(None)
         except StopIteration as end:
             row: Row | None = end.value
             return row

@@ -13,6 +13,7 @@ import inspect
 import itertools
 import math
 import random
+import zlib
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -33,14 +34,14 @@ _SHORTEST, _LONGEST = 1e-3, 10.0
 """Delays, in seconds, are spread evenly over these orders of magnitude."""
 _OUTAGE = 0.6
 """The chance that a call fails if its last attempt did. Otherwise few would reach a fallback."""
-_TICK = 1e-7
+_JITTER = 1e-4
 """Sets calls apart in time, since trio wakes the tasks of one instant in an order of its own."""
 
 
 @attrs.frozen
 class Departure:
-    what: str
-    """The token or the call, in words."""
+    what: Callable[[], str]
+    """Puts the token or the call into words."""
     delay: float = 0.0
     fails: bool = False
     error: MakeError | None = None
@@ -53,7 +54,7 @@ class Departure:
         if self.fails:
             fate = "times out" if self.error is None else f"raises {self.error()!r}"
             fates.append(f"{fate} {'after' if self.is_late else 'before'} its work")
-        return f"{self.what} {' and '.join(fates)}"
+        return f"{self.what()} {' and '.join(fates)}"
 
 
 Departures: TypeAlias = Mapping[Hashable, Departure]
@@ -68,17 +69,18 @@ class Chance:
     ) -> None:
         """With a `seed` it draws more. With no `errors`, by node, no call fails or times out."""
         self._given, self._errors = given, errors
-        self._random = None if seed is None else random.Random(seed)
+        self._seed, rng = seed, random.Random(seed or 0)
         # Some runs have few faults and some many, since either kind may hide the other's bugs.
-        self._fault_rate = self._random.choice([0, 0.05, 0.2, 0.5]) if self._random else 0
-        self._delay_rate = self._random.choice([0, 0.2, 0.7]) if self._random else 0
-        self._ticks = itertools.count(1)
+        self._fault_rate = 0 if seed is None else rng.choice([0, 0.05, 0.2, 0.5])
+        self._delay_rate = 0 if seed is None else rng.choice([0, 0.2, 0.7])
         self.made: dict[Hashable, Departure] = {}
 
     def arrival(self, name: str, index: int) -> float:
         """The wait before an input's token."""
-        key, what = (name, index), f"token {index} of {name!r}"
-        return self._settle(key, Departure(what, self._delay(_LONGEST))).delay
+        key = name, index
+        delay = self._delay(self._random(key), _LONGEST)
+        drawn = Departure(lambda: f"token {index} of {name!r}", delay)
+        return self._note(key, self._given.get(key, drawn)).delay
 
     def behavior(
         self, node: Node, definition: Definition, environment: Environment, loop: Loop
@@ -91,13 +93,12 @@ class Chance:
             node, environment
         )
 
-    def tick(self) -> float:
-        return next(self._ticks) % 10_000 * _TICK
-
-    def call(self, key: Hashable, what: str, calls: _Calls, streak: int, waits: bool) -> Departure:
-        timeout, rng = calls.policy.timeout, self._random
-        drawn = Departure(what, self._delay(min(_LONGEST, (timeout or math.inf) / 2)) * waits)
-        if rng and self._errors and is_recorded(calls.node):
+    def call(
+        self, key: Hashable, what: Callable[[], str], calls: _Calls, streak: int, waits: bool
+    ) -> Departure:
+        timeout, rng = calls.policy.timeout, self._random(key)
+        drawn = Departure(what, self._delay(rng, min(_LONGEST, (timeout or math.inf) / 2)) * waits)
+        if self._seed is not None and self._errors and calls.is_impure:
             kinds: list[MakeError | None] = [*self._errors(calls.node.path)]
             kinds += [None] if timeout and calls.is_guarded else []
             if kinds and rng.random() < (_OUTAGE if streak else self._fault_rate):
@@ -109,13 +110,14 @@ class Chance:
             chosen = Departure(what, chosen.delay)
         return self._note(key, chosen)
 
-    def _delay(self, most: float) -> float:
-        if self._random is None or self._random.random() >= self._delay_rate:
-            return 0.0
-        return min(most, _SHORTEST * math.pow(_LONGEST / _SHORTEST, self._random.random()))
+    def _random(self, key: Hashable) -> random.Random:
+        """One for each key, so that nothing depends on the order in which tasks start."""
+        return random.Random(repr((self._seed, key)))
 
-    def _settle(self, key: Hashable, drawn: Departure) -> Departure:
-        return self._note(key, self._given.get(key, drawn))
+    def _delay(self, rng: random.Random, most: float) -> float:
+        if rng.random() >= self._delay_rate:
+            return 0.0
+        return min(most, _SHORTEST * math.pow(_LONGEST / _SHORTEST, rng.random()))
 
     def _note(self, key: Hashable, departure: Departure) -> Departure:
         if departure.delay or departure.fails:
@@ -128,6 +130,7 @@ class _Calls:
 
     def __init__(self, chance: Chance, node: Node, policy: Policy, loop: Loop) -> None:
         self._chance, self.node, self.policy, self._loop = chance, node, policy, loop
+        self.is_impure = is_recorded(node)
         self.is_guarded = bool(policy.retries or policy.fallback or policy.restarts)
         self._counts: Counter[int] = Counter()
         self._streaks: Counter[int] = Counter()
@@ -146,7 +149,7 @@ class _Calls:
         return policy.fallback is not None or not self.is_guarded
 
     def on_the_spot(self, call: Callable[..., Any], *tokens: Any) -> Any:
-        departure = self._begin(tokens, waits=False)
+        departure, _ = self._begin(tokens, waits=False)
         if departure.error is None:
             return call(*tokens)
         if departure.is_late and inspect.isgenerator(rows := call(*tokens)):
@@ -154,8 +157,8 @@ class _Calls:
         raise departure.error()
 
     async def in_time(self, call: Callable[..., Any], *tokens: Any) -> Any:
-        departure = self._begin(tokens, waits=True)
-        await self._loop.sleep(departure.delay + self._chance.tick())
+        departure, jitter = self._begin(tokens, waits=True)
+        await self._loop.sleep(departure.delay + jitter)
         if departure.is_late or not departure.fails:
             result = call(*tokens)
             result = await result if inspect.iscoroutine(result) else result
@@ -165,19 +168,22 @@ class _Calls:
                 return self._cut_short(result, departure)
         await self._fail(departure)
 
-    def _begin(self, tokens: Sequence[Any], *, waits: bool) -> Departure:
+    def _begin(self, tokens: Sequence[Any], *, waits: bool) -> tuple[Departure, float]:
         digest, path = codec.digest(list(tokens)), self.node.path
         self._counts[digest] += 1
         count, streak = self._counts[digest], self._streaks[digest]
-        what = f"{path}({', '.join(map(codec.brief, tokens))})"
-        what += f", on its call {count} with that input," if count > 1 else ""
+
+        def what() -> str:
+            again = f", on its call {count} with that input," if count > 1 else ""
+            return f"{path}({', '.join(map(codec.brief, tokens))}){again}"
+
         departure = self._chance.call((path, digest, count), what, self, streak, waits)
         if departure.fails:
             self._streaks[digest] += 1
         is_over = not departure.fails or streak >= self.policy.retries
         if is_over and self.policy.concurrency == 1:  # else an equal call may be amid its retries
             del self._streaks[digest]
-        return departure
+        return departure, _JITTER * zlib.crc32(f"{path} {digest} {count}".encode()) / 2**32
 
     async def _cut_short(self, rows: Any, departure: Departure) -> AsyncIterator[Any]:
         if inspect.isgenerator(rows):

@@ -86,11 +86,19 @@ class Trial:
                 stream.release()
 
 
+class _Host(Host):
+    has_woken_tasks = False
+
+    def to_tasks(self, callback: Callback) -> None:
+        self.has_woken_tasks = True
+        super().to_tasks(callback)
+
+
 class _Scheduler(Observer):
     """With a seed, it fires whichever actor chance picks, often for one token only."""
 
     def __init__(self, loop: Loop, seed: int | None) -> None:
-        self.host, self.now, self.changed = Host(self._post), loop.now, Signal(loop)
+        self.host, self.now, self.changed = _Host(self._post), loop.now, Signal(loop)
         self.random = None if seed is None else random.Random(seed)
         self.ready: list[Actor] = []
         self.fired: list[str] = []
@@ -98,7 +106,7 @@ class _Scheduler(Observer):
     def enqueue(self, actor: Actor) -> None:
         self.ready.append(actor)
 
-    def fire_next(self) -> Actor:
+    def fire_next(self) -> None:
         if self.random is None:
             actor, deadline = self.ready.pop(0), math.inf
         else:
@@ -106,7 +114,6 @@ class _Scheduler(Observer):
             actor = self.ready.pop(self.random.randrange(len(self.ready)))
             deadline = self.random.choice((-math.inf, math.inf))
         actor.fire(deadline)
-        return actor
 
     def on_commit(self, actor: Actor, claim: Claim) -> None:
         """Watched claims are smaller, so every run is watched, as the one that is recorded is."""
@@ -135,13 +142,15 @@ class _Stream(StreamCore):
         self.start()
         self._resize_channels()
         network.set_collecting(True)
-        await let_tasks_run()
         while not network.is_over:
-            due = self._feed()
-            if not scheduler.ready and not network.is_over:
-                await self._wait(due)
+            if scheduler.host.has_woken_tasks:  # one at a time, so that the loop has no say
+                scheduler.host.has_woken_tasks = False
                 await let_tasks_run()
-            elif scheduler.ready and scheduler.fire_next().behavior.asynchronous:
+            due = self._feed() if network.open_inlets else math.inf
+            if scheduler.ready:
+                scheduler.fire_next()
+            elif not (network.is_over or scheduler.host.has_woken_tasks):
+                await self._wait(due)
                 await let_tasks_run()
         try:
             return Outcome(self.collect(), None, scheduler.fired)
@@ -173,9 +182,10 @@ class _Stream(StreamCore):
                 network.close_inlet(inlet)
             elif not inlet.closed:
                 is_held = arrivals[0][0] <= self.now()
-                network.set_waiting(inlet, is_held)
                 due = due if is_held else min(due, arrivals[0][0])
-        network.review()
+                if is_held != inlet.awaits_room:
+                    network.set_waiting(inlet, is_held)
+                    network.review()
         return due
 
     async def _wait(self, due: float) -> None:

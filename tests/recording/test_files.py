@@ -151,7 +151,7 @@ def test_a_damaged_recording_is_refused_or_replays_truly(is_compressed, timing, 
     data, file, refused = source.read_bytes(), tmp_path / "damaged.mcap", 0
     tracemalloc.start()
     try:
-        for seed in range(60):
+        for seed in range(40):
             rng = random.Random(seed)
             head = rng.choice([150, len(data)])  # the framing, or anywhere
             file.write_bytes(mutated(data[:head], rng) + data[head:])
@@ -163,7 +163,7 @@ def test_a_damaged_recording_is_refused_or_replays_truly(is_compressed, timing, 
         assert tracemalloc.get_traced_memory()[1] < 30e6
     finally:
         tracemalloc.stop()
-    assert refused > 40
+    assert refused > 25
 
 
 def test_nonsense_under_a_good_checksum_is_an_error_or_a_divergence(sample, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ import trio
 import dataflow as df
 from dataflow import flow, ops
 from dataflow.recording import header
+from dataflow.streams import snapshot
 from tests.running import floats, graph_of, in_trio, objects, open_stream
 
 pytestmark = pytest.mark.filterwarnings("ignore::dataflow.RecordingWarning")
@@ -295,7 +296,7 @@ def test_a_generators_yields_meet_todays_policy(file):
 
         @df.operator(**policy, concurrency=2, fallback=lambda error, x: "sorry")
         async def spell(word):
-            if next(failures, False):
+            if word == "ab" and next(failures, False):
                 raise OSError
             for letter in word:
                 await trio.sleep(5 if letter == "!" else 1)
@@ -308,6 +309,69 @@ def test_a_generators_yields_meet_todays_policy(file):
         live = in_trio(program(**policy).run, {"x": ["ab", "c!d", "e"]})
         report = df.replay(file, program(**policy))
         assert (report.outputs, report.matches) == (live, policy.get("timeout") == 6)
+
+
+def test_a_streaming_node_and_a_flush_replay_and_count_their_input(file):
+    @df.operator(streaming=True, restarts=1)
+    async def invert(x):
+        async for token in x:
+            yield 1 / token
+
+    @df.operator(pure=False)
+    class Closing:
+        def __call__(self, x):
+            return x
+
+        def flush(self):
+            yield "end"
+
+    def program(count):
+        return objects(lambda x: Closing()(invert(flow.take(x, count))))
+
+    live = record(program(3), [1, 0, 2, 4], file)
+    assert df.replay(file, program(3)).outputs == live == {"y": [1, 0.5, "end"]}
+    assert [df.replay(file, program(count)).matches for count in (2, 3, 4)] == [False, True, False]
+
+
+def test_a_flight_recording_holds_the_tokens_of_a_call_that_began_before_it(file):
+    def program(sign):
+        @df.operator(fallback=lambda error, x, unit: (sign * x, unit))
+        async def slow(x, unit):
+            await trio.sleep(50)
+            raise OSError
+
+        return objects(
+            lambda x, tick: {"y": slow(x, "EUR"), "z": df.operator(abs)(tick)}, ["x", "tick"]
+        )
+
+    async def main():
+        async with open_stream(program(1), record=flight) as stream:
+            await stream.send({"x": 7})
+            for second in range(51):
+                await stream.send({"tick": second})
+                await trio.sleep(1)
+
+    flight = df.FlightRecorder(file, seconds=10)
+    in_trio(main)
+    assert ((report := df.replay(flight.save(), program(1))).matches, report.requests) == (True, 0)
+    assert df.replay(file, program(-1)).divergence.actual == (-7, "EUR")
+
+
+def test_a_state_larger_than_a_flight_recorder_is_encoded_only_if_it_is_saved(file, monkeypatch):
+    def build(x):
+        total = flow.memorize(np.zeros(20_000, np.float32))
+        return total.feed(total.previous + x)[0]
+
+    dumps, dump = [], snapshot.dump
+    monkeypatch.setattr(snapshot, "dump", lambda *given: dumps.append(1) or dump(*given))
+    program, flight = df.compile(graph_of(build)), df.FlightRecorder(file, max_bytes=10_000)
+    with program.open_static_stream(record=flight) as stream:
+        for _ in range(500):
+            stream.step({"x": 1.0})
+    assert not dumps
+    report = df.replay(flight.save(), program)
+    assert (report.matches, report.outputs["y"][-1], len(dumps)) == (True, 500, 1)
+    assert 30 < report.compared < 500
 
 
 def test_a_change_beside_an_impure_node_in_a_body_is_no_match(file):
