@@ -55,6 +55,8 @@ def export_input(file: Path, port: str | None, target: Path, rate: int | None) -
 def _batches(recording: Recording, port: str) -> Iterator[list[Any]]:
     for events in recording:
         mine = [event for event in events if event.kind == "input" and event.fields[0] == port]
+        for opaque in filter(None, (event.opaque for event in mine)):
+            raise InputError(f"{recording.path}: input {port!r} is not whole: {opaque.reason}")
         if tokens := [token for event in mine for token in event.tokens]:
             yield tokens
 

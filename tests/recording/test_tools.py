@@ -76,6 +76,13 @@ def test_the_command_describes_and_exports(folder, capsys):
     assert "did you mean 'audio'" in capsys.readouterr().err
 
 
+def test_the_command_exports_no_stand_in(folder, capsys):
+    with pytest.warns(df.RecordingWarning):
+        objects(lambda x: x).run_static({"x": [object()]}, record="lacking.mcap")
+    assert main(["replay", "lacking.mcap", "-o", "x.csv"]) == 1
+    assert "register_codec" in capsys.readouterr().err
+
+
 USERS_TEST = """
 import dataflow as df
 from new import graph
@@ -94,7 +101,10 @@ def test_the_fixture_fails_until_the_flag_rewrites_the_expected_outputs(folder):
     failed = run()
     assert failed.returncode == 1
     assert "differs at firing 0" in failed.stdout
-    assert (run("--update-recordings").returncode, run().returncode) == (0, 0)
+    updated = run("--update-recordings")
+    assert (updated.returncode, "recordings rewritten: 1" in updated.stdout) == (0, True)
+    assert "call.mcap: node " in updated.stdout
+    assert main(["replay", "call.mcap", "new.py:graph"]) == 0
     assert main(["replay", "call.mcap", "old.py:graph"]) == 1
 
 
