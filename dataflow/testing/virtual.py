@@ -87,10 +87,10 @@ class Trial:
 
 
 class _Host(Host):
-    has_woken_tasks = False
+    are_woken = False
 
     def to_tasks(self, callback: Callback) -> None:
-        self.has_woken_tasks = True
+        self.are_woken = True
         super().to_tasks(callback)
 
 
@@ -98,7 +98,9 @@ class _Scheduler(Observer):
     """With a seed, it fires whichever actor chance picks, often for one token only."""
 
     def __init__(self, loop: Loop, seed: int | None) -> None:
-        self.host, self.now, self.changed = _Host(self._post), loop.now, Signal(loop)
+        self.tasks = _Host(self._post)
+        self.host: Host = self.tasks
+        self.now, self.changed = loop.now, Signal(loop)
         self.random = None if seed is None else random.Random(seed)
         self.ready: list[Actor] = []
         self.fired: list[str] = []
@@ -143,13 +145,13 @@ class _Stream(StreamCore):
         self._resize_channels()
         network.set_collecting(True)
         while not network.is_over:
-            if scheduler.host.has_woken_tasks:  # one at a time, so that the loop has no say
-                scheduler.host.has_woken_tasks = False
+            if scheduler.tasks.are_woken:  # one at a time, so that the loop has no say
+                scheduler.tasks.are_woken = False
                 await let_tasks_run()
             due = self._feed() if network.open_inlets else math.inf
             if scheduler.ready:
                 scheduler.fire_next()
-            elif not (network.is_over or scheduler.host.has_woken_tasks):
+            elif not (network.is_over or scheduler.tasks.are_woken):
                 await self._wait(due)
                 await let_tasks_run()
         try:
