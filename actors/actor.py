@@ -1,30 +1,63 @@
-"""The firing rules, which both schedulers share. Nothing here waits.
+"""An actor's states and moves: the one way to fire, which every scheduler shares. Nothing waits.
 
-An actor fires when each input holds what its behavior needs and each output has room. When an
-input it needs is closed, it flushes, closes its outputs and abandons its inputs.
+A firing has three parts. The actor *claims* tokens, which stay in their channels. Its behavior
+*executes* the claim, and touches no channel. The actor *commits* the result: only then do tokens
+leave its inputs and reach its outputs. So until its commit, a claim can be dropped with no loss.
 
-A failure closes channels as *broken*, and an actor that runs into a broken end does not flush. To
-keep that independent of the schedule, an actor that meets a clean end first waits until every other
-input it lacks has either the token or an end of its own.
+Where an actor stands with its scheduler is its `turn`:
+
+    from     move                      to
+    IDLE     wake                      QUEUED    a token, room or an end has come
+    QUEUED   claim                     IDLE      with a claim to commit, or having found no work
+    IDLE     suspend, detach           AWAY      its execution ends later, in a task or on a thread
+    AWAY     claim_next                AWAY      that task has ended a firing, and takes the next
+    AWAY     resume, complete, recall  IDLE      and it is woken, to look at what came meanwhile
+    any      finish                    DONE
+
+A wake moves only an IDLE actor, so it has one place in a queue however many tokens come. A claim
+moves only a QUEUED one, so anyone may give an actor its turn early, and the place that it still has
+in a queue is harmless. `Ledger.pending` counts those from their wake to their commit, and
+`Ledger.working` lists those with an execution under way. With neither, the stream is at rest.
+
+How far its stream has got is told by two flags, which are only ever set:
+
+    taking input  --a needed input has ended-->  `flushed`  --all is given-->  `finished`
+
+It finishes at once if it fails, is `done`, or is no longer needed. A failure closes its outputs as
+*broken*, and an actor that runs into a broken end does not flush. To keep that independent of the
+schedule, an actor that meets a clean end first waits until every other input it lacks has either
+the token or an end of its own.
+
+The other flags only spare work. Each says that something besides a token may give it work to do:
+
+    awaits_room            wake it when a consumer takes a token: it is blocked, or lazy
+    poll_after_commit      wake it after every commit: it can fire with no input, or on demand
+    needs_liveness_check   it has finished, or has lost a consumer and may no longer be needed
 """
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
-from dataflow.actors.behavior import NOTHING, Behavior, Claim
-from dataflow.actors.channel import ALL, Channel
+from dataflow.actors.behavior import MOST_PER_CLAIM, Behavior, Claim, Tally
+from dataflow.actors.channel import ALL, Channel, Party
 from dataflow.actors.failures import as_error
-from dataflow.actors.wiring import ActorSpec
+from dataflow.actors.threads import stream_context
+from dataflow.actors.wiring import ActorSpec, Environment
 
-if TYPE_CHECKING:
-    from dataflow.actors.network import Network
 
-MOST_PER_CLAIM = 256
-"""Keeps one claim short where the room is unbounded."""
+class Turn(enum.Enum):
+    IDLE = enum.auto()
+    QUEUED = enum.auto()
+    AWAY = enum.auto()
+    DONE = enum.auto()
+
+
+IDLE, QUEUED, AWAY, DONE = Turn
 
 
 @attrs.define
@@ -35,142 +68,221 @@ class Allowance:
     may_flush: bool = False
 
 
+class Ledger:
+    """All that an actor knows of its network: the counters that it keeps, and whom it tells."""
+
+    observers: tuple[Any, ...]
+    """Each is an `Observer`."""
+
+    def __init__(
+        self,
+        environment: Environment,
+        queue_for: Callable[[Behavior], Callable[[Actor], None]],
+        notify: Callable[[], None],
+    ) -> None:
+        self.environment, self.context = environment, stream_context()
+        self.queue_for = queue_for
+        """From a behavior to the function that gives its actor a place in the scheduler's queue."""
+        self.notify = notify
+        """Tells the stream's owner to look again."""
+        self.observers = ()
+        self.pending = 0
+        """Actors that are waiting for a turn or taking one."""
+        self.working: dict[Actor, None] = {}
+        """Actors with an execution that is under way outside the scheduler."""
+        self.tasks = 0
+        self.blocked: dict[Party, None] = {}
+        """Those that wait for room."""
+        self.ending: dict[Actor, None] = {}
+        """Actors that have met an end, and wait to learn whether another input is broken."""
+        self.stopping: dict[Actor, bool] = {}
+        """Sources that go on only for the sake of accepted tokens, and whether they end broken."""
+        self.holding = 0
+        """How many snapshots wait for rest. Meanwhile no firing starts in a task."""
+        self.executing: Actor | None = None
+        self.deferred: list[Any] = []
+        """Control events that wait for a commit."""
+
+    def review(self) -> None:
+        """Called when nothing is pending, to release what would otherwise wait forever."""
+        raise NotImplementedError
+
+    def after_turn(self) -> None:
+        """Called if there are observers or deferred events, when nothing is half done."""
+        raise NotImplementedError
+
+    def fail(
+        self, actor: Actor, cause: Exception, when: str | None = None, node: str | None = None
+    ) -> None:
+        raise NotImplementedError
+
+    def retire(self, actor: Actor) -> None:
+        raise NotImplementedError
+
+
 class Actor:
     __slots__ = (
-        "allowance", "awaits_room", "batcher", "behavior", "context", "doubted", "finished",
-        "firings", "flushed", "inputs", "name", "network", "outgoing", "outputs", "plain", "queued",
-        "rank", "restless", "seconds", "spec",
+        "_claim", "_enqueue", "_execute", "_has_unseen_end", "_sole", "_sole_output", "allowance",
+        "awaits_room", "behavior", "context", "detached", "finished", "firings", "flushed",
+        "input_driven", "inputs", "name", "needs_liveness_check", "network", "outgoing", "outputs",
+        "poll_after_commit", "rank", "seconds", "spec", "tally", "turn",
     )  # fmt: skip
 
-    def __init__(self, network: Network, rank: int, spec: ActorSpec, behavior: Behavior) -> None:
-        self.network = network
-        self.rank = rank
-        self.spec = spec
-        self.name = spec.name
-        self.behavior = behavior
-        self.batcher = behavior.batcher
+    def __init__(
+        self,
+        network: Ledger,
+        channels: Sequence[Channel],
+        rank: int,
+        spec: ActorSpec,
+        behavior: Behavior,
+    ) -> None:
+        self.network, self.rank, self.spec, self.name = network, rank, spec, spec.name
         self.context = network.context.copy()
         """The stream's context variables. What one node sets, no other sees."""
-        self.inputs = [network.channels[number] for number in spec.inputs]
-        self.outputs = [[network.channels[number] for number in port] for port in spec.outputs]
+        self.inputs = [channels[number] for number in spec.inputs]
+        self.outputs = [[channels[number] for number in port] for port in spec.outputs]
         self.outgoing = [channel for port in self.outputs for channel in port]
-        self.plain = spec.driven and not spec.lazy
+        self.input_driven = spec.driven and not spec.lazy
         """It fires whenever it can, and is sure to end when the graph's inputs have."""
-        self.awaits_room = spec.lazy
-        self.queued = self.flushed = self.finished = False
-        self.doubted = False
-        """It has lost a consumer, and must check that something still needs it."""
-        self.restless = not self.plain
-        """It must look again after each commit, though no token is waiting."""
-        self.firings = 0
-        self.seconds = 0.0
+        self.turn = IDLE
+        self.flushed = self.finished = self.needs_liveness_check = self._has_unseen_end = False
+        self.awaits_room, self.poll_after_commit = spec.lazy, not self.input_driven
+        self.firings, self.seconds, self.tally = 0, 0.0, Tally()
         self.allowance: Allowance | None = None
+        self.detached: Claim | None = None
+        """The claim that a thread is executing."""
+        self.adopt(behavior)
         for channel in self.inputs:
             channel.consumer = self
-        for channel in self.outgoing:
-            channel.producer, channel.lazy = self, spec.lazy or behavior.on_demand
-        for port in self.outputs if behavior.gives_own_tokens else ():
+        for port in self.outputs:
             for channel in port:
-                channel.is_private = len(port) == 1
+                channel.producer, channel.lazy = self, spec.lazy or behavior.traits.on_demand
+                channel.is_private = behavior.traits.gives_own_tokens and len(port) == 1
 
-    def shared_among(self, ports: Sequence[int]) -> tuple[int, ...]:
-        """Which of these inputs bring tokens that somebody else holds too."""
-        is_watched = bool(self.network.observers)
-        return tuple(port for port in ports if is_watched or not self.inputs[port].is_private)
+    def adopt(self, behavior: Behavior) -> None:
+        """Go on with another behavior of the same node."""
+        self.behavior, self._claim = behavior, Claim(behavior, needs=behavior.needs)
+        self._execute, self._enqueue = behavior.execute, self.network.queue_for(behavior)
+        # Most actors take one token from one channel, and give to one. They need no loops.
+        takes_one = behavior.needs == (1,) and type(behavior).ready is Behavior.ready
+        self._sole = self.inputs[0] if takes_one and len(self.inputs) == 1 else None
+        self._sole_output = (
+            self.outgoing[0] if len(self.outputs) == len(self.outgoing) == 1 else None
+        )
+        # Python finds an instance's attributes much sooner than its class's.
+        behavior.busy, behavior.done = behavior.busy, behavior.done
+        behavior.in_flight = behavior.in_flight
 
-    def in_context(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Call what may run the node's code, whichever task has the turn."""
-        if self.network.executing is self:
-            function(*arguments)
-            return
-        outer, self.network.executing = self.network.executing, self
-        try:
-            self.context.run(function, *arguments)
-        finally:
-            self.network.executing = outer
+    def fresh_behavior(self) -> Behavior:
+        return self.spec.make(self.network.environment)
 
     def wake(self) -> None:
         """Something has changed: have the scheduler look at this actor."""
-        if not (self.queued or self.finished):
-            self.queued = True
+        if self.turn is IDLE:
+            self.turn = QUEUED
             self.network.pending += 1
-            self.network.enqueue(self)
+            enqueue = self._enqueue  # not as a method call, which Python would look up slowly
+            enqueue(self)
+
+    def lose_producer(self) -> None:
+        self._has_unseen_end = True
+        self.wake()
 
     def lose_consumer(self) -> None:
-        self.doubted = not self.plain
+        self.needs_liveness_check |= not self.input_driven
         self.wake()
 
     def fire(self, deadline: float) -> None:
-        """Take one turn on the spot."""
-        network, relay = self.network, self.behavior.relay
-        if relay is not None and self._relay_one(relay):
-            network.turn_taken()
-            return
+        """Take a whole turn on the spot."""
         claim = self.claim()
         if claim is not None:
+            network = self.network
             claim.deadline = deadline
             network.executing = self
             try:
-                self.context.run(self.behavior.execute, claim)
+                self.context.run(self._execute, claim)
             except BaseException as raised:
-                claim.error = as_error(raised)
-            finally:
                 network.executing = None
+                claim.error = as_error(raised)
+            network.executing = None
             self.commit(claim)
-        network.turn_taken()
 
     def claim(self) -> Claim | None:
-        """Reserve as many firings as the channels allow, or end the actor if there can be none."""
-        if not self.queued:
-            return None  # it took this turn early, as the network settled
-        self.queued = False
-        behavior, room = self.behavior, MOST_PER_CLAIM
-        if self.finished or (self.doubted and not self.has_moves_due() and not self._is_needed()):
-            self.finish(broken=self.spec.is_source and self.network.failure is not None)
+        """Reserve as many firings as the channels allow. With none, the turn is over."""
+        if self.turn is not QUEUED:
             return None
-        if self.awaits_room:
-            self.network.blocked.pop(self, None)
-            self.awaits_room = self.spec.lazy
-        count = 0 if behavior.busy else behavior.ready(self.inputs)
-        if not (count or behavior.busy):
-            self._starve()
-            return None
-        if self.awaits_room and count and not behavior.in_flight:
-            if not (self.is_wanted() or self.has_moves_due()):
-                return None
-            count = 1
+        self.turn = IDLE
+        sole = self._sole
+        if self.awaits_room or self.needs_liveness_check or sole is None or self.behavior.busy:
+            count = self._count_firings()
+        else:
+            count = len(sole.tokens) or self._count_firings()
+        if count is None:
+            return self._pass()
+        room = MOST_PER_CLAIM
         for channel in self.outgoing:
-            if channel.capacity - len(channel.tokens) < room:
-                room = channel.capacity - len(channel.tokens)
-        if room <= 0:
-            if not behavior.ignores_room:
-                self.network.blocked[self] = None
-                self.awaits_room = True
-                return None
-            room = 1
-        if count > room:
-            count = room
+            if (free := channel.limit - len(channel.tokens)) < room:
+                room = free
+        if count > 1 or room < 1:
+            if room < 1 and not self.behavior.ignores_room:
+                self.network.blocked[self], self.awaits_room = None, True
+                return self._pass()
+            room = max(room, 1)
+            count = min(count, room, self.behavior.most_firings)
+        claim = self._claim
         if self.network.observers:
-            return self._watched_claim(count, room)
-        return self._claim_of(count, room)
+            claim = Claim(self.behavior, needs=claim.needs)  # they may keep it
+            if (count := self._hold_for_observers(claim, count)) is None:
+                return self._pass()
+        claim.count = count
+        claim.room = room
+        if sole is not None:
+            claim.tokens = (sole.tokens[:count],)
+        else:
+            self._gather(claim)
+        return claim
 
-    def commit(self, claim: Claim) -> None:
-        """Remove the tokens that execution took, and deliver those that it made."""
+    def claim_next(self) -> Claim | None:
+        """From the task that has just ended a firing: reserve the next, if nothing is in its way.
+
+        There must be room for the results of both, since one commit ends the one and starts the
+        other. So this is not for a network that anyone watches, or is waiting to change.
+        """
         network = self.network
-        for observer in network.observers:
-            observer.on_commit(self, claim)
+        if self.turn is not AWAY or network.observers or network.holding or network.deferred:
+            return None
+        for channel in self.outgoing:
+            if len(channel.tokens) + 1 >= channel.limit:
+                return None
+        tokens = []
+        for channel in self.inputs:
+            if not channel.tokens:
+                return None
+            tokens.append(channel.tokens[:1])
+        network.pending += 1
+        self._claim.tokens = tokens
+        return self._claim
+
+    def commit(self, claim: Claim, reviews: bool = True) -> None:
+        """Remove the tokens that execution took, deliver those that it made, and end the turn.
+
+        Without `reviews`, its firing goes on, so the network need not look for a deadlock yet.
+        """
+        network = self.network
+        if network.observers:
+            self._show(claim)
         self.firings += claim.fired
-        again = self.restless
-        for channel, need in zip(self.inputs, claim.needs, strict=True):
-            channel.consume(claim.taken * need)
-            if channel.tokens or channel.closed:
-                again = True
-        for port in claim.released:
-            self.inputs[port].abandon()
-        for port, tokens in enumerate(claim.outputs):
-            if tokens:
-                for channel in self.outputs[port]:
-                    channel.put(tokens)
+        if (sole := self._sole) is not None:
+            sole.consume(claim.taken)
+            again: object = sole.tokens or sole.closed
+        else:
+            again = self._consume(claim)
+        if self._sole_output is None:
+            self._deliver(claim.outputs)
+        else:
+            for tokens in claim.outputs:
+                if tokens:
+                    self._sole_output.put(tokens)
         behavior = self.behavior
         if claim.error is not None:
             network.fail(self, claim.error, node=claim.culprit)
@@ -178,32 +290,49 @@ class Actor:
             self.wake()
         elif behavior.done or self.flushed:
             self.finish()
-        elif again:
+        elif again or self.poll_after_commit:
             self.wake()
+        if claim is self._claim:  # it is used again, which is much quicker than making one
+            claim.tokens = claim.outputs = ()
+            claim.taken = claim.fired = claim.advances = 0
         if network.observers or network.deferred:
-            network.after_commit(self, claim)
+            network.after_turn()
+        network.pending = pending = network.pending - 1
+        if not pending and reviews:
+            network.review()
 
-    def fresh_behavior(self) -> Behavior:
-        return self.spec.make(self.network.environment)
+    def suspend(self) -> None:
+        """From within an execution that goes on in a task: no token can give it work till then."""
+        if self.turn is IDLE:
+            self.turn = AWAY
 
-    def is_wanted(self) -> bool:
-        return any(
-            c.wanted or (len(c.tokens) < c.spec.reserve and not c.abandoned) or c.capacity == ALL
-            for c in self.outgoing
-        )
+    def resume(self) -> None:
+        if self.turn is AWAY:
+            self.turn = IDLE
+        self.wake()
 
-    def consumers_are_moving(self) -> bool:
-        """Whether a consumer, or whatever holds one up, is about to take a turn."""
-        seen, frontier = {self}, list(self.outgoing)
-        while frontier:
-            consumer = frontier.pop().consumer
-            if isinstance(consumer, Actor) and consumer not in seen:
-                if consumer.queued:
-                    return True
-                seen.add(consumer)
-                if consumer in self.network.blocked:
-                    frontier += (channel for channel in consumer.outgoing if channel.is_full)
-        return False
+    def detach(self, claim: Claim) -> None:
+        """End the turn, and leave its claim to be executed elsewhere, by a copy of the behavior."""
+        self.detached, self._claim = claim, Claim(self.behavior, needs=claim.needs)
+        self.turn, self.network.working[self] = AWAY, None
+        self._pass()
+
+    def complete(self, claim: Claim) -> None:
+        """Commit a detached claim, and go on with the copy's state, unless it was recalled."""
+        if claim is self.detached:
+            self.detached, self.turn = None, IDLE
+            del self.network.working[self]
+            self.network.pending += 1
+            self.adopt(claim.behavior)
+            self.wake()
+            self.commit(claim)
+
+    def recall(self) -> None:
+        """Drop the detached claim, if there is one. Its tokens and its state are still here."""
+        if self.detached is not None:
+            self.detached.deadline, self.detached = 0.0, None
+            del self.network.working[self]
+            self.resume()
 
     def end(self) -> None:
         """The input has ended cleanly."""
@@ -224,70 +353,140 @@ class Actor:
             return
         for observer in self.network.observers:
             observer.on_finish(self, broken)
-        self.finished = True
+        self.stop()
         for channel in self.inputs:
             channel.abandon()
         for channel in self.outgoing:
             channel.close(broken=broken)
         self.network.retire(self)
 
+    def stop(self) -> None:
+        """Never fire again. One that is queued still takes its turn, so that the count is right."""
+        self.finished = self.needs_liveness_check = True
+        if self.detached is not None:
+            self.detached.deadline, self.detached = 0.0, None
+        if self.turn is not QUEUED:
+            self.turn = DONE
+
+    def in_context(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Call what may run the node's code, whichever task has the turn."""
+        if self.network.executing is self:
+            function(*arguments)
+            return
+        outer, self.network.executing = self.network.executing, self
+        try:
+            self.context.run(function, *arguments)
+        finally:
+            self.network.executing = outer
+
+    def shared_among(self, ports: Sequence[int]) -> tuple[int, ...]:
+        """Which of these inputs bring tokens that somebody else holds too."""
+        is_watched = bool(self.network.observers)
+        return tuple([port for port in ports if is_watched or not self.inputs[port].is_private])
+
     def has_moves_due(self) -> bool:
         return self.allowance is not None and self.allowance.moves > 0
 
-    def _relay_one(self, relay: Callable[[Any], Any]) -> bool:
-        """Pass a lone token through a function, if nothing is unusual, at half a turn's cost."""
-        network, inward = self.network, self.inputs[0]
-        if len(inward.tokens) != 1 or inward.closed or not self.queued:
-            return False
-        if self.restless or self.awaits_room or self.finished or network.observers:
-            return False
-        for channel in self.outgoing:
-            if len(channel.tokens) >= channel.capacity:
-                return False
-        self.queued, network.executing = False, self
-        try:
-            result = self.context.run(relay, inward.tokens[0])
-        except BaseException as raised:
-            network.executing = None
-            network.fail(self, as_error(raised))
-        else:
-            network.executing = None
-            self.firings += 1
-            inward.consume(1)
-            for channel in () if result is NOTHING else self.outgoing:
-                channel.put((result,))
+    def is_wanted(self) -> bool:
+        return any(
+            c.wanted or (len(c.tokens) < c.spec.reserve and not c.abandoned) or c.capacity == ALL
+            for c in self.outgoing
+        )
+
+    def consumers_are_moving(self) -> bool:
+        """Whether a consumer, or whatever holds one up, is about to take a turn."""
+        seen, frontier = {self}, list(self.outgoing)
+        while frontier:
+            consumer = frontier.pop().consumer
+            if isinstance(consumer, Actor) and consumer not in seen:
+                if consumer.turn is QUEUED:
+                    return True
+                seen.add(consumer)
+                if consumer in self.network.blocked:
+                    frontier += (channel for channel in consumer.outgoing if channel.is_full)
+        return False
+
+    def _pass(self) -> Any:
+        """End a turn that has no commit. It returns None, for `claim` to return in turn."""
+        network = self.network
         if network.deferred:
-            network.run_deferred()
-        return True
+            network.after_turn()
+        network.pending -= 1
+        if not network.pending:
+            network.review()
 
-    def _claim_of(self, count: int, room: int) -> Claim:
-        needs = self.behavior.needs
-        if len(needs) == 1:
-            tokens = [self.inputs[0].tokens[: count * needs[0]]]
-        else:
-            tokens = [c.tokens[: count * n] for c, n in zip(self.inputs, needs, strict=True)]
-        return Claim(self.behavior, count, needs, tokens, room)
+    def _count_firings(self) -> int | None:
+        """As many as its inputs allow, which is 0 if it is busy. None if it has nothing to do."""
+        behavior = self.behavior
+        if self.needs_liveness_check and self._ends_unneeded():
+            return None
+        if self.awaits_room:
+            self.network.blocked.pop(self, None)
+            self.awaits_room = self.spec.lazy
+        count = 0 if behavior.busy else behavior.ready(self.inputs)
+        if not (count or behavior.busy):
+            self._starve()
+            return None
+        if self.awaits_room and count and not behavior.in_flight:
+            return 1 if self.is_wanted() or self.has_moves_due() else None
+        return count
 
-    def _watched_claim(self, count: int, room: int) -> Claim | None:
-        """Observers must be able to tell which firing gave each token."""
-        behavior, budget = self.behavior, ALL
+    def _deliver(self, outputs: Sequence[Sequence[Any]]) -> None:
+        for port, tokens in enumerate(outputs):
+            if tokens:
+                for channel in self.outputs[port]:
+                    channel.put(tokens)
+
+    def _hold_for_observers(self, claim: Claim, count: int) -> int | None:
+        """They must be able to tell which firing gave each token. None for no claim."""
+        behavior = self.behavior
         if self.allowance is not None and not behavior.starting:
-            budget = self.allowance.moves
-            if budget <= 0 and (behavior.stepwise or (count and not behavior.in_flight)):
+            claim.budget = self.allowance.moves
+            if claim.budget <= 0 and (
+                behavior.traits.stepwise or (count and not behavior.in_flight)
+            ):
                 return None
-        most = budget if behavior.regular else min(budget, 1)
-        claim = self._claim_of(max(0, min(count, most)), room)
-        claim.budget = budget
         for observer in self.network.observers:
             observer.on_claim(self)
-        return claim
+        return max(0, min(count, claim.budget, count if behavior.traits.regular else 1))
+
+    def _gather(self, claim: Claim) -> None:
+        count, port, claim.needs = claim.count, self.behavior.only_port, self.behavior.needs
+        if port is None:
+            pairs = zip(self.inputs, claim.needs, strict=True)
+            claim.tokens = [channel.tokens[: count * need] for channel, need in pairs]
+        else:
+            claim.tokens = [self.inputs[port].tokens[:count]]
+
+    def _consume(self, claim: Claim) -> bool:
+        """Whether it may be able to fire again, or to end."""
+        behavior, taken, again = self.behavior, claim.taken, False
+        if behavior.only_port is not None:
+            channel = self.inputs[behavior.only_port]
+            channel.consume(taken)
+            return channel.closed or self._has_unseen_end or behavior.ready(self.inputs) > 0
+        for channel, need in zip(self.inputs, claim.needs, strict=True):
+            if channel.spec.producer is None:
+                channel.consume(taken * need)
+                again = again or channel.closed or len(channel.tokens) > 0
+        for port in claim.released:
+            self.inputs[port].abandon()
+        if claim is self._claim:
+            claim.released = ()
+        return again
+
+    def _show(self, claim: Claim) -> None:
+        for observer in self.network.observers:
+            observer.on_commit(self, claim)
+        if self.allowance is not None:
+            self.allowance.moves -= claim.moves
 
     def _starve(self) -> None:
         behavior = self.behavior
         if (behavior.done or self.flushed) and not behavior.in_flight:
             self.finish()
             return
-        lacking = behavior.lacking(self.inputs)
+        lacking, self._has_unseen_end = behavior.lacking(self.inputs), False
         pulling = not self.spec.lazy or self.is_wanted()
         for channel in lacking:
             if channel.closed:
@@ -295,11 +494,12 @@ class Actor:
                     self._meet_end(lacking)
                 return
             pulling = pulling and channel.lazy
-        if pulling or behavior.merging:
+        if pulling or behavior.traits.merging:
             for channel in lacking:
                 if channel.lazy:
                     channel.want()
-        if behavior.merging and not behavior.in_flight and 0 < len(lacking) < len(self.inputs):
+        may_end = behavior.traits.merging and self.spec.may_starve and not behavior.in_flight
+        if may_end and 0 < len(lacking) < len(self.inputs):
             # If the inputs that are left come round from its own output, it has met its end.
             self.network.ending[self] = None
 
@@ -309,19 +509,29 @@ class Actor:
         elif any(channel.spec.driven and not channel.closed for channel in lacking):
             self.network.ending[self] = None
             for channel in lacking:
-                if isinstance(channel.producer, Actor) and channel.producer.behavior.on_demand:
+                if (
+                    isinstance(channel.producer, Actor)
+                    and channel.producer.behavior.traits.on_demand
+                ):
                     channel.want()  # unasked, it would give neither a token nor its end
         else:
             self.end()
 
+    def _ends_unneeded(self) -> bool:
+        if self.finished:
+            self.turn = DONE
+        elif not (self.has_moves_due() or self.behavior.has_results() or self._is_needed()):
+            self.finish(broken=self.network.stopping.get(self, False))
+        return self.finished
+
     def _is_needed(self) -> bool:
         """Whether an output, a sink or an actor that will end by itself still depends on this."""
-        self.doubted = False
+        self.needs_liveness_check = False
         outputs_count = self not in self.network.stopping  # nothing else ends an endless source
         seen, frontier = {self}, [self]
         while frontier:
             actor = frontier.pop()
-            if actor.plain or (outputs_count and not actor.outgoing):
+            if actor.input_driven or (outputs_count and not actor.outgoing):
                 return True
             for channel in actor.outgoing:
                 if channel.abandoned:

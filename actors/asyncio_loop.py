@@ -86,13 +86,12 @@ class _Tasks:
 
     def __init__(self) -> None:
         self._parent: asyncio.Task[Any] | None = _current_task()
+        self._loop = asyncio.get_running_loop()
         self._running: dict[asyncio.Task[None], bool] = {}
         self._error: BaseException | None = None
 
     def spawn(self, work: Work, *, self_ending: bool = False) -> None:
-        task = asyncio.ensure_future(work())
-        self._running[task] = self_ending
-        task.add_done_callback(self._forget)
+        self._running[self._loop.create_task(self._run(work))] = self_ending
 
     async def close(self) -> None:
         parent, self._parent = self._parent, None
@@ -100,9 +99,13 @@ class _Tasks:
             parent.uncancel()
         cancellation = None
         while self._running:
-            for task, self_ending in self._running.items():
-                if not self_ending:
+            for task, self_ending in list(self._running.items()):
+                if task.done():  # it was cancelled before it began
+                    del self._running[task]
+                elif not self_ending:
                     task.cancel()
+            if not self._running:
+                break
             try:
                 with _ShieldedScope(asyncio.get_running_loop()):
                     await asyncio.wait(list(self._running), timeout=RECANCEL_SECONDS)
@@ -111,12 +114,17 @@ class _Tasks:
         if (raised := self._error or cancellation) is not None:
             raise raised
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        del self._running[task]
-        if not task.cancelled() and task.exception() is not None and self._error is None:
-            self._error = task.exception()
-            if self._parent is not None:
-                self._parent.cancel()
+    async def _run(self, work: Work) -> None:
+        """A task's own last lines cost far less than a callback on its end."""
+        try:
+            await work()
+        except Exception as error:
+            if self._error is None:
+                self._error = error
+                if self._parent is not None:
+                    self._parent.cancel()
+        finally:
+            self._running.pop(asyncio.current_task(self._loop), None)  # type: ignore[arg-type]
 
 
 class AsyncioLoop:
@@ -125,12 +133,10 @@ class AsyncioLoop:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self.now = self._loop.time
 
     def event(self) -> Event:
         return asyncio.Event()
-
-    def now(self) -> float:
-        return self._loop.time()
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return asyncio.sleep(seconds)

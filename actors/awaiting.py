@@ -1,8 +1,9 @@
-"""The actors' side of a node whose firings wait, and so run as tasks.
+"""The actors' side of a node whose firings wait, and so end later, in tasks.
 
 A firing takes its tokens in one commit, and each of its reports is another. So the channels are
 only ever touched in the scheduler's turns, and a cancelled task has nothing to undo. A yield is
-delivered at once, and its task goes on when there is room for the next.
+delivered at once, and its task goes on when there is room for the next. If nobody is watching, the
+commit that ends one firing also starts the next.
 """
 
 from __future__ import annotations
@@ -15,39 +16,50 @@ from typing import Any
 from trio.lowlevel import enable_ki_protection
 
 from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import Behavior, Claim, by_port
+from dataflow.actors.behavior import NOTHING, Behavior, Claim, by_port
 from dataflow.actors.calling import Calling
 from dataflow.actors.channel import Channel
-from dataflow.actors.hosts import Host, PrivateHost
+from dataflow.actors.hosts import Host
 from dataflow.actors.loop import Work
 from dataflow.actors.policy import Code
-from dataflow.actors.tasks import Job, Life, Reader, Report
+from dataflow.actors.tasks import InstanceTask, Job, JobQueue, Reader
 from dataflow.actors.threads import Threads
 from dataflow.actors.values import unshare
 from dataflow.errors import LOG
 
 
 class Awaiting(Calling):
-    asynchronous = True
+    _waits = True
     actor: Actor
 
     def __init__(self, code: Code, threads: Threads | None, host: Host) -> None:
         super().__init__(code, threads)
         self._host = host
         self._jobs: deque[Job] = deque()
-        self._life: Life | None = None
+        self._running = 0
+        """The jobs that are neither waiting for a commit nor paused."""
+        self._instance: InstanceTask | None = None
+        self._queues: list[JobQueue] = []
+        """One for each task that runs jobs, but for the instance's. They are the tasks' side's."""
         self._opening = False
+        self._most_jobs = 1 if code.once else code.policy.concurrency
         self._one_each, self._none = self.needs, (0,) * code.inputs
         self._next: Callable[[Claim], None] = self._start
 
+    def has_results(self) -> bool:
+        return bool(self._jobs) and self._jobs[0].is_reported
+
     def ready(self, inputs: Sequence[Channel]) -> int:
-        head = self._jobs[0] if self._jobs else None
-        if head is not None and head.report is not None:
+        jobs = self._jobs
+        if jobs and jobs[0].is_reported:
             return self._plan(self._deliver, self._none, ignores_room=True)
-        if head is not None and head.paused:
+        if jobs and jobs[0].is_paused:
             return self._plan(self._resume, self._none)
         self._plan(self._start, self._one_each)
-        return int(self._may_start() and all(channel.tokens for channel in inputs))
+        for channel in inputs:
+            if not channel.tokens:
+                return 0
+        return self._may_start()
 
     def lacking(self, inputs: Sequence[Channel]) -> list[Channel]:
         return [channel for channel in inputs if not channel.tokens] if self._may_start() else []
@@ -56,6 +68,8 @@ class Awaiting(Calling):
         self.attempts = ()
         self._next(claim)
         self._update()
+        if self._running == self._most_jobs and self.actor.input_driven and not self.traits.merging:
+            self.actor.suspend()
 
     def flush(self) -> None:
         self._launch(None)
@@ -64,26 +78,30 @@ class Awaiting(Calling):
     def abort(self) -> None:
         while self._jobs:
             self._host.to_tasks(self._jobs.pop().cancel)
+        self._running = 0
         self._update()
+        self.actor.resume()
 
     def renew(self) -> None:
-        earlier = self._end_life()
+        earlier = self._end_instance()
         try:
-            loop = self._host.loop
+            self._loop = self._host.loop
         except Exception as error:
             self.fault(error, "open")
             return
-        self.runner = self.new_runner(loop)
+        self.runner = self.new_runner(self._loop)
         if self.code.is_class:
-            tell = functools.partial(self._post, self._hear_from_life)
-            self._life = Life(self.runner, loop, self.code.policy.timeout, tell, earlier)
+            tell = functools.partial(self._post, self._hear_from_instance)
+            timeout = self.code.policy.timeout
+            self._instance = InstanceTask(self.runner, self._loop, timeout, tell, earlier)
             self._opening = True
-            self._spawn(self._life.run, self._life.stop)
+            self._spawn(self._instance.run, self._instance.stop)
             self._update()
 
     def close(self) -> None:
-        self.abort()
-        self._end_life()
+        if self._jobs:
+            self.abort()
+        self._end_instance()
 
     def _plan(
         self, action: Callable[[Claim], None], needs: Sequence[int], *, ignores_room: bool = False
@@ -92,73 +110,116 @@ class Awaiting(Calling):
         return 1
 
     def _may_start(self) -> bool:
-        actor, limit = self.actor, 1 if self.code.once else self.code.policy.concurrency
-        return len(self._jobs) < limit and not (self.done or actor.flushed or actor.network.holding)
+        actor = self.actor
+        is_held = self.done or actor.flushed or actor.network.holding
+        return len(self._jobs) < self._most_jobs and not is_held
+
+    def _go_on(self, job: Job) -> bool:
+        """In the job's own task: end its firing and begin the next, in one commit."""
+        actor = self.actor
+        if job.wants_restart or job.yielded or self._stale or self._to_load is not None:
+            return False
+        if (claim := actor.claim_next()) is None:
+            return False
+        now = job.now()
+        actor.seconds, job.running_since = actor.seconds + now - job.running_since, now
+        job.tokens, job.state, outputs = [], None, []
+        for (token,) in claim.tokens:
+            job.tokens.append(token)
+        for token in job.row or ():
+            outputs.append(() if token is NOTHING else (token,))
+        claim.needs, claim.outputs, claim.taken, claim.fired = self._one_each, outputs, 1, 1
+        actor.commit(
+            claim, not actor.outgoing
+        )  # an owner that is leaving looks for a sink's progress
+        if actor.network.pending:
+            self._host.to_actors(actor, _nothing)
+        return True
 
     def _start(self, claim: Claim) -> None:
         claim.taken = 1
         self._launch([tokens[0] for tokens in claim.tokens])
 
     def _launch(self, tokens: Sequence[Any] | None) -> None:
-        if (body := self.prepare(tokens)) is None:
+        if (runner := self.runner_for(tokens)) is None:
             return
-        send = functools.partial(self._post, self._hear_from_job)
-        job = Job(body, self._host.loop, send, self._restarts, flush=tokens is None)
+        network, state, self._to_load = self.actor.network, self._to_load, None
+        is_watched = bool(network.observers)
+        job = Job(runner, tokens, state, self._restarts, self._loop, self._report, is_watched)
+        if (
+            tokens
+            and self._most_jobs == 1
+            and self._host.shares_thread
+            and not self.traits.stepwise
+        ):
+            job.go_on = self._go_on
         self._jobs.append(job)
-        if self._life is None:
-            self._spawn(job.run, job.cancel)
-        elif self.code.policy.concurrency > 1:
-            self._spawn(functools.partial(self._life.run_beside, job), job.cancel)
-        else:
-            self._host.to_tasks(functools.partial(self._life.submit, job))
+        self._running += 1
+        instance = self._instance
+        if instance is not None and self._most_jobs == 1:
+            self._host.to_tasks(functools.partial(instance.submit, job))
+            return
+        for queue in self._queues if self._host.shares_thread else ():
+            if queue.is_reporting and not queue.jobs:
+                queue.jobs.append(job)
+                return
+        queue = JobQueue(self._loop, isolates=True)
+        queue.jobs.append(job)
+        work = queue.run if instance is None else functools.partial(instance.run_beside, queue)
+        self._spawn(work, queue.cancel, queue)
 
     def _deliver(self, claim: Claim) -> None:
         job = self._jobs[0]
-        report, job.report = job.report, None
-        assert report is not None
-        self.attempts = report.attempts
-        if report.error is not None:
-            claim.error = report.error
-        elif report.last:
+        job.is_reported = False
+        if job.keeps_attempts:
+            self.attempts = job.take_attempts()
+        if job.error is not None:
+            claim.error = job.error
+        elif job.is_over:
             self._jobs.popleft()
-            self.conclude(claim, job, report.row, flush=job.flush)
+            self.conclude(claim, job, job.row, flush=job.tokens is None)
         else:
-            claim.outputs, claim.advances, job.paused = by_port([report.row or ()]), 1, True
+            claim.outputs, claim.advances, job.is_paused = by_port([job.row or ()]), 1, True
 
     def _resume(self, claim: Claim) -> None:
-        self._jobs[0].paused = False
+        self._jobs[0].is_paused = False
+        self._running += 1
         self._host.to_tasks(self._jobs[0].resume)
 
     def _is_working(self) -> bool:
-        return self._opening or any(job.report is None and not job.paused for job in self._jobs)
+        return self._opening or self._running > 0
 
     def _update(self) -> None:
-        self.in_flight = len(self._jobs)
-        if self._is_working() and not self.actor.finished:
-            self.actor.network.working[self.actor] = None
+        self.in_flight, actor = len(self._jobs), self.actor
+        if self._is_working() and not actor.finished:
+            actor.network.working[actor] = None
         else:
-            self.actor.network.working.pop(self.actor, None)
+            actor.network.working.pop(actor, None)
 
-    def _end_life(self) -> Life | None:
-        life, self._life, self.runner = self._life, None, None
-        if life is not None:
-            self._host.to_tasks(life.stop)
-        return life
+    def _end_instance(self) -> InstanceTask | None:
+        instance, self._instance, self.runner = self._instance, None, None
+        if instance is not None:
+            self._host.to_tasks(instance.stop)
+        return instance
 
-    def _spawn(self, work: Work, stop: Callable[[], None]) -> None:
-        @enable_ki_protection
-        async def counted() -> None:
-            try:
-                await work()
-            except BaseException as error:
-                if not isinstance(self._host, PrivateHost):
-                    raise
-                self._post(self.fault, error, "task")  # nobody would hear of it in that thread
-            finally:
-                self._post(self._count_task, -1)
+    def _spawn(self, work: Work, stop: Callable[[], None], queue: JobQueue | None = None) -> None:
+        self.actor.network.tasks += 1
+        self._host.spawn(functools.partial(self._run_task, work, queue), stop, self.actor.context)
 
-        self._count_task(+1)
-        self._host.spawn(counted, stop, self.actor.context)
+    @enable_ki_protection
+    async def _run_task(self, work: Work, queue: JobQueue | None) -> None:
+        try:
+            if queue is not None:
+                self._queues.append(queue)
+            await work()
+        except BaseException as error:
+            if self._host.shares_thread:
+                raise
+            self._post(self.fault, error, "task")  # nobody would hear of it in that thread
+        finally:
+            if queue is not None:
+                self._queues.remove(queue)
+            self._host.to_actors(self.actor, self._hear_of_task_end)
 
     def _post(self, handler: Callable[..., None], *arguments: Any) -> None:
         """From the tasks' side, have the actors' side call `handler` and then look again."""
@@ -166,34 +227,46 @@ class Awaiting(Calling):
         def handle() -> None:
             handler(*arguments)
             self._update()
-            self.actor.wake()
+            self.actor.resume()
             self.actor.network.review()
 
         self._host.to_actors(self.actor, handle)
 
-    def _count_task(self, change: int) -> None:
-        self.actor.network.tasks += change
-        if self.actor.finished:
-            self.actor.network.notify()
+    def _report(self, job: Job) -> None:
+        self._host.to_actors(self.actor, functools.partial(self._hear_from_job, job))
 
-    def _hear_from_job(self, job: Job, report: Report) -> None:
-        job.report = report
-        self.seconds += report.seconds
-        if report.error is not None and job not in self._jobs:
-            self.errors += 1
+    def _hear_from_job(self, job: Job) -> None:
+        self.actor.seconds += job.seconds
+        if job in self._jobs:
+            job.is_reported = True
+            self._running -= 1
+            self._update()
+            self.actor.resume()
+        elif job.error is not None:
+            self.actor.tally.errors += 1
             message = "node %r failed as its firing was cancelled"
-            LOG.error(message, self.code.name, exc_info=report.error)
+            LOG.error(message, self.code.name, exc_info=job.error)
 
-    def _hear_from_life(self, error: Exception | None, when: str) -> None:
+    def _hear_of_task_end(self) -> None:
+        network = self.actor.network
+        network.tasks -= 1
+        if self.actor.finished and not network.tasks:
+            network.notify()
+
+    def _hear_from_instance(self, error: Exception | None, when: str) -> None:
         self._opening = self._opening and when != "open"
         if error is not None:
             self.fault(error, when)
 
 
+def _nothing() -> None:
+    """Posted only so that the scheduler looks at its queue."""
+
+
 class Streaming(Awaiting):
     """One firing lasts as long as the stream, and reads each counted input as it likes."""
 
-    merging = True
+    _merges = True
 
     def __init__(
         self, code: Code, threads: Threads | None, host: Host, counted: Sequence[bool]
@@ -205,14 +278,14 @@ class Streaming(Awaiting):
         self._asked: dict[int, None] = {}
 
     def attach(self, actor: Actor) -> None:
-        actor.restless = True
+        actor.poll_after_commit = True
         super().attach(actor)
 
     def ready(self, inputs: Sequence[Channel]) -> int:
         if not self._jobs:
             self._plan(self._start, self._needs_at_start)
             return int(not self.done)
-        for port in self._asked if self._jobs[0].report is None else ():
+        for port in () if self.has_results() else self._asked:
             if inputs[port].tokens or inputs[port].closed:
                 count = min(1, len(inputs[port].tokens))
                 needs = [count * (each == port) for each in range(len(inputs))]

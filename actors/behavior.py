@@ -1,8 +1,7 @@
-"""What an actor does when it fires, apart from when it may.
+"""What an actor does when it fires, apart from when it may. `actor.py` has that.
 
-A firing has three parts. The actor *claims* tokens, which stay in their channels. Its behavior
-*executes* the claim, and touches no channel. The actor *commits* the result. A claim may cover many
-firings, and execution may stop after any of them: what it did not take was never removed.
+A behavior *executes* a claim. The claim may cover many firings, and execution may stop after any of
+them: what it did not take was never removed.
 
 An actor's progress is counted in *moves*, which do not depend on how its work was cut into claims.
 Starting a firing is one move, and so is each advance of a firing that gives its tokens one by one.
@@ -13,21 +12,20 @@ from __future__ import annotations
 
 import enum
 import math
-import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 
-from dataflow.actors.channel import Channel
-
-if TYPE_CHECKING:
-    from dataflow.actors.actor import Actor
+from dataflow.actors.channel import ALL, Channel
 
 Row: TypeAlias = Sequence[Any]
 Choice: TypeAlias = tuple[int, ...]
+
+MOST_PER_CLAIM = 256
+"""Keeps one claim short where the room is unbounded."""
 
 
 class _Nothing(enum.Enum):
@@ -44,14 +42,14 @@ NOTHING = _Nothing.NOTHING
 @attrs.define(eq=False)
 class Claim:
     behavior: Behavior
-    count: int
+    count: int = 0
     """How many firings the tokens are enough for."""
-    needs: Sequence[int]
-    tokens: list[list[Any]]
-    room: int
+    needs: Sequence[int] = ()
+    tokens: Sequence[list[Any]] = ()
+    room: int = 1
     deadline: float = math.inf
     """Execution should stop after the firing that passes this `perf_counter` time."""
-    budget: int = sys.maxsize
+    budget: int = ALL
     """The most moves that a stepwise behavior may make."""
 
     taken: int = 0
@@ -72,82 +70,61 @@ class Claim:
         return 0 if self.released else self.taken + self.advances + (self.error is not None)
 
 
-Crew: TypeAlias = Callable[[Callable[[], None]], None]
+ParallelFor: TypeAlias = Callable[[Callable[[], None]], None]
 """Runs some work on this thread and on any others that are free, and waits for those that began."""
 
 
-class Batcher(Protocol):
+class BatchFunction(Protocol):
     """Executes the claims of several streams in one go. Results and errors stay per claim."""
 
-    limit: int
-    """The most firings that one call should hold."""
+    @property
+    def limit(self) -> int:
+        """The most firings that one call on the event loop should hold."""
 
-    def execute(self, claims: Sequence[Claim], crew: Crew | None = None) -> None: ...
+    @property
+    def may_be_long(self) -> bool:
+        """If so, a fresh behavior with the same exported state must be as good as the original."""
+
+    def estimate(self, inputs: Sequence[Channel]) -> float:
+        """The most seconds that a firing on the first of these tokens is likely to take."""
+
+    def execute(self, claims: Sequence[Claim], parallel_for: ParallelFor | None) -> None: ...
 
 
-class Behavior:
-    """One node's work and state in one stream."""
+@attrs.frozen(kw_only=True)
+class Traits:
+    """What never changes about a kind of behavior."""
 
-    needs: Sequence[int] = (1,)
-    """The tokens that the next firing takes from each input."""
-    batcher: Batcher | None = None
-    relay: Callable[[Any], Any] | None = None
-    """With one input and one output: a whole firing, from a token to a token or `NOTHING`."""
-    busy = False
-    """A firing or a flush has more to give, and needs no further input."""
-    done = False
-    """It will never fire again, whatever arrives."""
-    in_flight = 0
-    """How many firings have begun outside the scheduler and have not been committed as ended."""
-    ignores_room = False
-    """The next claim gives nothing, or gives what had room when its firing began."""
-    starting = False
-    """The next claim only puts initial tokens in place."""
-
-    regular = False
+    regular: bool = False
     """Each firing gives one token to each output, so a claim's tokens tell their own firings."""
-    stepwise = False
+    stepwise: bool = False
     """It counts `advances`, and keeps to a claim's `budget`."""
-    merging = False
+    merging: bool = False
     """It goes on until all its inputs have ended."""
-    on_demand = False
+    on_demand: bool = False
     """It gives a token only when a consumer asks."""
-    discards = False
+    discards: bool = False
     """It ignores input by design, so what it leaves is no leftover."""
-    gives_own_tokens = False
+    gives_own_tokens: bool = False
     """It keeps no hold on a token that it gives, and never gives one twice."""
-    asynchronous = False
+    asynchronous: bool = False
     """Its firings run outside the scheduler."""
 
-    dropped = errors = abandoned_threads = unused = 0
-    """Counts. `unused` is of the tokens that it holds, and that no output has had."""
-    seconds = 0.0
-    """Time spent outside the scheduler."""
 
-    def attach(self, actor: Actor) -> None:
-        """Called once, when all the stream's actors exist and before any fires."""
+@attrs.define
+class Tally:
+    """What has gone wrong at a node, for its statistics."""
 
-    def close(self) -> None:
-        """Called once, however the actor ends."""
+    dropped: int = 0
+    errors: int = 0
+    abandoned_threads: int = 0
 
-    def ready(self, inputs: Sequence[Channel]) -> int:
-        """How many firings the queued tokens allow."""
-        count = 1 << 30
-        for channel, need in zip(inputs, self.needs, strict=False):
-            if need and len(channel.tokens) < count * need:
-                count = len(channel.tokens) // need
-        return count
 
-    def lacking(self, inputs: Sequence[Channel]) -> list[Channel]:
-        """The inputs that the next firing waits for. If one of them is closed, the actor ends."""
-        return [c for c, need in zip(inputs, self.needs, strict=True) if len(c.tokens) < need]
+class NodeState:
+    """A behavior as snapshots and control events see it, between its claims."""
 
-    def execute(self, claim: Claim) -> None:
-        """Fill in the claim's results. If this raises, the results so far still count."""
-        raise NotImplementedError
-
-    def flush(self) -> None:
-        """The input has ended. Become `busy` if anything is left to give."""
+    unused = 0
+    """The tokens that it holds, and that no output has had."""
 
     def export_state(self) -> dict[str, Any]:
         """Between firings, the state of each of its nodes that has any, by node path.
@@ -168,7 +145,6 @@ class Behavior:
 
     def abort(self) -> None:
         """Give up any firing or flush that has begun."""
-        self.busy = False
 
     def interrupt(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
         """The actor's channels have been emptied. Drop the work in hand, and start afresh."""
@@ -186,28 +162,88 @@ class Behavior:
         raise ValueError("it is not a node that can stop within a firing")
 
 
+class Behavior(NodeState):
+    """One node's work in one stream, as its actor sees it. Most define only `execute`."""
+
+    traits = Traits()
+    batch: BatchFunction | None = None
+    most_firings = MOST_PER_CLAIM
+    """In one claim."""
+
+    # What the next claim is for. `ready` may change these.
+    needs: Sequence[int] = (1,)
+    """The tokens that a firing takes from each input."""
+    only_port: int | None = None
+    """In place of `needs`, where inputs are many: the one that it takes a token from."""
+    ignores_room = False
+    """It gives nothing, or gives what had room when its firing began."""
+    starting = False
+    """It only puts initial tokens in place."""
+
+    # How things stand after a claim. `execute` and `flush` may change these.
+    busy = False
+    """A firing or a flush has more to give, and needs no further input."""
+    in_flight = 0
+    """How many firings have begun outside the scheduler and have not been committed as ended."""
+    done = False
+    """It will never fire again, whatever arrives."""
+
+    def attach(self, actor: Any) -> None:
+        """Called once with its `Actor`, when all the stream's actors exist and before any fires."""
+
+    def close(self) -> None:
+        """Called once, however the actor ends."""
+
+    def ready(self, inputs: Sequence[Channel]) -> int:
+        """How many firings the queued tokens allow."""
+        count = 1 << 30
+        for channel, need in zip(inputs, self.needs, strict=False):
+            if need and len(channel.tokens) < count * need:
+                count = len(channel.tokens) // need
+        return count
+
+    def lacking(self, inputs: Sequence[Channel]) -> list[Channel]:
+        """The inputs that the next firing waits for. If one of them is closed, the actor ends."""
+        return [c for c, need in zip(inputs, self.needs, strict=True) if len(c.tokens) < need]
+
+    def has_results(self) -> bool:
+        """Whether a firing in flight has given something that waits for its commit."""
+        return False
+
+    def execute(self, claim: Claim) -> None:
+        """Fill in the claim's results. If this raises, the results so far still count."""
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """The input has ended. Become `busy` if anything is left to give."""
+
+
 class Mapping(Behavior):
     """One token from each input makes one token for each output."""
 
-    regular = True
+    traits = Traits(regular=True)
 
     def __init__(self, function: Callable[..., Any], inputs: int, outputs: int) -> None:
         self.function = function
         self.needs = (1,) * inputs
         self.width = outputs
-        self.relay = function if inputs == outputs == 1 else None
 
     def execute(self, claim: Claim) -> None:
         results: list[Any] = []
-        function, deadline = self.function, claim.deadline
+        function = self.function
         try:
-            for operands in zip(*claim.tokens, strict=True):
+            for operands in zip(*claim.tokens):  # noqa: B905 - a keyword doubles what it costs
                 results.append(function(*operands))
-                if perf_counter() > deadline:
+                if perf_counter() > claim.deadline:
                     break
         finally:
             claim.taken = claim.fired = len(results)
             claim.outputs = (results,) if self.width == 1 else list(zip(*results, strict=True))
+
+    def call(self, tokens: Sequence[Any]) -> Row:
+        """A whole firing with no actor, as in a body."""
+        result = self.function(*tokens)
+        return (result,) if self.width == 1 else result
 
 
 class Filtering(Behavior):
@@ -230,6 +266,9 @@ class Filtering(Behavior):
             claim.taken = claim.fired = len(rows)
             claim.outputs = by_port(rows)
 
+    def call(self, tokens: Sequence[Any]) -> Row:
+        return self.function(*tokens)
+
 
 def by_port(rows: Sequence[Row]) -> list[list[Any]]:
     return [[t for t in port if t is not NOTHING] for port in zip(*rows, strict=True)]
@@ -238,33 +277,43 @@ def by_port(rows: Sequence[Row]) -> list[list[Any]]:
 class Expanding(Behavior):
     """One token makes any number for the one output. A long firing resumes as room appears."""
 
-    stepwise = True
+    traits = Traits(stepwise=True)
     once = False
     """It has only producers for inputs, and fires a single time."""
     _rest: Iterator[Any] = iter(())
     _flushing = False
 
-    def expand(self, token: Any) -> Iterator[Any]:
+    def expand(self, token: Any) -> Iterable[Any]:
         raise NotImplementedError
 
     def give_at_end(self, tokens: Sequence[Any]) -> None:
         self._rest, self.busy, self._flushing = iter(tokens), True, True
 
-    def ready(self, inputs: Sequence[Channel]) -> int:
-        return 1 if self.once else super().ready(inputs)
+    @property
+    def most_firings(self) -> int:  # type: ignore[override]
+        return 1 if self.once else MOST_PER_CLAIM
 
     def execute(self, claim: Claim) -> None:
         results: list[Any] = []
         claim.outputs = (results,)
-        while claim.moves < claim.budget and len(results) < claim.room:
+        if claim.count == 1 and claim.budget == ALL and len(claim.tokens) == 1:
+            made = self.expand(claim.tokens[0][0])
+            claim.taken, self.done = 1, self.once
+            if type(made) is list and len(made) < claim.room:  # the usual case: it all fits
+                claim.outputs, claim.fired, claim.advances = (made,), 1, len(made) + 1
+                return
+            self._rest, self.busy = iter(made), True
+        while (wanted := claim.room - len(results)) > 0:
+            if (moves := claim.budget - claim.taken - claim.advances) <= 0:
+                return
             if not self.busy:
                 if claim.taken == claim.count:
                     return
-                self._rest = self.expand(*[tokens[claim.taken] for tokens in claim.tokens])
-                self.busy, self.done = True, self.once
+                made = self.expand(*[tokens[claim.taken] for tokens in claim.tokens])
+                self.done, moves = self.once, moves - 1
                 claim.taken += 1
-            wanted = min(claim.budget - claim.moves, claim.room - len(results))
-            given = list(islice(self._rest, wanted))
+                self._rest, self.busy = iter(made), True
+            given = list(islice(self._rest, wanted := min(moves, wanted)))
             results += given
             claim.advances += len(given)
             if len(given) < wanted:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Generator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
-from dataflow.actors.behavior import Behavior, Claim, Row, by_port
+from dataflow.actors.actor import Actor
+from dataflow.actors.behavior import NOTHING, Behavior, Claim, Row, Tally, Traits, by_port
 from dataflow.actors.channel import Channel
 from dataflow.actors.failures import as_error
 from dataflow.actors.loop import Waiter
@@ -15,20 +16,21 @@ from dataflow.actors.policy import CLOSE_SECONDS, INITIAL, Attempt, Code, Firing
 from dataflow.actors.threads import BlockingWaiter, Threads
 from dataflow.errors import LOG
 
-if TYPE_CHECKING:
-    from dataflow.actors.actor import Actor
 
-Body: TypeAlias = Callable[[Firing], Coroutine[Any, Any, Row | None]]
+@functools.cache
+def _traits_of(yields: bool, waits: bool, merges: bool) -> Traits:
+    return Traits(stepwise=yields, asynchronous=waits, merging=merges, gives_own_tokens=True)
 
 
 class Calling(Behavior):
-    gives_own_tokens = True
+    _waits = _merges = False
     attempts: Sequence[Attempt] = ()
     """Those that led to the claim which it has just executed."""
 
     def __init__(self, code: Code, threads: Threads | None) -> None:
         self.code, self.threads = code, threads
-        self.needs, self.stepwise = (1,) * code.inputs, code.yields
+        self.needs = (1,) * code.inputs
+        self.traits = _traits_of(code.yields, self._waits, self._merges)
         self.actor: Actor | None = None
         self.runner: Runner | None = None
         self._restarts = 0
@@ -46,25 +48,21 @@ class Calling(Behavior):
         raise NotImplementedError
 
     def new_runner(self, waiter: Waiter) -> Runner:
-        mutable = self.code.mutable
-        shared = mutable if self.actor is None else self.actor.shared_among(mutable)
-        return Runner(self.code, waiter, self.threads, self, shared)
+        code, actor = self.code, self.actor
+        if actor is None:
+            return Runner(code, waiter, self.threads, Tally(), code.mutable)
+        return Runner(code, waiter, self.threads, actor.tally, actor.shared_among(code.mutable))
 
-    def prepare(self, tokens: Sequence[Any] | None) -> Body | None:
-        """The body of a firing on these tokens, or else of the flush, if there is any to run."""
+    def runner_for(self, tokens: Sequence[Any] | None) -> Runner | None:
+        """What runs a firing on these tokens, or else the flush, if there is any to run."""
         if self._stale or self.runner is None:
             self._stale = False
             self.renew()
-        runner = self.runner
-        if runner is None or (tokens is None and not self.code.flushes):
-            return None
-        body = runner.flush if tokens is None else functools.partial(runner.fire, tokens)
-        state, self._to_load = self._to_load, None
-        return body if state is None else functools.partial(_loading, runner, state, body)
+        return None if tokens is None and not self.code.flushes else self.runner
 
     def conclude(self, claim: Claim, firing: Firing, row: Row | None, *, flush: bool) -> None:
-        claim.outputs = () if row is None else by_port([row])
-        claim.fired, claim.advances = int(not flush), int(self.stepwise)
+        claim.outputs = () if row is None else [() if t is NOTHING else (t,) for t in row]
+        claim.fired, claim.advances = int(not flush), int(self.traits.stepwise)
         if firing.wants_restart:
             self._restarts += 1
             self._stale, self._to_load = self.code.is_class, None
@@ -106,21 +104,25 @@ class Calling(Behavior):
         self.abort()
 
 
-async def _loading(runner: Runner, state: dict[str, Any], body: Body, firing: Firing) -> Row | None:
-    runner.load(state)
-    return await body(firing)
-
-
 class _InlineFiring(Firing):
-    def __init__(self, body: Body, restarts: int, flush: bool) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        tokens: Sequence[Any] | None,
+        state: dict[str, Any] | None,
+        restarts: int,
+    ) -> None:
         super().__init__(restarts)
-        self._body, self.flush = body, flush
+        self._begin = functools.partial(runner.run, tokens, state, self)
+        self.flush = tokens is None
         self.coroutine: Coroutine[Any, Any, Row | None] | None = None
 
     def advance(self) -> Row:
         """The next yield. The last row comes as `StopIteration`."""
-        self.coroutine = self.coroutine or self._body(self)
+        self.coroutine = self.coroutine or self._begin()
         row: Row = self.coroutine.send(None)
+        if not isinstance(row, list | tuple):
+            raise TypeError("it returned something to await; declare it with `async def`")
         return row
 
     def emit(self, row: Row) -> Awaitable[None]:
@@ -164,7 +166,7 @@ class Inline(Calling):
             claim.taken = 1
             self._begin([tokens[0] for tokens in claim.tokens])
         firing = self._firing
-        if firing is None or (self.stepwise and claim.moves >= claim.budget):
+        if firing is None or (self.traits.stepwise and claim.moves >= claim.budget):
             return
         try:
             row = firing.advance()
@@ -172,11 +174,31 @@ class Inline(Calling):
             self._firing, self.busy = None, False
             self.conclude(claim, firing, end.value, flush=firing.flush)
         else:
-            if not isinstance(row, list | tuple):
-                raise TypeError("it returned something to await; declare it with `async def`")
             claim.outputs, claim.advances = by_port([row]), 1
         finally:
             self.attempts = firing.take_attempts()
+
+    def call(self, tokens: Sequence[Any]) -> Row:
+        """A whole firing of a function, with no actor, as in a body."""
+        self._begin(tokens)
+        firing, self._firing, self.busy = self._firing, None, False
+        assert firing is not None
+        try:
+            firing.advance()
+        except StopIteration as end:
+            self._restarts += firing.wants_restart
+            return end.value or ()
+        raise TypeError("it yielded inside a body; return one token for each output")
+
+    def fast_forward(self, tokens: Sequence[Any] | None, yields: int) -> bool:
+        """Begin a firing, or the flush, and drop its first yields. False if it has too few."""
+        self._begin(tokens)
+        try:
+            for _ in range(yields if self._firing else 0):
+                self._firing.advance()  # type: ignore[union-attr]
+        except StopIteration:
+            return False
+        return True
 
     def flush(self) -> None:
         self._begin(None)
@@ -188,7 +210,8 @@ class Inline(Calling):
             try:
                 firing.coroutine.close()
             except BaseException as raised:
-                self.errors += 1
+                if self.actor is not None:
+                    self.actor.tally.errors += 1
                 message = "node %r failed as its firing was cancelled"
                 LOG.error(message, self.code.name, exc_info=as_error(raised))
 
@@ -205,8 +228,9 @@ class Inline(Calling):
         self._close_instance()
 
     def _begin(self, tokens: Sequence[Any] | None) -> None:
-        if (body := self.prepare(tokens)) is not None:
-            self._firing, self.busy = _InlineFiring(body, self._restarts, tokens is None), True
+        if (runner := self.runner_for(tokens)) is not None:
+            state, self._to_load = self._to_load, None
+            self._firing, self.busy = _InlineFiring(runner, tokens, state, self._restarts), True
 
     def _close_instance(self) -> None:
         runner, self.runner = self.runner, None

@@ -3,57 +3,89 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from dataflow.actors.actor import MOST_PER_CLAIM, Actor
-from dataflow.actors.behavior import Expanding, Filtering
+import attrs
+
+from dataflow.actors.actor import QUEUED, Actor
+from dataflow.actors.behavior import MOST_PER_CLAIM, Claim, Expanding, Filtering
 from dataflow.actors.channel import Channel, Supply
 from dataflow.actors.network import Network
 
 
-def settle(network: Network, seconds: float) -> None:
-    """Take the turns that are due, so that an event comes after the tokens sent before it.
+@attrs.define
+class Deferred:
+    """A control event, which comes after the work that was under way when it was called."""
 
-    The work is bounded, and nothing is awaited: what is held up stays queued.
-    """
-    due = deque(actor for actor in network.actors if actor.queued)
-    network.pending += len(due)  # their places in the scheduler's queue still count
-    enqueue, network.enqueue = network.enqueue, due.append
-    budget, deadline = 4 * MOST_PER_CLAIM * len(network.actors), perf_counter() + seconds
-    try:
-        while due and budget > 0 and perf_counter() < deadline:
-            actor = due.popleft()
+    apply: Callable[[], None]
+    claims: Sequence[Claim] = ()
+    """The long calls that had begun."""
+    until_firings: int = 0
+    """It also waits for the tokens already sent, though not past this count of firings in all."""
+
+    def is_due(self, actors: Sequence[Actor]) -> bool:
+        if any(a.detached is not None and a.detached in self.claims for a in actors):
+            return False
+        is_busy = any(a.input_driven and (a.turn is QUEUED or a.detached) for a in actors)
+        return not is_busy or _firings(actors) >= self.until_firings
+
+
+def after_sent_tokens(network: Network, apply: Callable[[], None]) -> Deferred:
+    """The work is bounded, and nothing is awaited: what is held up stays queued."""
+    actors = network.actors
+    budget = 0 if network.executing else 4 * MOST_PER_CLAIM * len(actors)
+    claims = [actor.detached for actor in actors if actor.detached is not None]
+    return Deferred(apply, claims, _firings(actors) + budget)
+
+
+def settle(
+    network: Network, event: Deferred, seconds: float, is_long: Callable[[Actor], bool]
+) -> None:
+    """Take here and now the turns that an event waits for, as far as they are short."""
+    deadline, firings = perf_counter() + seconds, _firings(network.actors)
+    while due := [a for a in network.actors if a.turn is QUEUED and not is_long(a)]:
+        for actor in due:
+            if firings >= event.until_firings:
+                event.until_firings = 0
+                return
+            if perf_counter() > deadline:
+                return
             before = actor.firings
             actor.fire(deadline)
-            budget -= max(1, actor.firings - before)
-    finally:
-        network.enqueue = enqueue
-        for actor in due:
-            enqueue(actor)
+            firings += max(1, actor.firings - before)
+
+
+def _firings(actors: Sequence[Actor]) -> int:
+    return sum(actor.firings for actor in actors)
 
 
 def is_drained(network: Network) -> bool:
     """Whether every token that is still queued waits for input, and not for time or room."""
-    return not (network.working or any(a.queued or _is_held_up(a) for a in network.actors))
+    return not (network.working or any(a.turn is QUEUED or _is_held_up(a) for a in network.actors))
 
 
 def _is_held_up(actor: Actor) -> bool:
-    return actor.plain and actor in actor.network.blocked
+    return actor.input_driven and actor in actor.network.blocked
 
 
 def supply(network: Network, variables: Mapping[Any, Any]) -> None:
+    for actor in network.actors:
+        actor.recall()
     network.environment.variables.update(variables)
     for channel in network.channels:
         if isinstance(channel, Supply) and channel.spec.producer in variables:
             channel.fill(variables[channel.spec.producer])
+    for observer in network.observers:
+        observer.on_supplied()
 
 
 def reset(actors: Sequence[Actor], paths: Collection[str], *, unpaired: bool) -> None:
     """With `unpaired`, the tokens that wait to be joined are dropped too, except a source's."""
     live = [actor for actor in actors if not actor.finished]
+    for actor in live:
+        actor.recall()
     renewed = set(live) - _fed_by_sources_alone(actors) if unpaired else set()
     for channel in (channel for actor in live if unpaired for channel in actor.inputs):
         if channel.spec.counted and (channel.spec.from_input or channel.producer in renewed):
@@ -103,9 +135,10 @@ def interrupt(actors: Sequence[Actor], paths: Collection[str]) -> None:
     """`actors` holds every consumer of its members."""
     members = set(actors)
     for actor in actors:
+        actor.recall()
         entering = [c for c in actor.inputs if c.spec.counted and c.producer not in members]
         # Inputs that are joined must stay in step, so they lose whole firings.
-        joined = len({c.spec.value for c in entering}) > 1 and not actor.behavior.merging
+        joined = len({c.spec.value for c in entering}) > 1 and not actor.behavior.traits.merging
         most = min(len(c.tokens) for c in entering) if joined else math.inf
         for channel in entering:
             channel.drop(int(min(most, len(channel.tokens))))

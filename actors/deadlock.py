@@ -14,15 +14,13 @@ A full channel on the way is an artefact of bounded memory, and doubling it lets
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.channel import Channel, Party
+from dataflow.actors.network import Network
 from dataflow.actors.ports import Inlet, Outlet
+from dataflow.actors.wiring import Bounds
 from dataflow.errors import DeadlockError
-
-if TYPE_CHECKING:
-    from dataflow.actors.network import Network
 
 _MOST_LISTED = 40
 
@@ -53,6 +51,8 @@ class Waits:
 
 def relieve(network: Network) -> None:
     """Grow a channel, end an actor that waits only to learn how it ends, or halt the network."""
+    if not (network.ending or network.starvable) and _is_plain_backpressure(network):
+        return
     hungry = _hungry_for_sources(network)
     suspects: list[Party] = [*network.blocked, *network.ending, *hungry]
     suspects += (actor for actor in network.starvable if not actor.finished)
@@ -60,12 +60,15 @@ def relieve(network: Network) -> None:
         suspects += (actor for actor in network.actors if not actor.finished)
     waits = Waits(network, suspects)
     full = _worth_growing(network, waits, hungry)
-    limit = network.wiring.max_capacity
-    if growable := [channel for channel in full if channel.capacity < limit]:
+    bounds = network.wiring.bounds
+    if growable := [channel for channel in full if _grown(channel, bounds)]:
         smallest = min(growable, key=lambda channel: channel.capacity)
-        smallest.resize(min(2 * smallest.capacity, limit))
-        if isinstance(smallest.producer, Inlet) and smallest.producer.room <= 0:
-            relieve(network)  # a sender is no actor, so no turn of its would lead back here
+        while smallest.is_full and (sizes := _grown(smallest, bounds)):
+            smallest.resize(*sizes)
+        if smallest.is_full or (
+            isinstance(smallest.producer, Inlet) and smallest.producer.room <= 0
+        ):
+            relieve(network)  # no actor has been woken, so no turn would lead back here
     elif enders := [actor for actor in network.ending if waits.is_stuck(actor)]:
         for actor in enders:
             actor.end()
@@ -73,7 +76,38 @@ def relieve(network: Network) -> None:
         # While the owner collects, it cannot feed the input that would have released the channel.
         full = [c for c in full if network.collecting or waits.is_stuck(c.producer)]
         if stuck := [c.producer for c in full] or list(filter(waits.is_stuck, suspects)):
-            network.halt(_describe(waits, stuck, limit if full else None))
+            network.halt(_describe(waits, stuck, _remedy(full, bounds)))
+
+
+def _is_plain_backpressure(network: Network) -> bool:
+    """The usual case, told quickly: behind each full channel is a firing under way, or a reader."""
+    for party in network.blocked:
+        channels = party.channels if isinstance(party, Inlet) else party.outgoing  # type: ignore[attr-defined]
+        for channel in channels:
+            if len(channel.tokens) >= channel.limit and not _leads_to_work(network, channel):
+                return False
+    return bool(network.working and network.blocked)
+
+
+def _leads_to_work(network: Network, channel: Channel) -> bool:
+    for _ in network.actors:  # any longer way is a circle
+        consumer = channel.consumer
+        if consumer not in network.blocked:
+            return consumer in network.working or isinstance(consumer, Outlet)
+        full = [each for each in consumer.outgoing if each.is_full]  # type: ignore[attr-defined]
+        if not full:
+            break
+        channel = full[0]
+    return False
+
+
+def _grown(channel: Channel, bounds: Bounds) -> tuple[int, int | None] | None:
+    """A full channel's next capacity, in tokens and in bytes, unless it is at its limit."""
+    tokens, size = channel.capacity, channel.capacity_bytes
+    if size is not None and channel.is_full_by_weight:
+        most = bounds.max_capacity_bytes
+        return (tokens, min(2 * size, most)) if size < most else None
+    return (min(2 * tokens, bounds.max_capacity), size) if tokens < bounds.max_capacity else None
 
 
 def _awaited(network: Network, party: Party) -> tuple[list[Channel], list[Channel]]:
@@ -85,7 +119,7 @@ def _awaited(network: Network, party: Party) -> tuple[list[Channel], list[Channe
     if party in network.blocked:
         return [], [channel for channel in party.outgoing if channel.is_full]
     lacking = [c for c in party.behavior.lacking(party.inputs) if not c.closed]
-    holds_back = party.spec.lazy or (party.behavior.on_demand and not lacking)
+    holds_back = party.spec.lazy or (party.behavior.traits.on_demand and not lacking)
     if holds_back and not party.is_wanted():
         return lacking, [channel for channel in party.outgoing if not channel.abandoned]
     return lacking, []
@@ -95,14 +129,14 @@ def _will_act(party: Party) -> bool:
     if isinstance(party, Inlet):
         return (party.has_feeder or party.awaits_room) and party.room > 0
     if isinstance(party, Actor):
-        held = party.network.holding and party.behavior.asynchronous
+        held = party.network.holding and party.behavior.traits.asynchronous
         return held or party in party.network.working
     return isinstance(party, Outlet)
 
 
 def _may_be_fed(party: Party) -> bool:
     if isinstance(party, Actor):  # one that reads and yields at will may yet hear from outside
-        reading = party.behavior.merging and bool(party.behavior.in_flight)
+        reading = party.behavior.traits.merging and bool(party.behavior.in_flight)
         return reading and party not in party.network.blocked
     return isinstance(party, Inlet) and not party.awaits_room
 
@@ -112,7 +146,7 @@ def _hungry_for_sources(network: Network) -> list[Actor]:
     return [
         actor
         for actor in (network.actors if any(map(_runs_ahead, network.blocked)) else ())
-        if actor.plain
+        if actor.input_driven
         and not actor.finished
         and (lacking := actor.behavior.lacking(actor.inputs))
         and not any(channel.spec.driven or channel.spec.from_input for channel in lacking)
@@ -147,17 +181,25 @@ def _reach(starts: Iterable[Party], edges: Mapping[Party, list[Party]]) -> dict[
     return reached
 
 
-def _describe(waits: Waits, stuck: list[Party], limit: int | None) -> DeadlockError:
+def _remedy(full: list[Channel], bounds: Bounds) -> str:
+    if not full:
+        return (
+            "Give the cycle more initial tokens with delay=, or feed its Memorize on every round."
+        )
+    limit, option = f"{bounds.max_capacity} tokens", "max_capacity"
+    if any(channel.is_full_by_weight for channel in full):
+        limit, option = f"{bounds.max_capacity_bytes:,} bytes", "max_capacity_bytes"
+    return (
+        f"A full channel has reached the limit of {limit}. Keep the inputs and branches that are "
+        f"joined in step, or raise {option}= in compile."
+    )
+
+
+def _describe(waits: Waits, stuck: list[Party], remedy: str) -> DeadlockError:
     parties = list(_reach(stuck, waits.targets))
     lines = [_describe_wait(p, channel) for p in parties for channel in waits.channels[p]]
     if len(lines) > _MOST_LISTED:
         lines[_MOST_LISTED:] = [f"and {len(lines) - _MOST_LISTED} more"]
-    remedy = (
-        "Give the cycle more initial tokens with delay=, or feed its Memorize on every round."
-        if limit is None
-        else f"A full channel has reached the limit of {limit} tokens. Keep the inputs and "
-        "branches that are joined in step, or raise max_capacity= in compile."
-    )
     message = "\n  ".join(["deadlock: nothing can fire.", *lines]) + f"\n{remedy}"
     return DeadlockError(message, tuple(p.name for p in parties if isinstance(p, Actor)))
 

@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from dataflow.actors.actor import Actor
+from dataflow.actors.actor import QUEUED, Actor
 from dataflow.actors.channel import Channel
 from dataflow.actors.control import downstream
 from dataflow.actors.network import Network
 from dataflow.actors.ports import Inlet
 
 
+class DrainStatus(NamedTuple):
+    progress: int
+    """It grows as tokens move towards the sinks. A source that merely ticks is no progress."""
+    undelivered: int
+    sinks: list[str]
+    is_busy: bool
+    """Work is due or under way that needs only the processor, and so cannot be stuck."""
+
+
 class Drain:
     """The unfinished sinks of a network, and the actors that lead to them."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        self.sinks = [actor for actor in network.actors if _is_sink(actor)]
-        self._actors = _upstream(self.sinks)
-        self._sources = _find_sources(network) if self.sinks else set()
+    def __init__(self, network: Network, sinks: list[Actor]) -> None:
+        self._network, self.sinks = network, sinks
+        self._actors, self._sources = _upstream(sinks), _find_sources(network)
         self._flushes = True
+
+    @classmethod
+    def of(cls, network: Network) -> Drain | None:
+        sinks = [actor for actor in network.actors if not actor.outgoing and _is_sink(actor)]
+        return cls(network, sinks) if sinks else None
 
     def begin(self, *, flush: bool) -> None:
         """Stop the sources and all that leads to no sink. With `flush`, end the inputs too."""
@@ -28,22 +41,29 @@ class Drain:
             outlet.channel.abandon()
         for actor in network.actors:
             if not (actor.finished or actor in self._actors):
-                network.dismissed.add(actor)
                 actor.finish(broken=True)
-        network.stop_sources(actor for actor in network.actors if actor in self._sources)
+        network.stop_sources(
+            (actor for actor in network.actors if actor in self._sources), broken=False
+        )
         for inlet in network.inlets.values() if flush else ():
             network.close_inlet(inlet)
 
-    @property
-    def is_done(self) -> bool:
-        if all(sink.finished for sink in self.sinks):
-            return True
-        network = self._network
-        return not (self._flushes or network.pending or network.working.keys() - self._sources)
+    def status(self) -> DrainStatus | None:
+        """None once the sinks have had all that can reach them."""
+        network, sinks = self._network, [sink.name for sink in self.sinks if not sink.finished]
+        is_moving = network.pending or network.working.keys() - self._sources
+        if not (sinks and (self._flushes or is_moving)):
+            return None
+        live = [a for a in self._actors if not (a.finished or a in self._sources)]
+        queued = (c for actor in live for c in actor.inputs if _is_queue(c) and not c.lazy)
+        held = sum(max(0, len(c.tokens) - c.spec.reserve) for c in queued)
+        is_busy = any(
+            (a.turn is QUEUED or a.detached) and (a.input_driven or not a.outgoing) for a in live
+        )
+        undelivered = held + sum(actor.behavior.in_flight for actor in live)
+        return DrainStatus(self._progress(), undelivered, sinks, is_busy)
 
-    @property
-    def progress(self) -> int:
-        """It grows as tokens move towards the sinks. A source that merely ticks is no progress."""
+    def _progress(self) -> int:
         moves = sum(sink.firings + sink.flushed for sink in self.sinks)
         for actor in self._actors:
             for channel in filter(_is_queue, actor.inputs):
@@ -51,28 +71,20 @@ class Drain:
                     moves += channel.produced + channel.consumed
         return moves
 
-    @property
-    def undelivered(self) -> int:
-        live = [a for a in self._actors if not (a.finished or a in self._sources)]
-        queued = (c for actor in live for c in actor.inputs if _is_queue(c) and not c.lazy)
-        held = sum(max(0, len(c.tokens) - c.spec.reserve) for c in queued)
-        return held + sum(actor.behavior.in_flight for actor in live)
 
-
-def find_unneeded(network: Network) -> dict[Inlet, bool]:
+def find_unneeded(network: Network) -> dict[Inlet, int | None]:
     """The open inputs that lead to no output or sink any more.
 
-    Each is true if an extra token there would be a leftover that nobody has yet counted. It is
-    false if the way was cut on purpose, as by `take`.
+    Each has its count of leftovers so far, or None if the way was cut on purpose, as by `take`.
     """
     reading = [o.channel for o in network.outlets.values() if not o.channel.abandoned]
     ends = [channel.producer for channel in reading] + list(filter(_is_sink, network.actors))
     needed = _upstream(end for end in ends if isinstance(end, Actor))
-    unneeded = {}
+    unneeded: dict[Inlet, int | None] = {}
     for inlet in network.inlets.values():
         if not (inlet.closed or inlet in ends or any(c.consumer in needed for c in inlet.channels)):
             cuts = [c for c in _cuts_below(inlet) if not c.spec.may_discard]
-            unneeded[inlet] = bool(cuts) and not any(channel.discarded for channel in cuts)
+            unneeded[inlet] = max((channel.discarded for channel in cuts), default=None)
     return unneeded
 
 
@@ -82,7 +94,7 @@ def _cuts_below(inlet: Inlet) -> Iterable[Channel]:
     while frontier:
         channel = frontier.pop()
         if isinstance(actor := channel.consumer, Actor):
-            if actor.finished and not actor.behavior.discards and channel.spec.from_input:
+            if actor.finished and not actor.behavior.traits.discards and channel.spec.from_input:
                 yield channel
             elif not (actor.finished or actor in seen):
                 seen.add(actor)
@@ -98,7 +110,7 @@ def _find_sources(network: Network) -> set[Actor]:
 
 
 def _is_sink(actor: Actor) -> bool:
-    return not (actor.finished or actor.outgoing or actor.behavior.discards)
+    return not (actor.finished or actor.outgoing or actor.behavior.traits.discards)
 
 
 def _is_queue(channel: Channel) -> bool:

@@ -11,7 +11,7 @@ import contextvars
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, TypeAlias
 
 import trio
 
@@ -19,11 +19,9 @@ from dataflow.actors.asyncio_loop import AsyncioLoop
 from dataflow.actors.loop import Loop, Spawn, TrioLoop, Work
 from dataflow.actors.threads import Threads
 
-if TYPE_CHECKING:
-    from dataflow.actors.actor import Actor
-
 Callback: TypeAlias = Callable[[], None]
-Post: TypeAlias = Callable[["Actor", Callback], None]
+Post: TypeAlias = Callable[[Any, Callback], None]
+"""Has a scheduler run a callback that concerns an actor."""
 
 
 class Host:
@@ -31,6 +29,7 @@ class Host:
 
     is_static = False
     """The scheduler may block, so only nodes that are `async` need a task."""
+    shares_thread = True
 
     def __init__(self, post: Post) -> None:
         self.to_actors = post
@@ -65,6 +64,8 @@ class PrivateHost(Host):
     It keeps its own account of the tasks, so it can end them all whatever state Ctrl-C has left
     the actors' side in.
     """
+
+    shares_thread = False
 
     def __init__(self, post: Post, kind: str, *, is_static: bool) -> None:
         super().__init__(post)

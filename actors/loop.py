@@ -12,10 +12,14 @@ from typing import Any, Protocol, Self, TypeAlias
 import trio
 
 Work: TypeAlias = Callable[[], Awaitable[None]]
+_MOST_CONDITIONS = 4
+"""Cancelled waits leave theirs behind, so there must be a bound."""
 
 
 class Event(Protocol):
     def set(self) -> None: ...
+
+    def is_set(self) -> bool: ...
 
     def wait(self) -> Awaitable[object]: ...
 
@@ -52,7 +56,7 @@ class Waiter(Protocol):
 
     def event(self) -> Event: ...
 
-    def sleep(self, seconds: float) -> Awaitable[None]: ...
+    def sleep(self, seconds: float, /) -> Awaitable[None]: ...
 
     def scope(self, *, shield: bool = False) -> Scope:
         """With `shield`, cancellation from outside is held off, but for asyncio's own kind."""
@@ -90,21 +94,41 @@ def is_cancellation(raised: BaseException, waiter: Waiter) -> bool:
 class Signal:
     """Wakes all tasks that wait on it. They check their own conditions again."""
 
-    __slots__ = ("_event", "_loop")
+    __slots__ = ("_conditions", "_event", "_loop")
 
     def __init__(self, loop: Waiter) -> None:
         self._loop = loop
         self._event: Event | None = None
+        self._conditions: list[Callable[[], bool]] | None = None
+        """None if some task wants to hear of every change."""
 
     def notify(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
+        if (event := self._event) is not None:
+            for condition in self._conditions or (_always,):
+                if condition():
+                    self._event = self._conditions = None
+                    event.set()
+                    return
 
     def wait(self) -> Awaitable[object]:
         if self._event is None:
             self._event = self._loop.event()
+        self._conditions = None
         return self._event.wait()
+
+    def wait_for(self, condition: Callable[[], bool]) -> Awaitable[object]:
+        """Spares the task a switch for each change after which its condition is still false."""
+        if self._event is None:
+            self._event, self._conditions = self._loop.event(), [condition]
+        elif self._conditions is not None and len(self._conditions) < _MOST_CONDITIONS:
+            self._conditions.append(condition)
+        else:
+            self._conditions = None
+        return self._event.wait()
+
+
+def _always() -> bool:
+    return True
 
 
 class _TrioScope:
@@ -155,20 +179,12 @@ class TrioLoop:
     def __init__(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
 
-    def event(self) -> Event:
-        return trio.Event()
-
-    def now(self) -> float:
-        return trio.current_time()
-
-    def sleep(self, seconds: float) -> Awaitable[None]:
-        return trio.sleep(seconds)
-
-    def checkpoint(self) -> Awaitable[None]:
-        return trio.lowlevel.checkpoint()
-
-    def check_cancelled(self) -> Awaitable[None]:
-        return trio.lowlevel.checkpoint_if_cancelled()
+    # These are called for every token, so they are trio's own functions with nothing in between.
+    event = staticmethod(trio.Event)
+    now = staticmethod(trio.current_time)
+    sleep = staticmethod(trio.sleep)
+    checkpoint = staticmethod(trio.lowlevel.checkpoint)
+    check_cancelled = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
 
     def scope(self, *, shield: bool = False) -> Scope:
         return _TrioScope(shield)

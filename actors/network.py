@@ -1,4 +1,12 @@
-"""One stream's actors and channels, and the counters that tell when it is at rest."""
+"""One stream's actors and channels, as the layers above see them.
+
+    the owner    accept, close_inlet, set_waiting, deliver, deliver_all, set_collecting, set_holding, halt
+    a control    defer, and the functions of `control.py`
+    anyone       is_at_rest, is_over, failure, leftovers, and the actors, inlets and outlets
+
+Actors see only its base, the `Ledger`. Nothing here waits or reads a clock: the owner is told
+through `notify` that something has changed, and looks.
+"""
 
 from __future__ import annotations
 
@@ -6,82 +14,66 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from dataflow.actors import deadlock
-from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import Behavior, Claim
-from dataflow.actors.channel import ALL, Channel, Supply
+from dataflow.actors.actor import Actor, Ledger
+from dataflow.actors.behavior import Behavior
+from dataflow.actors.channel import ALL, Channel, ChannelSpec, Supply
 from dataflow.actors.observer import Observer
 from dataflow.actors.ports import Inlet, Outlet
-from dataflow.actors.threads import stream_context
 from dataflow.actors.values import unshare
-from dataflow.actors.wiring import ActorSpec, ChannelSpec, Environment, Wiring
+from dataflow.actors.wiring import ActorSpec, Environment, Wiring
 from dataflow.errors import LOG, NodeError, StreamFailure
 
 
-class Network:
-    """`enqueue` hands a woken actor to the scheduler; `notify` tells the owner to look again."""
+class Network(Ledger):
+    observers: tuple[Observer, ...]
 
     def __init__(
         self,
         wiring: Wiring,
         environment: Environment,
-        enqueue: Callable[[Actor], None],
+        queue_for: Callable[[Behavior], Callable[[Actor], None]],
         notify: Callable[[], None],
-        make: Callable[[ActorSpec, Environment], Behavior] = lambda spec, env: spec.make(env),
+        make: Callable[[ActorSpec, Environment], Behavior],
+        relieve: Callable[[Network], None],
     ) -> None:
+        super().__init__(environment, queue_for, notify)
         self.wiring = wiring
-        self.environment = environment
-        self.enqueue = enqueue
-        self.notify = notify
-        self.observers: tuple[Observer, ...] = ()
-        self.pending = 0
-        """Actors that are waiting for a turn or taking one. At 0 the network is at rest."""
+        self.relieve = relieve
+        """Called when something may be waiting forever."""
         self.unfinished = len(wiring.actors)
-        self.blocked: dict[Actor | Inlet, None] = {}
-        self.ending: dict[Actor, None] = {}
         self.failure: StreamFailure | None = None
         self.collecting = False
         """The owner is waiting for rest, and takes all output then. It sends nothing meanwhile."""
-        self.working: dict[Actor, None] = {}
-        """Actors with a firing that is under way outside the scheduler."""
-        self.tasks = 0
-        self.holding = 0
-        """How many snapshots wait for rest. Meanwhile no firing starts outside the scheduler."""
-        self.relieve: Callable[[Network], None] = deadlock.relieve
-        self.is_quiet = False
-        """Nothing has touched it since its owner found it at rest, with empty channels."""
-        self.context = stream_context()
-        self.stopping: dict[Actor, None] = {}
-        """Sources that go on only for the sake of accepted tokens: a failure or the owner says."""
-        self.executing: Actor | None = None
-        self.deferred: list[Callable[[], None]] = []
-        """Control events that came from within a firing, and wait for its commit."""
         self._failed_rank = sys.maxsize
-        self.channels = [self._new_channel(spec) for spec in wiring.channels]
+        self.channels = channels = [
+            Channel(spec) if spec.producer is None else self._new_supply(spec)
+            for spec in wiring.channels
+        ]
         self.inlets = {name: self._new_inlet(name, ids) for name, ids in wiring.inputs.items()}
         self.outlets = {name: self._new_outlet(name, id_) for name, id_ in wiring.outputs.items()}
         self.open_inlets = len(self.inlets)
+        self._outlets = list(self.outlets.values())
+        self._outgoing = [outlet.channel for outlet in self._outlets]
         self.actors = [
-            Actor(self, rank, spec, make(spec, environment))
+            Actor(self, channels, rank, spec, make(spec, environment))
             for rank, spec in enumerate(wiring.actors)
         ]
         self.starvable = [actor for actor in self.actors if actor.spec.may_starve]
-        self.dismissed: set[Actor] = set()
-        """Actors that led to no sink when the owner left. What they had not read is no leftover."""
 
     def attach(self) -> None:
         for actor in self.actors:
-            if actor.behavior.on_demand:
+            if actor.behavior.traits.on_demand:
                 for channel in actor.outgoing:
                     if isinstance(channel.consumer, Actor):
-                        channel.consumer.restless = True
+                        channel.consumer.poll_after_commit = True
             actor.in_context(actor.behavior.attach, actor)
-        self.run_deferred()
+        if self.deferred:
+            self._run_deferred()
 
     def start(self) -> None:
         for actor in self.actors:
             behavior = actor.behavior
-            if actor.restless or behavior.done or behavior.busy or _has_input(actor):
+            if actor.poll_after_commit or behavior.done or behavior.busy or _has_input(actor):
                 actor.wake()
 
     @property
@@ -93,32 +85,39 @@ class Network:
         return not (self.unfinished or self.open_inlets or self.tasks)
 
     def accept(self, inlet: Inlet, tokens: Sequence[Any]) -> None:
-        for observer in self.observers:
-            observer.on_input(inlet.name, tokens)
-        self.is_quiet = False
+        if self.observers:
+            for observer in self.observers:
+                observer.on_input(inlet.name, tokens)
         inlet.accepted += len(tokens)
         for channel in inlet.channels:
             channel.put(tokens)
 
-    def deliver(self, outlet: Outlet, count: int = sys.maxsize) -> list[Any]:
-        tokens = outlet.channel.tokens[:count]
-        if tokens:
+    def deliver(self, outlet: Outlet, count: int = ALL) -> list[Any]:
+        channel = outlet.channel
+        tokens = channel.tokens[:count]
+        if not tokens:
+            return tokens
+        if self.observers:
             for observer in self.observers:
                 observer.on_output(outlet.name, tokens)
-            outlet.delivered += len(tokens)
-            outlet.channel.consume(len(tokens))
-            producer = outlet.channel.producer
-            if producer.awaits_room and isinstance(producer, Inlet) and producer.room <= 0:
-                self.review()  # something else holds the sender up, and no turn would find that
-            if outlet.is_mutable and (self.observers or not outlet.channel.is_private):
-                return list(map(unshare, tokens))
+        outlet.delivered += (count := len(tokens))
+        channel.consume(count)
+        if self.blocked and isinstance(inlet := channel.producer, Inlet) and inlet.room <= 0:
+            self.review()  # something else holds the sender up, and no turn would find that
+        if channel.spec.holds_objects and (self.observers or not channel.is_private):
+            return list(map(unshare, tokens))
         return tokens
+
+    def deliver_all(self) -> dict[str, list[Any]]:
+        outputs = {}
+        for outlet in self._outlets:
+            outputs[outlet.name] = self.deliver(outlet)
+        return outputs
 
     def close_inlet(self, inlet: Inlet) -> None:
         if not inlet.closed:
             for observer in self.observers:
                 observer.on_input_end(inlet.name)
-            self.is_quiet = False
             self.open_inlets -= 1
             self.set_waiting(inlet, False)
             inlet.close()
@@ -134,42 +133,45 @@ class Network:
 
     def set_collecting(self, collecting: bool) -> None:
         self.collecting = collecting
-        unbounded = collecting or self.failure is not None
-        for outlet in self.outlets.values():
-            channel = outlet.channel
-            channel.capacity = ALL if unbounded else channel.spec.capacity
-            if unbounded and (channel.lazy or channel.producer.awaits_room):
-                channel.producer.wake()
+        if collecting or self.failure is not None:
+            for channel in self._outgoing:
+                channel.capacity = channel.limit = ALL
+                channel.capacity_bytes = None
+                if channel.lazy or channel.producer.awaits_room:
+                    channel.producer.wake()
+        else:
+            for channel in self._outgoing:
+                channel.restore_capacity()
 
     def set_holding(self, holders: int) -> None:
         released, self.holding = self.holding and not holders, holders
         for actor in self.actors if released else ():
-            if actor.behavior.asynchronous:
+            if actor.behavior.traits.asynchronous:
                 actor.wake()
 
-    def after_commit(self, actor: Actor, claim: Claim) -> None:
-        if actor.allowance is not None:
-            actor.allowance.moves -= claim.moves
-        self.run_deferred()
+    def defer(self, event: Any, *, first: bool = False) -> None:
+        """Apply a `control.Deferred` when it is due, which may be now. No input comes till then."""
+        self.deferred.insert(0 if first else len(self.deferred), event)
+        self._run_deferred()
+        self.review()
+
+    def after_turn(self) -> None:
+        if self.deferred:
+            self._run_deferred()
         for observer in self.observers:
             observer.on_settled()
 
-    def run_deferred(self) -> None:
-        while self.deferred:
-            self.deferred.pop(0)()
-
-    def turn_taken(self) -> None:
-        self.pending -= 1
-        if not self.pending:
-            self.review()
+    def _run_deferred(self) -> None:
+        while self.deferred and not self.executing and self.deferred[0].is_due(self.actors):
+            self.deferred.pop(0).apply()
+            self.notify()
 
     def review(self) -> None:
         """At rest, release whatever would otherwise wait forever, or fail."""
-        if self.pending:
-            return
-        if self.unfinished and (
-            self.blocked or self.ending or self.starvable or not self.open_inlets
-        ):
+        is_suspect = self.blocked or self.ending or self.starvable
+        if (is_suspect or not (self.open_inlets or self.working)) and self.unfinished:
+            if self.pending:
+                return
             self.relieve(self)
         if not self.pending:
             self.notify()
@@ -179,7 +181,8 @@ class Network:
         self.blocked.pop(actor, None)
         self.ending.pop(actor, None)
         self.working.pop(actor, None)
-        self.stop_sources(())
+        for source in self.stopping:
+            source.lose_consumer()
         actor.in_context(actor.behavior.close)
 
     def fail(
@@ -192,7 +195,7 @@ class Network:
         if when is not None:
             for observer in self.observers:
                 observer.on_fault(actor, cause, when)
-        actor.behavior.errors += 1
+        actor.tally.errors += 1
         message = "node %r failed, which ends its stream"
         self.context.copy().run(LOG.error, message, actor.name, exc_info=cause)
         # Of several failures, report one that does not depend on which came first.
@@ -200,24 +203,25 @@ class Network:
             self._failed_rank = actor.rank
             self.failure = _node_error(actor, cause, when, node or actor.name)
         actor.finish(broken=True)
-        self.stop_sources(other for other in self.actors if other.spec.is_source)
+        self.stop_sources((other for other in self.actors if other.spec.is_source), broken=True)
         self.set_collecting(self.collecting)
         for inlet in self.inlets.values():
             self.close_inlet(inlet)
         self.notify()
 
-    def stop_sources(self, sources: Iterable[Actor]) -> None:
-        """Have these, and those named before, check again whether anything needs them."""
-        self.stopping |= dict.fromkeys(sources)
-        for source in self.stopping:
+    def stop_sources(self, sources: Iterable[Actor], *, broken: bool) -> None:
+        """They end once no accepted token needs them."""
+        for source in sources:
+            self.stopping[source] = broken
             source.lose_consumer()
 
     def halt(self, failure: StreamFailure | None = None) -> None:
         """End every actor where it stands."""
         self.failure = self.failure or failure
+        self.deferred.clear()
         unfinished = [actor for actor in self.actors if not actor.finished]
         for actor in unfinished:
-            actor.finished = True
+            actor.stop()
         for actor in unfinished:
             self.retire(actor)
         for inlet in self.inlets.values():
@@ -229,18 +233,16 @@ class Network:
     def leftovers(self) -> dict[str, int]:
         counts = {}
         for actor in self.actors:
-            for channel in (
-                () if actor.behavior.discards or actor in self.dismissed else actor.inputs
-            ):
+            # Broken with no failure: it led to no sink when the owner left.
+            is_dismissed = self.failure is None and any(c.broken for c in actor.outgoing)
+            for channel in () if actor.behavior.traits.discards or is_dismissed else actor.inputs:
                 unused = actor.behavior.unused if actor.finished and actor.flushed else 0
                 if channel.spec.from_input and not channel.spec.may_discard:
                     counts[channel.spec.name] = channel.discarded + unused
         return {name: count for name, count in counts.items() if count}
 
-    def _new_channel(self, spec: ChannelSpec) -> Channel:
-        if spec.producer is None:
-            return Channel(spec, spec.capacity)
-        supply = Supply(spec, spec.capacity)
+    def _new_supply(self, spec: ChannelSpec) -> Supply:
+        supply = Supply(spec)
         supply.fill(self.environment.token(spec.producer))
         return supply
 

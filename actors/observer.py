@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from dataflow.actors.actor import Actor
-    from dataflow.actors.behavior import Claim
+from dataflow.actors.actor import Actor
+from dataflow.actors.behavior import Claim
 
 
 class Observer:
     """Each method is called on the scheduler's thread, just before the event takes effect."""
-
-    watches_channels = True
-    """If not, a step may go round the channels, and give it only inputs, commits and outputs."""
 
     def on_input(self, name: str, tokens: Sequence[Any]) -> None:
         """The stream accepts tokens."""
@@ -42,6 +38,9 @@ class Observer:
 
     def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
         """The owner or the graph sets parameters, resets or interrupts."""
+
+    def on_supplied(self) -> None:
+        """New parameters have taken effect."""
 
     def on_settled(self) -> None:
         """A commit has taken effect, and nothing is half done."""

@@ -8,17 +8,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import itertools
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
 from types import GeneratorType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 from trio.lowlevel import disable_ki_protection
 
-from dataflow.actors.behavior import NOTHING, Behavior, Row
+from dataflow.actors.behavior import NOTHING, Row, Tally
 from dataflow.actors.failures import as_error
 from dataflow.actors.loop import Scope, Waiter, is_cancellation
 from dataflow.actors.state import DeclaredState
@@ -50,7 +49,7 @@ class Policy:
     restarts: int = 0
 
 
-@attrs.frozen
+@attrs.define
 class Code:
     """One node's code in one stream."""
 
@@ -72,13 +71,15 @@ class Code:
     """The input ports whose tokens are values that the code could change."""
 
 
-@attrs.frozen
+@attrs.define
 class Methods:
     call: Callable[..., Any]
     state: DeclaredState | None = None
     open: Callable[[], Any] | None = None
     flush: Callable[[], Any] | None = None
     close: Callable[[], Any] | None = None
+    is_coroutine: bool = False
+    """`call` is sure to give a coroutine, whose result is the firing's."""
 
 
 Remedy: TypeAlias = Literal["retry", "restart", "fallback"]
@@ -99,10 +100,10 @@ class Attempt(NamedTuple):
 class Firing:
     """What the rules know of the firing that they run."""
 
-    cancelled = yielded = wants_restart = False
-
     def __init__(self, restarts: int, now: Callable[[], float] = time.monotonic) -> None:
         self.restarts, self.now = restarts, now
+        self.cancelled = self.yielded = self.wants_restart = False
+        self.keeps_attempts = True
         self.since = 0.0
         """When the present attempt began, or last yielded."""
         self._attempts: list[Attempt] = []
@@ -112,7 +113,8 @@ class Firing:
         raise NotImplementedError
 
     def note(self, error: Exception | None = None, remedy: Remedy | None = None) -> None:
-        self._attempts.append(Attempt(self.now() - self.since, error, remedy, self.restarts))
+        if self.keeps_attempts:
+            self._attempts.append(Attempt(self.now() - self.since, error, remedy, self.restarts))
 
     def take_attempts(self) -> list[Attempt]:
         """Those since its last commit."""
@@ -137,7 +139,7 @@ class Runner:
         code: Code,
         waiter: Waiter,
         threads: Threads | None,
-        counts: Behavior,
+        counts: Tally,
         shared: Sequence[int],
     ) -> None:
         self._code, self._policy = code, (policy := code.policy)
@@ -196,23 +198,40 @@ class Runner:
         """The declared attributes themselves. Store or copy them before the next firing."""
         return {} if self.methods.state is None else self.methods.state.read()
 
-    def load(self, state: dict[str, Any]) -> None:
-        if self.methods.state is not None:
+    def run(
+        self, tokens: Sequence[Any] | None, state: dict[str, Any] | None, firing: Firing
+    ) -> Coroutine[Any, Any, Row | None]:
+        """A firing, or with no tokens the flush, from `state` if that is given."""
+        if state is not None and self.methods.state is not None:
             self.methods.state.write((self.initial or {}) if state is INITIAL else state)
+        return self._flush(firing) if tokens is None else self.fire(tokens, firing)
 
-    async def flush(self, firing: Firing) -> Row | None:
+    @disable_ki_protection
+    async def _flush(self, firing: Firing) -> Row | None:
         assert self.methods.flush is not None
+        firing.since = firing.now()
         result = await self._attempt(self.methods.flush, firing)
         return None if result is None else self._code.to_row(result)
 
+    # Under trio, Ctrl-C waits for the runtime's next checkpoint, but stops a user's code at once.
+    @disable_ki_protection
     async def fire(self, tokens: Sequence[Any], firing: Firing) -> Row | None:
         """The firing's last row. A generator's rows go through `firing.emit`."""
-        policy = self._policy
-        for attempt in itertools.count():
+        policy, attempt = self._policy, 0
+        while True:
             try:
-                call = functools.partial(self.methods.call, *own_tokens(tokens, self._shared))
-                result = await self._attempt(call, firing)
-                firing.note()
+                if firing.keeps_attempts:
+                    firing.since = firing.now()
+                own = own_tokens(tokens, self._shared) if self._shared else tokens
+                if self.methods.is_coroutine and policy.timeout is None:  # nothing to arrange
+                    try:
+                        result = await self.methods.call(*own)
+                    except BaseException as raised:
+                        raise self._as_error(raised)  # noqa: B904 - it has its cause, or is the same
+                else:
+                    result = await self._attempt(functools.partial(self.methods.call, *own), firing)
+                if firing.keeps_attempts:
+                    firing.note()
                 break
             except OutputError:
                 raise
@@ -229,6 +248,7 @@ class Runner:
             await self._waiter.sleep(
                 min(policy.backoff * 2 ** min(attempt, 64), MOST_BACKOFF_SECONDS)
             )
+            attempt += 1
         return None if result is NOTHING else self._code.to_row(result)
 
     def _remedy(self, attempt: int, firing: Firing) -> Remedy | None:
@@ -248,9 +268,7 @@ class Runner:
         if policy.fallback is None:
             self._counts.dropped += 1
             return NOTHING
-        result = call_user(
-            functools.partial(policy.fallback, error, *own_tokens(tokens, self._shared))
-        )
+        result = policy.fallback(error, *own_tokens(tokens, self._shared))
         return await result if inspect.isawaitable(result) else result
 
     def _note(self, error: Exception, remedy: str) -> None:
@@ -258,7 +276,6 @@ class Runner:
         LOG.warning("node %r failed, and %s", self._code.name, remedy, exc_info=error)
 
     async def _attempt(self, call: Callable[[], Any], firing: Firing) -> Any:
-        firing.since = firing.now()
         # One scope for all of a generator's life, since its own scopes may span its yields.
         with self._waiter.scope() as scope:
             scope.set_timeout(self._policy.timeout)
@@ -273,20 +290,22 @@ class Runner:
         firing.since = -math.inf
         raise timed_out(self._policy.timeout)
 
+    @disable_ki_protection
     async def _call(self, call: Callable[[], Any], thread: PinnedThread | None = None) -> Any:
         try:
             if self._threads is None:
-                result = call_user(call)
+                result = call()
             else:
                 # Sealed in its thread, before the next call can reuse a buffer.
                 result = await self._threads.run(
                     self._waiter, lambda: seal(call()), self._count_abandoned, thread
                 )
-            return await _await_user(result) if inspect.iscoroutine(result) else result
+            return await result if inspect.iscoroutine(result) else result
         except BaseException as raised:
-            if isinstance(raised, Exception) or is_cancellation(raised, self._waiter):
-                raise
-            raise as_error(raised) from raised
+            raise self._as_error(raised)  # noqa: B904
+
+    def _as_error(self, raised: BaseException) -> BaseException:
+        return raised if is_cancellation(raised, self._waiter) else as_error(raised)
 
     def _count_abandoned(self) -> None:
         self._counts.abandoned_threads += 1
@@ -349,17 +368,6 @@ def own_tokens(tokens: Sequence[Any], shared: Sequence[int]) -> Sequence[Any]:
     for port in shared:
         owned[port] = unshare(owned[port])
     return owned
-
-
-# Under trio, Ctrl-C waits for the runtime's next checkpoint, but stops a user's code at once.
-@disable_ki_protection
-def call_user(call: Callable[[], Any]) -> Any:
-    return call()
-
-
-@disable_ki_protection
-async def _await_user(result: Awaitable[Any]) -> Any:
-    return await result
 
 
 async def _next_row(rows: AsyncGenerator[Any, Any]) -> Any:

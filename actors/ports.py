@@ -15,6 +15,9 @@ class Port:
     wake: Callable[[], None]
     awaits_room: bool = False
 
+    def lose_producer(self) -> None:
+        self.wake()
+
     def lose_consumer(self) -> None:
         self.wake()
 
@@ -33,8 +36,8 @@ class Inlet(Port):
     def room(self) -> int:
         room = 1 << 30
         for channel in self.channels:
-            if channel.capacity - len(channel.tokens) < room:
-                room = channel.capacity - len(channel.tokens)
+            if channel.limit - len(channel.tokens) < room:
+                room = channel.limit - len(channel.tokens)
         return room
 
     def close(self) -> None:
@@ -49,5 +52,3 @@ class Outlet(Port):
 
     channel: Channel
     delivered: int = 0
-    is_mutable: bool = False
-    """Its tokens may be values that the owner could change."""

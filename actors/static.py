@@ -13,10 +13,12 @@ from __future__ import annotations
 import heapq
 import math
 from collections import deque
+from collections.abc import Callable
 from queue import SimpleQueue
 from time import perf_counter
 
 from dataflow.actors.actor import Actor
+from dataflow.actors.behavior import Behavior
 from dataflow.actors.hosts import Callback, Host, PrivateHost
 from dataflow.actors.network import Network
 
@@ -32,13 +34,13 @@ class StaticScheduler:
         """All that the threads share. Unlike a condition, Ctrl-C cannot leave it locked."""
         self.host: Host = PrivateHost(self._post, loop or "trio", is_static=True)
 
-    def enqueue(self, actor: Actor) -> None:
+    def queue_for(self, behavior: Behavior) -> Callable[[Actor], None]:
+        return self._enqueue
+
+    def _enqueue(self, actor: Actor) -> None:
         self._turns += 1
         sweep = self._sweep + (actor.rank <= self._rank)
         heapq.heappush(self._due, (sweep, actor.rank, self._turns, actor))
-
-    def now(self) -> float:
-        return perf_counter()
 
     def run(self, network: Network) -> None:
         """Fire until nothing can, and no firing is pending."""
@@ -83,7 +85,9 @@ def _is_ending(network: Network) -> bool:
     """Whether only tasks are left: those that close nodes, or that read and yield at will."""
     if not network.unfinished:
         return True
-    streaming = (a for a in network.actors if a.behavior.asynchronous and a.behavior.merging)
+    streaming = (
+        a for a in network.actors if a.behavior.traits.asynchronous and a.behavior.traits.merging
+    )
     return not network.open_inlets and any(
         a.behavior.in_flight and not a.allowance for a in streaming
     )

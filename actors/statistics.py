@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import attrs
 
@@ -28,11 +28,9 @@ class NodeStatistics:
     abandoned_threads: int = 0
     """Blocking calls that were left to run on."""
 
-    def __add__(self, other: NodeStatistics) -> NodeStatistics:
-        return NodeStatistics(*map(operator.add, _counts(self), _counts(other)))
 
-
-_counts = operator.attrgetter(*attrs.fields_dict(NodeStatistics))
+Counts: TypeAlias = tuple[int, float, int, int, int, int]
+"""The fields of `NodeStatistics`, for sums that are taken often."""
 
 
 @attrs.frozen
@@ -59,18 +57,16 @@ class SupervisorStatistics:
 
 def of_network(network: Network) -> StreamStatistics:
     return StreamStatistics(
-        {actor.name: of_actor(actor) for actor in network.actors},
+        {actor.name: NodeStatistics(*counts_of(actor)) for actor in network.actors},
         {name: len(outlet.channel.tokens) for name, outlet in network.outlets.items()},
     )
 
 
-def of_actor(actor: Actor) -> NodeStatistics:
-    behavior, counted = actor.behavior, [c for c in actor.inputs if c.spec.producer is None]
-    return NodeStatistics(
-        firings=actor.firings,
-        seconds=actor.seconds + behavior.seconds,
-        queued=0 if actor.finished else sum(len(channel.tokens) for channel in counted),
-        dropped=behavior.dropped + sum(channel.dropped for channel in counted),
-        errors=behavior.errors,
-        abandoned_threads=behavior.abandoned_threads,
-    )
+def counts_of(actor: Actor) -> Counts:
+    tally, queued = actor.tally, 0
+    dropped = tally.dropped
+    for channel in actor.inputs:
+        if channel.spec.producer is None:
+            queued, dropped = queued + len(channel.tokens), dropped + channel.dropped
+    queued = 0 if actor.finished else queued
+    return actor.firings, actor.seconds, queued, dropped, tally.errors, tally.abandoned_threads

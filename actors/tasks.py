@@ -1,20 +1,28 @@
-"""The tasks' side of a node that waits: one firing, and the life of a class's instance."""
+"""The tasks' side of a node that waits: its firings, and the life of a class's instance.
+
+A task runs firings one after another. As it reports the end of one, its actor may take a turn on
+the spot and hand it the next, so a busy node costs no new task and no switch for each token. Each
+firing of a function starts from its stream's context variables, so a task whose firing has changed
+them takes no more.
+"""
 
 from __future__ import annotations
 
+import contextvars
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from time import perf_counter
 from typing import Any, Self
 
-import attrs
 from trio.lowlevel import enable_ki_protection
 
 from dataflow.actors.behavior import Row
-from dataflow.actors.calling import Body
 from dataflow.actors.failures import as_error
 from dataflow.actors.loop import Event, Loop, RenewableScope, Scope, Signal, is_cancellation
-from dataflow.actors.policy import CLOSE_SECONDS, Attempt, Firing, Runner, timed_out
+from dataflow.actors.policy import CLOSE_SECONDS, Firing, Runner, timed_out
 
+_LONGEST_RUN_SECONDS = 0.001
+"""Firings that never really wait must still let the loop turn."""
 _OTHER_LOOP = {
     "trio": ("asyncio", ("no running event loop", "unrecognized yield")),
     "asyncio": ("trio", ("must be called from async context", "bad yield")),
@@ -22,71 +30,109 @@ _OTHER_LOOP = {
 """What each library says when it is awaited under the other."""
 
 
-@attrs.frozen
-class Report:
-    """A yield, or the end of a firing."""
-
-    row: Row | None = None
-    last: bool = True
-    error: Exception | None = None
-    seconds: float = 0.0
-    attempts: Sequence[Attempt] = ()
-
-
 class Job(Firing):
-    """One firing. `report` and `paused` belong to the actors' side, and the rest to the tasks'."""
+    """One firing, or with no tokens the flush.
+
+    The task fills in `row`, `error` and `is_over`, and then calls `report`. They belong to the
+    actors' side from then until `resume`, as `is_reported` and `is_paused` always do.
+    """
 
     def __init__(
         self,
-        body: Body,
-        loop: Loop,
-        send: Callable[[Job, Report], None],
+        runner: Runner,
+        tokens: Sequence[Any] | None,
+        state: dict[str, Any] | None,
         restarts: int,
-        *,
-        flush: bool,
+        loop: Loop,
+        report: Callable[[Job], None],
+        keeps_attempts: bool,
     ) -> None:
         super().__init__(restarts, loop.now)
-        self._body, self._loop, self._send, self.flush = body, loop, send, flush
-        self.report: Report | None = None
-        self.paused = False
-        self._scope: Scope | None = None
-        self._resumed: Event | None = None
+        self.runner, self.tokens, self.state = runner, tokens, state
+        self.loop, self.report, self.keeps_attempts = loop, report, keeps_attempts
+        self.row: Row | None = None
+        self.error: Exception | None = None
+        self.is_over = self.is_reported = self.is_paused = False
+        self.seconds = self.running_since = 0.0
+        self.scope: Scope | None = None
+        self.go_on: Callable[[Job], bool] | None = None
+        """Commits `row` on the spot and gives this job the next firing's tokens, if it can."""
 
-    async def run(self) -> None:
-        if self.cancelled:
-            return
-        self._running_since = self.now()
-        try:
-            with self._loop.scope() as self._scope:
-                self._report(await self._body(self))
-        except BaseException as raised:
-            if is_cancellation(raised, self._loop):
-                raise
-            self._report(None, error=_with_loop_hint(as_error(raised), self._loop))
-
+    @enable_ki_protection
     async def emit(self, row: Row) -> None:
-        self._resumed = self._loop.event()
-        self._report(row, last=False)
-        await self._resumed.wait()
-        self._running_since = self.now()
+        self._resumed: Event = self.loop.event()
+        self.row, self.seconds = row, self.now() - self.running_since
+        self.report(self)
+        await (self.loop.checkpoint() if self._resumed.is_set() else self._resumed.wait())
+        self.running_since = self.now()
 
     def resume(self) -> None:
-        assert self._resumed is not None
         self._resumed.set()
 
     def cancel(self) -> None:
         self.cancelled = True
-        if self._scope is not None:
-            self._scope.cancel()
-
-    def _report(
-        self, row: Row | None, *, last: bool = True, error: Exception | None = None
-    ) -> None:
-        seconds = self.now() - self._running_since
-        self._send(self, Report(row, last, error, seconds, self.take_attempts()))
+        if self.scope is not None:
+            self.scope.cancel()
 
 
-class Life:
+class JobQueue:
+    """The jobs that one task runs in turn."""
+
+    def __init__(self, loop: Loop, *, isolates: bool) -> None:
+        """With `isolates`, it takes no more jobs once one has changed the task's context."""
+        self._loop, self._isolates = loop, isolates
+        self.jobs: deque[Job] = deque()
+        self.is_reporting = False
+        """Its job is over, so the next one may be added without waking it."""
+        self._running: Job | None = None
+
+    def cancel(self) -> None:
+        for job in (*self.jobs, self._running):
+            if job is not None:
+                job.cancel()
+
+    async def run(self) -> None:
+        loop, jobs, yield_by = self._loop, self.jobs, perf_counter() + _LONGEST_RUN_SECONDS
+        context = contextvars.copy_context() if self._isolates else None
+        while jobs:
+            job = self._running = jobs.popleft()
+            job.running_since, runner = job.now(), job.runner
+            try:
+                with loop.scope() as job.scope:
+                    while not job.cancelled:
+                        if perf_counter() > yield_by:
+                            await loop.checkpoint()
+                            yield_by = perf_counter() + _LONGEST_RUN_SECONDS
+                        job.row = await runner.run(job.tokens, job.state, job)
+                        job.is_over = job.go_on is None or not (
+                            (context is None or _is_unchanged(context)) and job.go_on(job)
+                        )
+                        if job.is_over:
+                            break
+            except BaseException as raised:
+                if is_cancellation(raised, loop):
+                    raise
+                job.row, job.error, job.is_over = (
+                    None,
+                    _with_loop_hint(as_error(raised), loop),
+                    True,
+                )
+            if job.is_over:
+                job.seconds = job.now() - job.running_since
+                self.is_reporting = context is None or _is_unchanged(context)
+                job.report(job)
+                self.is_reporting = False
+        self._running = None
+
+
+def _is_unchanged(context: contextvars.Context) -> bool:
+    try:
+        return contextvars.copy_context() == context
+    except Exception:  # a new value that cannot be compared, such as an array
+        return False
+
+
+class InstanceTask:
     """Opens an instance, runs its firings and closes it, all in one task.
 
     `open` may enter a scope or a nursery that `close` leaves, so one scope of ours encloses both,
@@ -99,29 +145,29 @@ class Life:
         loop: Loop,
         timeout: float | None,
         tell: Callable[[Exception | None, str], None],
-        predecessor: Life | None,
+        predecessor: InstanceTask | None,
     ) -> None:
         self._runner, self._loop, self._timeout, self._tell = runner, loop, timeout, tell
         self._predecessor = predecessor
         self._changed = Signal(loop)
-        self._jobs: deque[Job] = deque()
+        self._queue = JobQueue(loop, isolates=False)
         self._opening: Scope | None = None
-        self._opened = self._stopped = self._ended = False
+        self._opened = self._stopped = self.has_ended = False
         self._is_disrupted = False
         """Something that `open` entered has cancelled this task."""
         self._beside = 0
 
     def submit(self, job: Job) -> None:
-        self._jobs.append(job)
+        self._queue.jobs.append(job)
         self._changed.notify()
 
-    async def run_beside(self, job: Job) -> None:
-        """Run a firing in a task of its own, between `open` and `close`."""
+    async def run_beside(self, queue: JobQueue) -> None:
+        """Run firings in a task of their own, between `open` and `close`."""
         self._beside += 1
         try:
-            await self._until(lambda: self._opened or self._stopped)
+            await self.until(lambda: self._opened or self._stopped)
             if self._opened:
-                await job.run()
+                await queue.run()
         finally:
             self._beside -= 1
             self._changed.notify()
@@ -129,22 +175,25 @@ class Life:
     def stop(self) -> None:
         self._stopped = True
         self._changed.notify()
-        for job in self._jobs:
-            job.cancel()
+        self._queue.cancel()
         if self._opening is not None:
             self._opening.cancel()
 
     async def run(self) -> None:
         earlier, self._predecessor = self._predecessor, None
         if earlier is not None:
-            await earlier._until(lambda: earlier._ended)
+            await earlier.until(lambda: earlier.has_ended)
         try:
             await self._loop.run_apart(self._live)
         except Exception as error:
             self._tell(_lone(error), "background task" if self._is_disrupted else "close")
         finally:
-            self._ended = True
+            self.has_ended = True
             self._changed.notify()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
 
     @enable_ki_protection
     async def _live(self) -> None:
@@ -194,16 +243,8 @@ class Life:
         return is_complete
 
     async def _serve(self) -> None:
-        while self._jobs or self._beside or not self._stopped:
-            if self._jobs:
-                await self._jobs[0].run()
-                self._jobs.popleft()
-            else:
-                await self._changed.wait()
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await self._changed.wait()
+        while self._queue.jobs or self._beside or not self._stopped:
+            await (self._queue.run() if self._queue.jobs else self._changed.wait())
 
 
 def _lone(error: Exception) -> Exception:
@@ -245,7 +286,9 @@ class Reader:
             if not self._asked:
                 self._asked = True
                 self._ask()
-            await self._changed.wait()
+                await self._loop.checkpoint()  # it may have been answered on the spot
+            else:
+                await self._changed.wait()
         if not self._tokens:
             raise StopAsyncIteration
         return self._tokens.pop(0)

@@ -114,6 +114,7 @@ class Threads:
         self._waiting: dict[_Call, None] = {}
         self._lock = threading.Lock()
 
+    @trio.lowlevel.enable_ki_protection
     async def run(
         self,
         waiter: Waiter,
@@ -232,6 +233,9 @@ class _BlockingEvent:
 
     def set(self) -> None:
         self._unset.release()
+
+    def is_set(self) -> bool:
+        return not self._unset.locked()
 
     async def wait(self) -> None:
         deadline = self._scopes[-1].deadline if self._scopes else None

@@ -22,6 +22,7 @@ import dataclasses
 import datetime
 import enum
 import functools
+import gc
 import random
 import types
 from collections import deque
@@ -35,9 +36,12 @@ ATOMS = frozenset(
 )
 """The commonest types that cannot change. Hot paths test for them before they call anything."""
 
+WEIGHTLESS = ATOMS - {str, bytes}
+
 _Memo: TypeAlias = dict[int, Any]
 """The copies so far by their originals' ids, and two entries that no id can clash with."""
 _SEALS, _OTHERS = -1, -2
+_ITEM_BYTES = 32
 _Copier: TypeAlias = Callable[[Any, _Memo], Any]
 
 
@@ -56,6 +60,36 @@ def seal(token: Any) -> Any:
 def unshare(token: Any) -> Any:
     """A sealed token, in a form that its taker may change. Its arrays stay read-only."""
     return token if type(token) in ATOMS else _copy_token(token, {_SEALS: False, _OTHERS: 0})
+
+
+def weigh(token: Any) -> int:
+    """Roughly the bytes that a sealed token holds. Any other object counts for its `nbytes`."""
+    if type(token) is dict:  # a flat one is the commonest, and needs no search
+        total = _ITEM_BYTES * len(token)
+        for item in token.values():
+            if type(item) is str:
+                total += len(item)
+            elif type(item) not in WEIGHTLESS:
+                break
+        else:
+            return total
+    total, seen, frontier = 0, set(), [token]
+    while frontier:
+        part = frontier.pop()
+        kind = type(part)
+        if kind is str or kind is bytes or kind is bytearray:
+            total += len(part)
+        elif kind is np.ndarray:
+            total += part.nbytes
+        elif kind not in WEIGHTLESS and id(part) not in seen:
+            seen.add(id(part))
+            if kind is dict or _copier_of(kind) in _WITH_ITEMS:
+                items = part.values() if kind is dict else gc.get_referents(part)
+                total += _ITEM_BYTES * len(items)
+                frontier += items
+            elif isinstance(size := getattr(kind, "nbytes", 0) and part.nbytes, int):
+                total += size
+    return total
 
 
 def is_other(value: Any) -> bool:
@@ -141,7 +175,8 @@ def _array(value: Any, memo: _Memo) -> Any:
         return made
     if not memo[_SEALS] or _is_sealed(value):
         return value
-    return memo.setdefault(id(value), np.ndarray(value.shape, dtype, value.tobytes()))
+    data = (value if value.flags.c_contiguous else value.copy()).tobytes()  # else it is slow
+    return memo.setdefault(id(value), np.ndarray(value.shape, dtype, data))
 
 
 def _is_sealed(value: Any) -> bool:
@@ -173,7 +208,8 @@ def _blank(value: Any, memo: _Memo) -> Any:
     """A new instance with a copy of each item, if it has items, but not yet of each field."""
     if not isinstance(value, dict | list | set | deque):
         kind = type(value)
-        return (kind if isinstance(value, types.SimpleNamespace) else object).__new__(kind)
+        base: Any = kind if isinstance(value, types.SimpleNamespace) else object
+        return base.__new__(kind)
     others, made = memo[_OTHERS], _collection(value, memo)
     memo[_OTHERS] = others  # an item that is no plain data does not make its container a record
     return made
@@ -196,8 +232,7 @@ def _slots(value: Any) -> Iterator[tuple[Any, Any]]:
             continue
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots_of(kind: type) -> list[Any]:
+def _find_slots(kind: type) -> list[Any]:
     members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
@@ -216,8 +251,7 @@ _EXACT: dict[type, _Copier] = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
-def _copier_of(kind: type) -> _Copier:
+def _classify(kind: type) -> _Copier:
     if kind in _EXACT:
         return _EXACT[kind]
     if issubclass(kind, np.ndarray):
@@ -248,3 +282,9 @@ def _can_be_rebuilt(kind: type) -> bool:
     except TypeError:
         return False
     return True
+
+
+_WITH_ITEMS: tuple[_Copier, ...] = (_list, _tuple, _record, _collection)
+# Bounded, since some libraries make a class for each object.
+_copier_of: Callable[[type], _Copier] = functools.lru_cache(maxsize=1024)(_classify)
+_slots_of: Callable[[type], list[Any]] = functools.lru_cache(maxsize=1024)(_find_slots)

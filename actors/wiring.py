@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
-if TYPE_CHECKING:
-    from dataflow.actors.behavior import Behavior
-    from dataflow.actors.hosts import Host
+from dataflow.actors.behavior import Behavior
+from dataflow.actors.channel import ChannelSpec
+from dataflow.actors.hosts import Host
 
 
-@attrs.frozen
+@attrs.define
 class Environment:
     """What one stream gives its actors."""
 
@@ -28,28 +28,6 @@ class Environment:
 
     def token(self, producer: Hashable) -> Any:
         return (self.variables if producer in self.variables else self.constants)[producer]
-
-
-@attrs.frozen
-class ChannelSpec:
-    name: str
-    capacity: int
-    from_input: bool = False
-    """Its tokens derive from a graph input by a path that crosses no `previous`."""
-    driven: bool = False
-    """It is sure to close once the graph's inputs have."""
-    may_discard: bool = False
-    """Its consumer ignores some tokens by design, so they are not leftovers."""
-    counted: bool = False
-    """Its tokens set the consumer's pace."""
-    reserve: int = 0
-    """The number of initial tokens, which a lazy producer keeps topped up."""
-    producer: Hashable | None = None
-    """Set if this is no queue but a constant or parameter: its key in the environment."""
-    value: Any = None
-    """What it carries, in the terms of the layers above."""
-    edges: tuple[str, ...] = ()
-    """The node ports that read it. Unlike its name, these do not depend on what was fused."""
 
 
 @attrs.frozen
@@ -75,10 +53,19 @@ class ActorSpec:
 
 
 @attrs.frozen
+class Bounds:
+    """What a channel holds, and what it may grow to if that averts a deadlock."""
+
+    capacity: int = 64
+    max_capacity: int = 65_536
+    capacity_bytes: int = 16 << 20
+    max_capacity_bytes: int = 1 << 30
+
+
+@attrs.frozen
 class Wiring:
     actors: tuple[ActorSpec, ...]
     channels: tuple[ChannelSpec, ...]
     inputs: Mapping[str, tuple[int, ...]]
     outputs: Mapping[str, int]
-    capacity: int
-    max_capacity: int
+    bounds: Bounds

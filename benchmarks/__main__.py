@@ -19,6 +19,10 @@ ROWS = {
     "step": ("steps", "silero_step"),
     "models": ("steps", "every_model"),
     "clip": ("steps", "clip"),
+    "packets": ("runtime", "packets"),
+    "async": ("runtime", "async_nodes"),
+    "requests": ("runtime", "requests"),
+    "long": ("runtime", "beside_a_long_call"),
     "live": ("live", "under_trio"),
     "batch": ("live", "against_one_batch"),
     "aio": ("live", "under_asyncio"),
@@ -34,7 +38,7 @@ ROWS = {
     "streams": ("growth", "streams"),
     "snapshot": ("snapshots", "small_dicts"),
 }
-_CORES = {"threads": 2}
+_CORES = {"threads": 2, "long": 2}
 
 
 @click.command(help=f"Time some rows, or all: {', '.join(ROWS)}.")

@@ -105,4 +105,4 @@ def whole_calls() -> None:
 
     # The two resamplers' filters differ near 4 kHz, which moves a doubtful frame's probability.
     found = race(ours, {"soxr, NumPy and onnxruntime": theirs(peers.bound)}, 3, tolerance=0.1)
-    report("16 whole calls through aio, for each packet", found, _CALLS * _PACKETS, 2)
+    report("16 whole calls through aio, for each packet", found, _CALLS * _PACKETS)

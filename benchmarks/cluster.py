@@ -21,7 +21,7 @@ import trio
 
 import dataflow as df
 from benchmarks import models
-from benchmarks.measure import seconds, verdict
+from benchmarks.measure import seconds
 from dataflow import cluster
 from dataflow.cli.jobs import Job, Outcome
 from dataflow.cli.on_ray import open_pool
@@ -64,7 +64,7 @@ def many_files(connection: Connection, folder: Path, minutes: float) -> None:
     rounds = ", ".join(f"{one / two:.2f}" for one, two in zip(*times.values(), strict=True))
     print(
         f"GTCRN, {count} files, {count * FILE_SECONDS / 60:g} minutes: one worker {alone:.1f} s, "
-        f"two {together:.1f} s, {ratio:.2f}x ({rounds})  {verdict(ratio, AIM)}",
+        f"two {together:.1f} s, {ratio:.2f}x ({rounds})",
         flush=True,
     )
 

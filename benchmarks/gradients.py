@@ -12,7 +12,7 @@ import autograd.numpy as anp
 import numpy as np
 
 import dataflow as df
-from benchmarks.measure import compare, on_cores, seconds, verdict
+from benchmarks.measure import compare, on_cores, seconds
 from dataflow import flow, ops
 
 STEPS = 100
@@ -71,7 +71,7 @@ def beside_autograd() -> None:
                 np.testing.assert_allclose(gradients[weight], expected, 1e-6, 1e-9)
             found = compare(ours, lstm.theirs, rounds=11)
             line = found.line(f"{inputs} inputs, {hidden} units, {name}", STEPS)
-            print(line, verdict(found.ratio, 2), sep="  ", flush=True)
+            print(line, flush=True)
 
 
 def recurrence() -> df.Program:

@@ -113,7 +113,7 @@ def _against_tasks(loop: EventLoop, title: str, aim: float) -> None:
         name: tasks(loop, peer_streams(loop.checkpoint, functools.partial(peer, model)), inputs)
         for name, peer in peers.ONNXRUNTIME.items()
     }
-    report(title, race(tasks(loop, ours, inputs), sides, 7, 1e-3), _STREAMS * _STEPS, aim)
+    report(title, race(tasks(loop, ours, inputs), sides, 7, 1e-3), _STREAMS * _STEPS)
 
 
 def under_trio() -> None:
@@ -134,7 +134,7 @@ def against_one_batch() -> None:
 
     sides = {name: functools.partial(by_hand, peer) for name, peer in peers.ONNXRUNTIME.items()}
     found = race(tasks(TRIO, our_streams(TRIO, model.program), inputs), sides, 11, 1e-3)
-    report("the same, against one call batched by hand", found, _STREAMS * _STEPS, 1.5)
+    report("the same, against one call batched by hand", found, _STREAMS * _STEPS)
 
 
 def two_threads() -> None:
@@ -144,7 +144,7 @@ def two_threads() -> None:
         for threads in (2, 1)
     )
     found = race(two, {"ourselves, one thread": one}, 25, tolerance=0)
-    report("256 live GTCRN streams on two threads", found, _STREAMS * _STEPS, 1.3)
+    report("256 live GTCRN streams on two threads", found, _STREAMS * _STEPS)
 
 
 def latency() -> None:

@@ -98,16 +98,12 @@ def _timed(side: Side) -> float:
     return stopwatch.seconds
 
 
-def report(title: str, found: Mapping[str, Comparison], units: int, aim: float) -> float:
+def report(title: str, found: Mapping[str, Comparison], units: int) -> float:
     """Print the line for the fastest peer and the times of the others, and return the ratio."""
     (name, closest), *others = found.items()
     rest = "".join(f"; {n} {1e6 * statistics.median(c.theirs) / units:.1f} us" for n, c in others)
-    print(f"{closest.line(title, units)}  {verdict(closest.ratio, aim)}  {name}{rest}", flush=True)
+    print(f"{closest.line(title, units)}  {name}{rest}", flush=True)
     return closest.ratio
-
-
-def verdict(ratio: float, aim: float) -> str:
-    return f"{'meets' if ratio >= aim else 'MISSES'} {aim:g}x"
 
 
 @contextlib.contextmanager

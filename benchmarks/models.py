@@ -96,6 +96,18 @@ def clip_program() -> df.Program:
     return df.compile(graph)
 
 
+@functools.cache
+def whisper_encoder() -> df.Program:
+    hub = importlib.import_module("huggingface_hub")
+    try:
+        path = hub.hf_hub_download("Xenova/whisper-tiny.en", "onnx/encoder_model.onnx")
+    except OSError as error:
+        raise Unavailable(f"Whisper could not be downloaded: {error}") from None
+    graph = df.Graph("whisper")
+    graph.output("y", df.load_onnx(path)(graph.input("x", (1, 80, 3000)))[0])
+    return df.compile(graph)
+
+
 def speech(samples: int) -> Array:
     return np.resize(soundfile.read(ROOT / "examples" / "speech.wav", dtype="float32")[0], samples)
 

@@ -98,4 +98,4 @@ def _race(
         return np.array(stack.get_operator().get_output(0))
 
     found = race(lambda stopwatch: trio.run(ours, stopwatch), {"Aidge": theirs}, rounds)
-    report(f"Pop -> {name} -> Stack, for each step", found, _STEPS, aim)
+    report(f"Pop -> {name} -> Stack, for each step", found, _STEPS)

@@ -8,7 +8,7 @@ import gc
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,33 +23,44 @@ from benchmarks.models import HOP, RATE, clip_program, silero, speech
 CHAIN = 20
 
 
+def _increment(token: int) -> int:
+    return token + 1
+
+
+def _stamp(message: dict[str, Any]) -> dict[str, Any]:
+    message["id"] += 1
+    return message
+
+
 @functools.cache
-def chain() -> df.Program:
+def chain(work: Callable[[Any], Any] = _increment) -> df.Program:
     graph = df.Graph()
     value = graph.input("x", dtype=object)
     for _ in range(CHAIN):
-        value = df.operator(lambda token: token + 1)(value)
+        value = df.operator(work)(value)
     graph.output("y", value)
     return df.compile(graph)
 
 
-async def trio_chain(count: int, *, one_at_a_time: bool) -> None:
+async def trio_chain(
+    tokens: Sequence[Any], work: Callable[[Any], Any], *, one_at_a_time: bool
+) -> None:
     async def relay(inward: Any, outward: Any) -> None:
         async with outward:
             async for token in inward:
-                await outward.send((lambda token: token + 1)(token))
+                await outward.send(work(token))
 
     async def feed() -> None:
-        for token in range(count):
+        for token in tokens:
             await ends[0][0].send(token)
 
-    ends = [trio.open_memory_channel[int](64) for _ in range(CHAIN + 1)]
+    ends = [trio.open_memory_channel[Any](64) for _ in range(CHAIN + 1)]
     async with trio.open_nursery() as nursery:
         for link in range(CHAIN):
             nursery.start_soon(relay, ends[link][1], ends[link + 1][0])
         if not one_at_a_time:
             nursery.start_soon(feed)
-        for token in range(count):
+        for token in tokens:
             if one_at_a_time:
                 await ends[0][0].send(token)
             await ends[-1][1].receive()
@@ -69,15 +80,24 @@ async def steps(
 
 def hops() -> None:
     count = 2000
+    messages = [{"id": number, "user": "ada", "text": "hello"} for number in range(count)]
+    passed = compare(
+        lambda: trio.run(chain(_stamp).run, {"x": messages}),
+        lambda: trio.run(functools.partial(trio_chain, messages, _stamp, one_at_a_time=False)),
+        rounds=7,
+    )
+    print(passed.line("a hop, of small dicts", count * CHAIN))
     flowing = compare(
         lambda: trio.run(chain().run, {"x": range(count)}),
-        lambda: trio.run(functools.partial(trio_chain, count, one_at_a_time=False)),
+        lambda: trio.run(
+            functools.partial(trio_chain, range(count), _increment, one_at_a_time=False)
+        ),
         rounds=7,
     )
     print(flowing.line("a hop, with tokens flowing", count * CHAIN))
     lone = compare(
         lambda: trio.run(steps, chain(), range(300)),
-        lambda: trio.run(functools.partial(trio_chain, 300, one_at_a_time=True)),
+        lambda: trio.run(functools.partial(trio_chain, range(300), _increment, one_at_a_time=True)),
         rounds=7,
     )
     print(lone.line("a hop, of one token at a time", 300 * CHAIN))

@@ -27,7 +27,6 @@ import click
 import numpy as np
 import psutil
 
-from benchmarks.measure import verdict
 from benchmarks.models import HOP, RATE, SIZE, silero
 from benchmarks.serving_client import PERIOD, TEXT, Connection, Played, audio_frames, frame, play
 
@@ -141,7 +140,7 @@ def capacity() -> int:
             f"{1e6 * each.cost:.0f} us of processor time for each message"
         )
     ratio = us.held / max(1, them.held)
-    print(f"{ratio:.2f}x the streams: {verdict(ratio, 1.2)}")
+    print(f"{ratio:.2f}x the streams")
     return us.held
 
 

@@ -11,7 +11,7 @@ import trio
 
 import dataflow as df
 from benchmarks import models, peers
-from benchmarks.measure import Comparison, Stopwatch, race, report, verdict
+from benchmarks.measure import Comparison, Stopwatch, race, report
 from benchmarks.models import HOP, RATE, SEQUENCE, SIZE, Model
 from dataflow.graph.types import Array
 
@@ -21,17 +21,17 @@ _CLIP_FRAMES = 600 * RATE // HOP
 
 def silero_step() -> None:
     found = _race_steps(models.silero(), peers.ONNXRUNTIME, rounds=31)
-    report("Silero, one `await stream.step`", found, _STEPS, 2.5)
+    report("Silero, one `await stream.step`", found, _STEPS)
 
 
 def every_model() -> None:
     ratios = [
-        report(f"one step of {name}", _race_steps(model, peers.all_for(model), 11), _STEPS, 1)
+        report(f"one step of {name}", _race_steps(model, peers.all_for(model), 11), _STEPS)
         for name, model in models.public().items()
         if name != SEQUENCE
     ]
     mean = statistics.geometric_mean(ratios)
-    print(f"their geometric mean: {mean:.2f}x  {verdict(mean, 2)}")
+    print(f"their geometric mean: {mean:.2f}x")
 
 
 def _race_steps(
@@ -79,4 +79,4 @@ def clip() -> None:
         "onnxruntime, one call": functools.partial(theirs, len(frames)),
         "onnxruntime, 128 frames a call": functools.partial(theirs, 128),
     }
-    report("a 10-minute clip through Silero", race(ours, sides, 3, 1e-3), _CLIP_FRAMES, 2.5)
+    report("a 10-minute clip through Silero", race(ours, sides, 3, 1e-3), _CLIP_FRAMES)

@@ -8,8 +8,9 @@ from typing import Any, Unpack
 
 from dataflow.actors.asyncio_loop import AsyncioLoop
 from dataflow.errors import UsageError
-from dataflow.program import Program, supervise_on
-from dataflow.streams.core import Outputs
+from dataflow.program import Program, supervise_on, workers_for
+from dataflow.streams.endpoint import Outputs
+from dataflow.streams.feeding import run_whole
 from dataflow.streams.options import StreamOptions
 from dataflow.streams.supervisor import Limits, Supervisor
 
@@ -27,7 +28,7 @@ def open_supervisor(
             "this is the asyncio API, and no asyncio loop is running; under trio, use "
             "df.open_supervisor(program) or await program.run(feeds)"
         ) from None
-    return supervise_on(loop, program, Limits(max_streams, grace, threads))
+    return supervise_on(loop, program, Limits(max_streams, grace), workers_for(threads))
 
 
 async def run(
@@ -35,4 +36,4 @@ async def run(
 ) -> Outputs:
     """As `Program.run`."""
     async with open_supervisor(program) as supervisor, supervisor.open_stream(**options) as stream:
-        return await stream._run(feeds)
+        return await run_whole(stream, feeds)

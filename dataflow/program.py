@@ -13,6 +13,8 @@ import trio
 
 from dataflow.actors.loop import Loop, TrioLoop
 from dataflow.actors.observer import Observer
+from dataflow.actors.wiring import Bounds
+from dataflow.actors.workers import Workers
 from dataflow.compiler.plan import Plan, make_plan
 from dataflow.compiler.report import Report, describe
 from dataflow.errors import UsageError, choices
@@ -21,28 +23,49 @@ from dataflow.graph.graph import Graph
 from dataflow.graph.types import TokenType
 from dataflow.recording.recorder import Recorder
 from dataflow.recording.trace import Tracer
-from dataflow.streams.core import Options, Outputs, StreamCore
+from dataflow.streams import feeding, static
+from dataflow.streams.core import StreamCore
+from dataflow.streams.endpoint import Options, Outputs
+from dataflow.streams.node_scopes import check_interrupts
 from dataflow.streams.options import StreamOptions
-from dataflow.streams.parts import check_interrupts
 from dataflow.streams.static import StaticStream
 from dataflow.streams.supervisor import Limits, Supervisor, supervise
+from dataflow.streams.usage_errors import check_count
 
 
 def compile(
-    graph: Graph, backend: str = "native", *, capacity: int = 64, max_capacity: int = 65_536
+    graph: Graph,
+    backend: str = "native",
+    *,
+    capacity: int = 64,
+    max_capacity: int = 65_536,
+    capacity_bytes: int = 16 << 20,
+    max_capacity_bytes: int = 1 << 30,
 ) -> Program:
     """Check a graph and freeze it into a program, for the `"native"` or the `"numpy"` back end.
 
-    A channel holds `capacity` tokens. One that would cause a deadlock grows, up to `max_capacity`.
+    A channel holds `capacity` tokens, or fewer if they come to `capacity_bytes`. One that would
+    cause a deadlock grows, up to `max_capacity` and `max_capacity_bytes`.
     """
+    return _compile(
+        graph, backend, Bounds(capacity, max_capacity, capacity_bytes, max_capacity_bytes)
+    )
+
+
+def _compile(graph: Graph, backend: str, bounds: Bounds) -> Program:
     with gc_paused():
-        plan = make_plan(graph, backend, capacity, max_capacity)
+        plan = make_plan(graph, backend, bounds)
     check_interrupts(plan)
     return Program(plan)
 
 
-def _from_pickle(graph: bytes, backend: str, capacity: int, max_capacity: int) -> Program:
-    return compile(pickle.loads(graph), backend, capacity=capacity, max_capacity=max_capacity)
+def _from_pickle(graph: bytes, backend: str, bounds: Bounds) -> Program:
+    return _compile(pickle.loads(graph), backend, bounds)
+
+
+def plan_of(program: Program) -> Plan:
+    """The way in for the rest of the package, which keeps the plan off the public class."""
+    return program._plan
 
 
 class Program:
@@ -54,7 +77,7 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         """The other process compiles the graph for its own processor, or finds it in the cache."""
         plan = self._plan
-        settings = plan.backend, plan.wiring.capacity, plan.wiring.max_capacity
+        settings = plan.backend, plan.wiring.bounds
         return _from_pickle, (pickle.dumps(plan.graph), *settings)
 
     def __copy__(self) -> Self:
@@ -88,18 +111,18 @@ class Program:
     ) -> Outputs:
         """Run one whole stream, from an iterable or async iterable of tokens for each input."""
         async with open_supervisor(self) as supervisor, supervisor.open_stream(**options) as stream:
-            return await stream._run(feeds)
+            return await feeding.run_whole(stream, feeds)
 
     def run_static(
         self, feeds: Mapping[str, Any] | None = None, **options: Unpack[StreamOptions]
     ) -> Outputs:
         """Run one whole stream under the static scheduler, from an iterable for each input."""
         with self.open_static_stream(**options) as stream:
-            return stream._run(feeds)
+            return static.run_whole(stream, feeds)
 
     def open_static_stream(self, **options: Unpack[StreamOptions]) -> StaticStream:
         """A stream whose `step` and `finish` are synchronous."""
-        return StaticStream(self._plan, interpret_options(options))
+        return StaticStream(self._plan, interpret_options(options, {}))
 
     def report(self) -> Report:
         """The static schedule, the regions and the memory plan. Print it to read it."""
@@ -122,30 +145,39 @@ def open_supervisor(
             "this is the trio API, and no trio task is running; under asyncio, use "
             "dataflow.aio.open_supervisor(program) or await dataflow.aio.run(program, feeds)"
         )
-    return supervise_on(TrioLoop(), program, Limits(max_streams, grace, threads))
+    return supervise_on(TrioLoop(), program, Limits(max_streams, grace), workers_for(threads))
+
+
+def workers_for(threads: int) -> Workers:
+    check_count("threads", threads)
+    return Workers(threads)
 
 
 def supervise_on(
-    loop: Loop, program: Program, limits: Limits
+    loop: Loop, program: Program, limits: Limits, workers: Workers
 ) -> AbstractAsyncContextManager[Supervisor]:
     if not isinstance(program, Program):
         raise UsageError(
             f"open_supervisor takes a program, got {type(program).__name__}; pass df.compile(graph)"
         )
-    return supervise(program._plan, loop, limits, interpret_options)
+    return supervise(program._plan, loop, limits, workers, interpret_options)
 
 
-def interpret_options(options: StreamOptions) -> Options:
+def interpret_options(options: StreamOptions, defaults: Mapping[str, Any]) -> Options:
+    if not options:
+        return Options(defaults=defaults)
     for name in options.keys() - StreamOptions.__optional_keys__:
         known = sorted(StreamOptions.__optional_keys__)
         raise UsageError(f"a stream has no option {name!r}; {choices(name, known)}")
     given = options.get("parameters"), options.get("context"), options.get("restore")
     watchers = watchers_for(options.get("record"), options.get("trace"))
     tapes = options.get("tapes") or ()
-    if not isinstance(tapes, Sequence) or not all(hasattr(tape, "_watch") for tape in tapes):
+    if not isinstance(tapes, Sequence) or not all(
+        hasattr(tape, "__watch_stream__") for tape in tapes
+    ):
         raise UsageError(f"tapes= takes a list of df.Tape, got {tapes!r}")
-    watchers += (tape._watch for tape in tapes)
-    return Options(*given, watchers=watchers, unfused=bool(tapes))
+    watchers += (tape.__watch_stream__ for tape in tapes)
+    return Options(*given, watchers=watchers, unfused=bool(tapes), defaults=defaults)
 
 
 def watchers_for(record: Any, trace: Any) -> list[Callable[[StreamCore], Observer]]:
@@ -153,8 +185,8 @@ def watchers_for(record: Any, trace: Any) -> list[Callable[[StreamCore], Observe
     for name, given, observer in (("record", record, Recorder), ("trace", trace, Tracer)):
         if isinstance(given, str | os.PathLike):
             watchers.append(functools.partial(observer, given))
-        elif name == "record" and hasattr(given, "_watch"):
-            watchers.append(given._watch)
+        elif name == "record" and hasattr(given, "__watch_stream__"):
+            watchers.append(given.__watch_stream__)
         elif given is not None:
             raise UsageError(f"{name}= takes the path of a new file, got {type(given).__name__}")
     return watchers

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import selectors
 import types
 
 import trio
@@ -12,22 +11,9 @@ import dataflow as df
 from dataflow import aio
 from dataflow.actors.asyncio_loop import AsyncioLoop
 from dataflow.actors.loop import TrioLoop
+from dataflow.testing.virtual import VirtualAsyncioLoop
 
 FOREVER = 1e6
-
-
-class _JumpingSelector(selectors.DefaultSelector):
-    now = 0.0
-
-    def select(self, timeout=None):
-        self.now += timeout or 0
-        return super().select(0)
-
-
-class _VirtualLoop(asyncio.SelectorEventLoop):
-    def __init__(self):
-        super().__init__(selector := _JumpingSelector())
-        self.time = lambda: selector.now
 
 
 class On:
@@ -44,7 +30,7 @@ class On:
         if self.name == "trio":
             clock = trio.testing.MockClock(autojump_threshold=0) if virtual else None
             return trio.run(self._guard, TrioLoop, main, clock=clock)
-        with asyncio.Runner(loop_factory=_VirtualLoop if virtual else None) as runner:
+        with asyncio.Runner(loop_factory=VirtualAsyncioLoop if virtual else None) as runner:
             return runner.run(self._guard(AsyncioLoop, main))
 
     async def _guard(self, new_loop, main):

@@ -85,7 +85,7 @@ class Tape:
     def __repr__(self) -> str:
         return f"<Tape for {list(self._ends.variables) or self._wrt or 'all that is floats'}>"
 
-    def _watch(self, core: StreamCore) -> Observer:
+    def __watch_stream__(self, core: StreamCore) -> Observer:
         if self._stream is not None:
             raise UsageError("a tape watches one stream, once; make a new df.Tape for each")
         self._ends = Ends.of(core.plan.graph, self._wrt)

@@ -43,7 +43,7 @@ class Watch(Observer):
             node, lines = units[actor.name].nodes[0], units[actor.name].bodies
             if lines:
                 control = TapedControl(node, lines, core.network.environment, self._recorder)
-                actor.behavior = ControlBehavior(node, control)
+                actor.adopt(ControlBehavior(node, control))
             elif follower := self._follower(actor, node):
                 self._followers[actor] = follower
 
@@ -107,6 +107,7 @@ class Watch(Observer):
         if gradient is Movement.COPIES:
             self._opaque.append(copying := _Copying(mover, actor.behavior.execute))
             actor.behavior.execute = copying.execute  # type: ignore[method-assign]
+            actor.adopt(actor.behavior)
             return None
         if node.operator.kernel is not None:
             return functools.partial(self._follow_arrays, node)

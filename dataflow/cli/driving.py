@@ -12,7 +12,8 @@ import trio
 
 import dataflow as df
 from dataflow.cli.splitting import Step
-from dataflow.streams.core import Outputs
+from dataflow.streams import feeding, static
+from dataflow.streams.endpoint import Outputs
 
 Deliver: TypeAlias = Callable[[str, Outputs], None]
 """Takes a stream's name, and its newest tokens."""
@@ -33,7 +34,7 @@ class Driver:
         deliver = functools.partial(self.deliver, "")
         if self.scheduler == "static":
             with self.program.open_static_stream(**self.settings) as stream:
-                deliver(stream._run(feeds, deliver))
+                deliver(static.run_whole(stream, feeds, deliver))
                 self._count_leftovers(stream)
         else:
             trio.run(self._run_whole_live, feeds, deliver)
@@ -70,7 +71,7 @@ class Driver:
             df.open_supervisor(self.program) as supervisor,
             supervisor.open_stream(**self.settings) as stream,
         ):
-            deliver(await stream._run(feeds, deliver))
+            deliver(await feeding.run_whole(stream, feeds, deliver))
             self._count_leftovers(stream)
 
     async def _run_steps_live(self, steps: Iterable[Step]) -> None:

@@ -20,6 +20,7 @@ import dataflow as df
 from dataflow.cli.models import Model
 from dataflow.cli.recipe import Recipe
 from dataflow.files.source import STANDARD
+from dataflow.program import plan_of
 from dataflow.recording import header
 from dataflow.version import VERSION
 
@@ -104,5 +105,5 @@ def fingerprint(recipe: Recipe, model: Model) -> str:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     if model.path.suffix == ".py":  # it may hold several graphs, and load weights from anywhere
         digest.update(os.fsencode(recipe.model_name.rpartition(":")[2]))
-        digest.update(header.fingerprint(df.compile(model.graph(), "numpy")._plan).encode())
+        digest.update(header.fingerprint(plan_of(df.compile(model.graph(), "numpy"))).encode())
     return digest.hexdigest()

@@ -20,7 +20,7 @@ from dataflow.cluster.connection import START_ATTEMPTS, Connection, last_line
 from dataflow.cluster.errors import ClusterError, WorkerError
 from dataflow.cluster.link import Link, Stopped
 from dataflow.cluster.messages import Goal
-from dataflow.cluster.tether import Tether
+from dataflow.cluster.remote_state import RemoteStreamState
 from dataflow.cluster.worker import Worker
 from dataflow.errors import LOG
 
@@ -41,7 +41,7 @@ class Fleet:
         self._numbers = itertools.count()
         self._changed = Signal(loop)
         self._spare: Link | None = None
-        self._isolated: deque[Tether] = deque()
+        self._isolated: deque[RemoteStreamState] = deque()
         self._start_error: ClusterError | None = None
         self._is_stopped = False
 
@@ -57,24 +57,24 @@ class Fleet:
                 raise self._start_error or ClusterError("the supervisor closed as a worker started")
         return links
 
-    def place(self, tether: Tether) -> None:
-        if tether.is_done:
+    def place(self, stream: RemoteStreamState) -> None:
+        if stream.is_done:
             return
-        if tether.strikes > 1:
-            self._isolated.append(tether)
+        if stream.crash_count > 1:
+            self._isolated.append(stream)
             if len(self._isolated) == 1:
                 self._spawn(self._try_each_alone)
         elif links := self.usable:
-            min(links, key=lambda link: (not link.is_ready, len(link.streams))).adopt(tether)
+            min(links, key=lambda link: (not link.is_ready, len(link.streams))).adopt(stream)
         else:
-            self._strand(tether)
+            self._strand(stream)
 
-    def withdraw(self, tether: Tether) -> None:
+    def withdraw(self, stream: RemoteStreamState) -> None:
         """End a stream that no worker has opened."""
         for link in self._all_links():
-            if tether.number in link.streams:
-                link.drop(tether)
-        tether.end()
+            if stream.number in link.streams:
+                link.drop(stream)
+        stream.end()
         self._changed.notify()
 
     async def drain(self, link: Link, grace: float) -> None:
@@ -92,8 +92,8 @@ class Fleet:
         for link in self._all_links():
             link.stop()
 
-    def _strand(self, tether: Tether) -> None:
-        tether.end(WorkerError(f"no worker is left for the stream: {self._start_error}"))
+    def _strand(self, stream: RemoteStreamState) -> None:
+        stream.end(WorkerError(f"no worker is left for the stream: {self._start_error}"))
 
     def _all_links(self) -> list[Link]:
         return [*self.links.values(), *filter(None, [self._spare])]
@@ -129,68 +129,68 @@ class Fleet:
         link.stop()
         self.links.pop(link.number, None)
         self._connection.stop_actor(link.actor)
-        for tether in list(link.streams.values()):
-            link.drop(tether)
+        for stream in list(link.streams.values()):
+            link.drop(stream)
             if self._is_stopped:
-                tether.end()
+                stream.end()
             elif link is not self._spare:
-                self.place(tether)
+                self.place(stream)
         self._changed.notify()
 
-    def _blame(self, suspects: list[Tether]) -> None:
-        for tether in suspects:
-            has_come_through = self._loop.now() - tether.placed_at > tether.patience
-            tether.strikes = 1 if has_come_through else tether.strikes + 1
-            tether.patience *= 2
-            if tether.strikes > 1 and len(suspects) == 1:
-                tether.end(
+    def _blame(self, suspects: list[RemoteStreamState]) -> None:
+        for stream in suspects:
+            has_come_through = self._loop.now() - stream.placed_at > stream.probation_seconds
+            stream.crash_count = 1 if has_come_through else stream.crash_count + 1
+            stream.probation_seconds *= 2
+            if stream.crash_count > 1 and len(suspects) == 1:
+                stream.end(
                     WorkerError(
-                        f"the stream has killed {tether.strikes} workers, so it is not tried "
+                        f"the stream has killed {stream.crash_count} workers, so it is not tried "
                         "again; look in the logs for a node that crashes, hangs or "
                         "runs out of memory"
                     )
                 )
 
-    def _on_leave(self, tether: Tether) -> None:
-        if not (self._isolated and tether is self._isolated[0]):
-            self.place(tether)
+    def _on_leave(self, stream: RemoteStreamState) -> None:
+        if not (self._isolated and stream is self._isolated[0]):
+            self.place(stream)
         self._changed.notify()
 
     async def _move_all(self, link: Link, grace: float) -> None:
         """Firings that are under way get `grace` seconds to end, so that they need not repeat."""
         for goal in (Goal.LEAVE, Goal.LEAVE_NOW):
-            for tether in list(link.streams.values()):
-                tether.pursue(goal)
+            for stream in list(link.streams.values()):
+                stream.pursue(goal)
             with self._loop.scope() as scope:
                 scope.set_timeout(grace if goal == Goal.LEAVE else None)
                 await self._until(lambda: not link.streams)
 
     async def _try_each_alone(self) -> None:
         while self._isolated:
-            tether = self._isolated[0]
-            while tether.strikes and not tether.is_done:
-                await self._try_alone(tether)
+            stream = self._isolated[0]
+            while stream.crash_count and not stream.is_done:
+                await self._try_alone(stream)
             self._isolated.popleft()
-            self.place(tether)
+            self.place(stream)
         if self._spare is not None:
             self._spare.stop()
 
-    async def _try_alone(self, tether: Tether) -> None:
+    async def _try_alone(self, stream: RemoteStreamState) -> None:
         if self._spare is None or self._spare.is_stopped:
             self._spare = self._start(attempts=1, spare=True)
         link = self._spare
         await self._until_started(link)
         if not link.is_ready:
-            self._strand(tether)
-        if tether.is_done or link.is_stopped:
+            self._strand(stream)
+        if stream.is_done or link.is_stopped:
             return
-        link.adopt(tether)
+        link.adopt(stream)
         with self._loop.scope() as scope:
-            scope.set_timeout(tether.patience)
-            while tether.strikes and link.streams:
-                await tether.changed.wait()
+            scope.set_timeout(stream.probation_seconds)
+            while stream.crash_count and link.streams:
+                await stream.changed.wait()
         if link.streams:
-            tether.strikes = 0
+            stream.crash_count = 0
             await self._move_all(link, 0)
 
     async def _until_started(self, link: Link) -> None:

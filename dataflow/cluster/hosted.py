@@ -7,18 +7,28 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dataflow.actors.actor import Actor
+from dataflow.actors.channel import ALL
+from dataflow.actors.dispatcher import Dispatcher
 from dataflow.actors.observer import Observer
-from dataflow.actors.supervisor import Dispatcher
-from dataflow.cluster.counts import Counts
+from dataflow.cluster.counts import StreamCounts
 from dataflow.cluster.log import Log, catch_up
 from dataflow.cluster.messages import LEAVING, Entry, Goal, Opening, Order, Report, Status
-from dataflow.cluster.noting import Noting
-from dataflow.cluster.shipping import Parcel, pack, pack_error, unpack, unpack_all, unpack_error
+from dataflow.cluster.remote_recording import Noting
+from dataflow.cluster.shipping import (
+    PackedToken,
+    pack,
+    pack_error,
+    unpack,
+    unpack_all,
+    unpack_error,
+)
 from dataflow.compiler.plan import Plan
 from dataflow.errors import DataflowError, DeadlockError, GraphError, StreamFailure
-from dataflow.streams.core import Options, StreamCore
+from dataflow.streams.endpoint import Options
+from dataflow.streams.local import LocalEndpoint
 
-_COLLECTING = frozenset({Goal.REST, Goal.OVER, Goal.SINKS_ENDED})
+_COLLECTING = frozenset({Goal.REST, Goal.OVER})
+_DRAINING = frozenset({Goal.DRAIN, Goal.FLUSH})
 _HOLDING = frozenset({Goal.SNAPSHOT, Goal.LEAVE})
 
 
@@ -33,16 +43,17 @@ class Hosted(Observer):
         else:
             parameters, restore = self._resumed.header.parameters, self._resumed.header.snapshot
         options = Options(parameters, pickle.loads(opening.context), restore)
-        self.core = StreamCore(plan, dispatcher, notify, options)
+        self.core = LocalEndpoint(plan, dispatcher, options, notify)
         self.network = self.core.network
         self.is_gone = False
         """It has been closed or given up, and has made its last report."""
         self._goals: dict[int, int] = {}
         self._allowed: dict[str, int] = {}
-        self._outputs: list[tuple[str, list[Parcel] | None]] = []
+        self._outputs: list[tuple[str, list[PackedToken] | None]] = []
         self._entry: Entry | None = None
         self._noting: Noting | None = None
         self._known_failure: StreamFailure | None = None
+        self._is_draining = False
 
     def start(self, opening: Opening) -> None:
         """If this raises, the stream must still be closed."""
@@ -54,7 +65,7 @@ class Hosted(Observer):
         if resumed is not None:
             resumed.load(self.core)
         if opening.counts is not None:
-            Counts.unpack(opening.counts).carry_over(network)
+            StreamCounts.unpack(opening.counts).carry_over(network)
         self._log = Log(self.core, resumed)
         self._entry, self._resumed = self._log.checkpoint(), None
         network.observers = (self._log, self._log.firings, self, *network.observers)
@@ -90,7 +101,7 @@ class Hosted(Observer):
         notes = None if self._noting is None else self._noting.take()
         warnings, core.warnings = core.warnings, []
         self.is_gone = Goal.CLOSE in reached or not LEAVING.isdisjoint(reached)
-        status, counts, failure = self._status(), Counts.pack(network), self._failure()
+        status, counts, failure = self._status(), StreamCounts.pack(network), self._failure()
         return Report(stream, status, entries, outputs, answers, notes, counts, warnings, failure)
 
     def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
@@ -104,16 +115,14 @@ class Hosted(Observer):
         network.failure = self._known_failure = failure
         if isinstance(failure, DeadlockError):
             network.halt()
-        for actor in network.actors:
-            if actor.spec.is_source:
-                actor.lose_consumer()
+        network.stop_sources((a for a in network.actors if a.spec.is_source), broken=True)
         network.set_collecting(False)
 
     def _apply(self, kind: str, argument: Any) -> None:
         core, network = self.core, self.network
         if kind == "input":
-            for name, parcel in argument.items() if network.failure is None else ():
-                network.accept(network.inlets[name], (unpack(parcel),))
+            for name, packed_token in argument.items() if network.failure is None else ():
+                network.accept(network.inlets[name], (unpack(packed_token),))
         elif kind == "end":
             core.end(argument)
         elif kind == "set":
@@ -131,10 +140,10 @@ class Hosted(Observer):
         collecting = not _COLLECTING.isdisjoint(goals.values())
         if collecting != network.collecting:
             network.set_collecting(collecting)
-        was_holding, network.holding = network.holding, len(_HOLDING.intersection(goals.values()))
-        for actor in network.actors if was_holding and not network.holding else ():
-            if actor.behavior.asynchronous:
-                actor.wake()
+        network.set_holding(len(_HOLDING.intersection(goals.values())))
+        if not (self._is_draining or _DRAINING.isdisjoint(goals.values())):
+            self._is_draining = True
+            self.core.begin_drain(flush=Goal.FLUSH in goals.values())
 
     def _is_met(self, goal: int) -> bool:
         network = self.network
@@ -142,8 +151,8 @@ class Hosted(Observer):
             return not network.tasks
         if goal == Goal.OVER:
             return network.is_over
-        if goal == Goal.SINKS_ENDED:
-            return all(a.finished for a in network.actors if a.plain and not a.outgoing)
+        if goal in _DRAINING:
+            return self.core.drain_status() is None
         if goal == Goal.REST and network.holding:
             return False  # it is at rest only because firings are held back
         return goal == Goal.LEAVE_NOW or network.is_at_rest
@@ -160,12 +169,9 @@ class Hosted(Observer):
         network = self.network
         takes_all = network.collecting or network.failure is not None
         for name, outlet in network.outlets.items():
-            channel, due = outlet.channel, self._allowed.get(name, 0) - outlet.delivered
-            if channel.tokens and (takes_all or due > 0):
-                tokens = network.deliver(outlet, len(channel.tokens) if takes_all else due)
-                self._outputs.append((name, _packed(name, tokens)))
-            elif due > 0 and channel.lazy and not channel.closed:
-                channel.want()
+            due = ALL if takes_all else self._allowed.get(name, 0) - outlet.delivered
+            if due > 0 and self.core.can_receive([name]):
+                self._outputs.append((name, _packed(name, self.core.receive_nowait(name, due))))
 
     def _status(self) -> Status:
         network = self.network
@@ -176,7 +182,14 @@ class Hosted(Observer):
             if (outlet.channel.closed or is_over) and not outlet.channel.tokens
         ]
         room = {name: inlet.room for name, inlet in network.inlets.items()}
-        return Status(network.is_at_rest, is_over, room, exhausted)
+        return Status(
+            network.is_at_rest,
+            is_over,
+            room,
+            exhausted,
+            self.core.drain_status(),
+            self._is_draining,
+        )
 
     def _failure(self) -> bytes | None:
         failure = self.network.failure
@@ -186,7 +199,7 @@ class Hosted(Observer):
         return pack_error(failure)
 
 
-def _packed(output: str, tokens: list[Any]) -> list[Parcel]:
+def _packed(output: str, tokens: list[Any]) -> list[PackedToken]:
     try:
         return [pack(token) for token in tokens]
     except Exception as error:

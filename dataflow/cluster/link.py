@@ -13,8 +13,8 @@ from dataflow.actors.loop import Loop, Signal
 from dataflow.cluster.connection import START_SECONDS, could_not_start, hung, no_room
 from dataflow.cluster.errors import WorkerError
 from dataflow.cluster.messages import LEAVING, Goal, Refusal, Report
+from dataflow.cluster.remote_state import RemoteStreamState
 from dataflow.cluster.shipping import unpack_error
-from dataflow.cluster.tether import Tether
 
 _MOST_OPENINGS, _MOST_SUSPECTS = 64, 16
 """In one turn, so that a dead worker's streams do not hold up this one's for long."""
@@ -44,33 +44,33 @@ class Stopped(Exception):
 
 class Link:
     def __init__(
-        self, number: int, loop: Loop, actor: Any, on_leave: Callable[[Tether], None]
+        self, number: int, loop: Loop, actor: Any, on_leave: Callable[[RemoteStreamState], None]
     ) -> None:
         """`on_leave` hears of each stream that the worker no longer has."""
         self.number, self.actor, self._loop, self._on_leave = number, actor, loop, on_leave
-        self.streams: dict[int, Tether] = {}
+        self.streams: dict[int, RemoteStreamState] = {}
         self.is_ready = self.is_draining = self.is_stopped = False
         self._identity, self._calls = ("", 0), 0
         self._timeout: float | None = None
-        self._due: dict[Tether, None] = {}
-        self._in_call: list[Tether] = []
+        self._due: dict[RemoteStreamState, None] = {}
+        self._in_call: list[RemoteStreamState] = []
         self._changed = Signal(loop)
 
     @property
     def info(self) -> WorkerInfo:
         return WorkerInfo(self.number, *self._identity, len(self.streams), self._calls)
 
-    def adopt(self, tether: Tether) -> None:
-        self.streams[tether.number] = tether
-        tether.worker, tether.wake = self.number, self._wake
-        self._wake(tether)
+    def adopt(self, stream: RemoteStreamState) -> None:
+        self.streams[stream.number] = stream
+        stream.worker, stream.wake = self.number, self._wake
+        self._wake(stream)
 
-    def drop(self, tether: Tether) -> None:
-        del self.streams[tether.number]
-        self._due.pop(tether, None)
-        tether.detach()
+    def drop(self, stream: RemoteStreamState) -> None:
+        del self.streams[stream.number]
+        self._due.pop(stream, None)
+        stream.detach()
 
-    def at_work(self) -> list[Tether]:
+    def at_work(self) -> list[RemoteStreamState]:
         """The streams whose code the worker may have been running."""
         busy = (t for t in self.streams.values() if not (t.status.is_at_rest or t.needs_opening))
         return list(dict.fromkeys([*self._in_call, *busy]))
@@ -107,11 +107,11 @@ class Link:
     async def _take_turn(self) -> None:
         """A suspect gets a call to itself, right after one that shows the worker to be alive."""
         ordinary, suspects, openings = [], [], 0
-        for tether in self._due:
-            if tether.needs_opening and tether.strikes:
-                suspects.append(tether)
-            elif not tether.needs_opening or (openings := openings + 1) <= _MOST_OPENINGS:
-                ordinary.append(tether)
+        for stream in self._due:
+            if stream.needs_opening and stream.crash_count:
+                suspects.append(stream)
+            elif not stream.needs_opening or (openings := openings + 1) <= _MOST_OPENINGS:
+                ordinary.append(stream)
         await self._exchange(ordinary)
         for suspect in suspects[:_MOST_SUSPECTS]:
             if suspect in self._due:
@@ -119,37 +119,37 @@ class Link:
         for _ in range(2):  # the tasks that were woken get their next tokens into the next call
             await self._loop.checkpoint()
 
-    async def _exchange(self, tethers: list[Tether]) -> None:
-        for tether in tethers:
-            del self._due[tether]
-            if tether.needs_opening:
-                tether.placed_at = self._loop.now()
-        orders = pickle.dumps([tether.order() for tether in tethers], pickle.HIGHEST_PROTOCOL)
-        self._in_call, self._calls = tethers, self._calls + 1
+    async def _exchange(self, streams: list[RemoteStreamState]) -> None:
+        for stream in streams:
+            del self._due[stream]
+            if stream.needs_opening:
+                stream.placed_at = self._loop.now()
+        orders = pickle.dumps([stream.order() for stream in streams], pickle.HIGHEST_PROTOCOL)
+        self._in_call, self._calls = streams, self._calls + 1
         answers = await self._result(self.actor.exchange.remote(orders))
         self._in_call = []
         for answer in pickle.loads(answers):
             if answer.stream in self.streams:
                 self._take(self.streams[answer.stream], answer)
 
-    def _take(self, tether: Tether, answer: Report | Refusal) -> None:
+    def _take(self, stream: RemoteStreamState, answer: Report | Refusal) -> None:
         if isinstance(answer, Refusal):
-            tether.end(unpack_error(answer.error))
+            stream.end(unpack_error(answer.error))
         else:
             try:
-                reached = tether.take(answer)
+                reached = stream.take(answer)
             except Exception as error:  # unpickling runs a user's code
                 reached = set()
-                tether.failure = WorkerError(f"a token from the worker cannot be read: {error!r}")
-                tether.pursue(Goal.CLOSE)
-            if tether.strikes and tether.status.is_at_rest:
-                tether.strikes = 0
+                stream.failure = WorkerError(f"a token from the worker cannot be read: {error!r}")
+                stream.pursue(Goal.CLOSE)
+            if stream.crash_count and stream.status.is_at_rest:
+                stream.crash_count = 0
             if Goal.CLOSE in reached:
-                tether.end()
+                stream.end()
             elif LEAVING.isdisjoint(reached):
                 return
-        self.drop(tether)
-        self._on_leave(tether)
+        self.drop(stream)
+        self._on_leave(stream)
 
     async def _start_up(self, reference: Any) -> Any:
         try:
@@ -184,6 +184,6 @@ class Link:
         if self.is_stopped:
             raise Stopped
 
-    def _wake(self, tether: Tether) -> None:
-        self._due[tether] = None
+    def _wake(self, stream: RemoteStreamState) -> None:
+        self._due[stream] = None
         self._changed.notify()

@@ -16,7 +16,7 @@ import attrs
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Claim
 from dataflow.actors.calling import Calling
-from dataflow.cluster.firings import Firings, Unfinished
+from dataflow.cluster.in_flight import Firings, Unfinished
 from dataflow.cluster.messages import Entry
 from dataflow.cluster.shipping import dumps, pack, unpack
 from dataflow.compiler.plan import Plan
@@ -27,7 +27,8 @@ from dataflow.recording.journal import Witness
 from dataflow.replaying.follower import Follower
 from dataflow.replaying.matching import Matching
 from dataflow.streams import snapshot
-from dataflow.streams.core import Options, StreamCore
+from dataflow.streams.core import StreamCore
+from dataflow.streams.endpoint import Options
 
 CHECKPOINT_BYTES = 64 << 10
 """The events are replaced by a checkpoint once they outgrow both this and the last one."""
@@ -78,7 +79,7 @@ class Log(Witness):
         super().__init__(core)
         actors = core.network.actors
         # Replay must not hold up the worker, so it calls no node that waits, pure or not.
-        self.recorded |= {actor for actor in actors if actor.behavior.asynchronous}
+        self.recorded |= {actor for actor in actors if actor.behavior.traits.asynchronous}
         unfinished = _unfinished(actors, self.recorded, resumed)
         for actor in self.recorded:
             if unfinished[actor]:
@@ -169,8 +170,7 @@ def _follow(
         events, changed = pickle.loads(batch)
         latest = changed or latest
         follower.follow(
-            Event(kind, fields, list(map(unpack, parcels)))
-            for (kind, *fields), parcels in events
+            Event(kind, fields, list(map(unpack, parcels))) for (kind, *fields), parcels in events
         )
     states = states if latest is None else pickle.loads(latest)
     return Checkpoint.take(follower, recorded, firings, states | firings.states())

@@ -14,19 +14,23 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from dataflow.cluster.shipping import Parcel
+from dataflow.actors.draining import DrainStatus
+from dataflow.cluster.shipping import PackedToken
 from dataflow.errors import DataflowError
 from dataflow.recording.flight import Extent
 
 Command: TypeAlias = tuple[str, Any]
-"""`input` or `set` with parcels by name, `end` with names, `reset` or `interrupt` with a path."""
+"""`input` or `set` with packed by name, `end` with names, `reset` or `interrupt` with a path."""
 
 
 class Goal(enum.IntEnum):
     REST = enum.auto()
     """Nothing can fire, and all output is sent."""
     OVER = enum.auto()
-    SINKS_ENDED = enum.auto()
+    DRAIN = enum.auto()
+    """The owner has left, and the sinks have had all that can reach them."""
+    FLUSH = enum.auto()
+    """The same, with the inputs ended."""
     SNAPSHOT = enum.auto()
     LEAVE = enum.auto()
     """Give the stream up, once no firing is under way."""
@@ -58,7 +62,7 @@ class Opening(NamedTuple):
     """A stream starts from `parameters` and `restore`, or goes on from its `log`."""
 
     context: bytes
-    parameters: dict[str, Parcel]
+    parameters: dict[str, PackedToken]
     restore: bytes | None
     log: Sequence[bytes] = ()
     counts: bytes | None = None
@@ -83,6 +87,8 @@ class Status(NamedTuple):
     room: dict[str, int]
     exhausted: list[str]
     """The outputs that have ended, and hold no more tokens."""
+    drain: DrainStatus | None = None
+    is_draining: bool = False
 
 
 class Entry(NamedTuple):
@@ -99,7 +105,7 @@ class Report(NamedTuple):
     stream: int
     status: Status
     entries: list[Entry]
-    outputs: list[tuple[str, list[Parcel] | None]]
+    outputs: list[tuple[str, list[PackedToken] | None]]
     """None drops the output's unread tokens."""
     answers: dict[int, bytes | DataflowError | None]
     """For each goal that was reached."""

@@ -20,7 +20,7 @@ from dataflow.graph.node import nested_nodes
 from dataflow.recording.errors import recorded_error
 from dataflow.streams import codec
 
-Parcel: TypeAlias = tuple[str, tuple[int, ...], bytes] | bytes
+PackedToken: TypeAlias = tuple[str, tuple[int, ...], bytes] | bytes
 """One token. NumPy's own pickling of a small array costs several times as much."""
 
 _CloudPickler: Any = cloudpickle.Pickler
@@ -32,33 +32,33 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
-def pack(token: Any) -> Parcel:
+def pack(token: Any) -> PackedToken:
     if type(token) is np.ndarray and token.dtype.kind in "biufc":
         return token.dtype.str, token.shape, token.tobytes()
     return dumps(token)
 
 
-def unpack(parcel: Parcel) -> Any:
-    if isinstance(parcel, bytes):
-        return pickle.loads(parcel)
-    dtype, shape, data = parcel
+def unpack(packed_token: PackedToken) -> Any:
+    if isinstance(packed_token, bytes):
+        return pickle.loads(packed_token)
+    dtype, shape, data = packed_token
     return np.ndarray(shape, dtype, data)
 
 
-def pack_all(kind: str, tokens: Mapping[str, Any]) -> dict[str, Parcel]:
-    parcels = {}
+def pack_all(kind: str, tokens: Mapping[str, Any]) -> dict[str, PackedToken]:
+    packed = {}
     for name, token in tokens.items():
         try:
-            parcels[name] = pack(token)
+            packed[name] = pack(token)
         except Exception as error:
             raise InputError(
                 f"{kind} {name!r} cannot be sent to a worker: {error}; give plain data"
             ) from None
-    return parcels
+    return packed
 
 
-def unpack_all(parcels: Mapping[str, Parcel]) -> dict[str, Any]:
-    return {name: unpack(parcel) for name, parcel in parcels.items()}
+def unpack_all(packed: Mapping[str, PackedToken]) -> dict[str, Any]:
+    return {name: unpack(packed_token) for name, packed_token in packed.items()}
 
 
 def pack_error(error: BaseException) -> bytes:
@@ -86,7 +86,7 @@ def unpack_error(data: bytes) -> Any:
 
 def pack_program(plan: Plan) -> bytes:
     """The graph, with the codecs that are registered, but no machine code."""
-    settings = plan.backend, plan.wiring.capacity, plan.wiring.max_capacity
+    settings = plan.backend, plan.wiring.bounds
     try:
         return dumps((pickling.dumps(plan.graph, _GraphPickler), settings, codec.CODECS))
     except Exception as error:

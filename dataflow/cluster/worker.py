@@ -16,8 +16,8 @@ from time import perf_counter
 import trio
 
 from dataflow.actors.asyncio_loop import AsyncioLoop
+from dataflow.actors.dispatcher import Dispatcher
 from dataflow.actors.loop import Loop, Spawn, TrioLoop
-from dataflow.actors.supervisor import Dispatcher
 from dataflow.cluster.errors import WorkerError
 from dataflow.cluster.hosted import Hosted
 from dataflow.cluster.messages import Opening, Order, Refusal, Report
@@ -35,8 +35,7 @@ class Host:
     def __init__(self, plan: Plan, loop: Loop, spawn: Spawn) -> None:
         self._plan, self._loop, self._spawn = plan, loop, spawn
         self._dispatcher = Dispatcher(loop, plan.graph.loop)
-        self._dispatcher.bind(spawn)
-        spawn(self._dispatcher.serve)
+        self._dispatcher.start(spawn)
         self._streams: dict[int, Hosted] = {}
         self._changed: dict[int, None] = {}
         self._is_answering = False

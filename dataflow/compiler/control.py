@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 import attrs
 
 from dataflow.actors.behavior import Behavior, Claim
-from dataflow.compiler.line import compile_lines, start_control
+from dataflow.actors.wiring import Environment
+from dataflow.compiler.cost import off_the_loop
+from dataflow.compiler.line import Line, compile_lines, start_control
 from dataflow.compiler.units import Unit
 from dataflow.compiler.workers import BodyFailure, Control
 from dataflow.flow.control.runs import Firing
 from dataflow.graph.node import Node
+from dataflow.kernels.native.kernel import Kernel
 
 
 def compile_bodies(unit: Unit, backend: str) -> Unit:
@@ -21,9 +25,19 @@ def compile_bodies(unit: Unit, backend: str) -> Unit:
     if node is None or not node.bodies:
         return unit
     lines = compile_lines(node, backend)
-    return attrs.evolve(
-        unit, bodies=lines, make=lambda env: ControlBehavior(node, start_control(node, lines, env))
-    )
+    batch = off_the_loop(node, list(_kernels(lines)))
+
+    def make(environment: Environment) -> Behavior:
+        behavior = ControlBehavior(node, start_control(node, lines, environment))
+        behavior.batch = batch
+        return behavior
+
+    return attrs.evolve(unit, bodies=lines, make=make)
+
+
+def _kernels(lines: Sequence[Line]) -> Iterator[Kernel]:
+    for step in (step for line in lines for step in line.steps):
+        yield from _kernels(step.bodies) if step.kernel is None else [step.kernel]
 
 
 class ControlBehavior(Behavior):
@@ -46,7 +60,7 @@ class ControlBehavior(Behavior):
                 self._firing = self._control.fire([given[claim.taken] for given in claim.tokens])
                 claim.taken += 1
             try:
-                results = self._advance(claim.deadline)
+                results = self._advance(claim)
             except BodyFailure as failure:
                 claim.error, claim.culprit = failure.cause, failure.path
                 return
@@ -59,12 +73,12 @@ class ControlBehavior(Behavior):
             if perf_counter() > claim.deadline:
                 return
 
-    def _advance(self, deadline: float) -> list[Any] | None:
+    def _advance(self, claim: Claim) -> list[Any] | None:
         """The firing's results, or None if the deadline comes first."""
         self.busy = False
         try:
             next(self._firing)
-            while perf_counter() <= deadline:
+            while perf_counter() <= claim.deadline:
                 next(self._firing)
         except StopIteration as stop:
             results: list[Any] = stop.value

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dataflow.actors.behavior import Behavior, Claim, Crew
+from dataflow.actors.batching import LONG_SECONDS
+from dataflow.actors.behavior import Behavior, Claim, ParallelFor, Traits
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
+from dataflow.compiler.cost import kernel_seconds
 from dataflow.compiler.lower import Cut
 from dataflow.compiler.native import kernel_of
 from dataflow.compiler.regions import find_regions
@@ -52,7 +54,7 @@ def _is_fusable(node: Node) -> bool:
 
 
 class _Region:
-    """The machine code that all streams share, and the batcher of their claims."""
+    """The machine code that all streams share, and that executes their claims together."""
 
     def __init__(
         self, nodes: list[Node], leaving: set[Value], constants: Mapping[Value, Any]
@@ -77,6 +79,11 @@ class _Region:
         self.kernel = kernel_of(cut)
         affordable = WORK_PER_CALL // max(1, self.kernel.layout.cost)
         self.limit = max(1, min(affordable, self.kernel.most_steps))
+        self._seconds = kernel_seconds(self.kernel)
+        self.may_be_long = self._seconds >= LONG_SECONDS
+
+    def estimate(self, inputs: Sequence[Channel]) -> float:
+        return self._seconds
 
     def unit(self) -> Unit:
         inputs = [*self.inputs, *self.parameters]
@@ -92,14 +99,14 @@ class _Region:
             kernel=self.kernel,
         )
 
-    def execute(self, claims: Sequence[Claim], crew: Crew | None = None) -> None:
+    def execute(self, claims: Sequence[Claim], parallel_for: ParallelFor | None = None) -> None:
         behaviors: list[Any] = [claim.behavior for claim in claims]
-        kernel, alarms = self.kernel, self.kernel.alarms
+        kernel, nan_events = self.kernel, self.kernel.nan_events
         try:
             tokens = [claim.tokens for claim in claims]
             if self.parameters:
                 tokens = list(map(RegionBehavior.take_parameters, behaviors, tokens))
-            results = kernel.run([behavior.lane for behavior in behaviors], tokens, crew)
+            results = kernel.run([behavior.lane for behavior in behaviors], tokens, parallel_for)
         except Exception as error:
             if len(claims) == 1:
                 claims[0].error = error
@@ -111,7 +118,7 @@ class _Region:
         for claim, outputs in zip(claims, results, strict=True):
             claim.outputs = outputs
             claim.taken = claim.fired = claim.count
-        if kernel.can_fault or kernel.alarms != alarms:
+        if kernel.can_fault or kernel.nan_events != nan_events:
             for behavior, claim in zip(behaviors, claims, strict=True):
                 behavior.inspect(claim)
 
@@ -119,10 +126,11 @@ class _Region:
 class RegionBehavior(Behavior):
     """One stream's part in a region."""
 
-    regular = True
+    traits = Traits(regular=True)
 
     def __init__(self, region: _Region, environment: Environment) -> None:
-        self.batcher = self.region = region
+        self.batch = self.region = region
+        self.kernel, self.most_firings = region.kernel, region.limit
         self.needs = (1,) * (len(region.inputs) + len(region.parameters))
         self.lane = Lane(region.kernel)
         self._warn, self._warned = environment.warn, False
@@ -131,24 +139,16 @@ class RegionBehavior(Behavior):
             initial = environment.token(memory.inputs[INITIAL])
             self.lane.set_state(number, [initial] * memory.attributes["delay"])
 
-    def ready(self, inputs: Sequence[Channel]) -> int:
-        count = self.region.limit
-        for channel in inputs:
-            if len(channel.tokens) < count:
-                count = len(channel.tokens)
-        return count
-
     def execute(self, claim: Claim) -> None:
         if claim.count > 1:
             self.region.execute([claim])
             return
-        kernel = self.region.kernel
-        alarms, tokens = kernel.alarms, claim.tokens
-        if self._parameters:
-            tokens = self.take_parameters(tokens)
+        kernel = self.kernel
+        nan_events = kernel.nan_events
+        tokens = self.take_parameters(claim.tokens) if self._parameters else claim.tokens
         claim.outputs = kernel.run_one(self.lane, tokens)
         claim.taken = claim.fired = 1
-        if kernel.can_fault or kernel.alarms != alarms:
+        if kernel.can_fault or kernel.nan_events != nan_events:
             self.inspect(claim)
 
     def inspect(self, claim: Claim) -> None:
@@ -177,7 +177,7 @@ class RegionBehavior(Behavior):
                 self.lane.set_state(number, held)
                 self._warned = self.lane.first_nan is not None
 
-    def take_parameters(self, tokens: list[list[Any]]) -> list[list[Any]]:
+    def take_parameters(self, tokens: Sequence[list[Any]]) -> Sequence[list[Any]]:
         """Write the parameters that have changed, and return the other inputs' tokens."""
         counted = len(self.region.inputs)
         for slot, supplied in enumerate(tokens[counted:]):

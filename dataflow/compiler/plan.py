@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from dataflow.actors.rates import Schedule
-from dataflow.actors.wiring import Wiring
+from dataflow.actors.wiring import Bounds, Wiring
 from dataflow.compiler import passes
 from dataflow.compiler.binding import bind_kernels
 from dataflow.compiler.control import compile_bodies
 from dataflow.compiler.fusion import fuse
 from dataflow.compiler.units import Unit, node_unit
-from dataflow.compiler.wire import Layout
+from dataflow.compiler.wire import Layout, most_bytes
 from dataflow.errors import GraphError, choices
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.generic import BACKENDS
 from dataflow.graph.graph import INPUT, Graph
+from dataflow.graph.node import Node
 from dataflow.graph.ports import declare_inferred_rates
 from dataflow.graph.types import TokenType, declare_count
 from dataflow.kernels.subnormals import keeps_subnormals
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Plan:
     graph: Graph
     """A private copy, which later edits cannot reach."""
@@ -38,10 +40,30 @@ class Plan:
     inputs: Mapping[str, TokenType]
     defaults: Mapping[str, Any]
 
+    @functools.cached_property
+    def input_places(self) -> dict[str, tuple[str, TokenType]]:
+        """What an error calls each input, and its type."""
+        return {name: (f"input {name!r}", type_) for name, type_ in self.inputs.items()}
+
+    @functools.cached_property
+    def largest_input(self) -> float:
+        """The most bytes that an array sent to it may have."""
+        types = [type_ for type_ in self.inputs.values() if type_.dtype is not bytes]
+        return max(map(most_bytes, types), default=0)
+
+    @functools.cached_property
+    def unfused(self) -> Plan:
+        """The same program on NumPy, with the kernels that this one has bound."""
+        if self.backend == "numpy":
+            return self
+        return _lay_out(
+            self.graph, live_nodes(self.graph), "numpy", self.producers, self.wiring.bounds
+        )
+
 
 @keeps_subnormals
-def make_plan(graph: Graph, backend: str, capacity: int, max_capacity: int) -> Plan:
-    _check_arguments(graph, backend, capacity, max_capacity)
+def make_plan(graph: Graph, backend: str, bounds: Bounds) -> Plan:
+    _check_arguments(graph, backend, bounds)
     graph = graph.copy()
     passes.check_complete(graph)
     declare_inferred_rates(graph)
@@ -49,8 +71,13 @@ def make_plan(graph: Graph, backend: str, capacity: int, max_capacity: int) -> P
     bind_kernels(nodes, backend)
     producers = passes.fold_producers(nodes)
     passes.fold_bodies(nodes, producers.constants)
-    defaults = {name: value.node.attributes["default"] for name, value in graph.parameters.items()}
-    producers.evaluate(defaults)
+    producers.evaluate(graph.defaults)
+    return _lay_out(graph, nodes, backend, producers, bounds)
+
+
+def _lay_out(
+    graph: Graph, nodes: Sequence[Node], backend: str, producers: passes.Producers, bounds: Bounds
+) -> Plan:
     counted = [node for node in nodes if not (node.is_producer or node.operator is INPUT)]
     # The unfused layout is always checked, so that errors name the same nodes on both back ends.
     units = [node_unit(node) for node in counted]
@@ -64,18 +91,18 @@ def make_plan(graph: Graph, backend: str, capacity: int, max_capacity: int) -> P
         backend=backend,
         units=tuple(units),
         schedule=layout.schedule,
-        wiring=layout.wiring(capacity, max_capacity, use_bounds=False),
-        static_wiring=layout.wiring(capacity, max_capacity, use_bounds=True),
+        wiring=layout.wiring(bounds, for_a_period=False),
+        static_wiring=layout.wiring(bounds, for_a_period=True),
         producers=producers,
         inputs={name: value.type for name, value in graph.inputs.items()},
-        defaults=defaults,
+        defaults=graph.defaults,
     )
 
 
-def _check_arguments(graph: Graph, backend: str, capacity: int, max_capacity: int) -> None:
+def _check_arguments(graph: Graph, backend: str, bounds: Bounds) -> None:
     if not isinstance(graph, Graph):
         raise GraphError(f"compile takes a df.Graph, got {type(graph).__name__}")
     if backend not in BACKENDS:
         raise GraphError(f"compile: there is no back end {backend!r}; {choices(backend, BACKENDS)}")
-    declare_count("compile: capacity=", capacity)
-    declare_count("compile: max_capacity=", max_capacity)
+    for name, count in attrs.asdict(bounds).items():
+        declare_count(f"compile: {name}=", count)

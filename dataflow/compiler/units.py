@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from dataflow.actors.behavior import Behavior, Mapping
+from dataflow.actors.behavior import BatchFunction, Behavior, Mapping
 from dataflow.actors.wiring import Environment
+from dataflow.compiler.cost import off_the_loop
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Rates
 from dataflow.graph.value import Value
@@ -45,16 +46,21 @@ class Unit:
 
 
 def node_unit(node: Node) -> Unit:
-    make = functools.partial(node.operator.behavior or _kernel_behavior, node)
+    if node.operator.behavior is None:
+        make = functools.partial(_kernel_behavior, node, off_the_loop(node))
+    else:
+        make = functools.partial(node.operator.behavior, node)
     rates = node.operator.rates(node)
     return Unit(node.path, (node,), node.inputs, node.outputs, rates, make, node=node)
 
 
-def _kernel_behavior(node: Node, environment: Environment) -> Behavior:
+def _kernel_behavior(node: Node, batch: BatchFunction | None, environment: Environment) -> Behavior:
     evaluate, attributes, width = node.operator.evaluate, node.attributes, len(node.outputs)
 
     def fire(*tokens: Any) -> Any:
         results = evaluate(tokens, attributes)
         return results[0] if width == 1 else results
 
-    return Mapping(fire, len(node.inputs), width)
+    behavior = Mapping(fire, len(node.inputs), width)
+    behavior.batch = batch
+    return behavior

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from dataflow.actors.channel import HEAVY_BYTES, ChannelSpec
 from dataflow.actors.rates import Edge, Schedule, solve
-from dataflow.actors.wiring import ActorSpec, ChannelSpec, Wiring
+from dataflow.actors.wiring import ActorSpec, Bounds, Wiring
 from dataflow.compiler.analysis import Analysis
 from dataflow.compiler.units import Unit
 from dataflow.flow.steering import BUFFER
 from dataflow.graph.graph import Graph
 from dataflow.graph.node import nested_nodes
+from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
 
 
@@ -31,9 +34,14 @@ class Layout:
         names = [unit.name for unit in units] + [value.path for value in graph.inputs.values()]
         self.schedule: Schedule = solve(names, list(self._edges.values()))
 
-    def wiring(self, capacity: int, max_capacity: int, *, use_bounds: bool) -> Wiring:
-        """With `use_bounds`, channels have room for a whole period of the schedule."""
-        bounds = dict(zip(self._edges, self.schedule.bounds, strict=True)) if use_bounds else {}
+    def wiring(self, bounds: Bounds, *, for_a_period: bool) -> Wiring:
+        """With `for_a_period`, channels have room for a whole period of the schedule."""
+        needed = dict(zip(self._edges, self.schedule.bounds, strict=True)) if for_a_period else {}
+        capacity, max_capacity, self._bytes = (
+            bounds.capacity,
+            bounds.max_capacity,
+            bounds.capacity_bytes,
+        )
         channels: list[ChannelSpec] = []
         carrying: dict[Value, list[int]] = {}
 
@@ -46,7 +54,7 @@ class Layout:
             tuple(
                 connect(self._into(unit, port, max(capacity, min(bound, max_capacity))))
                 for port in range(0 if _is_buffer(unit) else len(unit.inputs))
-                for bound in [bounds.get((number, port)) or 0]
+                for bound in [needed.get((number, port)) or 0]
             )
             for number, unit in enumerate(self._units)
         ]
@@ -56,7 +64,7 @@ class Layout:
         }
         actors = [self._actor(number, inputs[number], carrying) for number in self._order()]
         inlets = {name: tuple(carrying.get(v, ())) for name, v in self._graph.inputs.items()}
-        return Wiring(tuple(actors), tuple(channels), inlets, outputs, capacity, max_capacity)
+        return Wiring(tuple(actors), tuple(channels), inlets, outputs, bounds)
 
     def _order(self) -> list[int]:
         order = (number for number in self.schedule.order if number < len(self._units))
@@ -112,14 +120,17 @@ class Layout:
         least: int = 0,
         sampled: bool = False,
     ) -> ChannelSpec:
+        is_weighed = most_bytes(value.type) >= HEAVY_BYTES and not value.node.is_producer
         if value.node.operator is BUFFER:
-            capacity = value.node.attributes["capacity"]
+            capacity, is_weighed = value.node.attributes["capacity"], False
         while value.node.operator is BUFFER:
             (value,) = value.node.inputs
         initial = self._initial_tokens(value)
         return ChannelSpec(
             name=f"{value.path} -> {target}",
             capacity=max(capacity, least) + initial,
+            capacity_bytes=self._bytes if is_weighed else None,
+            holds_objects=value.type.dtype is object,
             from_input=value in self._analysis.from_input,
             driven=value in self._analysis.driven,
             may_discard=sampled,
@@ -147,6 +158,10 @@ class Layout:
             nodes=tuple(node.path for node in nested_nodes(unit.nodes)),
             values=tuple(unit.outputs),
         )
+
+
+def most_bytes(type_: TokenType) -> float:
+    return math.prod(type_.sizes) * type_.dtype.itemsize if type_.is_fixed else math.inf
 
 
 def _is_buffer(unit: Unit) -> bool:

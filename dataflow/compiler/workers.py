@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow.actors.behavior import Behavior, Claim
+from dataflow.actors.behavior import NOTHING, Behavior, Filtering, Mapping
+from dataflow.actors.calling import Inline
 from dataflow.actors.wiring import Environment
 from dataflow.errors import NaNWarning
 from dataflow.flow.control.operators import ControlOperator
@@ -56,20 +57,18 @@ class _Array(Worker):
 
 
 class _Behaving(Worker):
-    """A Python function, whose behavior gets claims of one firing."""
+    """A Python function, or another behavior that can fire with no actor."""
 
     def __init__(self, node: Node, behavior: Behavior) -> None:
+        assert isinstance(behavior, Mapping | Filtering | Inline)
         self._width, self._behavior = len(node.outputs), behavior
 
     def __call__(self, tokens: list[Any]) -> Sequence[Any]:
-        claim = Claim(self._behavior, 1, self._behavior.needs, [[each] for each in tokens], room=1)
-        self._behavior.execute(claim)
-        if claim.error is not None:
-            raise claim.error
-        counts = [len(given) for given in claim.outputs] or [0] * self._width
-        if any(count != 1 for count in counts):
+        row = self._behavior.call(tokens)
+        counts = [int(token is not NOTHING) for token in row] or [0] * self._width
+        if not all(counts):
             raise ValueError(f"expected one token for each output inside a body, got {counts}")
-        return [given[0] for given in claim.outputs]
+        return row
 
     def export_state(self) -> States:
         return self._behavior.export_state()

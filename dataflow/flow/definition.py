@@ -14,7 +14,7 @@ from trio.lowlevel import disable_ki_protection
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.awaiting import Awaiting, Streaming
-from dataflow.actors.behavior import NOTHING, Behavior, Claim, Filtering, Row
+from dataflow.actors.behavior import NOTHING, Behavior, Claim, Filtering, Row, Traits
 from dataflow.actors.calling import Inline
 from dataflow.actors.policy import Code, Methods, OutputError, Policy, own_tokens
 from dataflow.actors.state import DeclaredState
@@ -86,6 +86,24 @@ class Definition:
     @functools.cached_property
     def is_generator(self) -> bool:
         return inspection.is_generator(self.functions["__call__"])
+
+    @functools.cached_property
+    def is_lone_object(self) -> bool:
+        """Whether it has one output, of any type."""
+        return list(self.outputs.values()) == [ANY]
+
+    @functools.cached_property
+    def is_coroutine(self) -> bool:
+        return inspect.iscoroutinefunction(self.functions["__call__"])
+
+    @functools.cached_property
+    def yields(self) -> bool:
+        return any(map(inspection.is_generator, self.functions.values()))
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether it is a synchronous function under no policy."""
+        return self.policy == Policy() and not (self.is_class or self.is_async or self.is_generator)
 
     @property
     def ports(self) -> inspect.Signature:
@@ -185,7 +203,7 @@ class Definition:
             inputs=len(node.inputs),
             is_class=self.is_class,
             state=self.state,
-            yields=any(map(inspection.is_generator, self.functions.values())),
+            yields=self.yields,
             once=self.streaming or (self.is_generator and _is_source(node)),
             flushes="flush" in self.functions,
             closes="close" in self.functions,
@@ -194,7 +212,7 @@ class Definition:
 
     def behavior(self, node: Node, environment: Environment) -> Behavior:
         policy, host, code = self.policy, environment.host, self.code_for(node, environment)
-        if policy == Policy() and not (self.is_class or self.is_async or self.is_generator):
+        if self.is_plain:
             return _Plain(self, code.bind().call, code.inputs, code.mutable)
         if host is None:  # in a body, which admits no node that waits
             return Inline(code, None)
@@ -207,6 +225,8 @@ class Definition:
 
     def to_row(self, result: Any) -> Row:
         """Check what the code gave, and make a token or `NOTHING` of it for each output."""
+        if self.is_lone_object and type(result) not in _NO_TOKENS:
+            return (result if type(result) in ATOMS else seal(result),)
         count = len(self.outputs)
         if isinstance(result, _DEFERRED):
             getattr(result, "close", lambda: None)()
@@ -238,12 +258,18 @@ class Definition:
             return function
 
         if not self.is_class:
-            return Methods(_by_keyword(given_context("__call__", self.code), keywords))
+            call = _by_keyword(given_context("__call__", self.code), keywords)
+            return Methods(call, is_coroutine=self.is_coroutine)
         args, kwargs = self.settings
         instance = given_context("__init__", self.code)(*args, **kwargs)
         state = DeclaredState(instance, self.state or (), (*args, *kwargs.values(), context))
         hooks = {n: given_context(n, getattr(instance, n)) for n in _HOOKS if n in self.functions}
-        return Methods(_by_keyword(given_context("__call__", instance), keywords), state, **hooks)
+        return Methods(
+            _by_keyword(given_context("__call__", instance), keywords),
+            state,
+            **hooks,
+            is_coroutine=self.is_coroutine,
+        )
 
 
 @attrs.frozen(eq=False)
@@ -261,7 +287,7 @@ def is_recorded(node: Node) -> bool:
 class _Plain(Filtering):
     """A synchronous function under no policy, which is called with nothing in between."""
 
-    gives_own_tokens = True
+    traits = Traits(gives_own_tokens=True)
 
     def __init__(
         self,
@@ -272,9 +298,7 @@ class _Plain(Filtering):
     ) -> None:
         super().__init__(self._fire, inputs, len(definition.outputs))
         self._call, self._to_row, self._shared = call, definition.to_row, mutable
-        self._is_simple = inputs == 1 and list(definition.outputs.values()) == [ANY]
-        if self._is_simple:
-            self.relay = self._pass_on
+        self._is_simple = inputs == 1 and definition.is_lone_object
 
     def attach(self, actor: Actor) -> None:
         self._shared = actor.shared_among(self._shared)
@@ -284,25 +308,24 @@ class _Plain(Filtering):
         return self._to_row(self._call(*own_tokens(tokens, self._shared)))
 
     @disable_ki_protection
-    def _pass_on(self, token: Any) -> Any:
-        result = self._call(unshare(token) if self._shared else token)
-        if type(result) in ATOMS:
-            return result
-        return self._to_row(result)[0] if type(result) in _NO_TOKENS else seal(result)
-
     def execute(self, claim: Claim) -> None:
         if not self._is_simple:
             return super().execute(claim)
         results: list[Any] = []
-        pass_on, deadline, count = self._pass_on, claim.deadline, 0
+        call, count = self._call, 0
         claim.outputs = (results,)
         try:
             for token in claim.tokens[0]:
-                if (result := pass_on(token)) is not NOTHING:
-                    results.append(result)
-                count += 1
-                if perf_counter() > deadline:
+                if count and perf_counter() > claim.deadline:
                     break
+                result = call(unshare(token) if self._shared else token)
+                if type(result) in ATOMS:
+                    results.append(result)
+                elif type(result) not in _NO_TOKENS:
+                    results.append(seal(result))
+                elif result is not NOTHING:
+                    self._to_row(result)  # which refuses it
+                count += 1
         finally:
             claim.taken = claim.fired = count
 

@@ -87,6 +87,9 @@ class _Collect(_Gathering):
         is_last = until or len(self._held) == self._attributes["limit"]
         return (self._release() if is_last else NOTHING,)
 
+    def abort(self) -> None:
+        self.busy = False
+
     def flush(self) -> None:
         self.busy = bool(self._held)
 

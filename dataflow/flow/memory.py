@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import Behavior, Claim, Mapping
+from dataflow.actors.behavior import Behavior, Claim, Mapping, Traits
 from dataflow.actors.channel import Channel
 from dataflow.actors.control import downstream
 from dataflow.actors.wiring import Environment
@@ -49,7 +50,8 @@ def _rates(node: Node) -> Rates:
 class _Memory(Behavior):
     """The state lives as tokens on `previous`. Putting the first ones there is not a firing."""
 
-    regular = starting = True
+    traits = Traits(regular=True)
+    starting = True
 
     def __init__(self, node: Node, environment: Environment) -> None:
         self._node, self._environment = node, environment
@@ -61,8 +63,8 @@ class _Memory(Behavior):
         self._can_be_nan = self._type.is_array and self._type.dtype.kind in "fc"
         self._watches_nan = self._can_be_nan
         self._first: list[Any] = []
-        self._held: list[Any] = []
-        self._owed: list[Any] = []
+        self._held: deque[Any] = deque(maxlen=self._delay)
+        self._owed: deque[Any] = deque()
         """Loaded tokens that take the place of those still on their way round the loop."""
         self.needs = _BEFORE_START
 
@@ -75,8 +77,8 @@ class _Memory(Behavior):
     def execute(self, claim: Claim) -> None:
         if self.starting:
             self._first = [self._checked(INITIAL, claim.tokens[INITIAL][0])]
-            self._held = self._first * self._delay
-            claim.outputs = (), self._held
+            self._held += self._first * self._delay
+            claim.outputs = (), list(self._held)
             claim.taken, claim.released = 1, (INITIAL,)
             self.needs, self.starting = _AFTER_START, False
         else:
@@ -90,9 +92,9 @@ class _Memory(Behavior):
         self.done = not self._steps_left
 
     def export_state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"held": self._held}
+        state: dict[str, Any] = {"held": list(self._held)}
         if self._owed:
-            state["owed"] = self._owed
+            state["owed"] = list(self._owed)
         if not self._node.inputs[INITIAL].node.is_producer:
             state["first"] = self._first
         if self._node.attributes["steps"] is not None:
@@ -101,10 +103,11 @@ class _Memory(Behavior):
 
     def load_state(self, states: dict[str, Any]) -> None:
         state = states[self._node.path]
-        held, self._owed, self._first = (
+        held, owed, self._first = (
             [conform("this Memorize", self._type, token) for token in tokens]
             for tokens in (state["held"], state.get("owed", ()), state.get("first", self._first))
         )
+        self._owed = deque(owed)
         self._steps_left = state.get("steps_left", self._steps_left)
         self._hold(held)
 
@@ -114,7 +117,7 @@ class _Memory(Behavior):
         if len(held) != self._delay:
             raise ValueError(f"expected {self._delay} tokens, got {len(held)}")
         self._watches_nan = self._can_be_nan
-        self._held, channels = held, self._actor.outputs[PREVIOUS]
+        self._held, channels = deque(held, self._delay), self._actor.outputs[PREVIOUS]
         if self.starting:
             self.needs, self.starting = _AFTER_START, False
             self._actor.inputs[INITIAL].abandon()
@@ -125,7 +128,7 @@ class _Memory(Behavior):
         unread = min(
             [self._delay, *(len(c.tokens) for c in channels if self._actor in downstream([c]))]
         )
-        self._owed = held[unread:]
+        self._owed = deque(held[unread:])
         for channel in channels:
             count = min(unread, len(channel.tokens)) if isinstance(channel.consumer, Actor) else 0
             channel.tokens[len(channel.tokens) - count :] = held[unread - count : unread]
@@ -142,9 +145,9 @@ class _Memory(Behavior):
             self._hold(self._first * self._delay)
 
     def refill(self) -> None:
-        self._owed = []
+        self._owed.clear()
         for channel in () if self.starting else self._actor.outputs[PREVIOUS]:
-            channel.put(self._held)
+            channel.put(list(self._held))
 
     def _remember(self, fed: list[Any]) -> list[Any]:
         """What `previous` gets for these fed tokens."""
@@ -152,9 +155,9 @@ class _Memory(Behavior):
         if self._watches_nan and any(np.isnan(token).any() for token in fed):
             self._watches_nan = False
             self._environment.warn(NaNWarning.at(self._node.path))
-        replaced, self._owed = self._owed[: len(fed)], self._owed[len(fed) :]
+        replaced = [self._owed.popleft() for _ in range(min(len(fed), len(self._owed)))]
         previous = replaced + fed[len(replaced) :]
-        self._held = (self._held + previous)[-self._delay :]
+        self._held += previous
         return previous
 
     def _checked(self, port: int, token: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import Behavior, Claim, Expanding
+from dataflow.actors.behavior import Behavior, Claim, Expanding, Traits
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.graph.gradient import Movement
@@ -81,7 +81,7 @@ def stacked(tokens: Sequence[Any]) -> Any:
 class _Stack(Behavior):
     """Its state is the tokens that wait on its input."""
 
-    regular = True
+    traits = Traits(regular=True)
 
     def __init__(self, node: Node, environment: Environment) -> None:
         self.needs = (node.attributes["n"],)

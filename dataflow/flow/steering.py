@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.actors.behavior import NOTHING, Behavior, Claim, Expanding, Filtering, Mapping
+from dataflow.actors.behavior import NOTHING, Behavior, Claim, Expanding, Filtering, Mapping, Traits
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
@@ -201,7 +201,7 @@ def repeat(x: Any, n: Any, *, name: str | None = None) -> Value:
 
 
 class _Take(Behavior):
-    regular = discards = True
+    traits = Traits(regular=True, discards=True)
 
     def __init__(self, node: Node, environment: Environment) -> None:
         self._path = node.path

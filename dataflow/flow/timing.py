@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import NOTHING, Behavior, Choice, Choosing, Claim
+from dataflow.actors.behavior import NOTHING, Behavior, Choice, Choosing, Claim, Traits
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
@@ -34,7 +34,7 @@ def _counted(what: str, x: Any) -> Value:
 
 
 class _Merge(Choosing):
-    merging = True
+    traits = Traits(merging=True)
 
     def __init__(self, node: Node, environment: Environment) -> None:
         super().__init__(len(node.inputs))
@@ -42,13 +42,25 @@ class _Merge(Choosing):
         self._arrivals: deque[tuple[Channel, int]] = deque()
 
     def attach(self, actor: Actor) -> None:
+        self._actor = actor
+        self._ports = {channel: port for port, channel in enumerate(actor.inputs)}
         self._inputs = actor.inputs
         for channel in actor.inputs:
-            channel.arrivals = self._arrivals
+            channel.share_arrivals(self._arrivals)
+            actor.poll_after_commit |= channel.lazy
+
+    def ready(self, inputs: Sequence[Channel]) -> int:
+        """A whole choice is as long as the inputs are many, so it is made only to be recorded."""
+        if self._actor.network.observers or self.chooser != self.choose or len(inputs) == 1:
+            self.only_port = None
+            return super().ready(inputs)
+        self._forget_consumed()
+        self.only_port = self._ports[self._arrivals[0][0]] if self._arrivals else 0
+        return min(1, len(self._arrivals))
 
     def export_state(self) -> dict[str, Any]:
         waiting = [(c, count) for c, count in self._arrivals if count > c.consumed]
-        order = [[self._inputs.index(c), count - c.consumed] for c, count in waiting]
+        order = [[self._ports[c], count - c.consumed] for c, count in waiting]
         return {self._path: {"arrivals": order}}
 
     def load_state(self, states: dict[str, Any]) -> None:
@@ -64,7 +76,7 @@ class _Merge(Choosing):
 
     def execute(self, claim: Claim) -> None:
         self._forget_consumed()
-        claim.outputs = (claim.tokens[claim.needs.index(1)],)
+        claim.outputs = (claim.tokens[claim.needs.index(1) if self.only_port is None else 0],)
         claim.taken = claim.fired = 1
 
     def _forget_consumed(self) -> None:
@@ -163,7 +175,7 @@ def latest(x: Any, at: Any, *, default: Any = NOTHING, name: str | None = None) 
 class _DropOldest(Choosing):
     """Tokens wait on its input, so that the one it gives on demand is as new as can be."""
 
-    on_demand = True
+    traits = Traits(on_demand=True)
 
     def __init__(self, node: Node, environment: Environment) -> None:
         super().__init__(1)
@@ -171,7 +183,7 @@ class _DropOldest(Choosing):
 
     def attach(self, actor: Actor) -> None:
         self._actor = actor
-        actor.inputs[0].capacity = max(actor.inputs[0].capacity, self._keep + 1)
+        actor.inputs[0].resize(max(actor.inputs[0].capacity, self._keep + 1))
 
     def choose(self, inputs: Sequence[Channel]) -> Choice | None:
         actor, waiting = self._actor, len(inputs[0].tokens)
@@ -194,7 +206,7 @@ class _DropOldest(Choosing):
         if gives:
             claim.outputs, claim.fired = claim.tokens, 1
         else:
-            self.dropped += count
+            self._actor.tally.dropped += count
 
     def lacking(self, inputs: Sequence[Channel]) -> list[Channel]:
         return [channel for channel in inputs if not channel.tokens]
@@ -219,7 +231,7 @@ def drop_oldest(x: Any, keep: int = 1, *, name: str | None = None) -> Value:
 
 
 class _Interrupter(Behavior):
-    discards = True
+    traits = Traits(discards=True)
 
     def __init__(self, node: Node, environment: Environment) -> None:
         self._path, self._interrupt = node.path, environment.interrupt

@@ -110,7 +110,7 @@ class Ports:
 
     def set_defaults(self, parameters: Mapping[str, Any]) -> None:
         """Change parameters' defaults, for whatever is compiled, saved or exported from now on."""
-        for name, token in self._check_parameters(parameters).items():
+        for name, token in check_parameters(self, parameters).items():
             value = self._parameters[name]
             value.node.attributes = MappingProxyType({**value.node.attributes, "default": token})
             if value.widen is not None:
@@ -169,17 +169,6 @@ class Ports:
         self._members.add(node)
         return node.outputs[0]
 
-    def _check_parameters(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        declared = self._parameters
-        if not isinstance(given, Mapping):
-            raise InputError(f"expected parameters in a dict by name, got {type(given).__name__}")
-        for name in given:
-            if name not in declared:
-                raise InputError(
-                    f"graph {self.name!r} has no parameter {name!r}; {choices(name, declared)}"
-                )
-        return {n: conform(f"parameter {n!r}", declared[n].type, v) for n, v in given.items()}
-
     def _check_unused(self, kind: str, name: str, *taken: Mapping[str, Value]) -> None:
         where = f"{kind} {name!r} of graph {self.name!r} ({user_line()})"
         if not isinstance(name, str) or not name:
@@ -233,6 +222,19 @@ def declare_inferred_rates(graph: Ports) -> None:
         # Tokens of a fixed shape may be features, so only a declaration makes them audio.
         if not value.type.is_fixed and (rate := audio_rate(value, signals.get(value))):
             graph._output_rates.setdefault(port, rate)
+
+
+def check_parameters(graph: Ports, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Private, checked copies of values for a graph's parameters."""
+    declared = graph.parameters
+    if not isinstance(given, Mapping):
+        raise InputError(f"expected parameters in a dict by name, got {type(given).__name__}")
+    for name in given:
+        if name not in declared:
+            raise InputError(
+                f"graph {graph.name!r} has no parameter {name!r}; {choices(name, declared)}"
+            )
+    return {n: conform(f"parameter {n!r}", declared[n].type, v) for n, v in given.items()}
 
 
 def _declare_rate(kind: str, name: str, sample_rate: int | None) -> dict[str, int]:

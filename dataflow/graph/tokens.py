@@ -11,24 +11,32 @@ from dataflow.errors import InputError
 from dataflow.graph.conversion import MASK_REMEDY, converted
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, has_masked, loose_array, type_of
 
+_MOST_COPIED_AS_BYTES = 16_384
+"""That is quicker for a small array, but it holds the GIL."""
+
 
 def conform(where: str, expected: TokenType, token: Any) -> Any:
     """The token as `expected` says, sharing no memory with what its sender can change."""
     if type(token) is np.ndarray and token.dtype is expected.dtype:
+        if (shape := token.shape) != expected.shape and not expected.admits_shape(shape):
+            raise _refusal(where, expected, token, _shape_remedy(expected, token))
+        if token.nbytes <= _MOST_COPIED_AS_BYTES:
+            return np.ndarray(shape, expected.dtype, token.tobytes())  # read-only, and sealed
         array = token.copy()
-    elif expected.dtype is object:
+        array.setflags(write=False)
+        return array
+    if expected.dtype is object:
         try:
             return seal(token)
         except ValueError as error:
             raise InputError(f"{where} cannot take this {type(token).__name__}: {error}") from None
-    elif expected.dtype is bytes:
+    if expected.dtype is bytes:
         if not isinstance(token, bytes | bytearray | memoryview):
             raise _refusal(
                 where, expected, token, "use .encode() for text, .tobytes() for an array"
             )
         return bytes(token)
-    else:
-        array = _converted(where, expected, token)
+    array = _converted(where, expected, token)
     if array.shape != expected.shape and not expected.admits_shape(array.shape):
         raise _refusal(where, expected, array, _shape_remedy(expected, array))
     array.setflags(False)  # type: ignore[call-arg]  # twice as quick as `write=`

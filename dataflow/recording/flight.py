@@ -71,7 +71,7 @@ class FlightRecorder:
         self.saved.append(free)
         return free
 
-    def _watch(self, core: StreamCore) -> Journal:
+    def __watch_stream__(self, core: StreamCore) -> Journal:
         return _LocalFlight(core, self)
 
 
@@ -207,7 +207,7 @@ class Flight(Journal):
 
     def on_commit(self, actor: Actor, claim: Claim) -> None:
         if (begun := self._begun.get(actor)) is not None:
-            if claim.taken and not actor.behavior.merging:
+            if claim.taken and not actor.behavior.traits.merging:
                 begun.append(self._request(actor, claim))
             if claim.fired:
                 self._yielding.discard(actor)

@@ -112,7 +112,7 @@ def header_of(core: StreamCore, snapshot: bytes | None, recorded: Collection[Act
                 list(actor.spec.nodes),
                 [value.path for value in actor.spec.values],
                 actor in recorded,
-                actor.behavior.stepwise,
+                actor.behavior.traits.stepwise,
                 actor.firings,
             )
             for actor in network.actors

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.actors.actor import Actor
+from dataflow.actors.actor import QUEUED, Actor
 from dataflow.actors.behavior import Choosing, Claim
 from dataflow.actors.network import Network
 from dataflow.actors.observer import Observer
@@ -25,7 +25,7 @@ from dataflow.recording import errors, events
 from dataflow.recording.events import Entry
 from dataflow.recording.header import header_of, recorded_actors
 from dataflow.recording.signatures import single_nodes
-from dataflow.streams import codec, parts
+from dataflow.streams import codec, node_scopes
 from dataflow.streams.core import StreamCore
 
 _EVENT_BYTES = 32
@@ -48,7 +48,7 @@ def interrupters(core: StreamCore) -> dict[Actor, str]:
     """The graph's interrupt nodes, and the path that each one names."""
     nodes = single_nodes(core.plan)
     return {
-        actor: parts.target_of(core.plan, actor.name)
+        actor: node_scopes.target_of(core.plan, actor.name)
         for actor in core.network.actors
         if actor.name in nodes and nodes[actor.name].operator is INTERRUPT
     }
@@ -263,7 +263,8 @@ def _busy(network: Network) -> list[int] | None:
     return [
         actor.rank
         for actor in network.actors
-        if not actor.finished and (actor.queued or actor in held or actor.allowance is not None)
+        if not actor.finished
+        and (actor.turn is QUEUED or actor in held or actor.allowance is not None)
     ]
 
 

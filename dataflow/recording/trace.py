@@ -89,14 +89,14 @@ class Tracing(Observer):
             "firings": claim.fired,
             "tokens": sum(map(len, claim.outputs)),
         }
-        if not claim.behavior.asynchronous:
+        if not claim.behavior.traits.asynchronous:
             self._write(
                 ph="X", name=actor.name, tid=actor.rank + 1, ts=start, dur=now - start, args=args
             )
             return
         # Such firings may overlap, which only Chrome's async events can show.
         begun = self._begun.setdefault(actor, deque())
-        if claim.taken and not (claim.behavior.merging and begun):
+        if claim.taken and not (claim.behavior.traits.merging and begun):
             begun.append(start)
         if begun and (claim.fired or claim.error):
             span = {"name": actor.name, "cat": "firing", "id": f"{actor.rank}.{actor.firings}"}

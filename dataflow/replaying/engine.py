@@ -13,7 +13,7 @@ import attrs
 from dataflow.compiler.plan import Plan
 from dataflow.errors import InputError, UsageError
 from dataflow.graph.node import nested_nodes
-from dataflow.program import Program, watchers_for
+from dataflow.program import Program, plan_of, watchers_for
 from dataflow.recording.header import Header, fingerprint
 from dataflow.recording.reader import Recording
 from dataflow.recording.signatures import definition_of, single_nodes
@@ -24,8 +24,8 @@ from dataflow.replaying.redaction import Redactor
 from dataflow.replaying.report import Report
 from dataflow.replaying.run import Run
 from dataflow.replaying.tokens import Tolerance
-from dataflow.streams import parts
-from dataflow.streams.core import Options
+from dataflow.streams import node_scopes
+from dataflow.streams.endpoint import Options
 from dataflow.version import NUMERICS
 
 ROUNDING = Tolerance(rtol=1e-4, atol=1e-5)
@@ -61,8 +61,8 @@ def replay(
     for name, given in (("watch", watch), ("redact", redact)):
         if given is not None and not callable(given):
             raise UsageError(f"{name}= takes a function, got {type(given).__name__}")
-    plan, named = program._plan, [live] if isinstance(live, str) else live
-    called = {path for name in named for path in parts.named_paths(plan, name)}
+    plan, named = plan_of(program), [live] if isinstance(live, str) else live
+    called = {path for name in named for path in node_scopes.named_paths(plan, name)}
     settings = _Settings(plan, called, context, Tolerance.of(rtol, atol), keep_outputs)
     if redact is None:
         return _replay(Path(path), settings, watch=watch, record=record, trace=trace)

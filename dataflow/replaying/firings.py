@@ -44,8 +44,8 @@ class Firings:
         """Unless they are kept `whole`, long firings keep only their latest tokens."""
         self._actor, self._first_kept = actor, 0 if whole else -_MOST_KEPT
         behavior = actor.behavior
-        self._overlaps = behavior.asynchronous or isinstance(behavior, StandIn)
-        self._overlaps &= not behavior.merging
+        self._overlaps = behavior.traits.asynchronous or isinstance(behavior, StandIn)
+        self._overlaps &= not behavior.traits.merging
         self.unfinished: deque[Firing] = deque()
 
     def advance(self, claim: Claim) -> tuple[list[Firing], list[Firing]]:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
+from time import perf_counter
 from typing import Any
 
 import attrs
@@ -21,7 +22,6 @@ import attrs
 from dataflow.actors.actor import Actor, Allowance
 from dataflow.actors.behavior import Behavior, Choice, Choosing
 from dataflow.actors.channel import ALL
-from dataflow.actors.draining import Drain
 from dataflow.actors.network import Network
 from dataflow.actors.static import StaticScheduler
 from dataflow.actors.wiring import ActorSpec, Environment
@@ -32,7 +32,8 @@ from dataflow.recording.header import Header
 from dataflow.replaying.matching import Matching
 from dataflow.replaying.script import Script
 from dataflow.streams import codec
-from dataflow.streams.core import Options, StreamCore
+from dataflow.streams.core import StreamCore
+from dataflow.streams.endpoint import Options
 
 
 class Follower(StreamCore):
@@ -47,7 +48,7 @@ class Follower(StreamCore):
             if name in plan.defaults and codec.find_opaque(token) is None
         }
         options = attrs.evolve(options, parameters=parameters, restore=header.snapshot)
-        super().__init__(plan, self._scheduler, lambda: None, options)
+        super().__init__(plan, self._scheduler, lambda: None, options, perf_counter)
         self.tracks: dict[Actor, list[int]] = {}
         """For each actor, the tracks that its nodes were in."""
         self._counterparts: list[list[Actor]] = [[] for _ in header.tracks]
@@ -88,7 +89,9 @@ class Follower(StreamCore):
             if isinstance(behavior, Script):
                 mine = [number for number in mine[:1] if tracks[number].recorded]
                 actor.allowance = Allowance(ALL)
-            elif mine and all(tracks[number].stepwise == behavior.stepwise for number in mine):
+            elif mine and all(
+                tracks[number].stepwise == behavior.traits.stepwise for number in mine
+            ):
                 actor.allowance = Allowance()
             self.tracks[actor] = mine
             actor.firings = min((tracks[number].firings for number in mine), default=0)
@@ -100,16 +103,18 @@ class Follower(StreamCore):
             outlet.delivered = self.header.delivered.get(name, 0)
         for channel in self.network.channels:
             producer = getattr(channel, "producer", None)
-            runs_ahead = isinstance(producer, Actor) and not (producer.plain or producer.allowance)
+            runs_ahead = isinstance(producer, Actor) and not (
+                producer.input_driven or producer.allowance
+            )
             if channel.spec.producer is None and not runs_ahead:
-                channel.capacity = ALL - 1
+                channel.resize(ALL - 1)
 
     def _script_choices(self, actor: Actor, behavior: Choosing) -> None:
         queue = self._choices[actor] = deque()
 
         def chooser(inputs: Any) -> Choice | None:
             if not queue:
-                is_free = actor.allowance is None and not behavior.on_demand
+                is_free = actor.allowance is None and not behavior.traits.on_demand
                 return behavior.choose(inputs) if is_free else None
             fits = all(len(c.tokens) >= n for c, n in zip(inputs, queue[0], strict=False))
             return queue.popleft() if fits else None
@@ -172,7 +177,7 @@ class Follower(StreamCore):
 
     def _in_present_order(self, actor: Actor, choice: Sequence[int]) -> list[Choice]:
         """A merge's inputs may have been listed in another order, or be more or fewer."""
-        if not actor.behavior.merging:
+        if not actor.behavior.traits.merging:
             return [tuple(choice)]
         then, now = self.matching.then.get(actor.name), self.matching.now.get(actor.name)
         port = list(choice).index(1)
@@ -203,9 +208,7 @@ class Follower(StreamCore):
             case "reset", [node, drained, _]:
                 self.reset(node and self.matching.present_path(node), drained=drained)
             case "leave", _:
-                for observer in self.network.observers:
-                    observer.on_control("leave", None, ())
-                Drain(self.network).begin(flush=False)  # the inputs' ends are events of their own
+                self.begin_drain(flush=False)  # the inputs' ends are events of their own
             case "interrupt", [node, firings, _]:
                 self.interrupt(self.matching.present_path(node))
                 for actor in self.network.actors:

@@ -67,7 +67,7 @@ class Judge(Observer):
     def __init__(
         self, run: Follower, standard: Standard, *, keep: bool, watch: Watch | None
     ) -> None:
-        self._run, self._standard, self._keep, self._watch = run, standard, keep, watch
+        self._run, self._standard, self._keep, self.__watch_stream__ = run, standard, keep, watch
         header, network = run.header, run.network
         self._network, self._nodes = network, single_nodes(run.plan)
         self.findings: list[Finding] = []
@@ -232,8 +232,10 @@ class Judge(Observer):
         return actor in self._asked or actor.name in self._run.matching.scripted
 
     def _show(self, firing: Firing) -> None:
-        if self._watch is not None:
-            self._watch(firing.node, firing.number, unshare(firing.inputs), unshare(firing.outputs))
+        if self.__watch_stream__ is not None:
+            self.__watch_stream__(
+                firing.node, firing.number, unshare(firing.inputs), unshare(firing.outputs)
+            )
 
     def _unlike(self, expected: Any, actual: Any, reason: str) -> str | None:
         """The reason, or a better one, unless the tokens agree."""

@@ -105,7 +105,7 @@ class Locator:
     def conclude(self) -> None:
         """Both runs are over, so a token that one side lacks will not come."""
         for value in list(self._values.values()):
-            if value.actor.plain:  # how far the others run ahead is up to the schedule
+            if value.actor.input_driven:  # how far the others run ahead is up to the schedule
                 value.expected.firings = value.actual.firings = sys.maxsize
                 self._weigh(value)
 

@@ -25,7 +25,7 @@ from dataflow.replaying.matching import Matching
 from dataflow.replaying.script import Script
 from dataflow.replaying.stand_in import LIVE_OR_ANEW, Recorded, StandIn
 from dataflow.streams import codec
-from dataflow.streams.core import Options
+from dataflow.streams.endpoint import Options
 
 _FED = ("input", "set", "result")
 """The events whose tokens the program gets."""
@@ -102,7 +102,7 @@ class Run(Follower):
             if isinstance(behavior, StandIn) and not self.tracks[actor]:
                 definition = definition_of(self._nodes[path])
                 is_fed = any(channel.spec.counted for channel in actor.inputs)
-                if behavior.merging or not is_fed or (definition and definition.is_class):
+                if behavior.traits.merging or not is_fed or (definition and definition.is_class):
                     reason = f"it is impure and the recording has no results for it; {LIVE_OR_ANEW}"
                     self._differs(actor, reason, stale=True)
             elif not (then and now and isinstance(behavior, StandIn | Choosing)):
@@ -212,7 +212,7 @@ class Run(Follower):
             actor
             for actor, tracks in self.tracks.items()
             if not any(number in busy for number in tracks)
-            and (actor.plain or (actor.spec.lazy and not (busy or actor.spec.is_source)))
+            and (actor.input_driven or (actor.spec.lazy and not (busy or actor.spec.is_source)))
         ]
 
     def _run_to_the_end(self) -> None:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import Behavior, Claim
+from dataflow.actors.behavior import Behavior, Claim, Traits
 from dataflow.actors.channel import Channel
 from dataflow.recording.errors import recorded_error
 from dataflow.recording.events import Event
@@ -19,7 +19,8 @@ class Script(Behavior):
     """It ends when the recording says so, and never by the rules for closed inputs."""
 
     def __init__(self, real: Behavior, inputs: int) -> None:
-        self.merging, self.stepwise, self.regular = real.merging, real.stepwise, real.regular
+        like = real.traits
+        self.traits = Traits(merging=like.merging, stepwise=like.stepwise, regular=like.regular)
         self.needs = (0,) * inputs
         self.events: deque[Event] = deque()
 

@@ -23,7 +23,7 @@ import attrs
 import trio
 
 from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import Behavior, Claim, Row, by_port
+from dataflow.actors.behavior import Behavior, Claim, Row, Tally, by_port
 from dataflow.actors.channel import Channel
 from dataflow.actors.failures import as_error
 from dataflow.actors.policy import Attempt, Code, Firing, Methods, OutputError, Runner, timed_out
@@ -137,7 +137,7 @@ class StandIn(Script):
     def _call_unrecorded(self, claim: Claim) -> None:
         """A sink has nothing to give. Any other node's call never ends."""
         claim.taken, claim.fired = 1, int(not self.actor.outputs)
-        if not self.actor.plain:  # its input may be endless
+        if not self.actor.input_driven:  # its input may be endless
             self.actor.finish(broken=True)
 
     def _end_unrecorded(self, claim: Claim) -> None:
@@ -149,7 +149,7 @@ class StandIn(Script):
         if not is_result:
             return
         attempts, self._upcoming, self.is_copy = self._upcoming, [], True
-        if claim.taken and not self.merging and self._code is not None:
+        if claim.taken and not self.traits.merging and self._code is not None:
             self._begun.append([token for tokens in claim.tokens for token in tokens])
         if claim.taken and self._is_other_instance:
             self._tell(f"its later results came from another instance than today's; {LIVE_OR_ANEW}")
@@ -170,7 +170,7 @@ class StandIn(Script):
         firing.yielded = self._has_yielded
         row, error = None, None
         try:
-            row = rerun.fire(self._begun[0] if self._begun else [], firing, self)
+            row = rerun.fire(self._begun[0] if self._begun else [], firing, self.actor.tally)
         except _Unknown as unknown:
             self._tell(f"{unknown}, whose result is not in the recording; {LIVE_OR_ANEW}")
             claim.outputs, claim.fired, claim.advances, claim.error = (), 0, 0, None
@@ -194,7 +194,7 @@ class StandIn(Script):
         self._has_ended_early, self.is_copy = True, False
         claim.outputs, claim.error = () if row is None else by_port([row]), error
         claim.fired = int(error is None)
-        claim.advances = int(error is None and self.stepwise)
+        claim.advances = int(error is None and self.traits.stepwise)
 
     def _conform(self, claim: Claim) -> None:
         """The node may declare other types than it did."""
@@ -222,7 +222,7 @@ class _Rerun:
         """Of the attempts so far."""
         self.has_timed_out = False
 
-    def fire(self, tokens: list[Any], firing: Firing, counts: Behavior) -> Row | None:
+    def fire(self, tokens: list[Any], firing: Firing, counts: Tally) -> Row | None:
         code, policy = self._code, self._code.policy
         at_once = attrs.evolve(
             policy, timeout=None, backoff=0.0, fallback=policy.fallback and self._fall_back

@@ -155,3 +155,7 @@ def _folder(
     if path is None:
         return None
     return Folder(Path(path), limits.recording_bytes, failures_only=every is None)
+
+
+def service_of(application: Application) -> Service:
+    return application._service

@@ -10,7 +10,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from dataflow.server.plain import to_json
+from dataflow.server.json_encoding import to_json
 from dataflow.server.refusal import Refusal, shown, too_large
 from dataflow.server.settings import Limits
 

@@ -19,9 +19,9 @@ from dataflow import signal
 from dataflow.files.raw import RawFormat
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import Array, TokenType
-from dataflow.program import Program, compile
+from dataflow.program import Program, compile, plan_of
 from dataflow.server.containers import Unwrapper
-from dataflow.server.plain import array_from
+from dataflow.server.json_encoding import array_from
 from dataflow.server.refusal import Refusal, known, optional, read_shape, too_large
 from dataflow.server.settings import Model, stated_rate, takes_frames
 from dataflow.signal.pcm import DECODE_PCM, USUAL_RATES, WIDTHS, to_samples
@@ -204,7 +204,7 @@ class Decoders:
         return decoder
 
     async def _resampler(self, sent: int, rate: int, row: tuple[int, ...], model: Model) -> Program:
-        own = {stated_rate(model, {}), *model.program._plan.graph.input_rates.values()}
+        own = {stated_rate(model, {}), *plan_of(model.program).graph.input_rates.values()}
         if sent not in _RATES or rate not in (*_RATES, *own):
             listed = ", ".join(map(str, sorted({rate, *_RATES})))
             raise Refusal(400, f"cannot resample from {sent} Hz to {rate} Hz; use one of {listed}")
@@ -214,7 +214,7 @@ class Decoders:
 
 def _may_take_files(model: Model, name: str) -> bool:
     """Whether an input's tokens are plain bytes, which the graph does not read as samples."""
-    graph = model.program._plan.graph
+    graph = plan_of(model.program).graph
     value = graph.inputs[name]
     if name in graph.input_rates or (value.type.is_array and value.dtype.itemsize > 1):
         return False

@@ -10,9 +10,10 @@ import numpy as np
 
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType
+from dataflow.program import plan_of
 from dataflow.server import tensors
-from dataflow.server.pace import paced_outputs
-from dataflow.server.plain import to_json
+from dataflow.server.json_encoding import to_json
+from dataflow.server.output_rates import paced_outputs
 from dataflow.server.refusal import (
     LONGEST_NAME,
     Refusal,
@@ -69,11 +70,11 @@ class Signature:
         self._inputs, self._outputs = program.inputs, program.outputs
         self._parameters = program.parameters
         self._tensor_names = [*self._inputs, *self._parameters, *self._constants]
-        self._paced = paced_outputs(program._plan.graph)
+        self._paced = paced_outputs(plan_of(program).graph)
         self._rates = input_rates(model)
         self._timings = output_timings(model, self._rates)
         self._needed = frozenset[str]().union(*self._paced.values())
-        self._sources = [spec.name for spec in program._plan.wiring.actors if spec.is_source]
+        self._sources = [spec.name for spec in plan_of(program).wiring.actors if spec.is_source]
 
     def metadata(self) -> dict[str, Any]:
         return {

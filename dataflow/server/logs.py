@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from dataflow.server.plain import to_json
+from dataflow.server.json_encoding import to_json
 
 LOG = logging.getLogger("dataflow.server")
 

@@ -12,7 +12,7 @@ from starlette.types import Message
 
 from dataflow.graph.types import NUMERIC_KINDS
 from dataflow.server.decoding import takes_pcm
-from dataflow.server.plain import array_bytes, describe_type, to_json
+from dataflow.server.json_encoding import array_bytes, describe_type, to_json
 from dataflow.server.refusal import Refusal
 from dataflow.server.sample_rates import output_timings
 from dataflow.server.settings import Model

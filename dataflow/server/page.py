@@ -22,6 +22,7 @@ from dataflow.graph.drawing.picture import Arrow, Box, Kind, Picture, Vertex
 from dataflow.graph.drawing.svg import to_svg
 from dataflow.graph.names import printable
 from dataflow.graph.value import Value
+from dataflow.program import plan_of
 from dataflow.server.bodies import json_response
 from dataflow.server.messages import describe_ports
 from dataflow.server.refusal import known
@@ -84,7 +85,7 @@ class Page:
 
     async def _model(self, request: Request) -> Response:
         model = self._service.find(request.path_params["model"])
-        plan = model.program._plan
+        plan = plan_of(model.program)
         values = {**plan.defaults, **model.parameters}
         numbers = {  # any other setting may be a secret
             name: values[name]

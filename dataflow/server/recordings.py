@@ -73,13 +73,15 @@ class Recording:
     def __init__(self, folder: Folder, name: str) -> None:
         self._folder, self.path = folder, folder.path / f"{name}.mcap"
 
-    def _watch(self, core: StreamCore) -> Observer:
+    def __watch_stream__(self, core: StreamCore) -> Observer:
         folder = self._folder
         if folder.failures_only:
             most = min(_FLIGHT_BYTES, folder.cap // 2 + 1)
             # A graph that cannot be snapshot has no window, so all of its stream is recorded.
             with contextlib.suppress(GraphError):
-                return FlightRecorder(self.path, _FLIGHT_SECONDS, max_bytes=most)._watch(core)
+                return FlightRecorder(self.path, _FLIGHT_SECONDS, max_bytes=most).__watch_stream__(
+                    core
+                )
         return Recorder(self.path, core, functools.partial(folder.reserve, self.path))
 
     def close(self, *, failed: bool) -> Path | None:

@@ -17,7 +17,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from dataflow.errors import InputError
-from dataflow.server.application import Application
+from dataflow.server.application import Application, service_of
 from dataflow.server.connections import HttpProtocol, WebSocketProtocol
 from dataflow.server.logs import log
 from dataflow.server.service import LAST_WORDS_SECONDS, Service
@@ -97,7 +97,7 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._application, self._on_ready = application, on_ready
         self._signals = 0
-        self._reclaimer = _Reclaimer(application._service)
+        self._reclaimer = _Reclaimer(service_of(application))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._signals += 1

@@ -11,6 +11,7 @@ import attrs
 from dataflow.graph.ports import find_signals
 from dataflow.graph.sample_rates import Signal, audio_rate, input_signal
 from dataflow.graph.value import Value
+from dataflow.program import plan_of
 from dataflow.server.decoding import takes_pcm
 from dataflow.server.settings import Model, stated_rate, takes_frames
 
@@ -30,7 +31,7 @@ def input_rates(model: Model, parameters: Mapping[str, Any] = {}) -> dict[str, i
     rate = stated_rate(model, parameters)
     audio = [name for name in model.program.inputs if takes_pcm(model, name)]
     stated = dict.fromkeys(audio, rate) if rate else {}
-    return {**stated, **model.program._plan.graph.input_rates}
+    return {**stated, **plan_of(model.program).graph.input_rates}
 
 
 def output_timings(model: Model, rates: Mapping[str, int]) -> Mapping[str, Timing]:
@@ -40,7 +41,7 @@ def output_timings(model: Model, rates: Mapping[str, int]) -> Mapping[str, Timin
 
 @functools.lru_cache(maxsize=64)
 def _output_timings(model: Model, rates: tuple[tuple[str, int], ...]) -> Mapping[str, Timing]:
-    graph, hop = model.program._plan.graph, model.hop or model.frame
+    graph, hop = plan_of(model.program).graph, model.hop or model.frame
     given = {
         graph.inputs[name]: input_signal(
             graph.inputs[name], rate, hop if takes_frames(model, name) else None

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias, cast
 import attrs
 
 from dataflow.errors import DataflowError
-from dataflow.server.duplex import check_lead
 from dataflow.server.inference import Inference
+from dataflow.server.lead import check_lead
 from dataflow.server.refusal import Refusal, shown
 from dataflow.server.service import Service, Session
-from dataflow.streams.core import Outputs
+from dataflow.streams.endpoint import Outputs
 
 _Key: TypeAlias = tuple[str, int | str]
 _Job: TypeAlias = tuple[Inference, "asyncio.Future[Outputs | Refusal]"]
@@ -143,7 +143,7 @@ class _Sequence:
     async def _step(self, session: Session, request: Inference) -> Outputs:
         stream, limits = session.stream, self._service.limits
         seconds = limits.idle_seconds
-        for name, token in request.feeds.items() if len(stream.accepted) > 1 else ():
+        for name, token in request.feeds.items():
             check_lead(stream, name, token, limits.message_bytes)
         try:
             async with asyncio.timeout(seconds) as self._deadline:

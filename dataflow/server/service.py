@@ -14,15 +14,19 @@ from typing import Any
 
 import attrs
 
-from dataflow import aio
+from dataflow.actors.asyncio_loop import AsyncioLoop
+from dataflow.actors.workers import Workers
 from dataflow.errors import DataflowError
+from dataflow.graph.ports import check_parameters
+from dataflow.program import plan_of, supervise_on
 from dataflow.server.logs import log
 from dataflow.server.recordings import Folder, Recording
 from dataflow.server.refusal import GOING_AWAY, Refusal, known
 from dataflow.server.settings import Limits, Model
 from dataflow.server.tensors import read_json
-from dataflow.streams.core import check_parameters, derive
-from dataflow.streams.live import Stream, core_of
+from dataflow.streams.endpoint import derive
+from dataflow.streams.live import Stream, endpoint_of
+from dataflow.streams.supervisor import Limits as StreamLimits
 from dataflow.streams.supervisor import Supervisor
 
 LAST_WORDS_SECONDS = 2.0
@@ -105,8 +109,9 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self.supervisors.clear)
+            limits, workers = StreamLimits(None, LAST_WORDS_SECONDS), Workers(self.limits.threads)
             for name, model in self.models.items():
-                opening = aio.open_supervisor(model.program, grace=LAST_WORDS_SECONDS)
+                opening = supervise_on(AsyncioLoop(), model.program, limits, workers)
                 self.supervisors[name] = await stack.enter_async_context(opening)
                 self.supervisors[name].set(**model.parameters)
             self.draining, self._emptied = False, asyncio.Event()
@@ -138,14 +143,16 @@ class Service:
     def check_parameters(self, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given` holds JSON values, or tokens that came as tensors."""
         model = self.models[name]
-        plan, ports = model.program._plan, model.program.parameters
+        plan, ports = plan_of(model.program), model.program.parameters
         tokens = {
             key: read_json(f"parameter {key!r}", ports[known(key, ports, "parameter")], value)
             for key, value in given.items()
         }
-        checked = check_parameters(plan, tokens)
+        checked = check_parameters(plan.graph, tokens)
         if checked:
-            derive(plan, {**plan.defaults, **check_parameters(plan, model.parameters), **checked})
+            derive(
+                plan, {**plan.defaults, **check_parameters(plan.graph, model.parameters), **checked}
+            )
         return checked
 
     @contextlib.asynccontextmanager
@@ -187,7 +194,7 @@ class Service:
         log("refused", status=refusal.status, reason=refusal.reason, **fields)
 
     def _close(self, session: Session | None, recording: Recording | None) -> None:
-        failure = None if session is None else core_of(session.stream).network.failure
+        failure = None if session is None else endpoint_of(session.stream).failure
         path = recording and recording.close(failed=failure is not None)
         if session is None:
             return

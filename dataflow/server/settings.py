@@ -8,10 +8,10 @@ from typing import Any
 import attrs
 
 from dataflow.errors import UsageError
+from dataflow.graph.ports import check_parameters
 from dataflow.graph.sample_rates import rate_among
-from dataflow.program import Program
-from dataflow.streams.core import check_parameters
-from dataflow.streams.misuse import check_count
+from dataflow.program import Program, plan_of
+from dataflow.streams.usage_errors import check_count
 
 
 def _count(owner: object, field: attrs.Attribute[Any], value: Any) -> None:
@@ -37,6 +37,8 @@ class Limits:
     """How long open streams may go on once the server is stopping."""
     recording_bytes: int = attrs.field(default=1000 << 20, validator=_count)
     """All recordings together. The oldest are deleted to make room."""
+    threads: int = attrs.field(default=1, validator=_count)
+    """The threads that share the lanes of a native call. All the models draw on the same ones."""
 
 
 _optional_count = attrs.validators.optional(_count)
@@ -65,8 +67,8 @@ class Model:
                 f"expected a program to serve, got {type(self.program).__name__}; "
                 "pass df.compile(graph)"
             )
-        plan = self.program._plan
-        check_parameters(plan, self.parameters)
+        plan = plan_of(self.program)
+        check_parameters(plan.graph, self.parameters)
         if self.hop is not None and self.hop > (self.frame or 0):
             raise UsageError(
                 f"a hop of {self.hop} needs a frame at least as long, got {self.frame}"
@@ -95,7 +97,7 @@ def takes_frames(model: Model, name: str) -> bool:
 
 def stated_rate(model: Model, parameters: Mapping[str, Any]) -> int | None:
     """For inputs that declare none: the model's `rate`, or what a setting such as `sr` says."""
-    plan = model.program._plan
+    plan = plan_of(model.program)
     if plan.graph.input_rates:  # then `sr` may be about audio further in
         return model.rate
     setting = rate_among({**model.constants, **plan.defaults, **model.parameters, **parameters})

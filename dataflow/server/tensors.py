@@ -14,7 +14,7 @@ import attrs
 import numpy as np
 
 from dataflow.graph.types import Array, TokenType
-from dataflow.server.plain import array_bytes, array_from, to_json
+from dataflow.server.json_encoding import array_bytes, array_from, to_json
 from dataflow.server.refusal import Refusal, expect, known, read_shape, shown, whole
 
 _DTYPES: dict[str, np.dtype[Any]] = {

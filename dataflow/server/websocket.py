@@ -11,12 +11,12 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
-from dataflow.errors import DataflowError
+from dataflow.errors import DataflowError, StreamFailure
 from dataflow.server import messages
 from dataflow.server.decoding import Decoders
-from dataflow.server.duplex import Duplex
 from dataflow.server.guard import Guard
 from dataflow.server.intake import Intake
+from dataflow.server.lead import check_lead
 from dataflow.server.refusal import (
     GOING_AWAY,
     LONGEST_NAME,
@@ -30,6 +30,7 @@ from dataflow.server.refusal import (
 )
 from dataflow.server.service import LAST_WORDS_SECONDS, Service, Session
 from dataflow.server.tensors import read_json
+from dataflow.streams.local import LocalEndpoint, local_endpoint_of
 
 _START_SECONDS = 10.0
 _FORMAT = ("encoding", "rate", "channels", "shape")
@@ -104,7 +105,7 @@ class _Conversation:
     """A reader and a writer. Whichever ends first, or `stop`, ends both."""
 
     _session: Session
-    _duplex: Duplex
+    _endpoint: LocalEndpoint
 
     def __init__(
         self,
@@ -123,12 +124,13 @@ class _Conversation:
         self._encode = messages.OUTPUT_FORMATS[chosen]
         self.intake = Intake(self._model, parameters, decoders, self._feed)
         self._outbox: deque[Message] = deque()
+        self._ended: set[str] = set()
         self._sending = asyncio.Lock()
         self._verdict: asyncio.Future[BaseException | None] = asyncio.Future()
 
     async def run(self, session: Session) -> None:
         self._session = session
-        self._duplex = Duplex(session.stream, self._service.limits.message_bytes)
+        self._endpoint = local_endpoint_of(session.stream)
         ports = messages.describe_ports(self._model, self.intake.rates)
         self._outbox.append(messages.notice("ready", stream=session.client.stream, **ports))
         reader, writer = (asyncio.create_task(self._guarded(w)) for w in (self._read, self._write))
@@ -184,13 +186,23 @@ class _Conversation:
 
     async def _write(self) -> None:
         await self._flush()
-        while await self._duplex.wait_for_output():
+        async for name, token in self._session.stream:
+            self._outbox.append(self._encode(name, token))
             self._collect()
             await self._flush()
+        await self._endpoint.until(lambda: self._endpoint.is_over)  # its outputs may end early
+        self._endpoint.conclude()
 
     def _collect(self) -> None:
-        for name, token in self._duplex.take():
-            self._outbox.append(self._encode(name, token))
+        self._post(self._endpoint.receive_all())
+        self._endpoint.kick()
+
+    def _post(self, outputs: Mapping[str, Iterable[Any]]) -> None:
+        for name, tokens in outputs.items():
+            self._outbox += (self._encode(name, token) for token in tokens)
+
+    async def _settle(self) -> None:
+        await self._endpoint.until(self._endpoint.is_settled)
 
     async def _flush(self) -> None:
         async with self._sending:
@@ -213,14 +225,22 @@ class _Conversation:
                 else:
                     await self.intake.take(data)
         except (Refusal, DataflowError):
-            await self._duplex.settle()  # what came before the bad message is still answered
+            await self._settle()  # what came before the bad message is still answered
             raise
 
     async def _feed(self, name: str, tokens: Iterable[Any]) -> None:
+        session = self._session
         for token in tokens:
-            if (waiting := self._duplex.offer(name, token)) is not None:
-                await self._duplex.wait_to_send(waiting)
-                self._session.active = True
+            if self._endpoint.failure is not None:
+                return  # the writer reports it, after the outputs
+            if name in self._ended:
+                raise Refusal(400, f"input {name!r} has ended; send everything before 'end'")
+            check_lead(session.stream, name, token, self._service.limits.message_bytes)
+            try:
+                await session.stream.send({name: token})
+            except StreamFailure as failure:
+                self._post(failure.outputs)
+            session.active = True
 
     async def _obey(self, order: dict[str, Any]) -> None:
         kind = known(order.get("type"), _FIELDS, "message type")
@@ -241,6 +261,7 @@ class _Conversation:
     async def _end(self, names: Iterable[str]) -> None:
         for name in names:
             await self.intake.end(name)
+            self._ended.add(name)
             await self._session.stream.end(name)
 
     async def _control(self, kind: str, order: dict[str, Any]) -> None:
@@ -251,12 +272,12 @@ class _Conversation:
             stream.interrupt(expect(node, str, "'node'"))
         elif kind == "set":
             given = expect(order.get("parameters"), dict, "'parameters'")
-            await self._duplex.settle()
+            await self._settle()
             parameters = self._service.check_parameters(self._name, given)
             self.intake.check_change(parameters)
             stream.set(**parameters)
         else:
-            await self._duplex.settle()
+            await self._settle()
             stream.reset(node)
         self._collect()
         self._outbox.append(messages.notice(kind))

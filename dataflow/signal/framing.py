@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
 
@@ -61,15 +61,22 @@ class _Frame(Expanding):
         self._unchecked = _chunk_type(given) if given.shape is None else None
         self._held = silence(self._window.type, self._size - self._hop)
 
-    def expand(self, token: Any) -> Iterator[Array]:
+    def expand(self, token: Any) -> Iterable[Array]:
         chunk = token if self._unchecked is None else _checked(self._unchecked, token)
         size, hop, held = self._size, self._hop, len(self._held)
+        if len(chunk) <= size:
+            head = np.concatenate((self._held, chunk))
+            head.setflags(False)  # type: ignore[call-arg]  # twice as quick as `write=`
+            windows, start = [], 0
+            while start + size <= len(head):
+                windows.append(head[start : start + size])
+                start += hop
+            self._held = head[start:] if start else head
+            return windows
         # Only windows that start in the held samples need a copy; the rest are views of the chunk.
-        head = np.concatenate((self._held, chunk[:size]))
-        head.setflags(write=False)
+        head = frozen(np.concatenate((self._held, chunk[:size])))
         starts = range(0, held + len(chunk) - size + 1, hop)
-        rest = len(starts) * hop
-        self._held = head[rest:] if len(chunk) <= size else chunk[rest - held :].copy()
+        self._held = chunk[len(starts) * hop - held :].copy()
         return (
             head[start : start + size]
             if start < held

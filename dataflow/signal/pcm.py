@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -69,21 +69,35 @@ def _storage(encoding: str) -> np.dtype[Any]:
     return np.dtype(f"{'<' if encoding.endswith('le') else '>'}{kind}{width + width % 2}")
 
 
-@keeps_subnormals
 def to_samples(data: bytes, encoding: str, dtype: Any = np.float32) -> Array:
     """Whole samples as floats, with full scale at 1. Those of one byte are always float32."""
+    return _decoder_of(encoding, np.dtype(dtype))(data)
+
+
+@functools.cache
+def _decoder_of(encoding: str, dtype: np.dtype[Any]) -> Callable[[bytes], Array]:
+    """A packet is short, so all that does not depend on it is settled beforehand."""
     if WIDTHS[encoding] == 1:
-        return _levels(encoding).take(np.frombuffer(data, np.uint8))
+        levels = _levels(encoding)
+        return lambda data: levels.take(np.frombuffer(data, np.uint8))
     storage = _storage(encoding)
-    if WIDTHS[encoding] == 3:
-        low_byte = (1, 0) if encoding == "s24le" else (0, 1)
-        data = np.pad(np.frombuffer(data, np.uint8).reshape(-1, 3), ((0, 0), low_byte)).tobytes()
-    if storage.kind == "f":
+    scale = np.array(2.0 ** (1 - 8 * storage.itemsize), dtype)
+
+    @keeps_subnormals
+    def floats(data: bytes) -> Array:
         with np.errstate(all="ignore"):
             return np.frombuffer(data, storage).astype(dtype)
-    samples = np.frombuffer(data, storage).astype(dtype)
-    samples *= 2.0 ** (1 - 8 * storage.itemsize)
-    return samples
+
+    def integers(data: bytes) -> Array:
+        samples = np.frombuffer(data, storage).astype(dtype)
+        samples *= scale
+        return samples
+
+    def three_bytes(data: bytes) -> Array:
+        rows = np.frombuffer(data, np.uint8).reshape(-1, 3)
+        return integers(np.pad(rows, ((0, 0), (1, 0) if encoding == "s24le" else (0, 1))).tobytes())
+
+    return floats if storage.kind == "f" else three_bytes if WIDTHS[encoding] == 3 else integers
 
 
 @keeps_subnormals
@@ -123,18 +137,19 @@ def _decoded_type(data: TokenType, *, encoding: str, channels: int) -> TokenType
 class _Decoder(Stateful, Expanding):
     def __init__(self, node: Node, environment: Environment) -> None:
         super().__init__(node, environment)
-        self._encoding: str = node.attributes["encoding"]
+        self._decode = _decoder_of(encoding := node.attributes["encoding"], np.dtype(np.float32))
         self._channels: int = node.attributes["channels"]
-        self._stride = WIDTHS[self._encoding] * self._channels
+        self._stride = WIDTHS[encoding] * self._channels
         self._warn = environment.warn
         self.state = {"held": b""}
 
-    def expand(self, token: bytes) -> Iterator[Array]:
+    def expand(self, token: bytes) -> list[Array]:
         data = self.state["held"] + token
         whole = len(data) - len(data) % self._stride
         self.state["held"] = data[whole:]
-        samples = frozen(to_samples(data[:whole], self._encoding))
-        return iter((samples if self._channels == 1 else samples.reshape(-1, self._channels),))
+        samples = self._decode(data[:whole])
+        samples.setflags(False)  # type: ignore[call-arg]  # twice as quick as `write=`
+        return [samples if self._channels == 1 else samples.reshape(-1, self._channels)]
 
     def flush(self) -> None:
         if spare := len(self.state["held"]):

@@ -51,7 +51,7 @@ class Backlog(Behavior):
     ) -> None:
         """`queues` has, for the ports that read a channel, what precedes the channel's tokens."""
         self._actor, self._unit = actor, unit
-        self._region, self._batcher = actor.behavior, actor.batcher
+        self._region = actor.behavior
         self._token = actor.network.environment.token
         self._ended = {node for node in unit.nodes if node.path in finished}
         self.finished = {node.path for node in self._ended}
@@ -78,7 +78,7 @@ class Backlog(Behavior):
 
     def begin(self) -> None:
         """Take the region's place. Its actor must not have been woken yet."""
-        self._actor.behavior, self._actor.batcher = self, None
+        self._actor.adopt(self)
         for value, channel in zip(self._unit.inputs, self._actor.inputs, strict=True):
             if value not in self._readers:
                 channel.abandon()
@@ -157,7 +157,7 @@ class Backlog(Behavior):
 
     def _hand_over(self) -> None:
         self._region.load_state({path: {"held": x["held"]} for path, x in self._states.items()})
-        self._actor.behavior, self._actor.batcher = self._region, self._batcher
+        self._actor.adopt(self._region)
 
     def _is_due(self, node: Node) -> bool:
         return node in self._needed and not self._leads.get(node)

@@ -1,85 +1,45 @@
-"""What live and static streams have in common: every decision, and none of the waiting."""
+"""A stream's network, under any scheduler: every decision, and none of the waiting."""
 
 from __future__ import annotations
 
+import functools
 import math
-import warnings
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
-import attrs
-
-from dataflow.actors import control
+from dataflow.actors import control, deadlock, statistics
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior
 from dataflow.actors.draining import Drain
 from dataflow.actors.hosts import Host
 from dataflow.actors.network import Network
 from dataflow.actors.observer import Observer
-from dataflow.actors.ports import Inlet
+from dataflow.actors.statistics import Counts
 from dataflow.actors.wiring import ActorSpec, Environment
-from dataflow.compiler.plan import Plan, make_plan
-from dataflow.errors import (
-    LOG,
-    GraphError,
-    InputError,
-    LeftoverWarning,
-    NaNWarning,
-    choices,
-)
-from dataflow.graph.names import frames_to_user
-from dataflow.graph.tokens import conform
-from dataflow.streams import misuse, parts, snapshot
-
-Outputs: TypeAlias = dict[str, list[Any]]
-Offer: TypeAlias = list[tuple[Inlet, Any]]
-
-_UNFUSED: weakref.WeakKeyDictionary[Plan, Plan] = weakref.WeakKeyDictionary()
-_SETTLE_SECONDS = 0.25
-"""The longest that a control event holds the event loop, should a firing be very slow."""
-
-
-@attrs.frozen
-class Options:
-    """How one stream differs from the others of its program."""
-
-    parameters: Mapping[str, Any] | None = None
-    context: Any = None
-    restore: bytes | None = None
-    watchers: Sequence[Callable[[StreamCore], Observer]] = ()
-    unfused: bool = False
-    """Each node must be an actor of its own, whatever the program's back end."""
-    defaults: Mapping[str, Any] = {}
-    """Checked parameter values that stand in for the graph's own defaults."""
+from dataflow.compiler.plan import Plan
+from dataflow.errors import StreamFailure
+from dataflow.streams import node_scopes, snapshot, usage_errors
+from dataflow.streams.endpoint import Endpoint, Offer, Options, Outputs, derive
 
 
 class Scheduler(Protocol):
     host: Host
 
-    def enqueue(self, actor: Actor) -> None: ...
+    def queue_for(self, behavior: Behavior) -> Callable[[Actor], None]:
+        """The function that gives an actor with this behavior a place in the queue."""
 
-    def now(self) -> float: ...
 
-
-class StreamCore:
+class StreamCore(Endpoint):
     def __init__(
         self,
         plan: Plan,
         scheduler: Scheduler,
         notify: Callable[[], None],
         options: Options,
+        now: Callable[[], float],
     ) -> None:
-        plan = _unfused(plan) if options.unfused else plan
-        wiring = plan.static_wiring if scheduler.host.is_static else plan.wiring
-        self.plan, self.options, self.now = plan, options, scheduler.now
-        self._snapshot = None if options.restore is None else snapshot.parse(options.restore)
-        stored = {} if self._snapshot is None else self._snapshot.parameters
-        restored = {name: token for name, token in stored.items() if name in plan.defaults}
-        self.chosen = check_parameters(plan, restored)
-        """The parameters that were set for this stream alone."""
-        self.chosen |= check_parameters(plan, options.parameters or {})
-        self.parameters = {**plan.defaults, **options.defaults, **self.chosen}
+        Endpoint.__init__(self, plan := plan.unfused if options.unfused else plan, options)
+        self.now = now
         environment = Environment(
             plan.producers.constants,
             derive(plan, self.parameters),
@@ -88,137 +48,111 @@ class StreamCore:
             self._interrupt_from_graph,
             self.warn,
         )
-        self.network = Network(wiring, environment, scheduler.enqueue, notify, self._behavior)
-        for name, value in plan.graph.outputs.items():
-            self.network.outlets[name].is_mutable = value.type.dtype is object
-        self._is_static = scheduler.host.is_static
-        self.closed = False
-        self._snapshot_at: dict[str, int] | None = None
-        """The inputs' counts at the last snapshot."""
-        self._concluded = self._warned_of_nan = False
-        self.warnings: list[Warning] = []
+        wiring = plan.static_wiring if scheduler.host.is_static else plan.wiring
+        self.network = Network(
+            wiring, environment, scheduler.queue_for, notify, self._behavior, deadlock.relieve
+        )
+        self.drain: Drain | None = None
+        """Set once the owner has left cleanly, if there are sinks."""
         self._closing: list[Observer] = []
-        self._places = {name: f"input {name!r}" for name in plan.inputs}
 
     def start(self, *, strict: bool = True) -> None:
         """Open the nodes. If this raises, the stream must still be closed."""
         for watcher in self.options.watchers:
             self.network.observers += (watcher(self),)
         self.network.attach()
-        if self._snapshot is not None:
-            snapshot.restore(self.plan, self.network, self._snapshot, strict=strict)
-            self._snapshot = None
+        if self.restored is not None:
+            snapshot.restore(self.plan, self.network, self.restored, strict=strict)
+            self.restored = None
         self.network.start()
 
     @property
     def accepted(self) -> dict[str, int]:
         return {name: inlet.accepted for name, inlet in self.network.inlets.items()}
 
-    def inlet(self, name: str) -> Inlet:
-        if name not in self.network.inlets:
-            hint = "; it is a parameter" if name in self.parameters else ""
-            raise InputError(
-                f"graph {self.plan.graph.name!r} has no input {name!r}{hint}; "
-                + choices(name, self.network.inlets)
-            )
-        return self.network.inlets[name]
+    @property
+    def leftovers(self) -> dict[str, int]:
+        return self.network.leftovers()
 
-    def check(self, feeds: Mapping[str, Any]) -> Offer:
-        """Private, checked copies of the tokens. A refusal changes nothing."""
-        if type(feeds) is not dict:
-            self.check_mapping(feeds, "token")
-        types, places = self.plan.inputs, self._places
-        return [
-            (self.inlet(name), conform(places[name], types[name], token))
-            for name, token in feeds.items()
-        ]
+    @property
+    def failure(self) -> StreamFailure | None:
+        return self.network.failure
 
-    def check_mapping(self, feeds: object, what: str) -> None:
-        if not isinstance(feeds, Mapping):
-            example = ", ".join(f"{name!r}: {what}" for name in self.plan.inputs)
-            raise InputError(
-                f"expected a dict by input name, got {type(feeds).__name__}; write {{{example}}}"
-            )
+    @property
+    def is_over(self) -> bool:
+        return self.network.is_over
 
-    def check_open(self, action: str) -> None:
-        if self.closed:
-            raise misuse.closed(action)
+    def statistics(self) -> statistics.StreamStatistics:
+        return statistics.of_network(self.network)
 
-    def try_accept(self, offer: Offer) -> bool:
-        """Accept all the tokens, or else none: full inputs count as waiting until `withdraw`."""
-        network, fits = self.network, True
-        for inlet, _ in offer:
-            if inlet.closed:
-                raise misuse.input_ended(inlet.name)
-            if inlet.room <= 0:
-                network.set_waiting(inlet, True)
-                fits = False
-        if not fits:
-            network.review()
+    def counts(self) -> Iterable[tuple[str, Counts]]:
+        return [(actor.name, statistics.counts_of(actor)) for actor in self.network.actors]
+
+    def send_nowait(self, offer: Offer) -> bool:
+        """Inputs that are full count as waiting, until `withdraw`."""
+        network = self.network
+        if network.failure is not None or network.deferred:
             return False
-        for inlet, token in offer:
-            network.accept(inlet, (token,))
+        inlets = network.inlets
+        for name in offer:
+            if (inlet := inlets[name]).closed:
+                raise usage_errors.input_ended(name)
+            for channel in inlet.channels:
+                if len(channel.tokens) >= channel.limit:
+                    return self._refuse(offer)
+        for name in offer:
+            network.accept(inlets[name], (offer[name],))
         return True
+
+    def _refuse(self, offer: Offer) -> bool:
+        network = self.network
+        for inlet in map(network.inlets.__getitem__, offer):
+            if inlet.closed:
+                raise usage_errors.input_ended(inlet.name)
+            network.set_waiting(inlet, inlet.awaits_room or inlet.room <= 0)
+        network.review()
+        return False
 
     def should_retry(self, offer: Offer) -> bool:
         """Whether a refused offer fits now, or the inputs noted as waiting are out of date."""
-        if all(inlet.room > 0 for inlet, _ in offer):
-            return True
-        return any(inlet.closed or inlet.awaits_room != (inlet.room <= 0) for inlet, _ in offer)
+        fits = True
+        for name in offer:
+            inlet = self.network.inlets[name]
+            is_full = inlet.room <= 0
+            if inlet.closed or inlet.awaits_room != is_full:
+                return not self.network.deferred
+            fits = fits and not is_full
+        return fits and not self.network.deferred
 
     def withdraw(self, offer: Offer) -> None:
-        for inlet, _ in offer:
-            self.network.set_waiting(inlet, False)
+        for name in offer:
+            self.network.set_waiting(self.network.inlets[name], False)
         self.network.notify()  # another sender may be waiting on the same input
 
     def end(self, names: Sequence[str] = ()) -> None:
-        for inlet in [self.inlet(name) for name in names] or self.network.inlets.values():
-            self.network.close_inlet(inlet)
+        network = self.network
+        for name in list(map(self.check_input, names)) or network.inlets:
+            self._in_order(functools.partial(network.close_inlet, network.inlets[name]))
+
+    def receive_all(self) -> Outputs:
+        return self.network.deliver_all()
 
     def collect(self) -> Outputs:
-        """All waiting output of a stream at rest, or its failure."""
-        network = self.network
-        if self.warnings or network.failure is not None or not network.open_inlets:
+        if self.warnings or not self.network.open_inlets:  # a failure closes the inputs too
             self.conclude()
-        return {name: network.deliver(outlet) for name, outlet in network.outlets.items()}
+        return self.network.deliver_all()
 
-    def conclude(self) -> None:
-        """Raise the failure of a stream that is over, or warn once of its leftovers."""
-        self.give_warnings()
-        if self.network.failure is not None:
-            self.raise_failure()
-        if self.network.is_over:
-            self.warn_of_leftovers()
+    def begin_drain(self, *, flush: bool | None = None) -> None:
+        """As the owner leaves cleanly: send what was accepted on to the sinks, if there are any."""
+        if (drain := Drain.of(self.network)) is None:
+            return
+        self.drain, flushes = drain, self._flushes_on_leaving() if flush is None else flush
 
-    def warn_of_leftovers(self) -> None:
-        if not (self._concluded or self.network.failure):
-            self._concluded = True
-            if leftovers := self.network.leftovers():
-                warnings.warn(self.leftover_warning(leftovers), stacklevel=frames_to_user())
+        def begin() -> None:
+            self._announce("leave", None, ())
+            drain.begin(flush=flushes)
 
-    def raise_failure(self) -> NoReturn:
-        network, failure = self.network, self.network.failure
-        assert failure is not None
-        if not self._concluded:
-            self._concluded = True
-            failure.outputs = {name: network.deliver(o) for name, o in network.outlets.items()}
-            failure.accepted = self.accepted
-            for observer in network.observers:
-                observer.on_failure()
-        raise failure
-
-    def begin_drain(self) -> Drain | None:
-        """As the owner leaves cleanly: take no more, and send what was accepted on to the sinks.
-
-        What a snapshot holds is not flushed, since the stream may go on elsewhere.
-        """
-        drain, self.closed = Drain(self.network), True
-        if not drain.sinks:
-            return None
-        self.network.is_quiet = False
-        self._announce("leave", None, ())
-        drain.begin(flush=self._snapshot_at != self.accepted)
-        return drain
+        self._in_order(begin)
 
     def close(self) -> None:
         self.closed = True
@@ -234,54 +168,28 @@ class StreamCore:
             self._closing.pop().on_close()
 
     def leave(self, *, cleanly: bool) -> None:
-        """Tell the owner, as it leaves its block, of whatever it has not heard."""
         try:
-            if cleanly:
-                self.give_warnings()
-                if self.network.failure is not None and not self._concluded:
-                    self.raise_failure()
+            super().leave(cleanly=cleanly)
         finally:
             for channel in self.network.channels:
                 channel.tokens = []  # the network is cyclic, so it may wait long for the collector
 
-    def warn(self, warning: Warning) -> None:
-        """Log it now. It is given in the owner's next call, as another task may have the turn."""
-        if any(earlier.args == warning.args for earlier in self.warnings) or (
-            isinstance(warning, NaNWarning) and self._warned_of_nan
-        ):
-            return
-        self._warned_of_nan |= isinstance(warning, NaNWarning)
-        LOG.warning("%s", warning)
-        self.warnings.append(warning)
-
-    def give_warnings(self) -> None:
-        while self.warnings:
-            warnings.warn(self.warnings.pop(0), stacklevel=frames_to_user())
-
-    def set(self, given: Mapping[str, Any]) -> None:
-        self.check_open("set a parameter")
-        checked = check_parameters(self.plan, given)
-        change = self.prepare_change(checked)
-        self.chosen |= checked
-        change()
-
     def prepare_change(self, checked: Mapping[str, Any]) -> Callable[[], None]:
-        """Do all that may refuse these parameters, and return the call that sets them."""
         known, variables = self.parameters, derive(self.plan, {**self.parameters, **checked})
 
         def apply() -> None:
             self._announce("set", checked, ())
-            is_current = self.parameters is known  # a node may have set others meanwhile
+            is_current = self.parameters is known  # others may have been set meanwhile
             self.parameters = {**self.parameters, **checked}
             control.supply(
                 self.network, variables if is_current else derive(self.plan, self.parameters)
             )
 
-        return lambda: self._control(apply, settle=True)
+        return lambda: self._after_sent_tokens(apply)
 
     def reset(self, node: str | None, *, drained: bool | None = None) -> None:
         self.check_open("reset")
-        paths = parts.named_paths(self.plan, node)
+        paths = node_scopes.named_paths(self.plan, node)
 
         def apply() -> None:
             actors = [a for a in self.network.actors if not paths.isdisjoint(a.spec.nodes)]
@@ -292,18 +200,11 @@ class StreamCore:
             self._warned_of_nan = False
             control.reset(actors, paths, unpaired=unpaired)
 
-        self._control(apply, settle=True)
+        self._after_sent_tokens(apply)
 
     def interrupt(self, node: str) -> None:
         self.check_open("interrupt")
-        paths = parts.interrupted_paths(self.plan, node)
-
-        def apply() -> None:
-            actors = [actor for actor in self.network.actors if actor.name in paths]
-            self._announce("interrupt", node, actors)
-            control.interrupt(actors, paths)
-
-        self._control(apply, settle=False)
+        self._interrupt(node)
 
     def check_snapshot(self) -> None:
         self.check_open("take a snapshot")
@@ -321,50 +222,42 @@ class StreamCore:
         return spec.make(environment)
 
     def _interrupt_from_graph(self, node: str) -> None:
-        self.interrupt(parts.target_of(self.plan, node))
+        self._interrupt(node_scopes.target_of(self.plan, node))
 
-    def _control(self, apply: Callable[[], None], *, settle: bool) -> None:
+    def _interrupt(self, node: str) -> None:
+        paths = node_scopes.interrupted_paths(self.plan, node)
+
+        def apply() -> None:
+            actors = [actor for actor in self.network.actors if actor.name in paths]
+            self._announce("interrupt", node, actors)
+            control.interrupt(actors, paths)
+
+        self.network.defer(control.Deferred(apply), first=True)
+
+    def _after_sent_tokens(self, apply: Callable[[], None]) -> None:
         network = self.network
-        network.is_quiet = False
-        if network.executing:
-            network.deferred.append(apply)
-            return
-        if settle:
-            self._settle()
-        apply()
-        network.review()
+        event = control.after_sent_tokens(network, apply)
+        if not (network.executing or network.deferred):
+            self._hasten(event)
+        network.defer(event)
 
-    def _settle(self) -> None:
-        control.settle(self.network, math.inf if self._is_static else _SETTLE_SECONDS)
+    def _hasten(self, event: control.Deferred) -> None:
+        """Do here and now all the work that the event waits for, however long."""
+        event.claims = ()
+        for actor in self.network.actors:
+            actor.recall()
+        control.settle(self.network, event, math.inf, lambda actor: False)
+
+    def _in_order(self, action: Callable[[], None]) -> None:
+        if self.network.deferred:
+            self.network.defer(control.Deferred(action))
+        else:
+            action()
 
     def _announce(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
         for observer in self.network.observers:
             observer.on_control(kind, argument, actors)
 
-    def leftover_warning(self, leftovers: Mapping[str, int]) -> LeftoverWarning:
-        listed = ", ".join(f"{count} on {channel}" for channel, count in leftovers.items())
-        return LeftoverWarning(
-            f"a stream of graph {self.plan.graph.name!r} ended with leftover tokens: {listed}. "
-            "Give joined inputs equal lengths, and each Stack a multiple of its size."
-        )
-
-
-def _unfused(plan: Plan) -> Plan:
-    if plan.backend != "numpy" and plan not in _UNFUSED:
-        _UNFUSED[plan] = make_plan(
-            plan.graph, "numpy", plan.wiring.capacity, plan.wiring.max_capacity
-        )
-    return _UNFUSED.get(plan, plan)
-
-
-def check_parameters(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Private, checked copies of the values. It is the one way in for all the layers above."""
-    return plan.graph._check_parameters(given)
-
-
-def derive(plan: Plan, parameters: Mapping[str, Any]) -> dict[Any, Any]:
-    """The producers' tokens that follow from a value for every parameter."""
-    try:
-        return plan.producers.evaluate(parameters)
-    except GraphError as error:
-        raise InputError(f"these parameter values do not work: {error}") from error
+    def _note_failure(self) -> None:
+        for observer in self.network.observers:
+            observer.on_failure()

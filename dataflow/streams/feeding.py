@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
@@ -23,13 +24,17 @@ from dataflow.actors.ports import Inlet
 from dataflow.errors import InputError, StreamFailure, UsageError
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import TokenType
-from dataflow.streams.core import Outputs, StreamCore
-from dataflow.streams.waiting import LiveCore
+from dataflow.streams.core import StreamCore
+from dataflow.streams.endpoint import Outputs
+from dataflow.streams.live import Stream
+from dataflow.streams.local import LocalEndpoint, local_endpoint_of
 
 Deliver: TypeAlias = Callable[[Outputs], None]
 _MOST_AT_ONCE = 256
+_MOST_LEFTOVERS = 1000
+"""The longer of two joined feeds is read on, so that a warning can count what it has left."""
 _LINGER_SECONDS = 1.0
-"""How long the longer of two joined async feeds has to show that it was longer, or to end."""
+"""How long an async one is read on."""
 _END = object()
 
 
@@ -47,21 +52,30 @@ class Feeder:
         self._core = core
         self.awaited = {n: f for n, f in feeds.items() if not isinstance(f, Iterable)}
         self._open: dict[Inlet, Iterator[Any]] = {
-            core.inlet(name): iter(tokens)
+            core.network.inlets[name]: iter(tokens)
             for name, tokens in feeds.items()
             if name not in self.awaited
         }
         for inlet in core.network.inlets.values():
             inlet.has_feeder = True
-        self.unneeded: dict[Inlet, bool] = {}
-        """The inputs that nothing needs, and whether to look for one more token, to warn of it."""
+        self.unneeded: dict[Inlet, int | None] = {}
+        """The inputs that nothing needs, and their leftovers if an extra token would be one."""
+        self._listed = {name for name, tokens in feeds.items() if isinstance(tokens, list | tuple)}
         self._unfinished = -1
 
     @property
     def can_feed(self) -> bool:
         if self._unfinished != self._core.network.unfinished:
             return True
-        return any(inlet.room > 0 and not inlet.closed for inlet in self._open)
+        working = self._core.network.working
+        for inlet in self._open:
+            for channel in () if inlet.closed else inlet.channels:
+                # One that is half full and being worked on is better filled in bulk, later.
+                if 2 * len(channel.tokens) <= channel.limit or channel.consumer not in working:
+                    if inlet.room > 0:
+                        return True
+                    break
+        return False
 
     def feed(self) -> None:
         network = self._core.network
@@ -72,8 +86,8 @@ class Feeder:
                 self._fill(inlet, tokens)
         if self.unneeded or self._unfinished != network.unfinished:
             self._unfinished, self.unneeded = network.unfinished, find_unneeded(network)
-            for inlet, may_leave_over in self.unneeded.items():
-                if not may_leave_over:
+            for inlet, left in self.unneeded.items():
+                if left is None or (left >= _MOST_LEFTOVERS and inlet.name not in self._listed):
                     network.close_inlet(inlet)
         for inlet in self._open:
             network.set_waiting(inlet, not inlet.closed and inlet.room <= 0)
@@ -106,7 +120,9 @@ class Feeder:
 class AsyncFeeds:
     """Reads the async iterables, each in a task of its own."""
 
-    def __init__(self, core: LiveCore, send: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
+    def __init__(
+        self, core: LocalEndpoint, send: Callable[[dict[str, Any]], Awaitable[None]]
+    ) -> None:
         self._core, self._send = core, send
         self._scopes: dict[Inlet, Scope] = {}
         self._stopped: set[Inlet] = set()
@@ -139,11 +155,11 @@ class AsyncFeeds:
             if not inlet.closed:  # if it is, the run knows why
                 raise
 
-    def stop(self, unneeded: Mapping[Inlet, bool]) -> None:
-        for inlet, may_leave_over in unneeded.items():
+    def stop(self, unneeded: Mapping[Inlet, int | None]) -> None:
+        for inlet, left in unneeded.items():
             if inlet in self._scopes and inlet not in self._stopped:
                 self._stopped.add(inlet)
-                self._scopes[inlet].set_timeout(_LINGER_SECONDS if may_leave_over else 0)
+                self._scopes[inlet].set_timeout(0 if left is None else _LINGER_SECONDS)
 
 
 @disable_ki_protection
@@ -158,10 +174,32 @@ def _draw_some(where: str, first: int, expected: TokenType, tokens: Iterable[Any
     return [conform(f"{where}, at token {number},", expected, token) for number, token in numbered]
 
 
+@enable_ki_protection
+async def run_whole(
+    stream: Stream, feeds: Mapping[str, Any] | None, deliver: Deliver | None = None
+) -> Outputs:
+    core = local_endpoint_of(stream)
+    network, loop = core.network, core.loop
+    feeder, feeding = Feeder(core, feeds, deliver), AsyncFeeds(core, stream.send)
+    network.set_collecting(True)
+    async with loop.open_tasks() as spawn:
+        for name, tokens in feeder.awaited.items():
+            spawn(functools.partial(feeding.send_all, network.inlets[name], tokens))
+        while not (network.is_over or feeding.errors):
+            feeder.feed()
+            feeding.stop(feeder.unneeded)
+            core.dispatcher.work()
+            await loop.checkpoint()
+            await core.until(lambda: feeder.can_feed or network.is_over or bool(feeding.errors))
+    if feeding.errors:
+        raise feeding.errors.pop(0)
+    return feeder.conclude(core.collect)
+
+
 def _check_feeds(core: StreamCore, feeds: Mapping[str, Any]) -> None:
     core.check_mapping(feeds, "tokens")
     for name, tokens in feeds.items():
-        core.inlet(name)
+        core.check_input(name)
         bare = isinstance(tokens, np.ndarray | bytes | bytearray | memoryview | str | Mapping)
         if bare or not isinstance(tokens, Iterable | AsyncIterable):
             raise InputError(

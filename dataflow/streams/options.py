@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Watcher(Protocol):
     """Something that records a stream, such as a `FlightRecorder`."""
 
-    def _watch(self, core: StreamCore) -> Observer: ...
+    def __watch_stream__(self, core: StreamCore) -> Observer: ...
 
 
 class StreamOptions(TypedDict, total=False):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from time import perf_counter
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -12,32 +13,34 @@ from dataflow.actors.calling import Calling
 from dataflow.actors.static import StaticScheduler
 from dataflow.compiler.plan import Plan
 from dataflow.errors import InputError
-from dataflow.streams import misuse
-from dataflow.streams.base import BaseStream
-from dataflow.streams.core import Options, Outputs, StreamCore
+from dataflow.streams import usage_errors
+from dataflow.streams.controls import Controls
+from dataflow.streams.core import StreamCore
+from dataflow.streams.endpoint import Options, Outputs
 from dataflow.streams.feeding import Deliver, Feeder
 
 T = TypeVar("T")
 
 
-class StaticStream(BaseStream):
+class StaticStream(Controls):
     """One stream, from `Program.open_static_stream`. Use it in a `with` block."""
 
+    _endpoint: StreamCore
     _is_released = True
 
     def __init__(
         self, plan: Plan, options: Options, scheduler: StaticScheduler | None = None
     ) -> None:
         self._scheduler = scheduler or StaticScheduler(plan.graph.loop)
-        self._core = StreamCore(plan, self._scheduler, lambda: None, options)
+        self._endpoint = StreamCore(plan, self._scheduler, lambda: None, options, perf_counter)
         self._lock = threading.RLock()
         self._is_working = self._is_released = False
         try:
-            self._core.start()
+            self._endpoint.start()
         except BaseException:
             self._close(cleanly=False)
             raise
-        self._core.network.set_collecting(True)
+        self._endpoint.network.set_collecting(True)
 
     def step(self, feeds: Mapping[str, Any]) -> Outputs:
         """Send one token to each input named, and return all the output that follows."""
@@ -54,11 +57,11 @@ class StaticStream(BaseStream):
     def _alone(self, action: str, work: Callable[..., T], *arguments: Any) -> T:
         """Refuse a second caller. Ctrl-C may strike anywhere, so nothing goes on after it."""
         if not self._lock.acquire(blocking=False):
-            raise misuse.in_use(action)
+            raise usage_errors.in_use(action)
         try:
             if self._is_working:
-                raise misuse.in_use(action)
-            self._core.check_open(action)
+                raise usage_errors.in_use(action)
+            self._endpoint.check_open(action)
             try:
                 self._is_working = True
                 return work(*arguments)
@@ -74,63 +77,51 @@ class StaticStream(BaseStream):
     def _control(self, action: str, apply: Callable[[Any], None], argument: Any) -> None:
         """A node that runs in the working thread may call this too."""
         if not self._lock.acquire(blocking=False):
-            raise misuse.in_use(action)
+            raise usage_errors.in_use(action)
         try:
             apply(argument)
         finally:
             self._lock.release()
 
     def _step(self, feeds: Mapping[str, Any]) -> Outputs:
-        core = self._core
+        core = self._endpoint
         offer = core.check(feeds)
-        while core.network.failure is None and not core.try_accept(offer):
+        while core.network.failure is None and not core.send_nowait(offer):
             self._work()
             core.withdraw(offer)
         self._work()
         return core.collect()
 
     def _finish(self) -> Outputs:
-        self._core.end()
+        self._endpoint.end()
         self._work()
-        return self._core.collect()
+        return self._endpoint.collect()
 
     def _snapshot(self) -> bytes:
-        self._core.check_snapshot()
+        self._endpoint.check_snapshot()
         self._work()
-        return self._core.snapshot()
+        return self._endpoint.snapshot()
 
     def _deliver_to_sinks(self) -> None:
-        if self._core.begin_drain() is not None:
+        self._endpoint.begin_drain()
+        if self._endpoint.drain is not None:
             self._work()
-            if self._core.network.is_over:
-                self._core.warn_of_leftovers()
+            if self._endpoint.network.is_over:
+                self._endpoint.warn_of_leftovers()
 
     def _work(self) -> None:
-        self._scheduler.run(self._core.network)
-
-    def _run(self, feeds: Mapping[str, Any] | None, deliver: Deliver | None = None) -> Outputs:
-        feeder = Feeder(self._core, feeds, deliver)
-        if feeder.awaited:
-            name = next(iter(feeder.awaited))
-            raise InputError(
-                f"input {name!r}: run_static takes plain iterables, got an async one; "
-                "use `await program.run(...)`"
-            )
-        while self._core.network.open_inlets:
-            feeder.feed()
-            self._work()
-        return feeder.conclude(self.finish)
+        self._scheduler.run(self._endpoint.network)
 
     def _close(self, *, cleanly: bool) -> None:
         self._is_released = True
         try:
-            self._core.close()
+            self._endpoint.close()
         finally:
             try:
-                self._scheduler.close(self._core.network)
+                self._scheduler.close(self._endpoint.network)
             finally:
-                self._core.release()
-        self._core.leave(cleanly=cleanly)
+                self._endpoint.release()
+        self._endpoint.leave(cleanly=cleanly)
 
     def __enter__(self) -> Self:
         return self
@@ -153,13 +144,28 @@ class StaticStream(BaseStream):
         """It may be any thread that collects the stream, so this waits for none."""
         if self._is_released:
             return
-        network = self._core.network
+        network = self._endpoint.network
         holds_more = network.observers or any(
             isinstance(a.behavior, Calling) for a in network.actors
         )
-        self._core.close()
+        self._endpoint.close()
         self._scheduler.host.stop(wait=False)
-        self._core.release()
+        self._endpoint.release()
         if holds_more:
-            message = f"a stream of graph {self._core.plan.graph.name!r} was never closed"
+            message = f"a stream of graph {self._endpoint.plan.graph.name!r} was never closed"
             warnings.warn(f"{message}; open it in a `with` block", ResourceWarning, stacklevel=2)
+
+
+def run_whole(
+    stream: StaticStream, feeds: Mapping[str, Any] | None, deliver: Deliver | None = None
+) -> Outputs:
+    feeder = Feeder(stream._endpoint, feeds, deliver)
+    if feeder.awaited:
+        raise InputError(
+            f"input {next(iter(feeder.awaited))!r}: run_static takes plain iterables, got an async "
+            "one; use `await program.run(...)`"
+        )
+    while stream._endpoint.network.open_inlets:
+        feeder.feed()
+        stream._work()
+    return feeder.conclude(stream.finish)

@@ -225,6 +225,8 @@ class _Simulated(Definition):
 
         def bind() -> Methods:
             methods = code.bind()
-            return attrs.evolve(methods, call=functools.partial(make_call, methods.call))
+            return attrs.evolve(
+                methods, call=functools.partial(make_call, methods.call), is_coroutine=False
+            )
 
         return attrs.evolve(code, bind=bind)

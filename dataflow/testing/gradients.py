@@ -11,10 +11,10 @@ from dataflow.autodiff.ends import differentiable
 from dataflow.autodiff.tape import Names, Tape, listed
 from dataflow.errors import InputError
 from dataflow.graph.graph import Graph
+from dataflow.graph.ports import check_parameters
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, declare_count
-from dataflow.program import Program, compile
-from dataflow.streams.core import check_parameters
+from dataflow.program import Program, compile, plan_of
 from dataflow.testing.feeds import listed_feeds
 
 _SINGLY = 16
@@ -44,9 +44,11 @@ def check_gradients(
     `wrt` is moved by `step`: element by element if it is small, or else in random `directions`.
     The defaults suit the coarsest float among the ports; only float64 makes a sharp test.
     """
-    program = compile(graph._plan.graph if isinstance(graph, Program) else graph, "numpy")
+    program = compile(plan_of(graph).graph if isinstance(graph, Program) else graph, "numpy")
     trial = _Trial(program, feeds or {}, parameters or {}, context)
-    names = list(differentiable(program._plan.graph, None if wrt is None else listed("wrt=", wrt)))
+    names = list(
+        differentiable(plan_of(program).graph, None if wrt is None else listed("wrt=", wrt))
+    )
     rng, tape = np.random.default_rng(seed), Tape(names)
     weights = trial.weigh(trial.run(trial.point, tapes=[tape]), of, rng)
     found = tape.backward(list(weights), seed=weights)
@@ -79,13 +81,13 @@ class _Trial:
     def __init__(
         self, program: Program, feeds: Mapping[str, Any], given: Mapping[str, Any], context: Any
     ) -> None:
-        self._program, self._context, plan = program, context, program._plan
+        self._program, self._context, plan = program, context, plan_of(program)
         self.point = listed_feeds(feeds)
         for name in plan.inputs.keys() & feeds.keys():
             where, expected = f"input {name!r}", plan.inputs[name]
             self.point[name] = [conform(where, expected, token) for token in self.point[name]]
         self._fed = list(feeds)
-        parameters = {**plan.defaults, **check_parameters(plan, given)}
+        parameters = {**plan.defaults, **check_parameters(plan.graph, given)}
         self.point |= {name: [token] for name, token in parameters.items()}
         self._weights: dict[str, list[Array]] = {}
         self.widths: set[int] = set()

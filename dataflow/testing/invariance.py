@@ -14,11 +14,11 @@ import numpy as np
 from dataflow.errors import InputError, LeftoverWarning, StreamFailure
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import declare_count
-from dataflow.program import Program
+from dataflow.program import Program, plan_of
 from dataflow.replaying.tokens import Tolerance, differences
 from dataflow.streams import codec
 from dataflow.streams.codec import brief
-from dataflow.streams.core import Outputs
+from dataflow.streams.endpoint import Outputs
 from dataflow.testing.feeds import compiled
 from dataflow.testing.search import Problem, Result, Search
 from dataflow.testing.shrinking import fewer, lower, shrink
@@ -85,7 +85,7 @@ def assert_schedule_invariant(
     """Check that the outputs do not depend on the order of firings, or on the channels' sizes."""
     __tracebackhide__ = True
     trials = declare_count("assert_schedule_invariant: trials=", trials)
-    search = Search(compiled(graph)._plan, feeds, parameters, lambda: context)
+    search = Search(plan_of(compiled(graph)), feeds, parameters, lambda: context)
 
     def problem_of(result: Result) -> Problem | None:
         found = _difference(search.plain(result.case).outcome, result.outcome, None)

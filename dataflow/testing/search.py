@@ -12,7 +12,7 @@ from dataflow.compiler.plan import Plan
 from dataflow.errors import InputError, choices
 from dataflow.program import watchers_for
 from dataflow.streams.codec import brief
-from dataflow.streams.core import Options
+from dataflow.streams.endpoint import Options
 from dataflow.testing.chance import Chance, Departure, Departures, MakeError
 from dataflow.testing.feeds import listed_feeds
 from dataflow.testing.shrinking import fewer, lower, shrink

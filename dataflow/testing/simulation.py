@@ -17,9 +17,9 @@ from dataflow.errors import UsageError
 from dataflow.flow import inspection
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import declare_count
-from dataflow.program import Program
+from dataflow.program import Program, plan_of
 from dataflow.recording.container import free_name
-from dataflow.streams.parts import named_paths
+from dataflow.streams.node_scopes import named_paths
 from dataflow.testing.chance import MakeError
 from dataflow.testing.feeds import compiled
 from dataflow.testing.search import Problem, Result, Search
@@ -61,7 +61,7 @@ def simulate(
     shrunk, recorded to `record` or a temporary folder, and raised as a `SimulationFailure`.
     """
     __tracebackhide__ = True
-    plan, runs = compiled(graph)._plan, declare_count("simulate: runs=", runs)
+    plan, runs = plan_of(compiled(graph)), declare_count("simulate: runs=", runs)
     if not (context is None or callable(context)):
         raise UsageError(
             f"simulate: context= takes a function that makes one for each run, got "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import math
 import random
@@ -23,14 +24,15 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.asyncio_loop import AsyncioLoop
 from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.hosts import Callback, Host
-from dataflow.actors.loop import Loop, Signal, TrioLoop
+from dataflow.actors.loop import Loop, Signal, TrioLoop, Work
 from dataflow.actors.observer import Observer
 from dataflow.actors.wiring import ActorSpec, Environment
 from dataflow.compiler.plan import Plan
 from dataflow.errors import LOG, DeadlockError, LeftoverWarning, StreamFailure
 from dataflow.flow.definition import is_recorded
 from dataflow.recording.signatures import definition_of, single_nodes
-from dataflow.streams.core import Options, Outputs, StreamCore
+from dataflow.streams.core import StreamCore
+from dataflow.streams.endpoint import Options, Outputs
 from dataflow.testing.chance import Chance
 
 
@@ -93,6 +95,10 @@ class _Host(Host):
         self.are_woken = True
         super().to_tasks(callback)
 
+    def spawn(self, work: Work, stop: Callback, context: contextvars.Context) -> None:
+        self.are_woken = True
+        super().spawn(work, stop, context)
+
 
 class _Scheduler(Observer):
     """With a seed, it fires whichever actor chance picks, often for one token only."""
@@ -100,13 +106,13 @@ class _Scheduler(Observer):
     def __init__(self, loop: Loop, seed: int | None) -> None:
         self.tasks = _Host(self._post)
         self.host: Host = self.tasks
-        self.now, self.changed = loop.now, Signal(loop)
+        self.changed = Signal(loop)
         self.random = None if seed is None else random.Random(seed)
         self.ready: list[Actor] = []
         self.fired: list[str] = []
 
-    def enqueue(self, actor: Actor) -> None:
-        self.ready.append(actor)
+    def queue_for(self, behavior: Behavior) -> Callable[[Actor], None]:
+        return self.ready.append
 
     def fire_next(self) -> None:
         if self.random is None:
@@ -130,7 +136,7 @@ class _Stream(StreamCore):
     def __init__(self, trial: Trial, scheduler: _Scheduler, loop: Loop) -> None:
         self._trial, self._scheduler, self._loop = trial, scheduler, loop
         self._nodes = single_nodes(trial.plan)
-        super().__init__(trial.plan, scheduler, scheduler.changed.notify, trial.options)
+        super().__init__(trial.plan, scheduler, scheduler.changed.notify, trial.options, loop.now)
         self._arrivals: dict[str, deque[tuple[float, Any]]] = {}
         """Each input's tokens to come, with their times."""
         for name, tokens in trial.feeds.items():
@@ -171,7 +177,7 @@ class _Stream(StreamCore):
         for actor in self.network.actors if rng else ():
             for channel in actor.inputs:
                 if rng and channel.spec.counted and rng.random() < 0.5:
-                    channel.capacity = max(*actor.behavior.needs, 1) + channel.spec.reserve
+                    channel.resize(max(*actor.behavior.needs, 1) + channel.spec.reserve)
 
     def _feed(self) -> float:
         """Send the tokens that are due and have room. Returns when the next is due."""
@@ -179,7 +185,7 @@ class _Stream(StreamCore):
         for name, inlet in network.inlets.items():
             arrivals = self._arrivals[name]
             while arrivals and arrivals[0][0] <= self.now() and inlet.room > 0 and not inlet.closed:
-                self.try_accept(self.check({name: arrivals.popleft()[1]}))
+                self.send_nowait(self.check({name: arrivals.popleft()[1]}))
             if not arrivals:
                 network.close_inlet(inlet)
             elif not inlet.closed:

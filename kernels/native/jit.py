@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -38,6 +39,8 @@ class Code:
         self._engine.finalize_object()
         address = self._engine.get_function_address(ENTRY)
         self.entry: Callable[[int, int, int, int], int] = _SIGNATURE(address)
+        self.unchecked_entry: Any = ctypes.CFUNCTYPE(_WORD)(address)
+        """The same, for arguments that are ctypes objects already."""
         address = self._engine.get_function_address(SHARED_ENTRY)
         self.shared_entry: Callable[..., int] = _SHARED_SIGNATURE(address)
 

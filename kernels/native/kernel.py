@@ -23,7 +23,7 @@ from dataflow.kernels.native.memory import aligned_bytes, arena, typed_view
 
 Tokens: TypeAlias = Sequence[Sequence[Array]]
 """One lane's tokens: for each port, one for each step."""
-Crew: TypeAlias = Callable[[Callable[[], None]], None]
+ParallelFor: TypeAlias = Callable[[Callable[[], None]], None]
 """Runs some work on this thread and on any others that are free, and waits for those that began."""
 
 _LEAST_SHARED_WORK = 24_000_000
@@ -31,7 +31,7 @@ _LEAST_SHARED_WORK = 24_000_000
 _LEAST_PARTS = 4
 _MOST_JOINED_BYTES = 4096
 _MOST_STEPS_COPIED_SINGLY = 4
-_ALARMS = threading.Lock()
+_NAN_EVENTS = threading.Lock()
 
 
 @attrs.frozen
@@ -123,11 +123,11 @@ class _Results:
         return [tokens[start : start + steps] for start in starts]
 
 
-class _Desk(threading.local):
+class _ThreadBuffers(threading.local):
     """One thread's views of its arena, as one kernel lays it out."""
 
     def __init__(
-        self, call: CallLayout, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+        self, call: CallLayout, constants: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
         block = arena(call.size)
 
@@ -138,11 +138,19 @@ class _Desk(threading.local):
         entering, leaving = staging(inputs, call.inputs), staging(outputs, call.outputs)
         start = block.ctypes.data, block[: WORD * call.capacity].view(np.int64).data
         self.places = *start, entering, list(map(_Results, leaving))
-        self.first_places = (
-            *start,
-            [(each[0, ...], each.shape[1:], each.dtype) for each in entering],
+        self.for_one_step = (
+            (*map(ctypes.c_void_p, (start[0], constants)), ctypes.c_int64(1), ctypes.c_int64(1)),
+            start[1],
+            [(_first_place(each), each.shape[1:], each.dtype) for each in entering],
             [(each[0, ...].tobytes, each.shape[1:], each.dtype) for each in leaving],
         )
+
+
+def _first_place(staged: Array) -> Array | memoryview:
+    """A small token is staged as bytes. The weights have just emptied the processor's caches, and
+    NumPy's own assignment has far more code to fetch."""
+    first: Array = staged[0, ...]
+    return first.reshape(-1).view(np.uint8).data if first.nbytes <= _MOST_JOINED_BYTES else first
 
 
 class Kernel:
@@ -152,6 +160,7 @@ class Kernel:
         routine = image.ports
         self._code, self._constants = jit.Code(image.code, image.target), image.constants
         self._constants_address: int = self._constants.ctypes.data
+        self._unchecked_entry = self._code.unchecked_entry
         self.layout = layout = image.layout
         self.inputs, self.parameters = routine.inputs, routine.parameters
         self.states = [(state.previous, state.delay) for state in routine.states]
@@ -161,35 +170,45 @@ class Kernel:
         self.most_steps = layout.call.capacity
         self._checks = routine.checks
         self.can_fault = bool(routine.checks)
-        self.alarms = 0
+        self.nan_events = 0
         """How many calls have turned some lane's state to NaN."""
-        self._desk = _Desk(layout.call, routine.inputs, routine.outputs)
+        self._buffers = _ThreadBuffers(
+            layout.call, self._constants_address, routine.inputs, routine.outputs
+        )
 
     def run_one(self, lane: Lane, tokens: Tokens) -> list[list[Array]]:
         """`run` for one lane with one step, which is how a live stream mostly comes."""
-        address, lanes, inputs, outputs = self._desk.first_places
-        for port, (staged, shape, dtype) in enumerate(inputs):
-            (token,) = tokens[port]
+        arguments, lanes, inputs, outputs = self._buffers.for_one_step
+        port = 0
+        for staged, shape, dtype in inputs:
+            token = tokens[port][0]
             if token.shape != shape or token.dtype is not dtype:
                 _check([token], self.inputs[port])
-            staged[...] = token
+            if type(staged) is memoryview:
+                staged[:] = token.tobytes()
+            else:
+                staged[...] = token
+            port += 1  # noqa: SIM113 - a third of what `enumerate` costs
         lanes[0] = lane.address
-        if self._code.entry(address, self._constants_address, 1, 1):
-            self._raise_alarm()
+        if self._unchecked_entry(*arguments):
+            self._count_nan_event()
         results = []
         for read, shape, dtype in outputs:
             results.append([np.ndarray(shape, dtype, read())])  # over bytes, and so read-only
         return self._until_fault(lane, results) if self.can_fault else results
 
     def run(
-        self, lanes: Sequence[Lane], tokens: Sequence[Tokens], crew: Crew | None = None
+        self,
+        lanes: Sequence[Lane],
+        tokens: Sequence[Tokens],
+        parallel_for: ParallelFor | None = None,
     ) -> list[list[list[Array]]]:
         """Each lane's outputs. If any token is refused, no lane has changed."""
         counts = [len(ports[0]) for ports in tokens]
         if len(set(counts)) == 1 and 0 < sum(counts) <= self.most_steps:
-            results = self._call(lanes, counts[0], self._gather(tokens, counts[0]), crew)
+            results = self._call(lanes, counts[0], self._gather(tokens, counts[0]), parallel_for)
         else:
-            results = self._run_in_groups(lanes, tokens, counts, crew)
+            results = self._run_in_groups(lanes, tokens, counts, parallel_for)
         return list(map(self._until_fault, lanes, results)) if self.can_fault else results
 
     def _run_in_groups(
@@ -197,7 +216,7 @@ class Kernel:
         lanes: Sequence[Lane],
         tokens: Sequence[Tokens],
         counts: Sequence[int],
-        crew: Crew | None,
+        parallel_for: ParallelFor | None,
     ) -> list[list[list[Array]]]:
         """The lanes of one call all take the same number of steps."""
         by_steps: dict[int, list[int]] = {}
@@ -213,7 +232,7 @@ class Kernel:
                 calls.append((group, steps, self._gather([tokens[n] for n in group], steps)))
         results: list[Any] = [None] * len(lanes)
         for group, steps, columns in calls:
-            outputs = self._call([lanes[number] for number in group], steps, columns, crew)
+            outputs = self._call([lanes[number] for number in group], steps, columns, parallel_for)
             for number, ports in zip(group, outputs, strict=True):
                 results[number] = ports
         return results
@@ -239,17 +258,21 @@ class Kernel:
         return columns
 
     def _call(
-        self, lanes: Sequence[Lane], steps: int, columns: Tokens, crew: Crew | None
+        self, lanes: Sequence[Lane], steps: int, columns: Tokens, parallel_for: ParallelFor | None
     ) -> list[list[list[Array]]]:
-        address, addresses, inputs, outputs = self._desk.places
+        address, addresses, inputs, outputs = self._buffers.places
         count = len(lanes) * steps
         for staged, column in zip(inputs, columns, strict=True):
             _stage(staged, column)
         struct.pack_into(f"{len(lanes)}q", addresses, 0, *[lane.address for lane in lanes])
-        if crew is not None and len(lanes) > 1 and count * self.layout.cost >= _LEAST_SHARED_WORK:
-            crew(self._shared_work(address, len(lanes), steps))
+        if (
+            parallel_for is not None
+            and len(lanes) > 1
+            and count * self.layout.cost >= _LEAST_SHARED_WORK
+        ):
+            parallel_for(self._shared_work(address, len(lanes), steps))
         elif self._code.entry(address, self._constants_address, len(lanes), steps):
-            self._raise_alarm()
+            self._count_nan_event()
         made = [output.take(len(lanes), steps) for output in outputs]
         if len(made) == 1:
             return [[tokens] for tokens in made[0]]
@@ -262,15 +285,15 @@ class Kernel:
         whole_call = address, self._constants_address, lanes, steps
 
         def work() -> None:
-            own_rows = self._desk.places[0] + call.rows
+            own_rows = self._buffers.places[0] + call.rows
             if self._code.shared_entry(*whole_call, own_rows, taken, most):
-                self._raise_alarm()
+                self._count_nan_event()
 
         return work
 
-    def _raise_alarm(self) -> None:
-        with _ALARMS:
-            self.alarms += 1
+    def _count_nan_event(self) -> None:
+        with _NAN_EVENTS:
+            self.nan_events += 1
 
 
 def _check(tokens: Sequence[Array], view: Tensor) -> None:

@@ -13,7 +13,7 @@ import pytest
 from dataflow.files import numbers as number_reader
 from dataflow.files import spool, table
 from dataflow.files.results import plain
-from dataflow.server.plain import to_json
+from dataflow.server.json_encoding import to_json
 
 GRAPHS = """
 import numpy as np

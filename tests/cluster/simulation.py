@@ -10,6 +10,7 @@ from dataflow.cluster.fleet import Fleet
 from dataflow.cluster.shipping import pack_program, unpack_program
 from dataflow.cluster.supervisor import model_stream, supervise
 from dataflow.cluster.worker import Host
+from dataflow.program import plan_of
 from dataflow.streams.supervisor import Limits
 
 LATENCY = 0.001
@@ -126,9 +127,9 @@ async def simulated(loop, program, *, workers=2, grace=5.0, most=None, loses_ans
 
     Those deaths come so thick that a busy stream would be taken for their cause, so none is blamed.
     """
-    model, packed = model_stream(program, loop), pack_program(program._plan)
+    model, packed = model_stream(plan_of(program), loop), pack_program(plan_of(program))
     async with loop.open_tasks() as spawn:
-        cluster, limits = Cluster(loop, spawn, loses_answer), Limits(most, grace, 1)
+        cluster, limits = Cluster(loop, spawn, loses_answer), Limits(most, grace)
         fleet = Fleet(cluster, packed, loop, spawn, SILENCE_SECONDS)
         async with supervise(model, fleet, loop, limits, workers) as supervisor:
             supervisor.cluster = cluster

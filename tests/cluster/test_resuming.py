@@ -12,7 +12,7 @@ import trio
 
 import dataflow as df
 from dataflow import flow
-from dataflow.cluster import WorkerError, log, tether
+from dataflow.cluster import WorkerError, log, remote_state
 from tests.cluster.simulation import at_random, crash, simulated
 from tests.random_graphs import random_recipe
 from tests.running import bits, joined, objects, rounds, with_leftovers
@@ -445,13 +445,13 @@ def test_the_log_stays_short(on):
             async with supervisor.open_stream() as stream:
                 for _ in range(100):
                     await stream.step({"x": np.ones(1000, np.float32)})
-                    assert sum(map(len, stream._tether._log[1:])) <= log.CHECKPOINT_BYTES
+                    assert sum(map(len, stream._endpoint.state._log[1:])) <= log.CHECKPOINT_BYTES
 
     on(main)
 
 
 def test_the_log_is_given_up_while_no_checkpoint_can_be_taken(on_trio, monkeypatch):
-    monkeypatch.setattr(tether, "_MOST_LOG_BYTES", most := 100_000)
+    monkeypatch.setattr(remote_state, "_MOST_LOG_BYTES", most := 100_000)
 
     def hold(x):
         memory = flow.memorize(None)
@@ -462,7 +462,7 @@ def test_the_log_is_given_up_while_no_checkpoint_can_be_taken(on_trio, monkeypat
             async with supervisor.open_stream() as stream:
                 for _ in range(30):
                     await stream.step({"x": bytes(10_000)})
-                    assert sum(map(len, stream._tether._log[1:])) <= 2 * most
+                    assert sum(map(len, stream._endpoint.state._log[1:])) <= 2 * most
                 supervisor.cluster.kill(stream.worker)
                 with pytest.raises(WorkerError, match="cannot resume.*impossible to store"):
                     await stream.step({"x": b""})

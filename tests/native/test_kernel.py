@@ -126,11 +126,11 @@ def test_a_state_moves_to_another_lane(kernel, cut):
 
 
 def test_only_the_lane_that_met_a_nan_is_marked(kernel):
-    lanes, before = [new_lane(kernel, 0), new_lane(kernel, 1)], kernel.alarms
+    lanes, before = [new_lane(kernel, 0), new_lane(kernel, 1)], kernel.nan_events
     for _ in range(2):
         kernel.run(lanes, [[tokens_for(0, 1)], [[np.full((5, 19), np.nan, "float32")]]])
     assert [lane.first_nan for lane in lanes] == [None, 0]
-    assert kernel.alarms == before + 1
+    assert kernel.nan_events == before + 1
 
 
 def another_thread_alone(work):
@@ -148,11 +148,11 @@ def three_threads(work):
 @pytest.mark.parametrize(("count", "steps"), [(2, 1), (7, 5), (201, 2)])
 def test_threads_that_share_a_call_give_the_same_bits(kernel, crew, count, steps, monkeypatch):
     monkeypatch.setattr("dataflow.kernels.native.kernel._LEAST_SHARED_WORK", 0)
-    lanes, calls, alarms = [new_lane(kernel, seed) for seed in range(count)], [], kernel.alarms
+    lanes, calls, alarms = [new_lane(kernel, seed) for seed in range(count)], [], kernel.nan_events
     tokens = [[tokens_for(seed, steps)] for seed in range(count)]
     tokens[0][0][0][...] = np.nan
     results = kernel.run(lanes, tokens, lambda work: calls.append(crew(work)))
-    assert (len(calls), kernel.alarms - alarms, lanes[0].first_nan) == (1, 1, 0)
+    assert (len(calls), kernel.nan_events - alarms, lanes[0].first_nan) == (1, 1, 0)
     for seed in range(1, count):
         assert [[t.tobytes() for t in port] for port in results[seed]] == alone(kernel, seed, steps)
 

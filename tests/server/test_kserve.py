@@ -14,7 +14,7 @@ import tritonclient.http as triton
 
 import dataflow as df
 from dataflow import flow, signal
-from dataflow.server.pace import paced_outputs
+from dataflow.server.output_rates import paced_outputs
 from tests.server.serving import eventually, serving
 
 X = {"x": np.array([1, 2], np.float32)}

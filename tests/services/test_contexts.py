@@ -71,7 +71,8 @@ def test_what_a_node_sets_reaches_neither_its_caller_nor_another_node(run):
     assert tenant.get() is None
 
 
-def test_a_blocking_generator_keeps_its_thread_and_context_to_its_end(run):
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_blocking_generator_keeps_its_thread_and_context_to_its_end(on, is_static):
     ends = []
 
     @df.operator(blocking=True)
@@ -87,7 +88,9 @@ def test_a_blocking_generator_keeps_its_thread_and_context_to_its_end(run):
 
     graph = df.Graph()
     graph.output("y", flow.take(graph.include(rows("a")), 3))
-    assert run(df.compile(graph, capacity=1), {}) == {"y": ["a"] * 3}
+    program = df.compile(graph, capacity=1)
+    out = program.run_static() if is_static else on(lambda: on.run(program), virtual=False)
+    assert out == {"y": ["a"] * 3}
     for _ in range(500):  # one that was cancelled in mid-call is closed when the call returns
         if not ends:
             threading.Event().wait(0.01)

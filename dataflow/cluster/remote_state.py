@@ -7,23 +7,25 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from dataflow.actors.channel import ChannelSpec
 from dataflow.actors.loop import Loop, Signal
+from dataflow.actors.values import weigh
 from dataflow.cluster.archive import Archive
 from dataflow.cluster.errors import WorkerError
 from dataflow.cluster.messages import LEAVING, Command, Entry, Goal, Opening, Order, Report, Status
-from dataflow.cluster.shipping import Parcel, unpack, unpack_error
+from dataflow.cluster.shipping import PackedToken, unpack, unpack_error
 from dataflow.errors import LOG, DataflowError
 
-_PATIENCE_SECONDS = 10.0
+_PROBATION_SECONDS = 10.0
 _MOST_LOG_BYTES = 16 << 20
 """By how much the events may outgrow their checkpoint, while no new one can be taken."""
 
 
-class Tether:
-    strikes = 0
+class RemoteStreamState:
+    crash_count = 0
     """The workers that have died while working on it, since it last came through."""
-    patience = _PATIENCE_SECONDS / 2
-    """A stream that is never at rest comes through by running this long. Strikes double it."""
+    probation_seconds = _PROBATION_SECONDS / 2
+    """A stream that is never at rest comes through by running this long. Each crash doubles it."""
     placed_at = 0.0
 
     def __init__(
@@ -36,7 +38,7 @@ class Tether:
     ) -> None:
         self.number, self._opening = number, opening
         self.changed = Signal(loop)
-        self.wake: Callable[[Tether], None] = lambda tether: None
+        self.wake: Callable[[RemoteStreamState], None] = lambda stream: None
         """Tells its worker's link that it has an order."""
         self.worker: int | None = None
         self.needs_opening = True
@@ -55,6 +57,7 @@ class Tether:
         self.waiting: Counter[str] = Counter()
         self.goals: dict[int, int] = {}
         self.answers: dict[int, Any] = {}
+        self._token_bytes: dict[str, int] = {}
         self._numbers = itertools.count()
         self._unsent: list[Command] = []
         self._sent: list[Command] = []
@@ -67,6 +70,13 @@ class Tether:
 
     def room(self, name: str) -> int:
         return self.status.room[name] - self.unacknowledged[name]
+
+    def read_ahead(self, name: str, channel: ChannelSpec) -> int:
+        """How many tokens of an output the driver may hold, going by the size of the last ones."""
+        if channel.capacity_bytes is None:
+            return channel.capacity
+        fitting = channel.capacity_bytes // self._token_bytes.get(name, channel.capacity_bytes)
+        return min(channel.capacity, max(2, fitting))
 
     def command(self, kind: str, argument: Any, muting: Collection[str] = ()) -> None:
         if self.is_done:
@@ -124,8 +134,8 @@ class Tether:
             self.archive.take(report.notes)
         if self._sent:
             self._acknowledge()
-        for name, parcels in report.outputs:
-            self._receive(name, parcels)
+        for name, packed in report.outputs:
+            self._receive(name, packed)
         for warning in report.warnings:
             self.warn(warning)
         if report.failure is not None:
@@ -146,7 +156,7 @@ class Tether:
         """Its worker has gone. Whatever that had not reported is to be done again."""
         self._unsent, self._sent = self._sent + self._unsent, []
         self.goals = {n: goal for n, goal in self.goals.items() if goal not in LEAVING}
-        self.worker, self.needs_opening, self.wake = None, True, lambda tether: None
+        self.worker, self.needs_opening, self.wake = None, True, lambda stream: None
         is_spent = self.status.is_over and len(self.status.exhausted) == len(self.buffers)
         if Goal.CLOSE in self.goals.values():
             self.end()
@@ -183,10 +193,11 @@ class Tether:
             if self._muted:
                 self._muted = {n: each for n, each in self._muted.items() if each is not command}
 
-    def _receive(self, name: str, parcels: list[Parcel] | None) -> None:
-        if parcels is None:
+    def _receive(self, name: str, packed: list[PackedToken] | None) -> None:
+        if packed is None:
             self.buffers[name].clear()
             return
-        self.received[name] += len(parcels)
+        self.received[name] += len(packed)
+        self._token_bytes[name] = max([1, *map(weigh, packed)])
         if name not in self._muted:
-            self.buffers[name] += map(unpack, parcels)
+            self.buffers[name] += map(unpack, packed)

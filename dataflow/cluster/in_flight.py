@@ -22,7 +22,7 @@ import attrs
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Claim
-from dataflow.actors.calling import Calling
+from dataflow.actors.calling import Calling, Inline
 from dataflow.actors.channel import Supply
 from dataflow.actors.observer import Observer
 from dataflow.cluster.errors import ClusterError
@@ -104,17 +104,14 @@ class Unfinished:
 
     def redo(self, actor: Actor) -> None:
         behavior = actor.behavior
-        if self.is_flushing:
-            actor.flushed = True
-            behavior.flush()
-        tokens = self.begun[0] if self.begun else []
-        for _ in range(self.advances):
-            behavior.execute(Claim(behavior, 1, behavior.needs, tokens, room=1))
-            if not behavior.busy:
-                raise ValueError(
-                    f"node {actor.name!r} gives fewer tokens when its firing runs again; "
-                    "declare it with pure=False"
-                )
+        assert isinstance(behavior, Inline)
+        actor.flushed |= self.is_flushing
+        tokens = None if self.is_flushing else [port[0] for port in self.begun[0]]
+        if not behavior.fast_forward(tokens, self.advances):
+            raise ValueError(
+                f"node {actor.name!r} gives fewer tokens when its firing runs again; "
+                "declare it with pure=False"
+            )
         if self.was_reset:
             _reset(actor)
         actor.wake()
@@ -187,7 +184,11 @@ class Firings(Observer):
 
     def on_claim(self, actor: Actor) -> None:
         behavior = actor.behavior
-        if behavior.stepwise or behavior.asynchronous or not isinstance(behavior, Calling):
+        if (
+            behavior.traits.stepwise
+            or behavior.traits.asynchronous
+            or not isinstance(behavior, Calling)
+        ):
             self._prepare(actor)
 
     def on_flush(self, actor: Actor) -> None:
@@ -219,6 +220,11 @@ class Firings(Observer):
                 self._end(actor, 0)
                 self._unfinished[actor] = Unfinished()
                 _supply_as_before(actor, self._unfinished[actor])
+
+    def on_supplied(self) -> None:
+        for actor, firings in self._unfinished.items():
+            if firings.put_back:
+                _supply_as_before(actor, firings)
 
     def _prepare(self, actor: Actor) -> None:
         """A firing may be about to start."""

@@ -6,11 +6,13 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+import attrs
+
 from dataflow.autodiff.grouping import grouped
 from dataflow.autodiff.seeds import check_outputs
 from dataflow.autodiff.tape import Gradients, Names, Tape, listed
 from dataflow.errors import UsageError
-from dataflow.program import Program, compile
+from dataflow.program import Program, compile, plan_of
 from dataflow.streams.options import StreamOptions
 
 _GROUPED: weakref.WeakKeyDictionary[Program, Program] = weakref.WeakKeyDictionary()
@@ -51,7 +53,7 @@ def gradients(
 
 def _with_groups(program: Program) -> Program:
     if program not in _GROUPED:
-        plan = program._plan
-        sizes = {"capacity": plan.wiring.capacity, "max_capacity": plan.wiring.max_capacity}
+        plan = plan_of(program)
+        sizes = attrs.asdict(plan.wiring.bounds)
         _GROUPED[program] = compile(grouped(plan.graph), "numpy", **sizes)
     return _GROUPED[program]

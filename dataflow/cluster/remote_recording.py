@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataflow.actors.behavior import Claim
 from dataflow.actors.observer import Observer
-from dataflow.cluster.firings import Firings
+from dataflow.cluster.in_flight import Firings
 from dataflow.cluster.messages import Notes, Watching
 from dataflow.recording.flight import Flight, Start
 from dataflow.recording.trace import Tracing

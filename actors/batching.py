@@ -1,0 +1,171 @@
+"""Claims that execute together, and calls that are sized by what they cost.
+
+Behaviors that name the same `BatchFunction` share a `Batcher`, which has one place in the
+dispatcher's queue. Those that are waiting when it comes up are claimed, executed in one call, and
+committed. Nobody waits for company.
+
+A call that would hold the event loop for long runs on a thread, one at a time for each function,
+while the next batch gathers. The thread works on copies of the behaviors, which their actors adopt
+as they commit. So until then a stream's state and tokens are all as they were: it can be
+interrupted, closed or stored at any moment, and the claim is simply dropped.
+
+Whether a call is long is first told from its sizes, by a pessimistic estimate. So a small one never
+leaves the loop, however busy the machine is. Measured times can only bring a call back to the loop.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import perf_counter, thread_time
+
+import attrs
+
+from dataflow.actors.actor import QUEUED, Actor
+from dataflow.actors.behavior import BatchFunction, Claim, ParallelFor
+from dataflow.actors.channel import Channel
+from dataflow.actors.failures import as_error
+from dataflow.actors.workers import Workers
+
+LONG_SECONDS = 0.002
+"""Ten times what it costs to hand a call to a thread and back."""
+_LONG_BATCH_SECONDS = 0.025
+
+
+class Batcher:
+    """`schedule` gives it a place in the queue, and `post` gets back to the loop from a thread."""
+
+    def __init__(
+        self,
+        function: BatchFunction,
+        workers: Workers,
+        schedule: Callable[[Batcher], None],
+        post: Callable[[Callable[[], None]], None],
+    ) -> None:
+        self._function, self._workers = function, workers
+        self._schedule, self._post = schedule, post
+        self._limit = function.limit * workers.batch_factor
+        self._waiting: deque[Actor] = deque()
+        self._detached: deque[tuple[Actor, Claim, float]] = deque()
+        self._is_calling = False
+        self._correction = 1.0
+        """The last measured time, over its estimate."""
+
+    def add(self, actor: Actor) -> None:
+        if not self._waiting:
+            self._schedule(self)
+        self._waiting.append(actor)
+
+    def is_long(self, actor: Actor) -> bool:
+        return self._predict(self._function.estimate(actor.inputs)) >= LONG_SECONDS
+
+    def take_turn(self, deadline: float) -> Actor | None:
+        """Fire a batch, or else return a lone actor for the caller to fire."""
+        waiting, function = self._waiting, self._function
+        if len(waiting) == 1 and not function.may_be_long:
+            return waiting.pop()
+        start, firings, estimate = perf_counter(), 0, 0.0
+        actors: list[Actor] = []
+        claims: list[Claim] = []
+        self._waiting = deque()  # a claim that ends an actor may wake others
+        while waiting and firings < self._limit and self._predict(estimate) < LONG_SECONDS / 2:
+            actor = waiting.popleft()
+            each = 0.0
+            if function.may_be_long and actor.turn is QUEUED and not actor.behavior.busy:
+                each = function.estimate(actor.inputs)
+            if (claim := actor.claim()) is None:
+                continue
+            if self._predict(each) >= LONG_SECONDS:
+                claim.count = min(claim.count, function.limit)
+                claim.tokens = [tokens[: claim.count] for tokens in claim.tokens]
+                self._detached.append((actor, claim, each))
+                actor.detach(claim)
+            else:
+                claim.deadline = deadline
+                actors.append(actor)
+                claims.append(claim)
+                firings, estimate = firings + claim.count, estimate + each
+        if waiting:
+            if not self._waiting:
+                self._schedule(self)
+            waiting += self._waiting
+            self._waiting = waiting
+        if claims:
+            self._execute(claims, estimate)
+            seconds = (perf_counter() - start) / (firings or 1)
+            for actor, claim in zip(actors, claims, strict=True):
+                actor.seconds += seconds * claim.count
+                actor.commit(claim)
+        if self._detached and not self._is_calling:
+            self._start_long_call()
+        return None
+
+    def _predict(self, estimate: float) -> float:
+        return estimate * self._correction
+
+    def _execute(self, claims: Sequence[Claim], estimate: float) -> float:
+        """Returns the seconds that it took, if they are worth knowing."""
+        if estimate < LONG_SECONDS:
+            self._function.execute(claims, self._workers.parallel_for)
+            return 0.0
+        start = thread_time()
+        self._function.execute(claims, self._workers.parallel_for)
+        seconds = thread_time() - start
+        firings = max(1, sum(claim.fired for claim in claims) / len(claims))
+        self._correction = min(1.0, seconds / firings / estimate)
+        return seconds
+
+    def _start_long_call(self) -> None:
+        batch: list[tuple[Actor, Claim]] = []
+        total = 0.0
+        while self._detached and self._predict(total) < _LONG_BATCH_SECONDS * self._workers.count:
+            actor, claim, estimate = self._detached.popleft()
+            if actor.detached is claim:
+                claim.deadline = math.inf
+                batch.append((actor, claim))
+                total += estimate
+        if batch:
+            self._is_calling = True
+            end = functools.partial(self._end_long_call, batch, perf_counter())
+            self._workers.start(lambda: self._call_on_copies(batch, total), lambda: self._post(end))
+
+    def _call_on_copies(self, batch: Sequence[tuple[Actor, Claim]], estimate: float) -> None:
+        claims = [claim for _, claim in batch]
+        try:
+            for actor, claim in batch:
+                original, claim.behavior = claim.behavior, actor.fresh_behavior()
+                if states := original.export_state():
+                    claim.behavior.load_state(states)
+            self._execute(claims, estimate)
+        except Exception as error:
+            for claim in claims:
+                claim.error = claim.error or error
+
+    def _end_long_call(self, batch: Sequence[tuple[Actor, Claim]], start: float) -> None:
+        seconds = (perf_counter() - start) / len(batch)
+        for actor, claim in batch:
+            actor.seconds += seconds
+            actor.complete(claim)
+        self._is_calling = False
+        self._start_long_call()
+
+
+@attrs.frozen(eq=False)
+class OneByOne:
+    """For behaviors that gain nothing from company, but whose calls may be long.
+
+    They must run none of a user's code, since that expects its stream's thread and context.
+    """
+
+    estimate: Callable[[Sequence[Channel]], float]
+    limit: int = 1
+    may_be_long: bool = True
+
+    def execute(self, claims: Sequence[Claim], parallel_for: ParallelFor | None) -> None:
+        for claim in claims:
+            try:
+                claim.behavior.execute(claim)
+            except BaseException as raised:
+                claim.error = as_error(raised)

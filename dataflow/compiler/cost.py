@@ -1,0 +1,53 @@
+"""Pessimistic estimates of how long a firing takes, which say whether it may leave the event loop.
+
+They are about ten times the usual: weights may come from main memory, and an operator's work may be
+many passes over its operands. The dispatcher corrects them by what it then measures.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dataflow.actors.batching import LONG_SECONDS, OneByOne
+from dataflow.actors.channel import Channel
+from dataflow.graph.generic import GenericRecord
+from dataflow.graph.node import Node, nested_nodes
+from dataflow.kernels.native.kernel import Kernel
+
+_SECONDS_PER_MULTIPLY_ADD = 0.2e-9
+_SECONDS_PER_ELEMENT = 30e-9
+_SECONDS_PER_WEIGHT = 2e-9
+
+
+def kernel_seconds(kernel: Kernel) -> float:
+    return kernel.layout.cost * _SECONDS_PER_MULTIPLY_ADD
+
+
+def off_the_loop(node: Node, kernels: Sequence[Kernel] = ()) -> OneByOne | None:
+    """For a NumPy node, or a branch or loop with these kernels. None if it is always short.
+
+    It is also None if it calls a user's code, which stays in its stream's thread and context.
+    """
+    nodes = list(nested_nodes([node]))
+    if any(n.operator.runs_user_code or isinstance(n.operator, GenericRecord) for n in nodes):
+        return None
+    made = sum(v.type.size or 0 for n in nodes if not n.is_producer for v in n.outputs)
+    fixed = sum(map(kernel_seconds, kernels)) or made * _SECONDS_PER_WEIGHT
+    varying = []
+    for port, value in enumerate(node.inputs):
+        rate = _SECONDS_PER_WEIGHT if value.node.is_producer else _SECONDS_PER_ELEMENT
+        if value.type.size is None:
+            varying.append((port, rate))
+        else:
+            fixed += rate * value.type.size
+
+    def estimate(inputs: Sequence[Channel]) -> float:
+        seconds = fixed
+        for port, rate in varying:
+            if (tokens := inputs[port].tokens) and type(tokens[0]) is np.ndarray:
+                seconds += rate * tokens[0].size
+        return seconds
+
+    return OneByOne(estimate) if varying or fixed >= LONG_SECONDS else None
