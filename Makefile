@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test check lint
 
 demo: .venv/.product .venv/.silero
 	@$(BIN)/python examples/speech_segments.py $(if $(AUDIO),"$(AUDIO)")
@@ -9,6 +9,11 @@ demo: .venv/.product .venv/.silero
 test: lint .venv/.silero .venv/.kserve
 	$(BIN)/python .ci/check_install.py
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# For work on one part: PART names a folder or a file in tests/.
+check: .venv/.tools .venv/.silero .venv/.kserve
+	$(BIN)/ruff check .
+	$(BIN)/pytest -q -x -n 2 tests/$(or $(PART),services)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

@@ -531,7 +531,7 @@ class Actor:
         seen, frontier = {self}, [self]
         while frontier:
             actor = frontier.pop()
-            if actor.input_driven or (outputs_count and not actor.outgoing):
+            if actor.input_driven or (outputs_count and (actor.spec.is_sink or not actor.outgoing)):
                 return True
             for channel in actor.outgoing:
                 if channel.abandoned:

@@ -117,9 +117,9 @@ class Awaiting(Calling):
     def _go_on(self, job: Job) -> bool:
         """In the job's own task: end its firing and begin the next, in one commit."""
         actor = self.actor
-        if job.wants_restart or job.yielded or self._stale or self._to_load is not None:
+        if job.cancelled or job.wants_restart or job.yielded:
             return False
-        if (claim := actor.claim_next()) is None:
+        if self._stale or self._to_load is not None or (claim := actor.claim_next()) is None:
             return False
         now = job.now()
         actor.seconds, job.running_since = actor.seconds + now - job.running_since, now
@@ -129,9 +129,7 @@ class Awaiting(Calling):
         for token in job.row or ():
             outputs.append(() if token is NOTHING else (token,))
         claim.needs, claim.outputs, claim.taken, claim.fired = self._one_each, outputs, 1, 1
-        actor.commit(
-            claim, not actor.outgoing
-        )  # an owner that is leaving looks for a sink's progress
+        actor.commit(claim, actor.spec.is_sink)  # an owner that is leaving watches its sinks
         if actor.network.pending:
             self._host.to_actors(actor, _nothing)
         return True
@@ -146,12 +144,7 @@ class Awaiting(Calling):
         network, state, self._to_load = self.actor.network, self._to_load, None
         is_watched = bool(network.observers)
         job = Job(runner, tokens, state, self._restarts, self._loop, self._report, is_watched)
-        if (
-            tokens
-            and self._most_jobs == 1
-            and self._host.shares_thread
-            and not self.traits.stepwise
-        ):
+        if tokens and self._most_jobs == 1 and self._host.shares_thread and not self.code.yields:
             job.go_on = self._go_on
         self._jobs.append(job)
         self._running += 1

@@ -31,7 +31,7 @@ class Drain:
 
     @classmethod
     def of(cls, network: Network) -> Drain | None:
-        sinks = [actor for actor in network.actors if not actor.outgoing and _is_sink(actor)]
+        sinks = [actor for actor in network.actors if actor.spec.is_sink and not actor.finished]
         return cls(network, sinks) if sinks else None
 
     def begin(self, *, flush: bool) -> None:
@@ -58,7 +58,7 @@ class Drain:
         queued = (c for actor in live for c in actor.inputs if _is_queue(c) and not c.lazy)
         held = sum(max(0, len(c.tokens) - c.spec.reserve) for c in queued)
         is_busy = any(
-            (a.turn is QUEUED or a.detached) and (a.input_driven or not a.outgoing) for a in live
+            (a.turn is QUEUED or a.detached) and (a.input_driven or a.spec.is_sink) for a in live
         )
         undelivered = held + sum(actor.behavior.in_flight for actor in live)
         return DrainStatus(self._progress(), undelivered, sinks, is_busy)
@@ -67,7 +67,7 @@ class Drain:
         moves = sum(sink.firings + sink.flushed for sink in self.sinks)
         for actor in self._actors:
             for channel in filter(_is_queue, actor.inputs):
-                if channel.spec.from_input or not actor.outgoing:
+                if channel.spec.from_input or actor.spec.is_sink:
                     moves += channel.produced + channel.consumed
         return moves
 
@@ -78,7 +78,7 @@ def find_unneeded(network: Network) -> dict[Inlet, int | None]:
     Each has its count of leftovers so far, or None if the way was cut on purpose, as by `take`.
     """
     reading = [o.channel for o in network.outlets.values() if not o.channel.abandoned]
-    ends = [channel.producer for channel in reading] + list(filter(_is_sink, network.actors))
+    ends = [channel.producer for channel in reading] + [a for a in network.actors if a.spec.is_sink]
     needed = _upstream(end for end in ends if isinstance(end, Actor))
     unneeded: dict[Inlet, int | None] = {}
     for inlet in network.inlets.values():
@@ -107,10 +107,6 @@ def _find_sources(network: Network) -> set[Actor]:
     starts = [c for inlet in network.inlets.values() for c in inlet.channels]
     fed = downstream(starts + [channel for root in roots for channel in root.outgoing], ended=True)
     return {*roots, *(a for a in network.actors if a.outgoing and a not in fed)}
-
-
-def _is_sink(actor: Actor) -> bool:
-    return not (actor.finished or actor.outgoing or actor.behavior.traits.discards)
 
 
 def _is_queue(channel: Channel) -> bool:

@@ -1,6 +1,7 @@
 """One stream's actors and channels, as the layers above see them.
 
-    the owner    accept, close_inlet, set_waiting, deliver, deliver_all, set_collecting, set_holding, halt
+    the owner    accept, close_inlet, set_waiting, deliver, deliver_all, set_collecting,
+                 set_holding, stop_sources, halt
     a control    defer, and the functions of `control.py`
     anyone       is_at_rest, is_over, failure, leftovers, and the actors, inlets and outlets
 

@@ -112,11 +112,8 @@ class JobQueue:
             except BaseException as raised:
                 if is_cancellation(raised, loop):
                     raise
-                job.row, job.error, job.is_over = (
-                    None,
-                    _with_loop_hint(as_error(raised), loop),
-                    True,
-                )
+                job.row, job.is_over = None, True
+                job.error = _with_loop_hint(as_error(raised), loop)
             if job.is_over:
                 job.seconds = job.now() - job.running_since
                 self.is_reporting = context is None or _is_unchanged(context)

@@ -47,6 +47,8 @@ class ActorSpec:
     """It is on a cycle whose tokens can run out, since a rate there depends on the data."""
     is_source: bool = False
     """It runs a user's code on no counted input, so it may never end."""
+    is_sink: bool = False
+    """It runs a user's code whose results nothing reads, or has such a node in a body."""
     nodes: tuple[str, ...] = ()
     values: tuple[Any, ...] = ()
     """What each output port carries, in the terms of the layers above."""

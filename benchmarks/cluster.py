@@ -33,7 +33,6 @@ from dataflow.graph.types import Array
 
 FILE_SECONDS = 30
 ROUNDS = 3
-AIM = 1.6
 
 
 def many_files(connection: Connection, folder: Path, minutes: float) -> None:

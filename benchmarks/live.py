@@ -106,7 +106,7 @@ def _inputs(model: Model) -> list[list[Array]]:
     return [tokens[first : first + _STEPS] for first in range(_STREAMS)]
 
 
-def _against_tasks(loop: EventLoop, title: str, aim: float) -> None:
+def _against_tasks(loop: EventLoop, title: str) -> None:
     model = models.silero()
     ours, inputs = our_streams(loop, model.program), _inputs(model)
     sides = {
@@ -117,11 +117,11 @@ def _against_tasks(loop: EventLoop, title: str, aim: float) -> None:
 
 
 def under_trio() -> None:
-    _against_tasks(TRIO, "256 live Silero streams", 3)
+    _against_tasks(TRIO, "256 live Silero streams")
 
 
 def under_asyncio() -> None:
-    _against_tasks(ASYNCIO, "256 live Silero streams through aio", 2)
+    _against_tasks(ASYNCIO, "256 live Silero streams through aio")
 
 
 def against_one_batch() -> None:

@@ -39,9 +39,7 @@ def lstm() -> None:
         pop.add_child(node, 0, 0)
         return node
 
-    _race(
-        "LSTM", _random(0, _STEPS, 1, _INPUTS), lambda x: flow.lstm(x, w, r, bias)[0], cell, 10, 3
-    )
+    _race("LSTM", _random(0, _STEPS, 1, _INPUTS), lambda x: flow.lstm(x, w, r, bias)[0], cell, 3)
 
 
 def accumulate() -> None:
@@ -57,7 +55,7 @@ def accumulate() -> None:
         _zeros("initial", 3, 2).add_child(total, 0, 1)
         return add
 
-    _race("accumulate", _random(0, _STEPS, 3, 2), ours, cell, 2, 21)
+    _race("accumulate", _random(0, _STEPS, 3, 2), ours, cell, 21)
 
 
 def _zeros(name: str, *shape: int) -> Any:
@@ -69,7 +67,6 @@ def _race(
     sequence: Array,
     our_cell: Callable[[df.Value], df.Value],
     their_cell: Callable[[Any], Any],
-    aim: float,
     rounds: int,
 ) -> None:
     graph = df.Graph(name)

@@ -13,7 +13,6 @@ from benchmarks import models
 from dataflow import cache
 
 _LATER_STARTS = 7
-_AIM = 1.0
 _SCRIPT = """
 import numpy as np
 import trio
@@ -54,8 +53,8 @@ def _report(name: str, script: str, folder: str) -> None:
     ready, exited, floor = map(statistics.median, zip(*rounds, strict=True))
     print(
         f"{name:<16} first result after {first:.2f} s, then {ready:.2f} s "
-        f"({min(rounds)[0]:.2f} to {max(rounds)[0]:.2f})  "
-        f"{'meets' if ready < _AIM else 'MISSES'} {_AIM:g} s; exit after {exited:.2f} s; "
+        f"({min(rounds)[0]:.2f} to {max(rounds)[0]:.2f}); "
+        f"exit after {exited:.2f} s; "
         f"the dependencies alone {floor:.2f} s",
         flush=True,
     )

@@ -223,17 +223,20 @@ class RemoteEndpoint(LiveEndpoint):
         self.state.give_up(ticket)
 
     def begin_drain(self) -> None:
-        if self.drain_status() is not None:
+        """With no sinks, one that has ended is still asked once, to hear of any leftovers."""
+        if not self.is_over and (Drain.of(self._model) or not self.has_open_inputs()):
             goal = Goal.FLUSH if self._flushes_on_leaving() else Goal.DRAIN
             self._draining = self.state.pursue(goal)
 
     def drain_status(self) -> DrainStatus | None:
         state, model = self.state, Drain.of(self._model)
-        if model is None or state.is_done or self.is_over or self._draining in state.answers:
+        is_owed = model is not None or self._draining is not None
+        if not is_owed or self.is_over or self._draining in state.answers:
             return None
-        status = state.status.drain or DrainStatus(0, 0, [sink.name for sink in model.sinks], True)
+        sinks = [] if model is None else [sink.name for sink in model.sinks]
+        status = state.status.drain or DrainStatus(0, 0, sinks, True)
         return status._replace(
-            undelivered=status.undelivered + sum(state.unacknowledged.values()),
+            undelivered=status.undelivered + (sum(state.unacknowledged.values()) if sinks else 0),
             is_busy=status.is_busy or state.needs_opening or not state.status.is_draining,
         )
 
@@ -263,7 +266,8 @@ class RemoteEndpoint(LiveEndpoint):
             state.archive.save_failure()
 
     def _has_run_to_its_end(self) -> bool:
-        return self.is_over or self._draining in self.state.answers
+        has_drained = self._draining in self.state.answers and Drain.of(self._model) is not None
+        return self.is_over or has_drained
 
     def _pursue(self, goal: Goal | None) -> None:
         if self._goal is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from dataflow.actors.values import unshare
 from dataflow.errors import GraphError
 from dataflow.graph.bodies import BodySet, Interpreter, live_nodes, working_nodes
 from dataflow.graph.generic import KERNELS, GenericRecord
@@ -60,7 +61,7 @@ def _bind_all(
 
 
 def _is_bound(record: GenericRecord) -> bool:
-    """A program that is compiled again, as for a tape, keeps the kernels that it has."""
+    """A program that is compiled again, as for `gradients`, keeps the kernels that it has."""
     return record.expansion is not None or getattr(record.kernel, "func", None) is _call
 
 
@@ -71,7 +72,8 @@ def _bind_function(node: Node, record: GenericRecord, function: Callable[..., An
 def _call(
     node: Node, record: GenericRecord, function: Callable[..., Any], /, *tokens: Any, **stated: Any
 ) -> list[Any]:
-    return _conformed(node, _one_each(node, function(*record.spread(tokens), **stated)))
+    own = list(map(unshare, tokens))
+    return _conformed(node, _one_each(node, function(*record.spread(own), **stated)))
 
 
 def _expand(node: Node, record: GenericRecord, function: Callable[..., Any]) -> Graph:

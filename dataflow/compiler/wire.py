@@ -11,6 +11,7 @@ from dataflow.actors.wiring import ActorSpec, Bounds, Wiring
 from dataflow.compiler.analysis import Analysis
 from dataflow.compiler.units import Unit
 from dataflow.flow.steering import BUFFER
+from dataflow.flow.timing import INTERRUPT
 from dataflow.graph.graph import Graph
 from dataflow.graph.node import nested_nodes
 from dataflow.graph.types import TokenType
@@ -155,6 +156,7 @@ class Layout:
             lazy=unit in self._analysis.lazy,
             may_starve=number in self.schedule.may_starve,
             is_source=not unit.pacing and unit.nodes[0].operator.runs_user_code,
+            is_sink=_is_sink(unit, carrying),
             nodes=tuple(node.path for node in nested_nodes(unit.nodes)),
             values=tuple(unit.outputs),
         )
@@ -162,6 +164,13 @@ class Layout:
 
 def most_bytes(type_: TokenType) -> float:
     return math.prod(type_.sizes) * type_.dtype.itemsize if type_.is_fixed else math.inf
+
+
+def _is_sink(unit: Unit, carrying: dict[Value, list[int]]) -> bool:
+    code = [n for n in nested_nodes(unit.nodes) if n.operator.runs_user_code]
+    code = [node for node in code if node.operator is not INTERRUPT]
+    is_unread = not any(value in carrying for value in unit.outputs)
+    return any(is_unread or not node.outputs for node in code)
 
 
 def _is_buffer(unit: Unit) -> bool:

@@ -231,8 +231,6 @@ def drop_oldest(x: Any, keep: int = 1, *, name: str | None = None) -> Value:
 
 
 class _Interrupter(Behavior):
-    traits = Traits(discards=True)
-
     def __init__(self, node: Node, environment: Environment) -> None:
         self._path, self._interrupt = node.path, environment.interrupt
 

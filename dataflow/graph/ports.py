@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import attrs
 
+from dataflow.actors.values import unshare
 from dataflow.errors import GraphError, InputError, choices
 from dataflow.graph.names import Label, Scope, user_line
 from dataflow.graph.node import Node, NodeSet, unite
@@ -56,7 +57,8 @@ class Ports:
     @property
     def defaults(self) -> dict[str, Any]:
         """The value that each parameter has unless a stream sets it."""
-        return {name: value.node.attributes["default"] for name, value in self._parameters.items()}
+        parameters = self._parameters.items()
+        return {name: unshare(value.node.attributes["default"]) for name, value in parameters}
 
     @property
     def outputs(self) -> Mapping[str, Value]:

@@ -192,3 +192,15 @@ def test_a_block_that_anyio_cancels_has_closed_its_nodes(on, block):
 
     on(main)
     assert seen == ["closed", "left"]
+
+
+def test_each_firing_of_an_async_function_starts_from_its_streams_context(on):
+    @df.operator
+    async def swap(x):
+        before = tenant.get()
+        if x % 3 == 0:
+            tenant.set(x)
+        await on.sleep(0)
+        return before
+
+    assert on(lambda: on.run(objects(swap), {"x": range(10)})) == {"y": [None] * 10}

@@ -314,3 +314,25 @@ def test_an_interrupt_that_would_do_harm_is_refused_by_name(build, message):
     flow.interrupt("a", when=graph.input("stop", (), bool))
     with pytest.raises(df.GraphError, match=message):
         df.compile(graph)
+
+
+def test_a_firing_that_outlives_its_interrupt_gives_nothing(on):
+    @df.operator
+    async def stubborn(x):
+        try:
+            await on.sleep(1)
+        except on.cancellation:
+            with on.scope(shield=True):
+                await on.sleep(0.5)
+        return x
+
+    async def main():
+        async with on.stream(objects(lambda x: stubborn(x, name="node"))) as stream:
+            await stream.send({"x": "old"})
+            await on.sleep(0.1)
+            stream.interrupt("node")
+            for token in "abc":
+                await stream.send({"x": token})
+            return await stream.finish()
+
+    assert on(main) == {"y": list("abc")}

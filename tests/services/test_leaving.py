@@ -253,3 +253,21 @@ def test_an_endless_feed_that_is_joined_to_a_short_one_ends_with_a_warning(run, 
     with pytest.warns(df.LeftoverWarning):
         out = run(df.compile(graph), {"a": [1] * length, "b": itertools.count()})
     assert out == {"y": list(range(1, length + 1))}
+
+
+def test_a_sink_in_a_branch_gets_its_tokens_though_the_result_is_unread(on):
+    seen = []
+    store = df.operator(outputs=())(lambda x: seen.append(x))
+
+    def build(x):
+        spread = flow.repeat(x, 200)
+        return flow.cond(
+            df.operator(lambda x: True)(spread), lambda y: store(y) or y, lambda y: y, spread
+        )
+
+    async def main():
+        async with on.stream(objects(build)) as stream:
+            await stream.send({"x": "a"})
+
+    on(main)
+    assert seen == ["a"] * 200

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import itertools
+import sys
 import threading
 import traceback
 
@@ -419,3 +420,26 @@ def test_each_api_names_the_other_under_the_wrong_loop():
         asyncio.run(program.run({"x": []}))
     with pytest.raises(df.UsageError, match=r"df\.open_supervisor"):
         trio.run(aio.run, program, {"x": []})
+
+
+def test_annotations_may_name_what_is_imported_only_for_type_checking():
+    """Python 3.14 evaluates them when asked. Earlier ones need the future import for that."""
+    source = "" if sys.version_info >= (3, 14) else "from __future__ import annotations\n"
+    source += """
+@df.operator(fallback=lambda error, x: x, shape=())
+def double(x: Missing) -> Missing: return 2 * x
+
+@df.operator(state=())
+class Add:
+    def __init__(self, amount: Missing): self.amount = amount
+    async def __call__(self, x: Missing, *, context: Missing) -> Missing: return x + self.amount
+
+@df.meta_operator
+def both(x: Missing) -> Missing:
+    def same(y: Missing) -> Missing: return y
+    return Add(1)(flow.cond(x > 0, double, same, x))
+"""
+    exec(source, names := {"df": df, "flow": flow})
+    graph = df.Graph()
+    graph.output("y", names["both"](graph.input("x", ())))
+    assert df.compile(graph, "numpy").run_static({"x": [3.0]}) == {"y": [7]}

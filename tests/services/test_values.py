@@ -342,3 +342,12 @@ def test_stack_keeps_masks():
     rows = [np.ma.array([1, 2], mask=[0, 1])] * 2
     (out,) = objects(lambda x: flow.stack(x, 2)).run_static({"x": rows})["y"]
     assert out.tolist() == [[1, None]] * 2
+
+
+def test_a_graphs_defaults_are_a_copy():
+    graph = df.Graph()
+    history = graph.parameter("history", {"said": []})
+    graph.output("y", df.operator(lambda x, history: history)(graph.input("x", ()), history))
+    program = df.compile(graph)
+    graph.defaults["history"]["said"].append("later")
+    assert program.run_static({"x": [0.0]}) == {"y": [{"said": []}]}
