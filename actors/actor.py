@@ -218,7 +218,8 @@ class Actor:
         else:
             count = len(sole.tokens) or self._count_firings()
         if count is None:
-            return self._pass()
+            self._pass()
+            return None
         room = MOST_PER_CLAIM
         for channel in self.outgoing:
             if (free := channel.limit - len(channel.tokens)) < room:
@@ -226,14 +227,16 @@ class Actor:
         if count > 1 or room < 1:
             if room < 1 and not self.behavior.ignores_room:
                 self.network.blocked[self], self.awaits_room = None, True
-                return self._pass()
+                self._pass()
+                return None
             room = max(room, 1)
             count = min(count, room, self.behavior.most_firings)
         claim = self._claim
         if self.network.observers:
             claim = Claim(self.behavior, needs=claim.needs)  # they may keep it
             if (count := self._hold_for_observers(claim, count)) is None:
-                return self._pass()
+                self._pass()
+                return None
         claim.count = count
         claim.room = room
         if sole is not None:
@@ -406,8 +409,8 @@ class Actor:
                     frontier += (channel for channel in consumer.outgoing if channel.is_full)
         return False
 
-    def _pass(self) -> Any:
-        """End a turn that has no commit. It returns None, for `claim` to return in turn."""
+    def _pass(self) -> None:
+        """End a turn that has no commit."""
         network = self.network
         if network.deferred:
             network.after_turn()

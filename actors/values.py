@@ -17,6 +17,7 @@ Within one token, what was one object stays one object, and a cycle stays a cycl
 from __future__ import annotations
 
 import array
+import contextlib
 import copy
 import dataclasses
 import datetime
@@ -42,24 +43,42 @@ _Memo: TypeAlias = dict[int, Any]
 """The copies so far by their originals' ids, and two entries that no id can clash with."""
 _SEALS, _OTHERS = -1, -2
 _ITEM_BYTES = 32
+_FEW = 8
 _Copier: TypeAlias = Callable[[Any, _Memo], Any]
 
 
 def seal(token: Any) -> Any:
     """The token, in a form that its giver cannot change."""
-    kind = type(token)
-    if kind is dict:
-        for item in token.values():
-            if type(item) not in ATOMS:
-                break
-        else:
-            return token.copy()
-    return token if kind in ATOMS else _copy_token(token, {_SEALS: True, _OTHERS: 0})
+    if type(token) is dict and (made := _copy_message(token)) is not None:
+        return made
+    return token if type(token) in ATOMS else _copy_token(token, {_SEALS: True, _OTHERS: 0})
 
 
 def unshare(token: Any) -> Any:
     """A sealed token, in a form that its taker may change. Its arrays stay read-only."""
+    if type(token) is dict and (made := _copy_message(token)) is not None:
+        return made
     return token if type(token) in ATOMS else _copy_token(token, {_SEALS: False, _OTHERS: 0})
+
+
+def _copy_message(token: dict[Any, Any]) -> dict[Any, Any] | None:
+    """A quick copy of the commonest token: a dict of atoms, and of a few flat dicts and lists."""
+    made = token.copy()
+    for item in token.values():
+        if type(item) not in ATOMS:
+            break
+    else:
+        return made
+    seen: tuple[int, ...] = ()
+    for key, item in token.items():
+        if (kind := type(item)) not in ATOMS:
+            if (kind is not list and kind is not dict) or id(item) in seen or len(seen) > _FEW:
+                return None
+            for inner in item.values() if kind is dict else item:
+                if type(inner) not in ATOMS:
+                    return None
+            made[key], seen = item.copy(), (*seen, id(item))
+    return made
 
 
 def weigh(token: Any) -> int:
@@ -87,8 +106,9 @@ def weigh(token: Any) -> int:
                 items = part.values() if kind is dict else gc.get_referents(part)
                 total += _ITEM_BYTES * len(items)
                 frontier += items
-            elif isinstance(size := getattr(kind, "nbytes", 0) and part.nbytes, int):
-                total += size
+            elif hasattr(kind, "nbytes"):
+                with contextlib.suppress(Exception):  # a user's code must not reach the scheduler
+                    total += int(part.nbytes)
     return total
 
 

@@ -80,13 +80,16 @@ async def steps(
 
 def hops() -> None:
     count = 2000
-    messages = [{"id": number, "user": "ada", "text": "hello"} for number in range(count)]
-    passed = compare(
-        lambda: trio.run(chain(_stamp).run, {"x": messages}),
-        lambda: trio.run(functools.partial(trio_chain, messages, _stamp, one_at_a_time=False)),
-        rounds=7,
-    )
-    print(passed.line("a hop, of small dicts", count * CHAIN))
+    for title, last in ("small dicts", "hello"), ("small dicts that hold a list", ["a", "b"]):
+        messages = [{"id": number, "user": "ada", "text": last} for number in range(count)]
+        passed = compare(
+            functools.partial(trio.run, chain(_stamp).run, {"x": messages}),
+            functools.partial(
+                trio.run, functools.partial(trio_chain, messages, _stamp, one_at_a_time=False)
+            ),
+            rounds=7,
+        )
+        print(passed.line(f"a hop, of {title}", count * CHAIN))
     flowing = compare(
         lambda: trio.run(chain().run, {"x": range(count)}),
         lambda: trio.run(

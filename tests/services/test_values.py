@@ -1,9 +1,11 @@
 """Plain data is a value: nobody sees another's change, and anything else passes as it is."""
 
 import collections
+import copy
 import dataclasses
 import datetime
 import decimal
+import pickle
 import random
 import threading
 import types
@@ -351,3 +353,19 @@ def test_a_graphs_defaults_are_a_copy():
     program = df.compile(graph)
     graph.defaults["history"]["said"].append("later")
     assert program.run_static({"x": [0.0]}) == {"y": [{"said": []}]}
+
+
+def test_a_copy_of_random_plain_data_is_what_deepcopy_gives():
+    def draw(rng, pool, depth):
+        if depth == 0 or rng.random() < 0.4:
+            return rng.choice([1, "a", None, 2.5, *pool])
+        items = [draw(rng, pool, depth - 1) for _ in range(rng.randrange(4))]
+        pool.append(made := rng.choice([list, lambda x: dict(enumerate(x)), Box])(items))
+        return made
+
+    for seed in range(300):
+        rng, pool = random.Random(seed), []
+        token = {key: draw(rng, pool, rng.randrange(3)) for key in range(rng.randrange(5))}
+        for made in (seal(token), unshare(token)):
+            # A pickle shows which parts are one object, and a pair's shows what the two share.
+            assert pickle.dumps([token, made]) == pickle.dumps([token, copy.deepcopy(token)])
