@@ -11,12 +11,13 @@ import numpy as np
 
 import dataflow as df
 from dataflow import signal
-from dataflow.cli.models import Model, Sizes, fit_shape, stated_rate
+from dataflow.cli.models import Model, stated_rate
 from dataflow.cli.recipe import EACH, AudioOptions
 from dataflow.errors import InputError
 from dataflow.files.source import Source
 from dataflow.graph.conversion import converted
 from dataflow.graph.types import Array, TokenType
+from dataflow.signal.fitting import Sizes, fit_shape
 
 _BLOCK_NUMBERS = 1 << 15
 

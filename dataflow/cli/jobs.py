@@ -20,7 +20,7 @@ import dataflow as df
 from dataflow.cli.driving import Deliver, Driver
 from dataflow.cli.feeds import Cutter, Feed, plan_feeds
 from dataflow.cli.messages import warnings_to
-from dataflow.cli.models import Sizes, open_model, stated_rate
+from dataflow.cli.models import open_model, stated_rate
 from dataflow.cli.outputs import (
     check_labels,
     choose_outputs,
@@ -49,6 +49,7 @@ from dataflow.files.source import STANDARD, Source
 from dataflow.files.spool import Spool, Track
 from dataflow.files.write import WRITERS, replacing
 from dataflow.graph.types import Array
+from dataflow.signal.fitting import Sizes
 
 
 @attrs.frozen

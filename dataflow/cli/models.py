@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,8 +20,7 @@ from dataflow.graph.sample_rates import rate_among
 from dataflow.graph.types import TokenType
 from dataflow.onnx.pairing import find_state, likely_state
 from dataflow.onnx.saved import is_saved_graph, load
-
-Sizes: TypeAlias = tuple[int, ...]
+from dataflow.signal.fitting import Sizes, fit_frame, least_shape
 
 
 class OnnxModel:
@@ -64,7 +62,7 @@ class OnnxModel:
         tokens = [
             graph.input(
                 name,
-                given.get(name, _settled(port, frame)),
+                given.get(name, fit_frame(frame, port) or least_shape(port)),
                 port.dtype,
                 sample_rate=self.sample_rate if port == first else None,
             )
@@ -160,26 +158,6 @@ def open_model(argument: str, options: ModelOptions) -> Model:
     if is_saved_graph(argument):
         return GraphModel(Path(argument), load(argument), options)
     return OnnxModel(Path(argument), options)
-
-
-def fit_shape(given: Sizes, port: TokenType) -> Sizes | None:
-    """The shape in which a frame or a row enters a port, if it can."""
-    if port.shape is None:
-        return given
-    size, least = math.prod(given), _least(port)
-    with_leading_axes = (*least[: max(0, len(least) - len(given))], *given)
-    for shape in (with_leading_axes, (*least[:-1], size), least):
-        if port.admits_shape(shape) and math.prod(shape) == size:
-            return shape
-    return None
-
-
-def _settled(port: TokenType, frame: int | None) -> Sizes:
-    return (None if frame is None else fit_shape((frame,), port)) or _least(port)
-
-
-def _least(port: TokenType) -> Sizes:
-    return tuple(1 if n is None else n for n in port.shape or ())
 
 
 def _look_up(option: str, kind: str, name: str, values: Mapping[str, df.Value]) -> df.Value:

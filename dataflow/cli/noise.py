@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import dataflow as df
-from dataflow.cli.models import Model, fit_shape
+from dataflow.cli.models import Model
 from dataflow.errors import InputError
 from dataflow.graph.types import TokenType
+from dataflow.signal.fitting import Sizes, fit_frame, least_shape
 
 Steps: TypeAlias = Sequence[Mapping[str, Any]]
 """Each input's token in some steps, which are sent round and round."""
@@ -46,11 +47,12 @@ def _token(name: str, type_: TokenType, frame: int | None, random: np.random.Gen
             f"input {name!r} takes any object, so none can be made up; "
             "declare its shape and dtype in graph.input"
         )
-    dims = (None,) if type_.shape is None else type_.shape
-    if dims[:1] == (None,):
-        dims = (frame or _CHUNK, *dims[1:])
-    fitted = fit_shape((frame,), type_) if frame and None in dims else None
-    shape = fitted or tuple(1 if size is None else size for size in dims)
+    shape = fit_frame(frame, type_) or _chunk_shape(type_, frame or _CHUNK)
     if type_.dtype.kind != "f":
         return np.zeros(shape, type_.dtype)  # the only value that is likely to be a valid index
     return np.asarray(random.uniform(0, 0.2, shape), type_.dtype)
+
+
+def _chunk_shape(type_: TokenType, rows: int) -> Sizes:
+    least = least_shape(type_)
+    return (rows, *least[1:]) if type_.shape is None or type_.shape[:1] == (None,) else least

@@ -13,11 +13,12 @@ import click
 import dataflow as df
 from dataflow.cli import options
 from dataflow.cli.export import export_input
-from dataflow.cli.models import Sizes, open_model
+from dataflow.cli.models import open_model
 from dataflow.files.results import is_numeric
 from dataflow.graph.names import printable
 from dataflow.graph.types import TokenType
 from dataflow.recording.reader import Recording
+from dataflow.signal.fitting import Sizes
 
 _GAP = click.FloatRange(min=0)
 

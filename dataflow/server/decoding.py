@@ -23,7 +23,9 @@ from dataflow.program import Program, compile, plan_of
 from dataflow.server.containers import Unwrapper
 from dataflow.server.json_encoding import array_from
 from dataflow.server.refusal import Refusal, known, optional, read_shape, too_large
-from dataflow.server.settings import Model, stated_rate, takes_frames
+from dataflow.server.settings import Model, stated_rate
+from dataflow.signal.cutting import cut_windows, last_windows
+from dataflow.signal.fitting import fit_frame
 from dataflow.signal.pcm import DECODE_PCM, USUAL_RATES, WIDTHS, to_samples
 
 _RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96000)
@@ -102,22 +104,19 @@ class _Rows(Decoder):
 
 
 class _Framer:
-    """The windows of `signal.frame`, without the cost of a second stream."""
+    """The windows of `signal.frame` in an input's shape, without the cost of a second stream."""
 
     def __init__(self, size: int, hop: int, shape: tuple[int, ...]) -> None:
         self._size, self._hop, self._shape = size, hop, shape
         self._held: Array = np.zeros(size - hop, np.float32)
 
     def cut(self, samples: Array) -> list[Array]:
-        size, joined = self._size, np.concatenate((self._held, samples))
-        starts = range(0, len(joined) - size + 1, self._hop)
-        self._held = joined[len(starts) * self._hop :]
-        return [joined[start : start + size].reshape(self._shape) for start in starts]
+        windows, self._held = cut_windows(self._held, samples, self._size, self._hop)
+        return [window.reshape(self._shape) for window in windows]
 
     def flush(self) -> list[Array]:
-        if len(self._held) <= self._size - self._hop:
-            return []
-        return self.cut(np.zeros(self._size - len(self._held), np.float32))
+        windows = last_windows(self._held, self._size, self._hop)
+        return [window.reshape(self._shape) for window in windows]
 
 
 class _Pcm(Decoder):
@@ -236,8 +235,7 @@ def _pcm_layout(
     port = model.program.inputs[name]
     if port.dtype is bytes or (port.is_array and port.dtype.kind != "f"):
         raise Refusal(400, f"{where}, but PCM decodes to floats; leave out 'encoding'")
-    if model.frame is not None and takes_frames(model, name):
-        shape = port.sizes if port.is_fixed else (model.frame,)
+    if model.frame is not None and (shape := fit_frame(model.frame, port)) is not None:
         return (), _Framer(model.frame, model.hop or model.frame, shape)
     if port.admits_shape((None,)):
         return (), None

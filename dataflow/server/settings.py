@@ -11,6 +11,7 @@ from dataflow.errors import UsageError
 from dataflow.graph.ports import check_parameters
 from dataflow.graph.sample_rates import rate_among
 from dataflow.program import Program, plan_of
+from dataflow.signal.fitting import fit_frame
 from dataflow.streams.usage_errors import check_count
 
 
@@ -51,7 +52,7 @@ class Model:
     program: Program = attrs.field()
     """What each stream runs."""
     frame: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
-    """PCM is cut into frames of this many samples, for an input of fixed shape."""
+    """PCM is cut into frames of this many samples, for each input that such a frame fits."""
     hop: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
     """The samples from one frame's start to the next. The default is a whole frame."""
     rate: int | None = attrs.field(default=None, kw_only=True, validator=_optional_count)
@@ -89,10 +90,7 @@ class Model:
 
 
 def takes_frames(model: Model, name: str) -> bool:
-    port = model.program.inputs[name]
-    if model.frame is None or not port.is_array:
-        return False
-    return port.size == model.frame or port.admits_shape((model.frame,))
+    return fit_frame(model.frame, model.program.inputs[name]) is not None
 
 
 def stated_rate(model: Model, parameters: Mapping[str, Any]) -> int | None:

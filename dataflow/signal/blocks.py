@@ -10,6 +10,7 @@ window can be cut from its result.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from dataflow.graph.sample_rates import RULES, Signal
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value
 from dataflow.signal.chunks import Stateful, chunk_of, framed_signal, frozen, silence
+from dataflow.signal.cutting import cut_windows, last_windows
 
 
 def _window_types(x: TokenType, *, size: int, **_: Any) -> tuple[TokenType, TokenType]:
@@ -31,16 +33,18 @@ def _window_types(x: TokenType, *, size: int, **_: Any) -> tuple[TokenType, Toke
 
 
 class _Windows(Stateful, Expanding):
-    """`held` ends with the newest sample, and the next window starts at `start` within it."""
+    """`held` ends with the newest sample, and the next window starts at `start` within it.
+
+    Samples before `start` are held only to be mirrored at the end.
+    """
 
     def __init__(self, node: Node, environment: Environment) -> None:
         super().__init__(node, environment)
-        self._type = node.outputs[0].type
         self._size, self._hop, self._lead, self._extra, self._reflect = (
             node.attributes[key] for key in ("size", "hop", "lead", "extra", "reflect")
         )
         self._whole_hop = _count(self._hop)
-        held = silence(self._type, 0 if self._reflect else self._lead)
+        held = silence(node.outputs[0].type, 0 if self._reflect else self._lead)
         self.state = {"held": held, "start": 0, "seen": 0, "given": 0}
 
     def execute(self, claim: Claim) -> None:
@@ -50,21 +54,24 @@ class _Windows(Stateful, Expanding):
             claim.outputs = list(zip(*claim.outputs[0], strict=True))
 
     def expand(self, token: Array) -> Iterator[tuple[Array, Array]]:
-        state, size, hop = self.state, self._size, self._hop
-        joined = np.concatenate((state["held"], token))
+        state, lead = self.state, self._lead
+        held, pending = state["held"], state["held"][state["start"] :]
         state["seen"] += len(token)
-        if self._reflect and state["seen"] - len(token) <= self._lead:
-            if state["seen"] <= self._lead:
-                state["held"] = joined
+        if self._reflect and state["seen"] - len(token) <= lead:  # the start is not yet mirrored
+            token = np.concatenate((held, token))
+            if state["seen"] <= lead:
+                state["held"] = token
                 return iter(())
-            joined = _reflected(joined, self._lead, 0)
-        joined.setflags(write=False)
-        starts = range(state["start"], len(joined) - size + 1, hop)
-        following = starts.start + len(starts) * hop
-        kept = min(following, len(joined) - self._lead - 1) if self._reflect else following
-        state["held"], state["start"] = joined[kept:].copy(), following - kept
-        state["given"] += len(starts) * hop
-        return ((joined[start : start + size], self._whole_hop) for start in starts)
+            token = frozen(_reflected(token, lead, 0))
+            held = pending = held[:0]
+        made, rest = cut_windows(pending, token, self._size, self._hop)
+        state["given"] += len(pending) + len(token) - len(rest)
+        if self._reflect and len(rest) <= lead:
+            state["held"] = np.concatenate((held, token[-lead - 1 :]))[-lead - 1 :]
+        else:
+            state["held"] = rest
+        state["start"] = len(state["held"]) - len(rest)
+        return zip(made, repeat(self._whole_hop))
 
     def flush(self) -> None:
         held, seen, first = self.state["held"], self.state["seen"], self.state["start"]
@@ -73,10 +80,9 @@ class _Windows(Stateful, Expanding):
         if self._reflect:
             held = _reflected(held, self._lead if seen <= self._lead else 0, self._lead)
         owed = seen + self._extra - self.state["given"]
-        padded = frozen(np.concatenate((held, silence(self._type, owed + self._size))))[first:]
-        size, hop = self._size, self._hop
-        starts = range(0, owed, hop)
-        self.give_at_end([(padded[at : at + size], _count(min(hop, owed - at))) for at in starts])
+        counts = (_count(min(self._hop, left)) for left in range(owed, 0, -self._hop))
+        made = last_windows(held[first:], self._size, self._hop, owed)
+        self.give_at_end(list(zip(made, counts, strict=True)))
 
 
 def _count(samples: int) -> Array:

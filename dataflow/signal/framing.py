@@ -19,7 +19,8 @@ from dataflow.graph.sample_rates import RULES
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, TokenType, declare_count
 from dataflow.graph.value import Value
-from dataflow.signal.chunks import framed_signal, frozen, silence
+from dataflow.signal.chunks import framed_signal, silence
+from dataflow.signal.cutting import cut_windows, last_windows
 
 
 def _chunk_type(x: TokenType) -> TokenType:
@@ -63,31 +64,12 @@ class _Frame(Expanding):
 
     def expand(self, token: Any) -> Iterable[Array]:
         chunk = token if self._unchecked is None else _checked(self._unchecked, token)
-        size, hop, held = self._size, self._hop, len(self._held)
-        if len(chunk) <= size:
-            head = np.concatenate((self._held, chunk))
-            head.setflags(False)  # type: ignore[call-arg]  # twice as quick as `write=`
-            windows, start = [], 0
-            while start + size <= len(head):
-                windows.append(head[start : start + size])
-                start += hop
-            self._held = head[start:] if start else head
-            return windows
-        # Only windows that start in the held samples need a copy; the rest are views of the chunk.
-        head = frozen(np.concatenate((self._held, chunk[:size])))
-        starts = range(0, held + len(chunk) - size + 1, hop)
-        self._held = chunk[len(starts) * hop - held :].copy()
-        return (
-            head[start : start + size]
-            if start < held
-            else chunk[start - held : start - held + size]
-            for start in starts
-        )
+        windows, self._held = cut_windows(self._held, chunk, self._size, self._hop)
+        return windows
 
     def flush(self) -> None:
-        if len(self._held) > self._size - self._hop:
-            padding = silence(self._window.type, self._size - len(self._held))
-            self.give_at_end([frozen(np.concatenate((self._held, padding)))])
+        if windows := last_windows(self._held, self._size, self._hop):
+            self.give_at_end(windows)
 
     def export_state(self) -> dict[str, Any]:
         return {self._window.node.path: {"samples": self._held}}
