@@ -184,9 +184,9 @@ class _Inference:
         """Chunks that meet have one rate. Frames that meet come equally often."""
         for is_framed in (False, True):
             alike = [s for s in given.values() if (s.hop if is_framed else s.size is None)]
-            first, *others = sorted(alike, key=lambda signal: signal.origin is not None) or [None]
-            for other in others:
-                assert first is not None
+            alike.sort(key=lambda signal: signal.origin is not None)
+            for other in alike[1:]:
+                first = alike[0]
                 rate = first.rate * (other.hop or 1) / (first.hop or 1)
                 if first.origin is None and other.origin is not None:
                     self._require(str(node), other, rate)

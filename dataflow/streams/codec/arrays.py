@@ -63,7 +63,7 @@ def dtype_of(described: Any) -> np.dtype[Any]:
         )
     if not _DTYPE.fullmatch(described):
         raise ValueError(f"{described!r:.40} is not a dtype that can be stored")
-    return np.dtype(described)
+    return np.dtype(str(described))
 
 
 def in_memory_order(array: Array) -> tuple[Array, list[int] | None]:

@@ -38,7 +38,7 @@ def decode(
 
 class _Reader:
     def __init__(
-        self, data: envelope.Bytes, classes: Classes, on_opaque: Callable[[Opaque], None]
+        self, data: envelope.Bytes, classes: Classes, on_opaque: Callable[[Opaque], object]
     ) -> None:
         tree, self._blobs = envelope.unpack(data)
         self._classes, self._on_opaque = classes, on_opaque
@@ -50,6 +50,7 @@ class _Reader:
         self.value = self._value(tree, 0)
 
     def _value(self, tree: Any, depth: int) -> Any:
+        body: Any
         if type(tree) is list:
             tag, body = "runs", None
         elif type(tree) is dict:

@@ -26,7 +26,7 @@ _FIELDS_SET, _EXTRA, _PRIVATE = (f"__pydantic_{x}__" for x in ("fields_set", "ex
 _NO_DEFAULT = object()
 
 
-def user_form(cls: type) -> Form | None:
+def user_form(cls: type[Any]) -> Form | None:
     name = f"{cls.__module__}:{cls.__qualname__}"
     bases = {(str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__}
     if issubclass(cls, enum.Enum):
@@ -35,6 +35,7 @@ def user_form(cls: type) -> Form | None:
         return Form(name, Layout.ATOM, lambda url: (str(url), []), lambda text, _: cls(text))
     if ("pydantic_core", "TzInfo") in bases:  # of each datetime that pydantic parses
         return Form(name, Layout.ATOM, _split_offset, lambda seconds, _: cls(seconds))
+    record: _Record | None
     if issubclass(cls, tuple):
         record = _NamedTuple(cls) if hasattr(cls, "_fields") else None
     elif not all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1]):
@@ -45,7 +46,9 @@ def user_form(cls: type) -> Form | None:
         record = _Attrs(cls)
     else:
         record = _Dataclass(cls) if dataclasses.is_dataclass(cls) else None
-    return record and Form(name, Layout.RECORD, record.split, record.join, record.essence)
+    if record is None:
+        return None
+    return Form(name, Layout.RECORD, record.split, record.join, record.essence)
 
 
 def _split_member(member: enum.Enum) -> Split:
@@ -171,7 +174,7 @@ class _Attrs(_Record):
         default = field.default
         if default is attrs.NOTHING:
             return _NO_DEFAULT
-        if type(default) is attrs.Factory:  # type: ignore[comparison-overlap]
+        if type(default) is attrs.Factory:
             default = default.factory(instance) if default.takes_self else default.factory()
         if isinstance(convert := field.converter, attrs.Converter):
             wrapped: Any = convert
