@@ -6,12 +6,22 @@ import pytest
 
 from tests.loops import On
 from tests.running import WAYS
+from tests.shared import SHARED
 
 
 def pytest_configure(config):
     """Compiled code goes to a scratch folder, never to the user's own cache."""
     folder = os.environ["DATAFLOW_CACHE_DIR"] = tempfile.mkdtemp(prefix="dataflow-cache-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    config.addinivalue_line("markers", "needs_shared: it reads models or speech from ../shared")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_shared") and not SHARED.is_dir():
+        if os.environ.get("CI"):
+            pytest.fail(f"CI must run this test, but {SHARED} is missing", pytrace=False)
+        pytest.skip("no public models in ../shared")
 
 
 @pytest.fixture(params=["numpy", "native"])

@@ -1,7 +1,6 @@
 """The public streaming models, against a loop around onnxruntime."""
 
 import functools
-import json
 
 import numpy as np
 import pytest
@@ -9,18 +8,16 @@ import soundfile
 
 import dataflow as df
 from tests.onnx.models import graph_of, session, windows
-from tests.shared import CLIP, SHARED, needs_shared
+from tests.shared import CLIP, PUBLIC_MODELS, needs_shared, public_model
 
 STEPS = 200
-LISTING = SHARED / "models" / "models.json"
-MODELS = {m["name"]: m for m in json.loads(LISTING.read_text())} if LISTING.exists() else {}
 
-pytestmark = [needs_shared, pytest.mark.parametrize("name", MODELS)]
+pytestmark = [needs_shared, pytest.mark.parametrize("name", PUBLIC_MODELS)]
 
 
 def load(name, state):
-    entry = MODELS[name]
-    return df.load_onnx(LISTING.parent / entry["file"], state=state, constants=entry["constants"])
+    entry = public_model(name)
+    return df.load_onnx(entry["file"], state=state, constants=entry["constants"])
 
 
 def tokens_for(name):
@@ -37,13 +34,13 @@ def tokens_for(name):
         rows = np.random.default_rng(0).standard_normal((STEPS, 60))
     else:
         rows = windows(speech, *((576, 512) if "silero" in name else (256, 256)))
-    return list(rows[:STEPS].astype(np.float32).reshape(STEPS, *MODELS[name]["shape"]))
+    return list(rows[:STEPS].astype(np.float32).reshape(STEPS, *public_model(name)["shape"]))
 
 
 @functools.cache
 def expected_from(name):
-    entry = MODELS[name]
-    oracle = session(LISTING.parent / entry["file"])
+    entry = public_model(name)
+    oracle = session(entry["file"])
     shapes = {
         i.name: [n if isinstance(n, int) else 1 for n in i.shape] for i in oracle.get_inputs()
     }
@@ -58,12 +55,12 @@ def expected_from(name):
 
 
 def test_its_state_is_found(name):
-    assert load(name, "auto").state == MODELS[name]["state"]
+    assert load(name, "auto").state == public_model(name)["state"]
 
 
 @pytest.mark.parametrize("backend", ["numpy", "native"])
 def test_it_agrees_with_onnxruntime(name, backend):
-    entry, expected = MODELS[name], expected_from(name)
+    entry, expected = public_model(name), expected_from(name)
     graph = graph_of(load(name, entry["state"]), **{entry["input"]: entry["shape"]})
     program = df.compile(graph, backend)
     found = np.stack(program.run_static({entry["input"]: tokens_for(name)})[entry["output"]])

@@ -1,6 +1,5 @@
 """A model from the cache against the same model translated."""
 
-import json
 import subprocess
 import sys
 
@@ -14,10 +13,8 @@ from dataflow.graph import plain
 from dataflow.graph.node import nested_nodes
 from dataflow.onnx import read, translate
 from tests.onnx.models import graph_of, node, port, save_accumulator, save_model, save_text
-from tests.shared import SHARED, packaged_silero
+from tests.shared import PUBLIC_MODELS, needs_shared, packaged_silero, public_model
 
-LISTING = SHARED / "models" / "models.json"
-PUBLIC = json.loads(LISTING.read_text()) if LISTING.exists() else []
 ONES = np.ones(2, np.float32)
 
 BRANCH = """
@@ -95,10 +92,13 @@ def run(graph, **feeds):
     return made["y"][0].tolist()
 
 
-@pytest.mark.parametrize("entry", PUBLIC, ids=lambda entry: entry["name"])
-def test_a_public_model_is_the_same_graph(entry, work):
+@needs_shared
+@pytest.mark.parametrize("name", PUBLIC_MODELS)
+def test_a_public_model_is_the_same_graph(name, work):
+    entry = public_model(name)
+
     def build():
-        file, shapes = LISTING.parent / entry["file"], {entry["input"]: entry["shape"]}
+        file, shapes = entry["file"], {entry["input"]: entry["shape"]}
         model = df.load_onnx(file, state=entry["state"], constants=entry["constants"])
         return graph_of(model, **shapes)
 
