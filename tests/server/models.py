@@ -18,6 +18,16 @@ def total():
     return graph
 
 
+def heavy():
+    """Enough work in a step that a batch of two streams is shared among threads."""
+    graph = df.Graph("heavy")
+    weights = np.random.default_rng(0).uniform(-0.1, 0.1, (512, 512)).astype(np.float32)
+    held = flow.memorize(np.zeros((64, 512), np.float32))
+    mixed = held.feed(ops.tanh(ops.matmul(held.previous + graph.input("x", (2,))[0], weights)))
+    graph.output("y", mixed[-1])
+    return graph
+
+
 def pair():
     graph = df.Graph("pair")
     graph.output("sum", graph.input("a", ()) + graph.input("b", ()))

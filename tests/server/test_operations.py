@@ -68,6 +68,22 @@ def test_metrics_count_and_hold_no_clients_text():
         assert "their-own-words" not in server.http.get("/metrics").text
 
 
+def test_two_threads_give_two_models_the_results_of_one_thread(tmp_path):
+    def results(server):
+        with contextlib.ExitStack() as stack:
+            talks = [stack.enter_context(server.stream(name)) for name in names * 4]
+            for number, talk in enumerate(talks):
+                talk.floats(*np.random.default_rng(number).random(2 * 12))
+            return [np.array(talk.finish()) for talk in talks]
+
+    names = ["heavy", "total"]
+    with serving(*names, limits={"threads": 1}) as server:
+        expected = results(server)
+    assert [len(tokens) for tokens in expected] == [12] * 8
+    with command(tmp_path, *(f"{n}={MODELS}:{n}" for n in names), "--threads", 2) as server:
+        np.testing.assert_equal(results(server), expected)
+
+
 def test_sigterm_stops_admitting_drains_and_exits_0(tmp_path):
     words = [
         f"total={MODELS}:total",
