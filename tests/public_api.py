@@ -53,21 +53,24 @@ RESULTS = {
 """Classes that users meet, and never import or construct."""
 NOT_CONSTRUCTED = {"Node", "Program", "StaticStream", "Stream", "Supervisor", "Value", "WorkerInfo"}
 INTERNAL = {
-    "Node": {"operator", "label", "owner", "is_producer", "hold_bodies", "rewire"},
+    "Node": {"operator", "label", "owner", "is_producer", "hold_bodies", "rewire", "sample_rate"},
     "NaNWarning": {"at"},
-    "Value": {"index", "type", "known", "is_delayed", "widen"},
+    "Value": {"index", "type", "known", "is_delayed", "widen", "__iter__"},
 }
 ONLY = {"TokenType": {"shape", "dtype"}, "Operator": {"name"}}
 CONSTANTS = {"NOTHING": "What a Python node gives in place of a token, to send none on that port."}
 _BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
-PROTOCOLS = {
+OPERATORS = {
     f"__{name}__"
     for name in (
-        *("call", "getitem", "enter", "exit", "aenter", "aexit", "aiter", "anext", "copy", "bool"),
-        *("lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", *_BINARY),
+        *("getitem", "bool", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", *_BINARY),
         *(f"r{name}" for name in _BINARY),
     )
 }
+"""They are public on `Value` alone."""
+AWAITED = {"__aenter__", "__aexit__", "__anext__"}
+"""The language awaits their results, whether or not they are written with `async def`."""
+PROTOCOLS = {"__call__", "__enter__", "__exit__", "__iter__", "__next__", "__aiter__", *AWAITED}
 """They are listed, and the pages on each topic describe them."""
 REQUIRED = "required"
 
@@ -120,7 +123,8 @@ def members_of(cls, *, only=None):
                 for name, text in stated_attributes(base).items()
                 if text or not said.get(name)
             }
-    names = {name for name in said if not name.startswith("_") or name in PROTOCOLS}
+    special = PROTOCOLS | OPERATORS if cls is df.Value else PROTOCOLS
+    names = {name for name in said if not name.startswith("_") or name in special}
     names = only or names - INTERNAL.get(cls.__name__, set())
     return {
         name: entry(inspect.getattr_static(cls, name, None), member=True, said=said[name])
@@ -136,7 +140,7 @@ def entry(thing, *, constructed=True, member=False, said=""):
     is_called = inspect.isroutine(thing) or (inspect.isclass(thing) and constructed)
     return {
         "parameters": parameters_of(thing)[skipped:] if is_called else None,
-        "async": inspect.iscoroutinefunction(thing),
+        "async": inspect.iscoroutinefunction(thing) or getattr(thing, "__name__", "") in AWAITED,
         "summary": " ".join(summary.split("\n\n")[0].split()),
     }
 
