@@ -75,7 +75,7 @@ def test_show_hints_at_the_options_that_a_bare_model_needs(succeeds):
     assert "--frame N" in hint
     assert "try --state stateN:state --set sr=VALUE" in hint
     assert "Conv" not in hint
-    assert "Conv node" in succeeds("show --frame 100", packaged_silero())
+    assert "Conv node" in succeeds("show --frame 100 --set sr=16000", packaged_silero())
     assert "Static schedule" in succeeds(f"show {OPTIONS[16000]}", packaged_silero())
 
 

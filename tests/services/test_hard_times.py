@@ -92,6 +92,14 @@ def test_an_exit_from_a_signals_handler_is_no_failure_of_the_node_that_it_strike
         signal.signal(signal.SIGUSR1, before)
 
 
+@pytest.fixture
+def _ctrl_c_is_heard():
+    """A shell has the commands that it puts in the background ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @contextlib.contextmanager
 def ctrl_c_at(line):
     """Deliver the signal as the package comes to its nth line. It yields whether it has."""
@@ -121,6 +129,7 @@ def waiting_program():
     return objects(lambda x: blocking(Waits()(df.operator(lambda x: x)(x))))
 
 
+@pytest.mark.usefixtures("_ctrl_c_is_heard")
 def test_ctrl_c_at_any_line_ends_a_static_stream():
     program = waiting_program()
 
@@ -137,6 +146,7 @@ def test_ctrl_c_at_any_line_ends_a_static_stream():
     assert not any(t.name == "dataflow trio" for t in threading.enumerate())
 
 
+@pytest.mark.usefixtures("_ctrl_c_is_heard")
 def test_ctrl_c_at_any_line_ends_a_program_under_trio():
     program = waiting_program()
 
