@@ -139,9 +139,12 @@ class Actor:
         self.network, self.rank, self.spec, self.name = network, rank, spec, spec.name
         self.context = network.context.copy()
         """The stream's context variables. What one node sets, no other sees."""
-        self.inputs = [channels[number] for number in spec.inputs]
-        self.outputs = [[channels[number] for number in port] for port in spec.outputs]
-        self.outgoing = [channel for port in self.outputs for channel in port]
+        self.inputs = list(map(channels.__getitem__, spec.inputs))
+        self.outputs: list[list[Channel]] = []
+        self.outgoing: list[Channel] = []
+        for numbers in spec.outputs:
+            self.outputs.append(port := list(map(channels.__getitem__, numbers)))
+            self.outgoing += port
         self.input_driven = spec.driven and not spec.lazy
         """It fires whenever it can, and is sure to end when the graph's inputs have."""
         self.turn = IDLE
@@ -345,7 +348,8 @@ class Actor:
         for observer in self.network.observers:
             observer.on_flush(self)
         self.flushed = True
-        self.in_context(self.behavior.flush)
+        if type(self.behavior).flush is not Behavior.flush:
+            self.in_context(self.behavior.flush)
         if self.behavior.busy or self.behavior.in_flight:
             self.wake()
         else:
@@ -507,9 +511,13 @@ class Actor:
             self.network.ending[self] = None
 
     def _meet_end(self, lacking: list[Channel]) -> None:
-        if any(channel.broken for channel in lacking):
+        is_broken = is_open = False
+        for channel in lacking:
+            is_broken |= channel.broken
+            is_open |= channel.spec.driven and not channel.closed
+        if is_broken:
             self.finish(broken=True)
-        elif any(channel.spec.driven and not channel.closed for channel in lacking):
+        elif is_open:
             self.network.ending[self] = None
             for channel in lacking:
                 if (

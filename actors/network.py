@@ -184,7 +184,8 @@ class Network(Ledger):
         self.working.pop(actor, None)
         for source in self.stopping:
             source.lose_consumer()
-        actor.in_context(actor.behavior.close)
+        if type(actor.behavior).close is not Behavior.close:
+            actor.in_context(actor.behavior.close)
 
     def fail(
         self, actor: Actor, cause: Exception, when: str | None = None, node: str | None = None
@@ -234,13 +235,17 @@ class Network(Ledger):
     def leftovers(self) -> dict[str, int]:
         counts = {}
         for actor in self.actors:
-            # Broken with no failure: it led to no sink when the owner left.
-            is_dismissed = self.failure is None and any(c.broken for c in actor.outgoing)
-            for channel in () if actor.behavior.traits.discards or is_dismissed else actor.inputs:
-                unused = actor.behavior.unused if actor.finished and actor.flushed else 0
-                if channel.spec.from_input and not channel.spec.may_discard:
+            unused = actor.behavior.unused if actor.flushed and actor.finished else 0
+            for channel in actor.inputs:
+                if (channel.discarded or unused) and self._leaves_over(actor, channel):
                     counts[channel.spec.name] = channel.discarded + unused
-        return {name: count for name, count in counts.items() if count}
+        return counts
+
+    def _leaves_over(self, actor: Actor, channel: Channel) -> bool:
+        # Broken with no failure: it led to no sink when the owner left.
+        is_dismissed = self.failure is None and any(c.broken for c in actor.outgoing)
+        is_meant = actor.behavior.traits.discards or channel.spec.may_discard or is_dismissed
+        return channel.spec.from_input and not is_meant
 
     def _new_supply(self, spec: ChannelSpec) -> Supply:
         supply = Supply(spec)
@@ -260,7 +265,10 @@ class Network(Ledger):
 
 
 def _has_input(actor: Actor) -> bool:
-    return any(c.tokens for c in actor.inputs if c.spec.producer is None) or actor.behavior.starting
+    for channel in actor.inputs:
+        if channel.tokens and channel.spec.producer is None:
+            return True
+    return actor.behavior.starting
 
 
 def _node_error(actor: Actor, cause: Exception, when: str | None, node: str) -> NodeError:

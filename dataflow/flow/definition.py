@@ -211,9 +211,10 @@ class Definition:
         )
 
     def behavior(self, node: Node, environment: Environment) -> Behavior:
-        policy, host, code = self.policy, environment.host, self.code_for(node, environment)
         if self.is_plain:
-            return _Plain(self, code.bind().call, code.inputs, code.mutable)
+            call = self._function(node.attributes.get("keywords", ()), environment.context)
+            return _Plain(self, call, len(node.inputs), _mutable_ports(node))
+        policy, host, code = self.policy, environment.host, self.code_for(node, environment)
         if host is None:  # in a body, which admits no node that waits
             return Inline(code, None)
         threads = host.threads(node.path, policy.threads) if policy.blocking else None
@@ -251,6 +252,10 @@ class Definition:
         except InputError as error:
             raise OutputError(str(error)) from None
 
+    def _function(self, keywords: Sequence[str], context: Any) -> Callable[..., Any]:
+        call = functools.partial(self.code, context=context) if self.with_context else self.code
+        return _by_keyword(call, keywords) if keywords else call
+
     def _bind(self, keywords: Sequence[str], context: Any) -> Methods:
         def given_context(role: str, function: Any) -> Any:
             if role in self.with_context:
@@ -258,8 +263,7 @@ class Definition:
             return function
 
         if not self.is_class:
-            call = _by_keyword(given_context("__call__", self.code), keywords)
-            return Methods(call, is_coroutine=self.is_coroutine)
+            return Methods(self._function(keywords, context), is_coroutine=self.is_coroutine)
         args, kwargs = self.settings
         instance = given_context("__init__", self.code)(*args, **kwargs)
         state = DeclaredState(instance, self.state or (), (*args, *kwargs.values(), context))
@@ -331,12 +335,11 @@ class _Plain(Filtering):
 
 
 def _mutable_ports(node: Node) -> tuple[int, ...]:
-    shared = node.attributes.get("shared", ())
-    return tuple(
-        port
-        for port, value in enumerate(node.inputs)
-        if value.type.dtype is object and not (port in shared and value.node.operator is CONSTANT)
-    )
+    shared, ports = node.attributes.get("shared", ()), []
+    for port, value in enumerate(node.inputs):
+        if value.type.dtype is object and not (port in shared and value.node.operator is CONSTANT):
+            ports.append(port)
+    return tuple(ports)
 
 
 def _is_source(node: Node) -> bool:

@@ -18,8 +18,12 @@ from dataflow.actors.statistics import Counts
 from dataflow.actors.wiring import ActorSpec, Environment
 from dataflow.compiler.plan import Plan
 from dataflow.errors import StreamFailure
+from dataflow.gc_pause import gc_paused
 from dataflow.streams import node_scopes, snapshot, usage_errors
 from dataflow.streams.endpoint import Endpoint, Offer, Options, Outputs, derive
+
+_MANY_ACTORS = 100
+"""So many new objects would set off the collector again and again, and none is garbage."""
 
 
 class Scheduler(Protocol):
@@ -49,9 +53,12 @@ class StreamCore(Endpoint):
             self.warn,
         )
         wiring = plan.static_wiring if scheduler.host.is_static else plan.wiring
-        self.network = Network(
-            wiring, environment, scheduler.queue_for, notify, self._behavior, deadlock.relieve
-        )
+        parts = wiring, environment, scheduler.queue_for, notify, self._behavior, deadlock.relieve
+        if len(wiring.actors) < _MANY_ACTORS:
+            self.network = Network(*parts)
+        else:
+            with gc_paused():
+                self.network = Network(*parts)
         self.drain: Drain | None = None
         """Set once the owner has left cleanly, if there are sinks."""
         self._closing: list[Observer] = []

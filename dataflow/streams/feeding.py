@@ -65,7 +65,7 @@ class Feeder:
 
     @property
     def can_feed(self) -> bool:
-        if self._unfinished != self._core.network.unfinished:
+        if self._core.network.open_inlets and self._unfinished != self._core.network.unfinished:
             return True
         working = self._core.network.working
         for inlet in self._open:
@@ -84,7 +84,7 @@ class Feeder:
         for inlet, tokens in self._open.items():
             if not inlet.closed:
                 self._fill(inlet, tokens)
-        if self.unneeded or self._unfinished != network.unfinished:
+        if network.open_inlets and (self.unneeded or self._unfinished != network.unfinished):
             self._unfinished, self.unneeded = network.unfinished, find_unneeded(network)
             for inlet, left in self.unneeded.items():
                 if left is None or (left >= _MOST_LEFTOVERS and inlet.name not in self._listed):
