@@ -144,7 +144,7 @@ class Actor:
         self.outgoing: list[Channel] = []
         for numbers in spec.outputs:
             self.outputs.append(port := list(map(channels.__getitem__, numbers)))
-            self.outgoing += port
+            self.outgoing = self.outgoing + port if self.outgoing else port
         self.input_driven = spec.driven and not spec.lazy
         """It fires whenever it can, and is sure to end when the graph's inputs have."""
         self.turn = IDLE
@@ -297,7 +297,7 @@ class Actor:
         elif behavior.done or self.flushed:
             self.finish()
         elif again or self.poll_after_commit:
-            self.wake()
+            self._go_on()
         if claim is self._claim:  # it is used again, which is much quicker than making one
             claim.tokens = claim.outputs = ()
             claim.taken = claim.fired = claim.advances = 0
@@ -421,6 +421,17 @@ class Actor:
         network.pending -= 1
         if not network.pending:
             network.review()
+
+    def _go_on(self) -> None:
+        """Ask for another turn, unless all that it would find is the end of its one input."""
+        sole, network = self._sole, self.network
+        needs_turn = self.poll_after_commit or network.observers or network.deferred
+        if sole is None or sole.tokens or needs_turn or self.turn is not IDLE:
+            self.wake()
+        elif sole.broken:
+            self.finish(broken=True)
+        else:
+            self.end()
 
     def _count_firings(self) -> int | None:
         """As many as its inputs allow, which is 0 if it is busy. None if it has nothing to do."""
