@@ -281,6 +281,10 @@ class Actor:
         if (sole := self._sole) is not None:
             sole.consume(claim.taken)
             again: object = sole.tokens or sole.closed
+        elif len(self.inputs) == 1:
+            (channel,) = self.inputs
+            channel.consume(claim.taken * claim.needs[0])
+            again = channel.tokens or channel.closed
         else:
             again = self._consume(claim)
         if self._sole_output is None:
@@ -470,7 +474,9 @@ class Actor:
 
     def _gather(self, claim: Claim) -> None:
         count, port, claim.needs = claim.count, self.behavior.only_port, self.behavior.needs
-        if port is None:
+        if len(self.inputs) == 1:
+            claim.tokens = (self.inputs[0].tokens[: count * claim.needs[0]],)
+        elif port is None:
             pairs = zip(self.inputs, claim.needs, strict=True)
             claim.tokens = [channel.tokens[: count * need] for channel, need in pairs]
         else:

@@ -23,7 +23,7 @@ from time import perf_counter, thread_time
 
 import attrs
 
-from dataflow.actors.actor import QUEUED, Actor
+from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import BatchFunction, Claim, ParallelFor
 from dataflow.actors.channel import Channel
 from dataflow.actors.failures import as_error
@@ -59,34 +59,30 @@ class Batcher:
         self._waiting.append(actor)
 
     def is_long(self, actor: Actor) -> bool:
-        return self._predict(self._function.estimate(actor.inputs)) >= LONG_SECONDS
+        return self._predict(self._function.estimate(actor.inputs, 0)) >= LONG_SECONDS
 
     def take_turn(self, deadline: float) -> Actor | None:
         """Fire a batch, or else return a lone actor for the caller to fire."""
-        waiting, function = self._waiting, self._function
-        if len(waiting) == 1 and not function.may_be_long:
+        waiting, may_be_long = self._waiting, self._function.may_be_long
+        if len(waiting) == 1 and not may_be_long:
             return waiting.pop()
         start, firings, estimate = perf_counter(), 0, 0.0
         actors: list[Actor] = []
         claims: list[Claim] = []
         self._waiting = deque()  # a claim that ends an actor may wake others
-        while waiting and firings < self._limit and self._predict(estimate) < LONG_SECONDS / 2:
+        while waiting and firings < self._limit:
             actor = waiting.popleft()
-            each = 0.0
-            if function.may_be_long and actor.turn is QUEUED and not actor.behavior.busy:
-                each = function.estimate(actor.inputs)
             if (claim := actor.claim()) is None:
                 continue
-            if self._predict(each) >= LONG_SECONDS:
-                claim.count = min(claim.count, function.limit)
-                claim.tokens = [tokens[: claim.count] for tokens in claim.tokens]
-                self._detached.append((actor, claim, each))
-                actor.detach(claim)
-            else:
-                claim.deadline = deadline
-                actors.append(actor)
-                claims.append(claim)
-                firings, estimate = firings + claim.count, estimate + each
+            if may_be_long:
+                claim.deadline, seconds = deadline, self._size(actor, claim)
+                if actor.detached is claim:
+                    continue
+                if self._predict(estimate := estimate + seconds) >= LONG_SECONDS / 2:
+                    firings = self._limit
+            actors.append(actor)
+            claims.append(claim)
+            firings += claim.count
         if waiting:
             if not self._waiting:
                 self._schedule(self)
@@ -94,28 +90,42 @@ class Batcher:
             self._waiting = waiting
         if claims:
             self._execute(claims, estimate)
-            seconds = (perf_counter() - start) / (firings or 1)
+            seconds = (perf_counter() - start) / len(claims)
             for actor, claim in zip(actors, claims, strict=True):
-                actor.seconds += seconds * claim.count
+                actor.seconds += seconds
                 actor.commit(claim)
         if self._detached and not self._is_calling:
             self._start_long_call()
         return None
 
+    def _size(self, actor: Actor, claim: Claim) -> float:
+        """Detach a claim whose first firing is long, or cut it short of a later one that is.
+
+        Returns the estimate for what is left in it.
+        """
+        total, count = 0.0, 0
+        while count < claim.count and not actor.behavior.busy:
+            seconds = self._function.estimate(actor.inputs, count)
+            is_long = self._predict(seconds) >= LONG_SECONDS
+            if is_long and not count:
+                claim.count, claim.tokens = 1, [tokens[:1] for tokens in claim.tokens]
+                self._detached.append((actor, claim, seconds))
+                actor.detach(claim)
+                return seconds
+            if is_long or self._predict(total) >= LONG_SECONDS / 2:
+                claim.count, claim.tokens = count, [tokens[:count] for tokens in claim.tokens]
+                break
+            total, count = total + seconds, count + 1
+        return total
+
     def _predict(self, estimate: float) -> float:
         return estimate * self._correction
 
-    def _execute(self, claims: Sequence[Claim], estimate: float) -> float:
-        """Returns the seconds that it took, if they are worth knowing."""
-        if estimate < LONG_SECONDS:
-            self._function.execute(claims, self._workers.parallel_for)
-            return 0.0
-        start = thread_time()
+    def _execute(self, claims: Sequence[Claim], estimate: float) -> None:
+        start = thread_time() if estimate >= LONG_SECONDS else None
         self._function.execute(claims, self._workers.parallel_for)
-        seconds = thread_time() - start
-        firings = max(1, sum(claim.fired for claim in claims) / len(claims))
-        self._correction = min(1.0, seconds / firings / estimate)
-        return seconds
+        if start is not None and all(claim.fired == claim.count for claim in claims):
+            self._correction = min(1.0, (thread_time() - start) / estimate)
 
     def _start_long_call(self) -> None:
         batch: list[tuple[Actor, Claim]] = []
@@ -159,7 +169,7 @@ class OneByOne:
     They must run none of a user's code, since that expects its stream's thread and context.
     """
 
-    estimate: Callable[[Sequence[Channel]], float]
+    estimate: Callable[[Sequence[Channel], int], float]
     limit: int = 1
     may_be_long: bool = True
 

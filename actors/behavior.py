@@ -85,8 +85,8 @@ class BatchFunction(Protocol):
     def may_be_long(self) -> bool:
         """If so, a fresh behavior with the same exported state must be as good as the original."""
 
-    def estimate(self, inputs: Sequence[Channel]) -> float:
-        """The most seconds that a firing on the first of these tokens is likely to take."""
+    def estimate(self, inputs: Sequence[Channel], number: int, /) -> float:
+        """The most seconds that a firing is likely to take, on the tokens at this place."""
 
     def execute(self, claims: Sequence[Claim], parallel_for: ParallelFor | None) -> None: ...
 

@@ -190,8 +190,8 @@ class Channel:
         if self.capacity_bytes is None:
             return
         count = min(self.produced - self._weighed, len(tokens))
-        self._weighed, typical = self.produced, 0
         fresh = tokens[len(tokens) - count :]
+        self._weighed, typical = self.produced, 0
         unvouched = () if WEIGHTLESS.issuperset(map(type, fresh)) else fresh
         for number, token in enumerate(unvouched, self.produced - count + 1):
             if type(token) not in WEIGHTLESS and (size := weigh(token)) >= HEAVY_BYTES:

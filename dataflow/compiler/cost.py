@@ -43,11 +43,12 @@ def off_the_loop(node: Node, kernels: Sequence[Kernel] = ()) -> OneByOne | None:
         else:
             fixed += rate * value.type.size
 
-    def estimate(inputs: Sequence[Channel]) -> float:
+    def estimate(inputs: Sequence[Channel], number: int) -> float:
         seconds = fixed
         for port, rate in varying:
-            if (tokens := inputs[port].tokens) and type(tokens[0]) is np.ndarray:
-                seconds += rate * tokens[0].size
+            tokens = inputs[port].tokens
+            if number < len(tokens) and type(tokens[number]) is np.ndarray:
+                seconds += rate * tokens[number].size
         return seconds
 
     return OneByOne(estimate) if varying or fixed >= LONG_SECONDS else None

@@ -82,7 +82,7 @@ class _Region:
         self._seconds = kernel_seconds(self.kernel)
         self.may_be_long = self._seconds >= LONG_SECONDS
 
-    def estimate(self, inputs: Sequence[Channel]) -> float:
+    def estimate(self, inputs: Sequence[Channel], number: int) -> float:
         return self._seconds
 
     def unit(self) -> Unit:
