@@ -100,3 +100,83 @@ def test_a_cancelled_step_and_a_snapshot_lose_nothing(checkpoint, on, backend, h
 
     assert on(lambda: beside_a_worker(on, held, work)) >= 2
     assert bits({"y": got}) == bits(program.run_static({"x": tokens}))
+
+
+@pytest.mark.parametrize("pause", [0.5, 1.5])
+def test_an_interrupt_drops_the_call_and_its_state(pause, on, backend, held):
+    graph, total = df.Graph(), flow.memorize(np.zeros(2, "float32"))
+
+    @df.operator(shape=(2,), dtype="float32")
+    def gate(x):
+        return x
+
+    graph.output("y", total.feed(total.previous + gate(graph.input("x", (2,)))))
+    program, got = df.compile(graph, backend), {}
+
+    async def work():
+        async with on.stream(program) as stream:
+            await stream.send({"x": [1, 2]})
+            await stream.send({"x": [3, 4]})
+            await on.sleep(pause)
+            stream.interrupt("gate")
+            await stream.send({"x": [5, 6]})
+            got.update(await stream.finish())
+
+    assert on(lambda: beside_a_worker(on, held, work)) >= 2
+    assert bits(got) == bits(program.run_static({"x": [[5, 6]]}))
+
+
+def test_a_stream_that_leaves_during_a_call_harms_no_other(on, backend, held):
+    program, tokens, got = running_sum(backend), [[1, 2], [3, 4]], {}
+
+    async def work():
+        async with on.open_supervisor(program) as service, service.open_stream() as staying:
+            with pytest.raises(KeyError):
+                async with service.open_stream() as leaving:
+                    await leaving.send({"x": [7, 8]})
+                    await staying.send({"x": tokens[0]})
+                    await on.sleep(0.5)
+                    assert held
+                    raise KeyError
+            await staying.send({"x": tokens[1]})
+            got.update(await staying.finish())
+
+    assert on(lambda: beside_a_worker(on, held, work)) >= 2
+    assert bits(got) == bits(program.run_static({"x": tokens}))
+
+
+def test_only_the_long_tokens_leave_the_loop_and_order_is_kept(on, held, monkeypatch):
+    monkeypatch.setattr(cost, "_SECONDS_PER_ELEMENT", 1e-6)
+    graph = df.Graph()
+    graph.output("y", -graph.input("x", (None,)))
+    program, got = df.compile(graph, "numpy"), {}
+    tokens = [np.arange(size, dtype="float32") for size in (4, 4, 20_000, 4, 20_000, 4)]
+
+    async def work():
+        async with on.stream(program) as stream:
+            await stream.send({"x": tokens[0]})
+            for token in tokens[1:]:
+                await stream.send({"x": token})
+            got.update(await stream.finish())
+
+    assert on(lambda: beside_a_worker(on, held, work)) == 2
+    assert bits(got) == bits({"y": [-token for token in tokens]})
+
+
+def test_short_calls_go_on_during_a_long_one(on, held, monkeypatch):
+    monkeypatch.setattr(cost, "_SECONDS_PER_ELEMENT", 1e-6)
+    graph = df.Graph()
+    graph.output("y", -graph.input("x", (None,)))
+    program = df.compile(graph, "numpy")
+
+    async def work():
+        async with on.open_supervisor(program) as service:
+            async with service.open_stream() as slow, service.open_stream() as quick:
+                await slow.send({"x": np.ones(20_000, "float32")})
+                await on.sleep(0.25)
+                [negated] = (await quick.step({"x": np.ones(2, "float32")}))["y"]
+                assert negated.tolist() == [-1, -1]
+                assert len(held) == 1
+                assert len((await slow.finish())["y"]) == 1
+
+    assert on(lambda: beside_a_worker(on, held, work)) == 1
