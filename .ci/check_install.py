@@ -27,7 +27,7 @@ LOWEST_TESTS = (
     "tests/cli/test_run.py",
     "tests/server/test_websocket.py",
 )
-TEST_TOOLS = ("pytest", "pytest-trio", "pytest-timeout", "onnxruntime", "scipy")
+TEST_TOOLS = ("pytest", "pytest-trio", "pytest-timeout", "onnxruntime", "pydantic", "scipy")
 CLIENTS = ("httpx", "websockets", "tritonclient[http]")
 
 HELP_IS_LIGHT = """
