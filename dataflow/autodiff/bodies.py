@@ -16,7 +16,12 @@ from dataflow.autodiff.formulas import Formula
 from dataflow.autodiff.moves import Mover
 from dataflow.autodiff.records import Barrier, History, Watchers, layout_of, may_vary
 from dataflow.compiler import workers
-from dataflow.compiler.line import Line, Runner, Step, compile_lines
+from dataflow.compiler.subgraph import (
+    CompiledSubgraph,
+    SubgraphRunner,
+    SubgraphStep,
+    compile_subgraphs,
+)
 from dataflow.flow.control.runs import Firing
 from dataflow.flow.memory import MEMORIZE
 from dataflow.graph.gradient import Declared, Expansion
@@ -108,7 +113,7 @@ class Recorder:
         """Evaluate an array node, which may be a branch or a loop, outside any actor."""
         if not node.bodies:
             return self.note(node, inputs, node.operator.evaluate(inputs, node.attributes))
-        control = TapedControl(node, compile_lines(node, "numpy"), Environment({}, {}), self)
+        control = TapedControl(node, compile_subgraphs(node, "numpy"), Environment({}, {}), self)
         firing = control.fire(inputs)
         while True:
             try:
@@ -119,7 +124,11 @@ class Recorder:
 
 class TapedControl(workers.Control):
     def __init__(
-        self, node: Node, lines: Sequence[Line], environment: Environment, recorder: Recorder
+        self,
+        node: Node,
+        subgraphs: Sequence[CompiledSubgraph],
+        environment: Environment,
+        recorder: Recorder,
     ) -> None:
         self._attributes, self._mover = node.attributes, Mover(node, recorder.watchers)
         self._results: list[tuple[list[Any], list[Any]]] = []
@@ -127,7 +136,9 @@ class TapedControl(workers.Control):
         self._sequences: Sequence[Any] = ()
         self._steps = iter(range(0))
         self._rows: list[list[Any]] = []
-        runners = [_TapedRunner(_taped(line, recorder), environment, self) for line in lines]
+        runners = [
+            _TapedRunner(_taped(subgraph, recorder), environment, self) for subgraph in subgraphs
+        ]
         super().__init__(node, runners)
         self._fire, self.fire = self.fire, self._taped_fire
 
@@ -164,9 +175,11 @@ class TapedControl(workers.Control):
                 self._mover.same(checked, original)
 
 
-class _TapedRunner(Runner):
-    def __init__(self, line: Line, environment: Environment, control: TapedControl) -> None:
-        super().__init__(line, environment)
+class _TapedRunner(SubgraphRunner):
+    def __init__(
+        self, subgraph: CompiledSubgraph, environment: Environment, control: TapedControl
+    ) -> None:
+        super().__init__(subgraph, environment)
         self._control = control
 
     def run(self, tokens: Sequence[Any]) -> Firing:
@@ -175,13 +188,16 @@ class _TapedRunner(Runner):
         return results
 
 
-def _taped(line: Line, recorder: Recorder) -> Line:
-    steps = [attrs.evolve(s, make=functools.partial(_start, s, recorder)) for s in line.steps]
-    return attrs.evolve(line, steps=steps)
+def _taped(subgraph: CompiledSubgraph, recorder: Recorder) -> CompiledSubgraph:
+    steps = [attrs.evolve(s, make=functools.partial(_start, s, recorder)) for s in subgraph.steps]
+    return attrs.evolve(subgraph, steps=steps)
 
 
 def _start(
-    step: Step, recorder: Recorder, environment: Environment, memories: dict[Node, workers.Memory]
+    step: SubgraphStep,
+    recorder: Recorder,
+    environment: Environment,
+    memories: dict[Node, workers.Memory],
 ) -> workers.Worker:
     if step.bodies:
         return TapedControl(step.node, step.bodies, environment, recorder)

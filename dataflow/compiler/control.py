@@ -11,7 +11,7 @@ import attrs
 from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.wiring import Environment
 from dataflow.compiler.cost import off_the_loop
-from dataflow.compiler.line import Line, compile_lines, start_control
+from dataflow.compiler.subgraph import CompiledSubgraph, compile_subgraphs, start_control
 from dataflow.compiler.units import Unit
 from dataflow.compiler.workers import BodyFailure, Control
 from dataflow.flow.control.runs import Firing
@@ -24,19 +24,19 @@ def compile_bodies(unit: Unit, backend: str) -> Unit:
     node = unit.node
     if node is None or not node.bodies:
         return unit
-    lines = compile_lines(node, backend)
-    batch = off_the_loop(node, list(_kernels(lines)))
+    subgraphs = compile_subgraphs(node, backend)
+    batch = off_the_loop(node, list(_kernels(subgraphs)))
 
     def make(environment: Environment) -> Behavior:
-        behavior = ControlBehavior(node, start_control(node, lines, environment))
+        behavior = ControlBehavior(node, start_control(node, subgraphs, environment))
         behavior.batch = batch
         return behavior
 
-    return attrs.evolve(unit, bodies=lines, make=make)
+    return attrs.evolve(unit, bodies=subgraphs, make=make)
 
 
-def _kernels(lines: Sequence[Line]) -> Iterator[Kernel]:
-    for step in (step for line in lines for step in line.steps):
+def _kernels(subgraphs: Sequence[CompiledSubgraph]) -> Iterator[Kernel]:
+    for step in (step for subgraph in subgraphs for step in subgraph.steps):
         yield from _kernels(step.bodies) if step.kernel is None else [step.kernel]
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import attrs
 
-from dataflow.compiler.line import Line, Step
 from dataflow.compiler.plan import Plan
 from dataflow.compiler.reasons import why_unfused
+from dataflow.compiler.subgraph import CompiledSubgraph, SubgraphStep
 from dataflow.compiler.units import Unit
 from dataflow.graph.names import printable
 from dataflow.graph.node import Node
@@ -159,17 +159,17 @@ def describe(plan: Plan) -> Report:
     )
 
 
-def _pieces(outermost: Iterable[Unit | Step]) -> Iterator[Unit | Step]:
+def _pieces(outermost: Iterable[Unit | SubgraphStep]) -> Iterator[Unit | SubgraphStep]:
     for piece in outermost:
         yield piece
-        yield from _pieces(step for line in piece.bodies for step in line.steps)
+        yield from _pieces(step for body in piece.bodies for step in body.steps)
 
 
 def _reason(node: Node, backend: str) -> str:
     return "the numpy back end makes no regions" if backend == "numpy" else why_unfused(node)
 
 
-def _region(piece: Unit | Step) -> Region:
+def _region(piece: Unit | SubgraphStep) -> Region:
     assert piece.kernel is not None
     return Region(
         name=piece.name if isinstance(piece, Unit) else piece.node.path,
@@ -180,19 +180,19 @@ def _region(piece: Unit | Step) -> Region:
     )
 
 
-def _carries(piece: Unit | Step) -> bool:
+def _carries(piece: Unit | SubgraphStep) -> bool:
     return bool(piece.bodies and piece.nodes[0].attributes.get("carried"))
 
 
-def _loop(node: Node, line: Line) -> Loop:
-    places, inputs = range(node.attributes["carried"]), list(line.body.inputs.values())
-    resident = {place for step in line.steps for place in step.resident}
-    unchanged = {place for place in places if inputs[place] in line.steady}
+def _loop(node: Node, compiled: CompiledSubgraph) -> Loop:
+    places, inputs = range(node.attributes["carried"]), list(compiled.body.inputs.values())
+    resident = {place for step in compiled.steps for place in step.resident}
+    unchanged = {place for place in places if inputs[place] in compiled.steady}
     rest = set(places) - resident - unchanged
     return Loop(node.path, *(tuple(sorted(each)) for each in (resident, unchanged, rest)))
 
 
-def _constant_bytes(plan: Plan, pieces: Sequence[Unit | Step]) -> int:
+def _constant_bytes(plan: Plan, pieces: Sequence[Unit | SubgraphStep]) -> int:
     """Of the constants that actors read, as opposed to those that they were folded from."""
     read = (value for piece in pieces for node in piece.nodes for value in node.inputs)
     tokens = (plan.producers.constants.get(value, value.known) for value in read)

@@ -16,7 +16,7 @@ from dataflow.graph.operator import Rates
 from dataflow.graph.value import Value
 
 if TYPE_CHECKING:
-    from dataflow.compiler.line import Line
+    from dataflow.compiler.subgraph import CompiledSubgraph
     from dataflow.kernels.native.kernel import Kernel
 
 
@@ -32,7 +32,7 @@ class Unit:
     """Its one node, unless it is a region."""
     kernel: Kernel | None = attrs.field(default=None, kw_only=True)
     """A region's machine code."""
-    bodies: Sequence[Line] = attrs.field(default=(), kw_only=True)
+    bodies: Sequence[CompiledSubgraph] = attrs.field(default=(), kw_only=True)
     """The compiled bodies of a branch or a loop."""
 
     @property

@@ -19,7 +19,7 @@ from dataflow.graph.types import TokenType
 from dataflow.kernels.native.kernel import Kernel, Lane
 
 if TYPE_CHECKING:
-    from dataflow.compiler.line import Runner
+    from dataflow.compiler.subgraph import SubgraphRunner
 
 States = dict[str, Any]
 
@@ -162,7 +162,7 @@ class Region(Worker):
 class Control(Worker):
     """A branch or a loop. It can pause, so it is fired and not called."""
 
-    def __init__(self, node: Node, runners: Sequence[Runner]) -> None:
+    def __init__(self, node: Node, runners: Sequence[SubgraphRunner]) -> None:
         assert isinstance(node.operator, ControlOperator)
         self._runners = runners
         self.fire = node.operator.run(node.attributes, runners).fire

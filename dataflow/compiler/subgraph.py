@@ -39,7 +39,7 @@ Make = Callable[[Environment, dict[Node, workers.Memory]], workers.Worker]
 
 
 @attrs.frozen(eq=False)
-class Step:
+class SubgraphStep:
     nodes: Sequence[Node]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
@@ -47,7 +47,7 @@ class Step:
     kernel: Kernel | None = None
     resident: Sequence[int] = ()
     """The carried values, by position, that stay in this region's memory between iterations."""
-    bodies: Sequence[Line] = ()
+    bodies: Sequence[CompiledSubgraph] = ()
 
     @property
     def node(self) -> Node:
@@ -56,9 +56,9 @@ class Step:
 
 
 @attrs.frozen(eq=False)
-class Line:
+class CompiledSubgraph:
     body: Graph
-    steps: Sequence[Step]
+    steps: Sequence[SubgraphStep]
     fixed: Mapping[Value, Any]
     steady: frozenset[Value]
     """Inputs that tend to get the same token again: regions copy one only when it changes."""
@@ -73,13 +73,15 @@ class Line:
         return slots | {results[place]: place for step in self.steps for place in step.resident}
 
 
-def compile_lines(node: Node, backend: str) -> list[Line]:
-    """One line for each body of a branch or a loop."""
-    return [_Compiler(node, body, backend).line() for body in node.bodies]
+def compile_subgraphs(node: Node, backend: str) -> list[CompiledSubgraph]:
+    """One subgraph for each body of a branch or a loop."""
+    return [_Compiler(node, body, backend).subgraph() for body in node.bodies]
 
 
-def start_control(node: Node, lines: Sequence[Line], environment: Environment) -> workers.Control:
-    return workers.Control(node, [Runner(line, environment) for line in lines])
+def start_control(
+    node: Node, subgraphs: Sequence[CompiledSubgraph], environment: Environment
+) -> workers.Control:
+    return workers.Control(node, [SubgraphRunner(subgraph, environment) for subgraph in subgraphs])
 
 
 class _Compiler:
@@ -88,49 +90,53 @@ class _Compiler:
         self._fixed = fixed_tokens(body)
         self._inputs, self._results = list(body.inputs.values()), list(body.outputs.values())
         self._steps = [step for node in working_nodes(body) for step in self._node_steps(node)]
-        self._readers: dict[Value, set[Step]] = {}
+        self._readers: dict[Value, set[SubgraphStep]] = {}
         for step in self._steps:
             for value in step.inputs:
                 self._readers.setdefault(value, set()).add(step)
         self._steady = self._find_steady()
         self._private = self._find_private()
 
-    def line(self) -> Line:
+    def subgraph(self) -> CompiledSubgraph:
         levels = self._levels()
-        steps: list[Step] = []
+        steps: list[SubgraphStep] = []
         for level, group in itertools.groupby(sorted(levels, key=levels.__getitem__), levels.get):
             members = list(group)
             steps += [self._region(members)] if level and level % 2 else map(self._alone, members)
-        return Line(self._body, steps, self._fixed, self._steady)
+        return CompiledSubgraph(self._body, steps, self._fixed, self._steady)
 
-    def _node_steps(self, node: Node) -> Iterator[Step]:
+    def _node_steps(self, node: Node) -> Iterator[SubgraphStep]:
         if node.operator is not MEMORIZE:
-            yield Step([node], node.inputs, node.outputs, functools.partial(workers.start, node))
+            yield SubgraphStep(
+                [node], node.inputs, node.outputs, functools.partial(workers.start, node)
+            )
             return
         previous, current = node.outputs[PREVIOUS], node.outputs[CURRENT]
         recall, store = (functools.partial(make, node) for make in (workers.recall, workers.store))
-        yield Step([node], [node.inputs[INITIAL]], [previous], recall)
-        yield Step([node], [previous, node.inputs[FED]], [current], store)
+        yield SubgraphStep([node], [node.inputs[INITIAL]], [previous], recall)
+        yield SubgraphStep([node], [previous, node.inputs[FED]], [current], store)
 
-    def _levels(self) -> dict[Step, int]:
+    def _levels(self) -> dict[SubgraphStep, int]:
         makers = {value: step for step in self._steps for value in step.outputs}
 
-        def sources(step: Step) -> list[Step]:
+        def sources(step: SubgraphStep) -> list[SubgraphStep]:
             return [makers[value] for value in step.inputs if value in makers]
 
-        levels: dict[Step, int] = {}
+        levels: dict[SubgraphStep, int] = {}
         for step in topological(self._steps, sources):
             level = max((levels[source] for source in sources(step)), default=0)
             fusable = self._backend == "native" and any(map(can_lower, step.nodes))
             levels[step] = level + (level % 2 != fusable)
         return levels
 
-    def _alone(self, step: Step) -> Step:
+    def _alone(self, step: SubgraphStep) -> SubgraphStep:
         if not any(node.bodies for node in step.nodes):
             return step
         (node,) = step.nodes
-        lines = compile_lines(node, self._backend)
-        return attrs.evolve(step, bodies=lines, make=lambda env, _: start_control(node, lines, env))
+        subgraphs = compile_subgraphs(node, self._backend)
+        return attrs.evolve(
+            step, bodies=subgraphs, make=lambda env, _: start_control(node, subgraphs, env)
+        )
 
     def _find_steady(self) -> frozenset[Value]:
         if "carried" not in self._holder.attributes:
@@ -165,7 +171,7 @@ class _Compiler:
             if returned[leaving] == 1 and not returned[entering]
         ]
 
-    def _region(self, members: list[Step]) -> Step:
+    def _region(self, members: list[SubgraphStep]) -> SubgraphStep:
         inside, nodes = set(members), [node for step in members for node in step.nodes]
         made = dict.fromkeys(v for step in members for v in step.outputs if v not in self._fixed)
 
@@ -188,7 +194,7 @@ class _Compiler:
         outputs = [value for value in made if value in returned or not stays_inside(value)]
         held = [(entering, leaving, 1) for entering, leaving in states.items()]
         kernel = kernel_of(Cut(nodes, inputs, bound, outputs, held))
-        return Step(
+        return SubgraphStep(
             nodes,
             inputs + bound,
             outputs,
@@ -198,20 +204,20 @@ class _Compiler:
         )
 
 
-class Runner:
-    """One stream's state of a line."""
+class SubgraphRunner:
+    """One stream's state of a subgraph."""
 
-    def __init__(self, line: Line, environment: Environment) -> None:
-        slots = line.slots
+    def __init__(self, subgraph: CompiledSubgraph, environment: Environment) -> None:
+        slots = subgraph.slots
         memories: dict[Node, workers.Memory] = {}
-        self.workers = [step.make(environment, memories) for step in line.steps]
+        self.workers = [step.make(environment, memories) for step in subgraph.steps]
         self._program = [
             (worker, [slots[v] for v in step.inputs], [slots[v] for v in step.outputs], step)
-            for worker, step in zip(self.workers, line.steps, strict=True)
+            for worker, step in zip(self.workers, subgraph.steps, strict=True)
         ]
         self._regions = [each for each in self.workers if isinstance(each, workers.Region)]
-        self._results = [slots[value] for value in line.body.outputs.values()]
-        self._rest = [line.fixed.get(value) for value in slots][len(line.body.inputs) :]
+        self._results = [slots[value] for value in subgraph.body.outputs.values()]
+        self._rest = [subgraph.fixed.get(value) for value in slots][len(subgraph.body.inputs) :]
 
     def enter(self, carried: Sequence[Any]) -> None:
         for region in self._regions:
