@@ -12,7 +12,7 @@ import click
 from benchmarks.measure import on_cores
 from benchmarks.models import Unavailable
 from dataflow import cache
-from dataflow.kernels.native.target import host
+from dataflow.kernels.cpu.target import host
 
 # Each is imported when it is run, so that a missing peer costs only the rows that need it.
 ROWS = {

@@ -9,7 +9,7 @@ import attrs
 from benchmarks import live, models
 from benchmarks.measure import Stopwatch
 from benchmarks.models import Model
-from dataflow.kernels.native.profile import profiling
+from dataflow.kernels.cpu.profile import profiling
 
 _ROUNDS, _TOKENS, _STREAMS = 5, 768, 64
 

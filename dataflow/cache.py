@@ -22,8 +22,8 @@ import platformdirs
 
 from dataflow import atomic, kernels
 from dataflow.envelope import Bytes
-from dataflow.kernels.native.memory import aligned_bytes
-from dataflow.kernels.native.target import host
+from dataflow.kernels.cpu.memory import aligned_bytes
+from dataflow.kernels.cpu.target import host
 
 VARIABLE = "DATAFLOW_CACHE_DIR"
 _LOG = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ def keeps_subnormals(function: Callable[_P, _T]) -> Callable[_P, _T]:
         if _A_LITTLE_MORE - _LEAST_NORMAL:
             return function(*arguments, **keywords)
         # Not at the top, since it loads LLVM.
-        from dataflow.kernels.native.float_mode import in_default_mode  # noqa: PLC0415
+        from dataflow.kernels.cpu.float_mode import in_default_mode  # noqa: PLC0415
 
         with in_default_mode():
             return function(*arguments, **keywords)

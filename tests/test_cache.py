@@ -12,8 +12,8 @@ from dataflow import cache, flow, ops
 from dataflow.cli import main
 from dataflow.graph.generic import KERNELS
 from dataflow.graph.operator import Operator
-from dataflow.kernels.native import jit
-from dataflow.kernels.native.target import host
+from dataflow.kernels.cpu import jit
+from dataflow.kernels.cpu.target import host
 from tests.native.harness import normal
 
 X = normal(0, 5, 5)

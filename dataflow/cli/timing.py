@@ -15,8 +15,8 @@ import trio
 
 import dataflow as df
 from dataflow.cli.noise import Steps
-from dataflow.kernels.native.profile import profiling
-from dataflow.kernels.native.target import host
+from dataflow.kernels.cpu.profile import profiling
+from dataflow.kernels.cpu.target import host
 
 _STATE_COPIES, _AROUND = "(loading and storing state)", "(checking, copying and scheduling tokens)"
 

@@ -16,7 +16,7 @@ from dataflow.compiler.units import Unit
 from dataflow.compiler.workers import BodyFailure, Control
 from dataflow.flow.control.runs import Firing
 from dataflow.graph.node import Node
-from dataflow.kernels.native.kernel import Kernel
+from dataflow.kernels.cpu.kernel import Kernel
 
 
 def compile_bodies(unit: Unit, backend: str) -> Unit:

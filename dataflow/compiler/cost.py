@@ -14,7 +14,7 @@ from dataflow.actors.batching import LONG_SECONDS, OneByOne
 from dataflow.actors.channel import Channel
 from dataflow.graph.generic import GenericRecord
 from dataflow.graph.node import Node, nested_nodes
-from dataflow.kernels.native.kernel import Kernel
+from dataflow.kernels.cpu.kernel import Kernel
 
 _SECONDS_PER_MULTIPLY_ADD = 0.2e-9
 _SECONDS_PER_ELEMENT = 30e-9

@@ -20,7 +20,7 @@ from dataflow.graph.lowering import can_hold, can_lower
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Rates
 from dataflow.graph.value import Value
-from dataflow.kernels.native.kernel import Lane
+from dataflow.kernels.cpu.kernel import Lane
 
 WORK_PER_CALL = 48_000_000
 """Multiply-adds, or about a millisecond: one call must not hold the event loop for long."""

@@ -11,8 +11,8 @@ from dataflow.flow.memory import CURRENT, FED, MEMORIZE
 from dataflow.graph.lowering import Lowering
 from dataflow.graph.node import Node
 from dataflow.graph.value import Value
-from dataflow.kernels.builder import Builder
-from dataflow.kernels.instructions import Routine, State
+from dataflow.kernels.ir.builder import Builder
+from dataflow.kernels.ir.instructions import Routine, State
 
 
 @attrs.frozen(eq=False)

@@ -18,15 +18,15 @@ from dataflow.graph.graph import Graph
 from dataflow.graph.node import Node
 from dataflow.graph.registry import is_built_in
 from dataflow.graph.value import Value
-from dataflow.kernels.native.image import INSTRUMENTED, Image, from_bytes, to_bytes
-from dataflow.kernels.native.kernel import Kernel
-from dataflow.kernels.native.target import host
+from dataflow.kernels.cpu.image import INSTRUMENTED, Image, from_bytes, to_bytes
+from dataflow.kernels.cpu.kernel import Kernel
+from dataflow.kernels.cpu.target import host
 from dataflow.lazy import LazyModule
 
 if TYPE_CHECKING:
-    from dataflow.kernels.native import generate
+    from dataflow.kernels.cpu import generate
 else:
-    generate = LazyModule("dataflow.kernels.native.generate")
+    generate = LazyModule("dataflow.kernels.cpu.generate")
 
 
 def kernel_of(cut: Cut) -> Kernel:

@@ -33,7 +33,7 @@ from dataflow.graph.lowering import can_lower
 from dataflow.graph.node import Node
 from dataflow.graph.order import topological
 from dataflow.graph.value import Value
-from dataflow.kernels.native.kernel import Kernel
+from dataflow.kernels.cpu.kernel import Kernel
 
 Make = Callable[[Environment, dict[Node, workers.Memory]], workers.Worker]
 

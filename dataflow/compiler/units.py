@@ -17,7 +17,7 @@ from dataflow.graph.value import Value
 
 if TYPE_CHECKING:
     from dataflow.compiler.subgraph import CompiledSubgraph
-    from dataflow.kernels.native.kernel import Kernel
+    from dataflow.kernels.cpu.kernel import Kernel
 
 
 @attrs.frozen(eq=False)

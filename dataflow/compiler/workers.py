@@ -16,7 +16,7 @@ from dataflow.flow.control.operators import ControlOperator
 from dataflow.graph.node import Node
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import TokenType
-from dataflow.kernels.native.kernel import Kernel, Lane
+from dataflow.kernels.cpu.kernel import Kernel, Lane
 
 if TYPE_CHECKING:
     from dataflow.compiler.subgraph import SubgraphRunner

@@ -12,8 +12,8 @@ from dataflow.graph.graph import Graph
 from dataflow.graph.node import Node
 from dataflow.graph.types import TokenType, type_of
 from dataflow.graph.value import Value
-from dataflow.kernels.builder import Builder, Tensor
-from dataflow.kernels.instructions import DTYPES
+from dataflow.kernels.ir.builder import Builder, Tensor
+from dataflow.kernels.ir.instructions import DTYPES
 
 
 def can_hold(type_: TokenType) -> bool:

@@ -15,7 +15,7 @@ from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain
-from dataflow.kernels.builder import Builder, Tensor, supports
+from dataflow.kernels.ir.builder import Builder, Tensor, supports
 from dataflow.kernels.numpy import convolution
 from dataflow.ops.indexing import placed_along, take
 from dataflow.ops.joining import pad

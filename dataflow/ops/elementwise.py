@@ -15,7 +15,7 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain_dtype
-from dataflow.kernels.builder import Builder, Tensor, supports
+from dataflow.kernels.ir.builder import Builder, Tensor, supports
 from dataflow.kernels.numpy import activations
 from dataflow.ops import curves, formulas
 from dataflow.ops.formulas import Formula

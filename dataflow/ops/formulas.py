@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 
 from dataflow.graph.types import Array
-from dataflow.kernels.builder import Builder, Tensor
+from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.ops import curves
 from dataflow.ops.terms import Term
 

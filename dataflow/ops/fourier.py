@@ -22,7 +22,7 @@ from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value, plain
-from dataflow.kernels.builder import Builder, Tensor, supports
+from dataflow.kernels.ir.builder import Builder, Tensor, supports
 from dataflow.ops.indexing import placed_along
 from dataflow.ops.rules import Operand, integers
 

@@ -16,7 +16,7 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
 from dataflow.graph.value import ELLIPSIS, INDICES, Value, as_indices, extremes_of, plain
-from dataflow.kernels.builder import Builder, Tensor
+from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, is_integer, resized
 from dataflow.ops.shape import reshape
 

@@ -14,7 +14,7 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
 from dataflow.graph.value import Value, plain
-from dataflow.kernels.builder import Builder, Tensor
+from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.ops.indexing import placed_along
 from dataflow.ops.rules import (
     Operand,

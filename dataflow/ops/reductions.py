@@ -14,7 +14,7 @@ from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain
-from dataflow.kernels.builder import Builder, Tensor
+from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.numpy import activations
 from dataflow.ops.elementwise import ones_like
 from dataflow.ops.joining import concatenate, split

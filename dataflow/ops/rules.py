@@ -14,7 +14,7 @@ import numpy as np
 from dataflow.errors import GraphError
 from dataflow.graph.node import Node
 from dataflow.graph.types import NUMERIC_KINDS, Shape
-from dataflow.kernels.builder import Builder, Tensor, supports
+from dataflow.kernels.ir.builder import Builder, Tensor, supports
 
 Operand: TypeAlias = Any
 """A value, an array, or Python numbers."""

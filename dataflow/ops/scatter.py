@@ -12,7 +12,7 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value, as_indices
-from dataflow.kernels.builder import Builder, Tensor, supports
+from dataflow.kernels.ir.builder import Builder, Tensor, supports
 from dataflow.ops.elementwise import where, zeros_like
 from dataflow.ops.rules import Operand
 

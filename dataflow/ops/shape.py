@@ -14,7 +14,7 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain
-from dataflow.kernels.builder import Builder, Tensor
+from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, integers
 
 _INT64 = np.dtype(np.int64)

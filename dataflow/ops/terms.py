@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import attrs
 from numpy.typing import DTypeLike
 
-from dataflow.kernels.builder import Builder, Tensor
+from dataflow.kernels.ir.builder import Builder, Tensor
 
 
 def _binary(function: str) -> Callable[[Term, Term | float], Term]:

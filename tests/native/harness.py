@@ -3,10 +3,10 @@
 import attrs
 import numpy as np
 
-from dataflow.kernels.builder import Builder
-from dataflow.kernels.native.generate import generate
-from dataflow.kernels.native.kernel import Kernel, Lane
-from dataflow.kernels.native.target import host
+from dataflow.kernels.cpu.generate import generate
+from dataflow.kernels.cpu.kernel import Kernel, Lane
+from dataflow.kernels.cpu.target import host
+from dataflow.kernels.ir.builder import Builder
 
 
 def routine_of(write, *arrays):

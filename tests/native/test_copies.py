@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from dataflow.kernels.builder import Builder
-from dataflow.kernels.instructions import State
-from dataflow.kernels.native.kernel import Lane
-from dataflow.kernels.native.scheduling import schedule
+from dataflow.kernels.cpu.kernel import Lane
+from dataflow.kernels.cpu.scheduling import schedule
+from dataflow.kernels.ir.builder import Builder
+from dataflow.kernels.ir.instructions import State
 from tests.native.harness import evaluate, kernel_of, normal, routine_of
 
 

@@ -5,13 +5,13 @@ import attrs
 import numpy as np
 import pytest
 
-from dataflow.kernels.builder import Builder
-from dataflow.kernels.instructions import State
-from dataflow.kernels.native import jit
-from dataflow.kernels.native.emit import emit
-from dataflow.kernels.native.kernel import Lane
-from dataflow.kernels.native.scheduling import schedule
-from dataflow.kernels.native.target import Target, host
+from dataflow.kernels.cpu import jit
+from dataflow.kernels.cpu.emit import emit
+from dataflow.kernels.cpu.kernel import Lane
+from dataflow.kernels.cpu.scheduling import schedule
+from dataflow.kernels.cpu.target import Target, host
+from dataflow.kernels.ir.builder import Builder
+from dataflow.kernels.ir.instructions import State
 from tests.native.harness import kernel_of, routine_of
 
 WIDTH, DELAY = 37, 3
@@ -147,7 +147,7 @@ def three_threads(work):
 @pytest.mark.parametrize("crew", [another_thread_alone, three_threads])
 @pytest.mark.parametrize(("count", "steps"), [(2, 1), (7, 5), (201, 2)])
 def test_threads_that_share_a_call_give_the_same_bits(kernel, crew, count, steps, monkeypatch):
-    monkeypatch.setattr("dataflow.kernels.native.kernel._LEAST_SHARED_WORK", 0)
+    monkeypatch.setattr("dataflow.kernels.cpu.kernel._LEAST_SHARED_WORK", 0)
     lanes, calls, alarms = [new_lane(kernel, seed) for seed in range(count)], [], kernel.nan_events
     tokens = [[tokens_for(seed, steps)] for seed in range(count)]
     tokens[0][0][0][...] = np.nan

@@ -9,12 +9,12 @@ import pytest
 
 import dataflow as df
 from dataflow import ops
-from dataflow.kernels.native import jit
-from dataflow.kernels.native.float_mode import default_mode, swap_mode
-from dataflow.kernels.native.generate import generate
-from dataflow.kernels.native.ir import Function
-from dataflow.kernels.native.kernel import Lane
-from dataflow.kernels.native.target import host
+from dataflow.kernels.cpu import jit
+from dataflow.kernels.cpu.float_mode import default_mode, swap_mode
+from dataflow.kernels.cpu.generate import generate
+from dataflow.kernels.cpu.kernel import Lane
+from dataflow.kernels.cpu.llvm_text import Function
+from dataflow.kernels.cpu.target import host
 from tests.native.harness import evaluate, kernel_of, normal, routine_of
 from tests.running import bits, graph_of
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow.kernels.native import jit, kernel
-from dataflow.kernels.native.emit import emit
-from dataflow.kernels.native.generate import generate
-from dataflow.kernels.native.image import INSTRUMENTED
-from dataflow.kernels.native.scheduling import schedule
-from dataflow.kernels.native.target import Target
+from dataflow.kernels.cpu import jit, kernel
+from dataflow.kernels.cpu.emit import emit
+from dataflow.kernels.cpu.generate import generate
+from dataflow.kernels.cpu.image import INSTRUMENTED
+from dataflow.kernels.cpu.scheduling import schedule
+from dataflow.kernels.cpu.target import Target
 from tests.native.harness import WIDTHS, kernel_of, normal
 from tests.shared import SHARED, needs_shared, packaged_silero
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dataflow.kernels.instructions import Product
+from dataflow.kernels.ir.instructions import Product
 from tests.native.harness import at_every_width, kernel_of, normal, routine_of
 
 

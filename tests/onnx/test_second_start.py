@@ -191,9 +191,9 @@ model = df.load_onnx({str(packaged_silero())!r}, state="auto", constants={{"sr":
 graph.output("y", model(graph.input("x", (1, 576))))
 made = df.compile(graph).run_static({{"x": [np.full((1, 576), 0.1)] * 3}})
 print(np.array(made["y"]).tobytes().hex())
-print(sorted({{"onnx", "dataflow.kernels.native.emit"}} & sys.modules.keys()))
+print(sorted({{"onnx", "dataflow.kernels.cpu.emit"}} & sys.modules.keys()))
 """
     command = [sys.executable, "-c", script]
     first, second = (subprocess.check_output(command, text=True).splitlines() for _ in range(2))
-    assert first == [second[0], "['dataflow.kernels.native.emit', 'onnx']"]
+    assert first == [second[0], "['dataflow.kernels.cpu.emit', 'onnx']"]
     assert second[1] == "[]"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow.kernels.native.kernel import Kernel
+from dataflow.kernels.cpu.kernel import Kernel
 from tests.running import listed
 from tests.test_memorize_in_meta_operator import accumulate
 

@@ -34,7 +34,7 @@ from dataflow.graph.operator import CONSTANT, Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
-from dataflow.kernels.builder import Builder, Tensor
+from dataflow.kernels.ir.builder import Builder, Tensor
 
 Types = tuple[TokenType, ...]
 Bodies = tuple[Graph, ...]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import attrs
 
-from dataflow.kernels.instructions import Routine
-from dataflow.kernels.native import jit
-from dataflow.kernels.native.emit import Lap, emit
-from dataflow.kernels.native.image import Image
-from dataflow.kernels.native.scheduling import schedule
-from dataflow.kernels.native.target import Target
+from dataflow.kernels.cpu import jit
+from dataflow.kernels.cpu.emit import Lap, emit
+from dataflow.kernels.cpu.image import Image
+from dataflow.kernels.cpu.scheduling import schedule
+from dataflow.kernels.cpu.target import Target
+from dataflow.kernels.ir.instructions import Routine
 
 
 def generate(routine: Routine, target: Target, laps: list[Lap] | None = None) -> Image:

@@ -11,10 +11,10 @@ import attrs
 import numpy as np
 
 from dataflow import envelope
-from dataflow.kernels.instructions import Array, Buffer, Check, Routine, State, Tensor
-from dataflow.kernels.native.layout import CallLayout, LaneLayout, Layout, RingLayout
-from dataflow.kernels.native.memory import LINE, whole_lines
-from dataflow.kernels.native.target import Target
+from dataflow.kernels.cpu.layout import CallLayout, LaneLayout, Layout, RingLayout
+from dataflow.kernels.cpu.memory import LINE, whole_lines
+from dataflow.kernels.cpu.target import Target
+from dataflow.kernels.ir.instructions import Array, Buffer, Check, Routine, State, Tensor
 
 
 @attrs.frozen(eq=False)

@@ -17,10 +17,10 @@ from collections.abc import Collection, Sequence
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import INT64, Array, Buffer, Product, Tensor
-from dataflow.kernels.native.functions import Maths
-from dataflow.kernels.native.ir import Axis, Function, Integer, Vector, merged_axes, splat
-from dataflow.kernels.native.target import Target
+from dataflow.kernels.cpu.functions import Maths
+from dataflow.kernels.cpu.llvm_text import Axis, Function, Integer, Vector, merged_axes, splat
+from dataflow.kernels.cpu.target import Target
+from dataflow.kernels.ir.instructions import INT64, Array, Buffer, Product, Tensor
 
 _TALLEST = 8
 """Each row of a tile takes a register for its address."""

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
-from dataflow.kernels.instructions import Buffer, Product, Repeat, Routine, Tensor
-from dataflow.kernels.native.fusing import Loop, Step, fuse
-from dataflow.kernels.native.layout import WORD, CallLayout, LaneLayout, Layout, RingLayout
-from dataflow.kernels.native.loops import loop_cost
-from dataflow.kernels.native.memory import plan_row, size_of, whole_lines
-from dataflow.kernels.native.pairing import pair_loops
-from dataflow.kernels.native.rings import Ring, as_rings
+from dataflow.kernels.cpu.layout import WORD, CallLayout, LaneLayout, Layout, RingLayout
+from dataflow.kernels.cpu.loops import loop_cost
+from dataflow.kernels.cpu.memory import plan_row, size_of, whole_lines
+from dataflow.kernels.ir.instructions import Buffer, Product, Repeat, Routine, Tensor
+from dataflow.kernels.passes.loop_fusion import Loop, Step, fuse
+from dataflow.kernels.passes.loop_jamming import pair_loops
+from dataflow.kernels.passes.rings import Ring, as_rings
 
 _BLOCK_BYTES = 384 << 10
 """The rows that are worked on together should stay in the second-level cache."""

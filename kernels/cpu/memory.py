@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from dataflow.kernels.instructions import Array, Buffer, Tensor
+from dataflow.kernels.ir.instructions import Array, Buffer, Tensor
 
 LINE = 64
 """Bytes in a cache line, and in the widest vector."""

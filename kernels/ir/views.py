@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dataflow.kernels.instructions import Array, Buffer, DType, Tensor, dense_strides, merge_axes
+from dataflow.kernels.ir.instructions import Array, Buffer, DType, Tensor, dense_strides, merge_axes
 
 _COPIED_RUNS = 4
 

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from dataflow.kernels.instructions import (
+from dataflow.kernels.ir.instructions import (
     Buffer,
     Cursor,
     Instruction,

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import Array, Buffer, Gather, Map, Repeat, Tensor, Work
+from dataflow.kernels.ir.instructions import Array, Buffer, Gather, Map, Repeat, Tensor, Work
 
 Box: TypeAlias = tuple[slice, ...]
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import attrs
 
-from dataflow.kernels.instructions import (
+from dataflow.kernels.ir.instructions import (
     BOOL,
     FLOAT32,
     FLOAT64,

@@ -15,11 +15,11 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import Array, Tensor
-from dataflow.kernels.native import jit
-from dataflow.kernels.native.image import Image
-from dataflow.kernels.native.layout import WORD, CallLayout, RingLayout
-from dataflow.kernels.native.memory import aligned_bytes, arena, typed_view
+from dataflow.kernels.cpu import jit
+from dataflow.kernels.cpu.image import Image
+from dataflow.kernels.cpu.layout import WORD, CallLayout, RingLayout
+from dataflow.kernels.cpu.memory import aligned_bytes, arena, typed_view
+from dataflow.kernels.ir.instructions import Array, Tensor
 
 Tokens: TypeAlias = Sequence[Sequence[Array]]
 """One lane's tokens: for each port, one for each step."""

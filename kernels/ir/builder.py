@@ -22,8 +22,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dataflow.kernels import products
-from dataflow.kernels.instructions import (
+from dataflow.kernels.ir import products
+from dataflow.kernels.ir.instructions import (
     BOOL,
     DTYPES,
     INT64,
@@ -44,8 +44,8 @@ from dataflow.kernels.instructions import (
     merge_axes,
     supports,
 )
-from dataflow.kernels.scanning import Scan
-from dataflow.kernels.views import (
+from dataflow.kernels.ir.scanning import Scan
+from dataflow.kernels.ir.views import (
     as_slices,
     laid_out_like,
     memory_order,

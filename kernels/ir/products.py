@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import Array, Map, Product, Tensor
-from dataflow.kernels.views import memory_order
+from dataflow.kernels.ir.instructions import Array, Map, Product, Tensor
+from dataflow.kernels.ir.views import memory_order
 
 if TYPE_CHECKING:
-    from dataflow.kernels.builder import Builder
+    from dataflow.kernels.ir.builder import Builder
 
 _UNROLLED_DEPTH = 32
 _LEAST_MIRRORED = 64

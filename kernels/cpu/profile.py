@@ -10,13 +10,13 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import Array, Routine
-from dataflow.kernels.native import jit
-from dataflow.kernels.native.emit import CLOCK, Lap
-from dataflow.kernels.native.generate import generate
-from dataflow.kernels.native.image import INSTRUMENTED, Image
-from dataflow.kernels.native.ir import Function
-from dataflow.kernels.native.target import Target
+from dataflow.kernels.cpu import jit
+from dataflow.kernels.cpu.emit import CLOCK, Lap
+from dataflow.kernels.cpu.generate import generate
+from dataflow.kernels.cpu.image import INSTRUMENTED, Image
+from dataflow.kernels.cpu.llvm_text import Function
+from dataflow.kernels.cpu.target import Target
+from dataflow.kernels.ir.instructions import Array, Routine
 
 _READINGS = 1000
 

@@ -15,9 +15,9 @@ from collections.abc import Callable, Sequence
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from dataflow.kernels.native.ir import Function, Vector, splat, vector_type
-from dataflow.kernels.native.target import Target
+from dataflow.kernels.cpu.llvm_text import Function, Vector, splat, vector_type
+from dataflow.kernels.cpu.target import Target
+from dataflow.kernels.ir.instructions import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 
 _ARITHMETIC = {
     "add": ("fadd", "add"),

@@ -12,9 +12,9 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from dataflow.kernels.native import jit
-from dataflow.kernels.native.ir import Function, Integer
-from dataflow.kernels.native.target import Target, host
+from dataflow.kernels.cpu import jit
+from dataflow.kernels.cpu.llvm_text import Function, Integer
+from dataflow.kernels.cpu.target import Target, host
 
 _DEFAULT_MXCSR = 0x1F80
 """Every exception masked, rounding to nearest, and no flushing. On AArch64 that is an FPCR of 0."""

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import Buffer, Map, State, Tensor, Work, dense_strides
-from dataflow.kernels.native.memory import size_of
-from dataflow.kernels.native.routing import Box, Origins
+from dataflow.kernels.cpu.memory import size_of
+from dataflow.kernels.ir.instructions import Buffer, Map, State, Tensor, Work, dense_strides
+from dataflow.kernels.passes.copy_propagation import Box, Origins
 
 _LEAST_FRAME_BYTES = 128
 _LEAST_SHIFTED_BYTES = 2048

@@ -9,7 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from dataflow.kernels.native.target import Target, host
+from dataflow.kernels.cpu.target import Target, host
 
 ENTRY, SHARED_ENTRY = "run", "share"
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import attrs
 
-from dataflow.kernels.instructions import (
+from dataflow.kernels.ir.instructions import (
     Buffer,
     Gather,
     Instruction,
@@ -26,7 +26,7 @@ from dataflow.kernels.instructions import (
     Work,
     merge_axes,
 )
-from dataflow.kernels.native.routing import route
+from dataflow.kernels.passes.copy_propagation import route
 
 _MOST_TERMS = 48
 """In one loop, so that its values fit the registers and compiling stays linear."""

@@ -12,12 +12,12 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import Buffer, DType, Tensor
-from dataflow.kernels.native.constants import is_number, with_dense_constants, with_tabled_numbers
-from dataflow.kernels.native.functions import Maths
-from dataflow.kernels.native.fusing import Loop, Term
-from dataflow.kernels.native.ir import Axis, Function, Vector, merged_axes, splat
-from dataflow.kernels.native.target import Target
+from dataflow.kernels.cpu.constants import is_number, with_dense_constants, with_tabled_numbers
+from dataflow.kernels.cpu.functions import Maths
+from dataflow.kernels.cpu.llvm_text import Axis, Function, Vector, merged_axes, splat
+from dataflow.kernels.cpu.target import Target
+from dataflow.kernels.ir.instructions import Buffer, DType, Tensor
+from dataflow.kernels.passes.loop_fusion import Loop, Term
 
 _TERM_COSTS = {"exp": 16, "log": 24, "tanh": 24, "sigmoid": 20, "divide": 4, "sqrt": 6}
 _LONG_CHAIN = 10

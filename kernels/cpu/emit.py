@@ -19,7 +19,17 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from dataflow.kernels.instructions import (
+from dataflow.kernels.cpu.float_mode import default_mode, swap_mode
+from dataflow.kernels.cpu.functions import Maths
+from dataflow.kernels.cpu.jit import ENTRY, SHARED_ENTRY
+from dataflow.kernels.cpu.layout import WORD
+from dataflow.kernels.cpu.llvm_text import Axis, Function, Integer, splat
+from dataflow.kernels.cpu.loops import row_writer, write_loop
+from dataflow.kernels.cpu.matmul import write_product
+from dataflow.kernels.cpu.memory import Pool, size_of
+from dataflow.kernels.cpu.scheduling import Schedule
+from dataflow.kernels.cpu.target import Target
+from dataflow.kernels.ir.instructions import (
     BOOL,
     Array,
     Buffer,
@@ -27,18 +37,8 @@ from dataflow.kernels.instructions import (
     Repeat,
     Tensor,
 )
-from dataflow.kernels.native.float_mode import default_mode, swap_mode
-from dataflow.kernels.native.functions import Maths
-from dataflow.kernels.native.fusing import Loop, Step
-from dataflow.kernels.native.ir import Axis, Function, Integer, splat
-from dataflow.kernels.native.jit import ENTRY, SHARED_ENTRY
-from dataflow.kernels.native.layout import WORD
-from dataflow.kernels.native.loops import row_writer, write_loop
-from dataflow.kernels.native.matmul import write_product
-from dataflow.kernels.native.memory import Pool, size_of
-from dataflow.kernels.native.rings import Ring
-from dataflow.kernels.native.scheduling import Schedule
-from dataflow.kernels.native.target import Target
+from dataflow.kernels.passes.loop_fusion import Loop, Step
+from dataflow.kernels.passes.rings import Ring
 
 _CALLS_PER_FUNCTION = 64
 """LLVM's time grows faster than the length of a function."""

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 import attrs
 import numpy as np
 
-from dataflow.kernels.instructions import FLOAT32, Buffer, Tensor
-from dataflow.kernels.native.fusing import Loop, Term
-from dataflow.kernels.views import laid_out_like
+from dataflow.kernels.ir.instructions import FLOAT32, Buffer, Tensor
+from dataflow.kernels.ir.views import laid_out_like
+from dataflow.kernels.passes.loop_fusion import Loop, Term
 
 _ARITHMETIC = ("add", "subtract", "multiply", "multiply_add")
 

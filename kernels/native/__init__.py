@@ -1,1 +1,0 @@
-"""From a routine of instructions to vectorised machine code, through LLVM."""
