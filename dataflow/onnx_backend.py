@@ -19,14 +19,14 @@ from dataflow.graph.generic import BACKENDS
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.graph.value import Value
+from dataflow.onnx.instantiate import add_step
 from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.model import type_proto
 from dataflow.onnx.ports import Interface, wire
 from dataflow.onnx.read import read_model
-from dataflow.onnx.source import Source
-from dataflow.onnx.stepping import add_step
 from dataflow.onnx.translate import translate_model
 from dataflow.onnx.translate.registry import Undecided
+from dataflow.onnx.translation_cache import Source
 from dataflow.ops.shape import along
 from dataflow.program import Program, compile
 

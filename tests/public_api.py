@@ -53,7 +53,7 @@ RESULTS = {
 """Classes that users meet, and never import or construct."""
 NOT_CONSTRUCTED = {"Node", "Program", "StaticStream", "Stream", "Supervisor", "Value", "WorkerInfo"}
 INTERNAL = {
-    "Node": {"operator", "label", "owner", "is_producer", "hold_bodies", "rewire", "sample_rate"},
+    "Node": {"operator", "label", "owner", "is_static", "hold_bodies", "rewire", "sample_rate"},
     "NaNWarning": {"at"},
     "Value": {"index", "type", "known", "is_delayed", "widen", "__iter__"},
 }

@@ -198,14 +198,14 @@ def _start(
     recorder: Recorder,
     environment: Environment,
     memories: dict[Node, workers.Memory],
-) -> workers.Worker:
+) -> workers.StepRunner:
     if step.bodies:
         return TapedControl(step.node, step.bodies, environment, recorder)
     return _TapedWorker(step.node, step.make(environment, memories), recorder)
 
 
-class _TapedWorker(workers.Worker):
-    def __init__(self, node: Node, worker: workers.Worker, recorder: Recorder) -> None:
+class _TapedWorker(workers.StepRunner):
+    def __init__(self, node: Node, worker: workers.StepRunner, recorder: Recorder) -> None:
         self._node, self._worker, self._recorder = node, worker, recorder
 
     def __call__(self, tokens: list[Any]) -> Sequence[Any]:

@@ -61,7 +61,7 @@ class Variable:
 
     def __init__(self, value: Value, bit: int) -> None:
         self._leaf, self.bit = Leaf(value.node), bit
-        self.is_parameter = value.node.is_producer
+        self.is_parameter = value.node.is_static
         self.leaves: list[tuple[Record, Layout]] = []
         if self.is_parameter:
             self.grow((value.type.sizes, value.dtype))

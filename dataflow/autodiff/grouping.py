@@ -50,7 +50,7 @@ def grouped(graph: Graph) -> Graph:
 
 def _may_join(node: Node) -> bool:
     """A member must not fail in a firing, where it could not be named. An index can."""
-    if node.is_producer or not (node.operator.kernel and callable(node.operator.gradient)):
+    if node.is_static or not (node.operator.kernel and callable(node.operator.gradient)):
         return False
     return all(
         value.type.is_fixed and (value.dtype.kind in "bf" or value.known is not None)
@@ -65,7 +65,7 @@ def _groups(nodes: Sequence[Node], delivered: set[Value]) -> list[_Group]:
         for value in node.inputs:
             readers[value.node].append(node)
         if _may_join(node):
-            counted = (value for value in node.inputs if not value.node.is_producer)
+            counted = (value for value in node.inputs if not value.node.is_static)
             sources[node] = frozenset().union(*(sources.get(v.node, {v}) for v in counted))
     homes: dict[Node, frozenset[Value]] = {}
     shared = set(delivered)

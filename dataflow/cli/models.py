@@ -18,8 +18,8 @@ from dataflow.errors import GraphError, InputError, choices
 from dataflow.graph.ports import declare_inferred_rates
 from dataflow.graph.sample_rates import rate_among
 from dataflow.graph.types import TokenType
-from dataflow.onnx.pairing import find_state, likely_state
 from dataflow.onnx.saved import is_saved_graph, load
+from dataflow.onnx.state_detection import find_state, likely_state
 from dataflow.signal.fitting import Sizes, fit_frame, least_shape
 
 

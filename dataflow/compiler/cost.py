@@ -33,11 +33,11 @@ def off_the_loop(node: Node, kernels: Sequence[Kernel] = ()) -> OneByOne | None:
     nodes = list(nested_nodes([node]))
     if any(n.operator.runs_user_code or isinstance(n.operator, GenericRecord) for n in nodes):
         return None
-    made = sum(v.type.size or 0 for n in nodes if not n.is_producer for v in n.outputs)
+    made = sum(v.type.size or 0 for n in nodes if not n.is_static for v in n.outputs)
     fixed = sum(map(kernel_seconds, kernels)) or made * _SECONDS_PER_WEIGHT
     varying = []
     for port, value in enumerate(node.inputs):
-        rate = _SECONDS_PER_WEIGHT if value.node.is_producer else _SECONDS_PER_ELEMENT
+        rate = _SECONDS_PER_WEIGHT if value.node.is_static else _SECONDS_PER_ELEMENT
         if value.type.size is None:
             varying.append((port, rate))
         else:

@@ -10,9 +10,9 @@ from dataflow.actors.behavior import Behavior, Claim, ParallelFor, Traits
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
 from dataflow.compiler.cost import kernel_seconds
-from dataflow.compiler.lower import Cut
+from dataflow.compiler.lower import RegionSpec
 from dataflow.compiler.native import kernel_of
-from dataflow.compiler.regions import find_regions
+from dataflow.compiler.partition import find_regions
 from dataflow.compiler.units import Unit, node_unit
 from dataflow.errors import NaNWarning
 from dataflow.flow.memory import FED, INITIAL, MEMORIZE, PREVIOUS
@@ -47,7 +47,7 @@ def _is_fusable(node: Node) -> bool:
     held = node.attributes["type"]
     return (
         node.attributes["steps"] is None
-        and node.inputs[INITIAL].node.is_producer
+        and node.inputs[INITIAL].node.is_static
         and all(value.type == held for value in node.inputs)
         and can_hold(held)
     )
@@ -67,15 +67,15 @@ class _Region:
             if value.node not in inside and value not in constants
         )
         self.nodes = nodes
-        self.inputs = [value for value in operands if not value.node.is_producer]
-        self.parameters = [value for value in operands if value.node.is_producer]
+        self.inputs = [value for value in operands if not value.node.is_static]
+        self.parameters = [value for value in operands if value.node.is_static]
         self.outputs = [value for node in nodes for value in node.outputs if value in leaving]
         self.memories = [node for node in nodes if node.operator is MEMORIZE]
         states = [
             (memory.outputs[PREVIOUS], memory.inputs[FED], memory.attributes["delay"])
             for memory in self.memories
         ]
-        cut = Cut(nodes, self.inputs, self.parameters, self.outputs, states, constants)
+        cut = RegionSpec(nodes, self.inputs, self.parameters, self.outputs, states, constants)
         self.kernel = kernel_of(cut)
         affordable = WORK_PER_CALL // max(1, self.kernel.layout.cost)
         self.limit = max(1, min(affordable, self.kernel.most_steps))

@@ -16,7 +16,7 @@ from dataflow.kernels.ir.instructions import Routine, State
 
 
 @attrs.frozen(eq=False)
-class Cut:
+class RegionSpec:
     """A region's nodes, sorted, and the values at its edge. It is all that lowering may read."""
 
     nodes: Sequence[Node]
@@ -32,7 +32,7 @@ class Cut:
         return [*self.inputs, *self.parameters, *(previous for previous, _, _ in self.states)]
 
 
-def lower(cut: Cut) -> Routine:
+def lower(cut: RegionSpec) -> Routine:
     builder = Builder()
     given = {value: builder.placeholder(value.type.sizes, value.dtype) for value in cut.given}
     lowering = Lowering(builder, dict(given), cut.constants)

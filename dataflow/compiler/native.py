@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dataflow import cache
-from dataflow.compiler.lower import Cut, lower
+from dataflow.compiler.lower import RegionSpec, lower
 from dataflow.errors import GraphError
-from dataflow.graph import plain
+from dataflow.graph import attribute_json
 from dataflow.graph.bodies import working_nodes
 from dataflow.graph.generic import expansion_of
 from dataflow.graph.graph import Graph
@@ -29,12 +29,12 @@ else:
     generate = LazyModule("dataflow.kernels.cpu.generate")
 
 
-def kernel_of(cut: Cut) -> Kernel:
+def kernel_of(cut: RegionSpec) -> Kernel:
     instrumented = INSTRUMENTED.get()
     return Kernel(_image_of(cut) if instrumented is None else instrumented(lower(cut), host()))
 
 
-def _image_of(cut: Cut) -> Image:
+def _image_of(cut: RegionSpec) -> Image:
     fingerprint = _Fingerprint(cut.constants)
     try:
         key = cache.key_of("region", fingerprint.of(cut))
@@ -60,7 +60,7 @@ class _Fingerprint:
         self._values: dict[Value, int] = {}
         self._arrays: dict[int, int] = {}
 
-    def of(self, cut: Cut) -> str:
+    def of(self, cut: RegionSpec) -> str:
         self._add("given", self._numbers(cut.inputs), self._numbers(cut.parameters))
         for node in cut.nodes:
             self._add_node(node)
@@ -77,7 +77,7 @@ class _Fingerprint:
             what = "not lowered"
         elif is_built_in(operator):
             stated = {name: each for name, each in node.attributes.items() if name != "bodies"}
-            what = f"{operator.name} {plain.to_text(stated) if stated else ''}"
+            what = f"{operator.name} {attribute_json.to_text(stated) if stated else ''}"
         else:
             raise GraphError(f"{node} has a rule of its own")
         bodies = node.bodies if expansion is None else (expansion,)

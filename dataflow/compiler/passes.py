@@ -55,7 +55,7 @@ class Producers:
 def fold_producers(nodes: Sequence[Node]) -> Producers:
     constants: dict[Value, Any] = {}
     derived = []
-    for node in (node for node in nodes if node.is_producer):
+    for node in (node for node in nodes if node.is_static):
         if node.operator is CONSTANT:
             constants[node.outputs[0]] = node.attributes["token"]
         elif all(value.known is not None for value in node.outputs):

@@ -78,7 +78,7 @@ def make_plan(graph: Graph, backend: str, bounds: Bounds) -> Plan:
 def _lay_out(
     graph: Graph, nodes: Sequence[Node], backend: str, producers: passes.Producers, bounds: Bounds
 ) -> Plan:
-    counted = [node for node in nodes if not (node.is_producer or node.operator is INPUT)]
+    counted = [node for node in nodes if not (node.is_static or node.operator is INPUT)]
     # The unfused layout is always checked, so that errors name the same nodes on both back ends.
     units = [node_unit(node) for node in counted]
     if backend == "native":

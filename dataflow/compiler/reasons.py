@@ -58,6 +58,6 @@ def _memorize(node: Node) -> str:
         return "a Memorize in a body keeps its state outside the regions"
     if node.attributes["steps"] is not None:
         return "it ends by itself, after steps="
-    if not node.inputs[INITIAL].node.is_producer:
+    if not node.inputs[INITIAL].node.is_static:
         return "its initial value comes from a stream"
     return _ports(node) or "its loop is not all inside one region that an input drives"

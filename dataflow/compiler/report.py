@@ -139,7 +139,7 @@ class Report:
 def describe(plan: Plan) -> Report:
     units, schedule = plan.units, plan.schedule
     order = [number for number in schedule.order if number < len(units)]
-    channels = [(v, unit) for unit in units for v in unit.inputs if not v.node.is_producer]
+    channels = [(v, unit) for unit in units for v in unit.inputs if not v.node.is_static]
     pieces = list(_pieces(units[number] for number in order))
     alone = [piece.nodes[0] for piece in pieces if piece.kernel is None]
     actors = {spec.name for spec in plan.static_wiring.actors}

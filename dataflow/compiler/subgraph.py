@@ -21,7 +21,7 @@ import attrs
 
 from dataflow.actors.wiring import Environment
 from dataflow.compiler import workers
-from dataflow.compiler.lower import Cut
+from dataflow.compiler.lower import RegionSpec
 from dataflow.compiler.native import kernel_of
 from dataflow.flow.control.operators import varying_inputs
 from dataflow.flow.control.runs import Firing
@@ -35,7 +35,7 @@ from dataflow.graph.order import topological
 from dataflow.graph.value import Value
 from dataflow.kernels.cpu.kernel import Kernel
 
-Make = Callable[[Environment, dict[Node, workers.Memory]], workers.Worker]
+Make = Callable[[Environment, dict[Node, workers.Memory]], workers.StepRunner]
 
 
 @attrs.frozen(eq=False)
@@ -141,7 +141,7 @@ class _Compiler:
     def _find_steady(self) -> frozenset[Value]:
         if "carried" not in self._holder.attributes:
             pairs = zip(self._inputs[::-1], self._holder.inputs[::-1], strict=False)
-            return frozenset(inner for inner, outer in pairs if outer.node.is_producer)
+            return frozenset(inner for inner, outer in pairs if outer.node.is_static)
         body = self._holder.bodies[-1]
         rounds = zip(self._inputs, body.inputs.values(), body.outputs.values(), strict=False)
         carried = itertools.islice(rounds, self._holder.attributes["carried"])
@@ -193,7 +193,7 @@ class _Compiler:
         returned = set(self._results) - set(states.values())
         outputs = [value for value in made if value in returned or not stays_inside(value)]
         held = [(entering, leaving, 1) for entering, leaving in states.items()]
-        kernel = kernel_of(Cut(nodes, inputs, bound, outputs, held))
+        kernel = kernel_of(RegionSpec(nodes, inputs, bound, outputs, held))
         return SubgraphStep(
             nodes,
             inputs + bound,

@@ -41,7 +41,7 @@ class Unit:
         return [
             value
             for port, value in enumerate(self.inputs)
-            if not (value.node.is_producer or port in self.rates.sampled)
+            if not (value.node.is_static or port in self.rates.sampled)
         ]
 
 

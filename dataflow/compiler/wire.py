@@ -121,7 +121,7 @@ class Layout:
         least: int = 0,
         sampled: bool = False,
     ) -> ChannelSpec:
-        is_weighed = most_bytes(value.type) >= HEAVY_BYTES and not value.node.is_producer
+        is_weighed = most_bytes(value.type) >= HEAVY_BYTES and not value.node.is_static
         if value.node.operator is BUFFER:
             capacity, is_weighed = value.node.attributes["capacity"], False
         while value.node.operator is BUFFER:
@@ -135,11 +135,11 @@ class Layout:
             from_input=value in self._analysis.from_input,
             driven=value in self._analysis.driven,
             may_discard=sampled,
-            counted=not (sampled or value.node.is_producer),
+            counted=not (sampled or value.node.is_static),
             reserve=initial,
             value=value,
             edges=edges,
-            producer=value if value.node.is_producer else None,
+            producer=value if value.node.is_static else None,
         )
 
     def _actor(

@@ -31,7 +31,7 @@ class BodyFailure(Exception):
         self.path, self.cause = path, cause
 
 
-class Worker:
+class StepRunner:
     def __call__(self, tokens: list[Any]) -> Sequence[Any]:
         raise NotImplementedError
 
@@ -42,13 +42,13 @@ class Worker:
         pass
 
 
-def start(node: Node, environment: Environment, memories: dict[Node, Memory]) -> Worker:
+def start(node: Node, environment: Environment, memories: dict[Node, Memory]) -> StepRunner:
     if node.operator.behavior is None:
         return _Array(node)
     return _Behaving(node, node.operator.behavior(node, environment))
 
 
-class _Array(Worker):
+class _Array(StepRunner):
     def __init__(self, node: Node) -> None:
         self._evaluate, self._attributes = node.operator.evaluate, node.attributes
 
@@ -56,7 +56,7 @@ class _Array(Worker):
         return self._evaluate(tokens, self._attributes)
 
 
-class _Behaving(Worker):
+class _Behaving(StepRunner):
     """A Python function, or another behavior that can fire with no actor."""
 
     def __init__(self, node: Node, behavior: Behavior) -> None:
@@ -78,7 +78,7 @@ class _Behaving(Worker):
             self._behavior.load_state(states)
 
 
-class Memory(Worker):
+class Memory(StepRunner):
     """Gives a Memorize's `previous`. It holds nothing until its body first runs."""
 
     def __init__(self, node: Node, environment: Environment) -> None:
@@ -116,7 +116,7 @@ class Memory(Worker):
             self.held, self._warned = deque(tokens, maxlen=self._delay), False
 
 
-class _Store(Worker):
+class _Store(StepRunner):
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
 
@@ -124,15 +124,15 @@ class _Store(Worker):
         return (self._memory.store(tokens[1]),)
 
 
-def recall(node: Node, environment: Environment, memories: dict[Node, Memory]) -> Worker:
+def recall(node: Node, environment: Environment, memories: dict[Node, Memory]) -> StepRunner:
     return memories.setdefault(node, Memory(node, environment))
 
 
-def store(node: Node, environment: Environment, memories: dict[Node, Memory]) -> Worker:
+def store(node: Node, environment: Environment, memories: dict[Node, Memory]) -> StepRunner:
     return _Store(memories[node])
 
 
-class Region(Worker):
+class Region(StepRunner):
     """Machine code. Its first tokens are the kernel's inputs, and the rest its parameters."""
 
     def __init__(self, kernel: Kernel, resident: Sequence[int]) -> None:
@@ -159,7 +159,7 @@ class Region(Worker):
             (carried[place],) = self._lane.get_state(number)
 
 
-class Control(Worker):
+class Control(StepRunner):
     """A branch or a loop. It can pause, so it is fired and not called."""
 
     def __init__(self, node: Node, runners: Sequence[SubgraphRunner]) -> None:
@@ -167,7 +167,7 @@ class Control(Worker):
         self._runners = runners
         self.fire = node.operator.run(node.attributes, runners).fire
 
-    def _workers(self) -> Iterator[Worker]:
+    def _workers(self) -> Iterator[StepRunner]:
         return (worker for runner in self._runners for worker in runner.workers)
 
     def export_state(self) -> States:

@@ -219,7 +219,7 @@ class Definition:
             return Inline(code, None)
         threads = host.threads(node.path, policy.threads) if policy.blocking else None
         if self.streaming:
-            return Streaming(code, threads, host, [not v.node.is_producer for v in node.inputs])
+            return Streaming(code, threads, host, [not v.node.is_static for v in node.inputs])
         if self.is_async or policy.concurrency > 1 or (self.waits and not host.is_static):
             return Awaiting(code, threads, host)
         return Inline(code, threads)
@@ -343,7 +343,7 @@ def _mutable_ports(node: Node) -> tuple[int, ...]:
 
 
 def _is_source(node: Node) -> bool:
-    return all(value.node.is_producer for value in node.inputs)
+    return all(value.node.is_static for value in node.inputs)
 
 
 def _by_keyword(function: Callable[..., Any], keywords: Sequence[str]) -> Callable[..., Any]:

@@ -95,7 +95,7 @@ class _Memory(Behavior):
         state: dict[str, Any] = {"held": list(self._held)}
         if self._owed:
             state["owed"] = list(self._owed)
-        if not self._node.inputs[INITIAL].node.is_producer:
+        if not self._node.inputs[INITIAL].node.is_static:
             state["first"] = self._first
         if self._node.attributes["steps"] is not None:
             state["steps_left"] = self._steps_left
@@ -136,7 +136,7 @@ class _Memory(Behavior):
     def reset(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
         if not self.starting:
             start = self._node.inputs[INITIAL]
-            first = [self._environment.token(start)] if start.node.is_producer else self._first
+            first = [self._environment.token(start)] if start.node.is_static else self._first
             self.load_state(fresh().export_state())
             # The very token, and no copy, so that a tape knows where it came from.
             self._first = [
@@ -218,7 +218,7 @@ def _with_reset(node: Node, reset: Value) -> Value:
     except GraphError as error:
         raise GraphError(f"{node}: {error}") from None
     fixed = previous.type.is_fixed and reset.type.is_fixed
-    if fixed and delay == 1 and initial.node.is_producer:  # array maths, so the loop can be fused
+    if fixed and delay == 1 and initial.node.is_static:  # array maths, so the loop can be fused
         return ops.where(reset.reshape(()), initial, previous)
     return RESTART(previous, reset, delay=delay)
 

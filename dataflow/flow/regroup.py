@@ -27,12 +27,12 @@ def _popped_type(x: TokenType) -> TokenType:
 
 def _pop_rates(node: Node) -> Rates:
     (x,) = node.inputs
-    return Rates((1,), (x.type.shape[0] if x.type.shape else None,), finite=x.node.is_producer)
+    return Rates((1,), (x.type.shape[0] if x.type.shape else None,), finite=x.node.is_static)
 
 
 class _Pop(Expanding):
     def __init__(self, node: Node, environment: Environment) -> None:
-        self.once = node.inputs[0].node.is_producer
+        self.once = node.inputs[0].node.is_static
 
     def expand(self, token: Any) -> Iterator[Any]:
         if isinstance(token, np.ndarray) and not token.ndim:

@@ -169,14 +169,14 @@ def _repeated_type(x: TokenType, n: TokenType) -> TokenType:
 
 def _repeat_rates(node: Node) -> Rates:
     n = node.inputs[1].known
-    once = all(value.node.is_producer for value in node.inputs)
+    once = all(value.node.is_static for value in node.inputs)
     return Rates((1, 1), (None if n is None else int(n.item()),), finite=once)
 
 
 class _Repeat(Expanding):
     def __init__(self, node: Node, environment: Environment) -> None:
         self.needs = (1, 1)
-        self.once = all(value.node.is_producer for value in node.inputs)
+        self.once = all(value.node.is_static for value in node.inputs)
 
     def expand(self, token: Any, n: Any = 1) -> Iterator[Any]:
         return itertools.repeat(token, _whole(n, "a count", np.inf))
@@ -256,4 +256,4 @@ def buffer(x: Any, capacity: int, *, name: str | None = None) -> Value:
     """The same tokens, through channels that hold `capacity` of them. It adds no actor."""
     capacity = declare_count("buffer: capacity", capacity)
     value = as_value(x)
-    return value if value.node.is_producer else BUFFER(value, name=name, capacity=capacity)
+    return value if value.node.is_static else BUFFER(value, name=name, capacity=capacity)

@@ -25,7 +25,7 @@ def _counted(what: str, x: Any) -> Value:
     where = f"{what} ({user_line()})"
     if isinstance(x, list | tuple) and any(isinstance(each, Value) for each in x):
         raise GraphError(f"{where}: expected a value, got a {type(x).__name__}; unpack it with *")
-    if not isinstance(x, Value) or x.node.is_producer:
+    if not isinstance(x, Value) or x.node.is_static:
         raise GraphError(
             f"{where}: expected a stream of tokens, got a constant or parameter, "
             "which never arrives or ends; use flow.pop or flow.repeat to make tokens of it"
@@ -167,7 +167,7 @@ def latest(x: Any, at: Any, *, default: Any = NOTHING, name: str | None = None) 
     Until `x` has given one, it gives the constant or parameter `default`, or else waits.
     """
     defaults = [] if default is NOTHING else [as_value(default)]
-    if defaults and not defaults[0].node.is_producer:
+    if defaults and not defaults[0].node.is_static:
         raise GraphError(f"latest ({user_line()}): default= must be a constant or a parameter")
     return LATEST(_counted("latest", x), _counted("latest", at), *defaults, name=name)
 

@@ -55,7 +55,7 @@ def _add_input(body: Graph, outer: Value | TokenType) -> Value:
     name = f"operand{len(body.inputs)}"
     inner = body._add_port(INPUT, name, outer.type if isinstance(outer, Value) else outer)
     if isinstance(outer, Value):
-        inner.known, inner.node.is_producer = outer.known, outer.node.is_producer
+        inner.known, inner.node.is_static = outer.known, outer.node.is_static
         stand_for(inner, outer)
     body._inputs[name] = inner
     return inner

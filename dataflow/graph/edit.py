@@ -219,8 +219,8 @@ class Edits(Queries):
         """Whether anything about the node's values has changed."""
         trial = _trial(node)
         changes: list[tuple[object, str, object]] = []
-        if trial.is_producer != node.is_producer:
-            changes.append((node, "is_producer", trial.is_producer))
+        if trial.is_static != node.is_static:
+            changes.append((node, "is_static", trial.is_static))
         for value, derived in zip(node.outputs, trial.outputs, strict=True):
             if derived.type != value.type or derived.known is not value.known:
                 changes += [(value, "type", derived.type), (value, "known", derived.known)]
@@ -260,7 +260,7 @@ def _rewire(readers: Iterable[Node], moves: Mapping[Value, Value]) -> list[Node]
 
 def _through(part: Part) -> Value:
     """The input that a bypass leads from: the one stream among constants and parameters."""
-    streams = [value for value in part.inputs if not value.node.is_producer] or part.inputs
+    streams = [value for value in part.inputs if not value.node.is_static] or part.inputs
     if len(streams) != 1 or len(part.outputs) != 1:
         raise GraphError(
             f"a bypass needs one value in and one out, but {part.nodes[0]} has "

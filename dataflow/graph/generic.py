@@ -196,7 +196,7 @@ class GenericRecord(Operator):
 
     def _infer(self, node: Node) -> tuple[TokenType, ...]:
         for port, value in zip(self.inputs, node.inputs, strict=True):
-            if port in self.declared.parameters and not value.node.is_producer:
+            if port in self.declared.parameters and not value.node.is_static:
                 raise GraphError(
                     f"port {port!r} takes a constant or a parameter, got the stream "
                     f"{value.path!r}; declare the port in inputs= if it carries data"
@@ -237,7 +237,7 @@ def restore(declaration: Mapping[str, Any], inputs: Sequence[Value], name: str |
     generic = GenericOperator(
         declaration["type_name"], attributes=declaration["attributes"], **ports
     )
-    if not all(given[port].node.is_producer for port in generic.parameters if port in given):
+    if not all(given[port].node.is_static for port in generic.parameters if port in given):
         # A body that is being rebuilt cannot tell which of its inputs are captured parameters.
         generic.inputs, generic.parameters = (*generic.inputs, *generic.parameters), ()
     types = {port: value.type for port, value in given.items()}

@@ -36,7 +36,7 @@ class Node:
     owner: NodeSet
     outputs: tuple[Value, ...] = ()
     """The values that it makes, in port order."""
-    is_producer: bool = False
+    is_static: bool = False
     """A constant, a parameter, or array maths on these alone: always available, never counted."""
     sample_rate: float | None = None
     """The rate that the audio in its outputs must have, as `sample_rates.expect_rate` states it."""

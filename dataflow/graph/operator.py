@@ -121,15 +121,15 @@ class Operator:
         node.outputs = tuple(Value(node, i, t) for i, t in enumerate(self._infer(node)))
         if not self.binds_late:
             self._infer_known(node)
-        pops_a_table = self.gradient is Movement.COPIES and node.inputs[0].node.is_producer
+        pops_a_table = self.gradient is Movement.COPIES and node.inputs[0].node.is_static
         if self._is_plain_maths or pops_a_table:
             inherit_weakness(node)
         elif self.delayed_output is not None:
             refuse_widening(node.inputs[0], node.outputs[self.delayed_output])
-        node.is_producer = self is CONSTANT or (
+        node.is_static = self is CONSTANT or (
             self.kernel is not None
             and not self.runs_user_code
-            and all(value.node.is_producer for value in node.inputs)
+            and all(value.node.is_static for value in node.inputs)
         )
 
     def variant(self, attributes: Mapping[str, Any]) -> Operator:

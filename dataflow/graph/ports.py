@@ -167,7 +167,7 @@ class Ports:
         attributes = MappingProxyType({"port": name, "type": type_, **more})
         node = Node(operator, (), attributes, label, NodeSet())
         node.outputs = (Value(node, 0, type_),)
-        node.is_producer = operator is PARAMETER
+        node.is_static = operator is PARAMETER
         self._members.add(node)
         return node.outputs[0]
 
@@ -247,7 +247,7 @@ def _declare_rate(kind: str, name: str, sample_rate: int | None) -> dict[str, in
 
 def _copy_node(node: Node, label: Label) -> Node:
     attributes = node.operator.copy_attributes(node.attributes)
-    copied = Node(node.operator, node.inputs, attributes, label, node.owner, (), node.is_producer)
+    copied = Node(node.operator, node.inputs, attributes, label, node.owner, (), node.is_static)
     copied.outputs = tuple(attrs.evolve(value, node=copied) for value in node.outputs)
     copied.sample_rate = node.sample_rate
     copied.hold_bodies()

@@ -12,10 +12,10 @@ from dataflow.errors import GraphError, choices
 from dataflow.graph.names import user_line
 from dataflow.graph.types import Array, TokenType
 from dataflow.lazy import LazyModule
-from dataflow.onnx.pairing import likely_state
+from dataflow.onnx.instantiate import add_step
 from dataflow.onnx.ports import Wiring, wire
-from dataflow.onnx.source import Source, open_source
-from dataflow.onnx.stepping import add_step
+from dataflow.onnx.state_detection import likely_state
+from dataflow.onnx.translation_cache import Source, open_source
 
 if TYPE_CHECKING:
     from dataflow.onnx import weights as stored

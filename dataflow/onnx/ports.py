@@ -12,7 +12,7 @@ import numpy as np
 from dataflow.errors import GraphError, choices
 from dataflow.graph.conversion import converted
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type, loose_array
-from dataflow.onnx.pairing import find_state, named_pairs
+from dataflow.onnx.state_detection import find_state, named_pairs
 
 Pairs: TypeAlias = Mapping[str, str] | Literal["auto"] | None
 

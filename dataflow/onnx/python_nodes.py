@@ -9,7 +9,7 @@ import attrs
 
 from dataflow.errors import GraphError
 from dataflow.flow.definition import PythonOperator
-from dataflow.graph import plain
+from dataflow.graph import attribute_json
 from dataflow.graph.node import Node
 from dataflow.graph.value import Value
 
@@ -24,7 +24,7 @@ class Descriptions:
         assert isinstance(node.operator, PythonOperator)
         definition = node.operator.definition
         try:
-            settings, identity = plain.to_text(definition.settings), id(definition.code)
+            settings, identity = attribute_json.to_text(definition.settings), id(definition.code)
         except GraphError:
             settings, identity = None, id(definition)
         return {
@@ -99,7 +99,7 @@ def _record(path: str, operator: Any, stated: Mapping[str, Any]) -> PythonOperat
                 f"the settings of node {path!r} were not plain data, so they were not saved; "
                 f"supply the class with them, as in {stated['name']}(...)"
             )
-        args, kwargs = plain.from_text(stated["settings"])
+        args, kwargs = attribute_json.from_text(stated["settings"])
         operator = operator(*args, **kwargs)
     if not isinstance(record := getattr(operator, "operator", None), PythonOperator):
         raise GraphError(

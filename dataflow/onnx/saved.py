@@ -45,7 +45,7 @@ from dataflow.actors.values import seal
 from dataflow.errors import GraphError, InputError
 from dataflow.flow.definition import PythonOperator
 from dataflow.flow.memory import FED, MEMORIZE, PREVIOUS, Memorize
-from dataflow.graph import generic, plain
+from dataflow.graph import attribute_json, generic
 from dataflow.graph.bodies import BodySet
 from dataflow.graph.graph import INPUT, PARAMETER, Graph
 from dataflow.graph.names import CURRENT_SCOPE, Scope, new_label, user_line
@@ -168,7 +168,9 @@ def _written(name: str, attribute: Any) -> Any:
     if name == "bodies":
         return attribute
     is_tensor = isinstance(attribute, np.ndarray) and attribute.dtype.char in "?bBhHiIlLqQefdFD"
-    return onnx.numpy_helper.from_array(attribute) if is_tensor else plain.to_text(attribute)
+    return (
+        onnx.numpy_helper.from_array(attribute) if is_tensor else attribute_json.to_text(attribute)
+    )
 
 
 def is_saved_graph(path: str | os.PathLike[str]) -> bool:
@@ -250,7 +252,7 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     def read(attribute: onnx.AttributeProto) -> Any:
         if attribute.HasField("t"):
             return seal(onnx.numpy_helper.to_array(attribute.t))
-        return attribute.graphs or plain.from_text(attribute.s)
+        return attribute.graphs or attribute_json.from_text(attribute.s)
 
     return {attribute.name: read(attribute) for attribute in node.attribute}
 

@@ -17,7 +17,7 @@ from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain_dtype
 from dataflow.kernels.ir.builder import Builder, Tensor, supports
 from dataflow.kernels.numpy import activations
-from dataflow.ops import curves, formulas
+from dataflow.ops import formulas, transcendental
 from dataflow.ops.formulas import Formula
 from dataflow.ops.rules import Operand, broadcast, checked_dtype, promoted, result_dtype
 
@@ -161,13 +161,17 @@ log = _unary(np.log, gradient=lambda g, y, x: g / x)
 log10 = _unary(np.log10, formulas.LOG10, gradient=lambda g, y, x: g / (x * math.log(10)))
 log1p = _unary(np.log1p, formulas.LOG1P, gradient=lambda g, y, x: g / (1 + x))
 tanh = _unary(np.tanh, gradient=lambda g, y, x: g * (1 - y * y))
-expm1 = _unary(np.expm1, formulas.curve(curves.expm1), gradient=lambda g, y, x: g * exp(x))
-sin = _unary(np.sin, formulas.curve(curves.sin), gradient=lambda g, y, x: g * cos(x))
-cos: Unary = _unary(np.cos, formulas.curve(curves.cos), gradient=lambda g, y, x: -g * sin(x))
-arctan = _unary(np.arctan, formulas.curve(curves.arctan), gradient=lambda g, y, x: g / (1 + x * x))
+expm1 = _unary(np.expm1, formulas.curve(transcendental.expm1), gradient=lambda g, y, x: g * exp(x))
+sin = _unary(np.sin, formulas.curve(transcendental.sin), gradient=lambda g, y, x: g * cos(x))
+cos: Unary = _unary(
+    np.cos, formulas.curve(transcendental.cos), gradient=lambda g, y, x: -g * sin(x)
+)
+arctan = _unary(
+    np.arctan, formulas.curve(transcendental.arctan), gradient=lambda g, y, x: g / (1 + x * x)
+)
 erf = _unary(
     activations.erf,
-    formulas.curve(curves.erf),
+    formulas.curve(transcendental.erf),
     doc="The error function.",
     gradient=lambda g, y, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)),
 )

@@ -13,8 +13,8 @@ import numpy as np
 
 from dataflow.graph.types import Array
 from dataflow.kernels.ir.builder import Builder, Tensor
-from dataflow.ops import curves
-from dataflow.ops.terms import Term
+from dataflow.ops import transcendental
+from dataflow.ops.expressions import Term
 
 _LARGEST_EXPONENT = 8
 """Each product rounds once, so higher powers would drift from NumPy's."""
@@ -107,17 +107,17 @@ CLIP = Formula("maximum", _clip)
 def power(exponents: Array | None) -> Formula:
     """The cheapest formula of x and its exponent, given the exponents if they are constant."""
     if exponents is None or not exponents.size or not np.isfinite(exponents).all():
-        return curve(curves.power)
+        return curve(transcendental.power)
     if (exponents != exponents.flat[0]).any():
-        return curve(curves.power)
+        return curve(transcendental.power)
     exponent = float(exponents.flat[0])
     count = abs(int(exponent))
     if exponent == 0.5:
         return Formula("sqrt", lambda builder, x, _: builder.map("sqrt", x))
     if not exponent.is_integer():
-        return curve(curves.fractional_power)
+        return curve(transcendental.fractional_power)
     if count > _LARGEST_EXPONENT:
-        return curve(curves.power)
+        return curve(transcendental.power)
     if exponent < 0:
         return Formula("divide", lambda b, x, _: _whole_power(b, b.map("divide", 1, x), count))
     return Formula("multiply", lambda builder, x, _: _whole_power(builder, x, count))

@@ -86,7 +86,7 @@ def _signature(node: Node, constants: Mapping[Any, Any]) -> Signature:
         return Signature(reads, arguments, code, codec.digest(parts) if parts else codec.NO_DIGEST)
     policy = definition.policy
     bare = attrs.evolve(definition, policy=Policy(blocking=policy.blocking))
-    is_source = all(value.node.is_producer for value in node.inputs)
+    is_source = all(value.node.is_static for value in node.inputs)
     return Signature(
         reads,
         arguments,

@@ -46,7 +46,7 @@ def _follow(graph: Graph, nodes: list[Node], loops: list[Node]) -> dict[Value, _
     paces = {value: _Pace(1, frozenset([name])) for name, value in graph.inputs.items()}
     paces |= {value: _AT_HAND for node in loops for value in node.outputs if value.is_delayed}
     for node in nodes:
-        if node.is_producer:
+        if node.is_static:
             paces |= dict.fromkeys(node.outputs, _AT_HAND)
         elif node.inputs:
             paces |= _outputs(node, paces)

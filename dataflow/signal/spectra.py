@@ -166,7 +166,7 @@ def _transform_sizes(spectra: Value) -> set[int]:
         seen.add(node)
         if node.operator is not RFFT:
             pending += (value.node for value in node.inputs)
-        elif (shape := node.inputs[0].type.shape) and not node.is_producer:
+        elif (shape := node.inputs[0].type.shape) and not node.is_static:
             sizes.add(node.attributes["n"] or shape[-1] or 0)
     return {size for size in sizes if size // 2 + 1 == bins}
 

@@ -36,7 +36,7 @@ def ports_of(unit: Unit) -> dict[str, tuple[Node, Value]]:
         f"{node.path}[{number}]": (node, value)
         for node in unit.nodes
         for number, value in enumerate(node.inputs)
-        if not value.node.is_producer
+        if not value.node.is_static
     }
 
 
@@ -127,7 +127,7 @@ class Backlog(Behavior):
     def _fire(self, node: Node) -> Any:
         tokens = [
             self._token(value)
-            if value.node.is_producer
+            if value.node.is_static
             else self.queues[f"{node.path}[{number}]"].popleft()
             for number, value in enumerate(node.inputs)
         ]

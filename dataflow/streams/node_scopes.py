@@ -124,5 +124,5 @@ def _counted(node: Node, part: set[Node]) -> list[Value]:
     return [
         value
         for port, value in enumerate(node.inputs)
-        if not (value.node in part or value.node.is_producer or port in rates.sampled)
+        if not (value.node in part or value.node.is_static or port in rates.sampled)
     ]

@@ -16,7 +16,7 @@ def fingerprint(graph):
         (
             id(node),
             node.path,
-            node.is_producer,
+            node.is_static,
             [id(value) for value in node.inputs],
             [(v.type, id(v.known), [id(n) for n in graph.consumers(v)]) for v in node.outputs],
         )

@@ -102,7 +102,7 @@ def outcome(path, seed, backend="numpy"):
     except df.GraphError:
         return "refused"
     stateful = (node for node in graph.nodes if node.inputs and node.operator.behavior)
-    if any(node.inputs[0].node.is_producer for node in stateful if node.operator is not MEMORIZE):
+    if any(node.inputs[0].node.is_static for node in stateful if node.operator is not MEMORIZE):
         return "endless"  # a sound graph, in which a constant feeds a stream for ever
     try:
         with warnings.catch_warnings(action="ignore", category=df.DataflowWarning):

@@ -9,7 +9,7 @@ import soundfile
 import dataflow as df
 from dataflow import flow, ops, signal
 from dataflow.graph.registry import OPERATORS
-from dataflow.onnx.emitting import RULES
+from dataflow.onnx.export.rules import RULES
 from tests.onnx.models import graph_of, session, silero_loop, windows
 from tests.ops import harness
 from tests.ops.cases import FALLBACK, NATIVE

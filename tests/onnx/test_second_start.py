@@ -9,7 +9,7 @@ import pytest
 
 import dataflow as df
 from dataflow import cache, flow, ops
-from dataflow.graph import plain
+from dataflow.graph import attribute_json
 from dataflow.graph.node import nested_nodes
 from dataflow.onnx import read, translate
 from tests.onnx.models import graph_of, node, port, save_accumulator, save_model, save_text
@@ -60,7 +60,7 @@ def path(tmp_path):
 
 def described(graph):
     def value(each):
-        return each.path, each.type, plain.to_text(each.known)
+        return each.path, each.type, attribute_json.to_text(each.known)
 
     def ports(of):
         return [
@@ -70,8 +70,10 @@ def described(graph):
     return ports(graph), [
         (
             [(label.name, label.chosen) for label in each.label.lineage],
-            (each.operator.name, each.operator.kernel is None, each.is_producer),
-            plain.to_text({name: a for name, a in each.attributes.items() if name != "bodies"}),
+            (each.operator.name, each.operator.kernel is None, each.is_static),
+            attribute_json.to_text(
+                {name: a for name, a in each.attributes.items() if name != "bodies"}
+            ),
             [list(map(value, side)) for side in (each.inputs, each.outputs)],
             [(body.name, ports(body)) for body in each.bodies],
         )

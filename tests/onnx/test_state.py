@@ -5,7 +5,7 @@ import pytest
 
 import dataflow as df
 from dataflow.graph.types import TokenType
-from dataflow.onnx.pairing import find_state
+from dataflow.onnx.state_detection import find_state
 from tests.onnx.models import graph_of, save_accumulator, save_text
 from tests.running import listed
 from tests.shared import packaged_silero

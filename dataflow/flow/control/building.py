@@ -51,7 +51,7 @@ def case(
     where, selector = _place(CASE, name), as_value(index)
     if not isinstance(fns, Sequence) or not fns:
         raise GraphError(f"{where}: expected a list of one or more functions, got {fns!r}")
-    if selector.known is not None and selector.node.is_producer:
+    if selector.known is not None and selector.node.is_static:
         try:
             CaseRun.choose(selector.known, len(fns))
         except (IndexError, TypeError) as error:

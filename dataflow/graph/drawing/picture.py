@@ -104,7 +104,7 @@ class _Painter:
                 continue
             if record is INPUT and node.owner.is_body and read.isdisjoint(node.outputs):
                 hidden.add(node)
-            elif node.is_producer and not (node.label.chosen or record.binds_late or node.bodies):
+            elif node.is_static and not (node.label.chosen or record.binds_late or node.bodies):
                 is_literal = all(value.node in hidden for value in node.inputs)
                 hidden.update([node] if is_literal else [])
         return hidden

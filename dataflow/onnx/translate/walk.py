@@ -224,7 +224,7 @@ def _checked(result: Operand | None) -> Operand:
 
 def _folded_bytes(result: Operand) -> int:
     """What compiling will allocate for it, if constants alone decide it."""
-    if not isinstance(result, Value) or not result.node.is_producer:
+    if not isinstance(result, Value) or not result.node.is_static:
         return 0
     return int((result.size or 0) * result.dtype.itemsize)
 

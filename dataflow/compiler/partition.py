@@ -66,7 +66,7 @@ def _group_by_roots(fusable: Sequence[Node]) -> dict[Node, _Group]:
     for node in fusable:
         roots: frozenset[Value] = frozenset()
         for value in node.inputs:
-            if value.node.is_producer or (value.is_delayed and value.node in inside):
+            if value.node.is_static or (value.is_delayed and value.node in inside):
                 continue
             more = groups[value.node].roots if value.node in inside else frozenset([value])
             roots = more if roots <= more else roots if more <= roots else roots | more

@@ -25,7 +25,7 @@ class Wire:
 
 
 @attrs.define
-class Sheet:
+class GraphBuilder:
     """The nodes of one ONNX graph. Its bodies share its counter, so that no name comes twice."""
 
     nodes: list[onnx.NodeProto] = attrs.Factory(list)

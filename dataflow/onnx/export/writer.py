@@ -20,10 +20,10 @@ from dataflow.graph.node import Node
 from dataflow.graph.operator import CONSTANT
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value
-from dataflow.onnx.emitting import RULES
+from dataflow.onnx.export.builder import LAST, OPSET, GraphBuilder, Wire
+from dataflow.onnx.export.rules import RULES
 from dataflow.onnx.model import type_proto
 from dataflow.onnx.naming import PRODUCER, STATE_IN, STATE_OUT
-from dataflow.onnx.sheet import LAST, OPSET, Sheet, Wire
 from dataflow.onnx.storing import store, writing
 
 _IR_VERSION = 9
@@ -60,14 +60,14 @@ def _info(name: str, type_: TokenType) -> onnx.ValueInfoProto:
 class _Writer:
     """Writes the nodes of a graph or of a body."""
 
-    sheet: Sheet = attrs.Factory(Sheet)
+    builder: GraphBuilder = attrs.Factory(GraphBuilder)
     wires: dict[Value, Wire] = attrs.Factory(dict)
     constants: set[Value] = attrs.Factory(set)
     """What constants alone decide. It is folded if something else reads it."""
 
     def read(self, value: Value) -> Wire:
         if value not in self.wires:
-            self.wires[value] = self.sheet.constant(_folded(value))
+            self.wires[value] = self.builder.constant(_folded(value))
         return self.wires[value]
 
     def add(self, node: Node) -> None:
@@ -76,19 +76,19 @@ class _Writer:
         if is_steady or all(value.known is not None for value in node.outputs):
             self.constants.update(node.outputs)
             return
-        self.sheet.path = node.path
+        self.builder.path = node.path
         operands = [self.read(value) for value in node.inputs]
         try:
             if node.bodies:
-                results = _CONTROL[node.operator.name](self.sheet, node, operands)
+                results = _CONTROL[node.operator.name](self.builder, node, operands)
             else:
                 results = [
-                    RULES[node.operator.name](self.sheet, node, *operands, **node.attributes)
+                    RULES[node.operator.name](self.builder, node, *operands, **node.attributes)
                 ]
         except GraphError as error:
             raise GraphError(f"{node}: {error}") from None
         for value, wire in zip(node.outputs, results, strict=True):
-            self.wires[value] = self.sheet.cast(wire, value.dtype)
+            self.wires[value] = self.builder.cast(wire, value.dtype)
 
 
 def _folded(value: Value) -> Array:
@@ -133,7 +133,7 @@ class _Step:
         for node in nodes:
             if node.operator is MEMORIZE:
                 fed, now = node.inputs[FED], node.outputs[CURRENT]
-                writer.wires[now] = _conformed(writer.sheet, writer.read(fed), fed, now.type)
+                writer.wires[now] = _conformed(writer.builder, writer.read(fed), fed, now.type)
             elif node.operator not in (INPUT, PARAMETER):
                 writer.add(node)
         for name, value in graph.outputs.items():
@@ -141,8 +141,8 @@ class _Step:
         for node, held in memories.items():
             self._close(node, held)
         ports = ([_info(*port) for port in side.items()] for side in (self._inputs, self._outputs))
-        title, sheet = str(graph.name) or "graph", writer.sheet
-        return helper.make_graph(sheet.nodes, title, next(ports), next(ports), sheet.weights)
+        title, builder = str(graph.name) or "graph", writer.builder
+        return helper.make_graph(builder.nodes, title, next(ports), next(ports), builder.weights)
 
     def _check_port(self, name: str, type_: TokenType) -> None:
         if type_.shape is None:
@@ -154,18 +154,18 @@ class _Step:
         self._check_port(name, type_)
         self._inputs[name] = type_
         if default is not None:
-            self.writer.sheet.weights.append(onnx.numpy_helper.from_array(default, name))
+            self.writer.builder.weights.append(onnx.numpy_helper.from_array(default, name))
         return Wire(name, type_.dtype)
 
     def _output(self, name: str, type_: TokenType, wire: Wire) -> None:
         self._check_port(name, type_)
         self._outputs[name] = type_
-        self.writer.sheet.add("Identity", [wire], [Wire(name, wire.dtype)])
+        self.writer.builder.add("Identity", [wire], [Wire(name, wire.dtype)])
 
     def _open(self, memory: Node) -> Wire:
         """With a delay of k, the state is the last k tokens, oldest first."""
         type_, delay = memory.attributes["type"], memory.attributes["delay"]
-        start, sheet = _start_of(memory), self.writer.sheet
+        start, builder = _start_of(memory), self.writer.builder
         if delay > 1:
             start = np.stack([start] * delay)
             type_ = TokenType(start.shape, start.dtype)
@@ -173,15 +173,15 @@ class _Step:
         default = start if start.any() or not type_.is_fixed else None
         held = self._input(name + STATE_IN, type_, default)
         self.state[name + STATE_OUT] = held.name
-        oldest = held if delay == 1 else sheet("Gather", held, sheet.constant(0, np.int64))
+        oldest = held if delay == 1 else builder("Gather", held, builder.constant(0, np.int64))
         self.writer.wires[memory.outputs[PREVIOUS]] = oldest
         return held
 
     def _close(self, memory: Node, held: Wire) -> None:
-        sheet, fed = self.writer.sheet, self.writer.read(memory.outputs[CURRENT])
+        builder, fed = self.writer.builder, self.writer.read(memory.outputs[CURRENT])
         if memory.attributes["delay"] > 1:
-            kept = sheet.sliced(held, 0, None, slice(1, None))
-            fed = sheet("Concat", kept, sheet("Unsqueeze", fed, [0]), axis=0)
+            kept = builder.sliced(held, 0, None, slice(1, None))
+            fed = builder("Concat", kept, builder("Unsqueeze", fed, [0]), axis=0)
         self._output(held.name.removesuffix(STATE_IN) + STATE_OUT, self._inputs[held.name], fed)
 
 
@@ -201,8 +201,8 @@ def _start_of(memory: Node) -> Array:
     raise GraphError(f"{memory} {problem}; change it, or keep the graph with df.save")
 
 
-def _inlined(sheet: Sheet, body: Graph, operands: Sequence[Wire]) -> list[Wire]:
-    writer = _Writer(sheet, dict(zip(body.inputs.values(), operands, strict=True)))
+def _inlined(builder: GraphBuilder, body: Graph, operands: Sequence[Wire]) -> list[Wire]:
+    writer = _Writer(builder, dict(zip(body.inputs.values(), operands, strict=True)))
     for node in live_nodes(body):
         if node.operator is not INPUT:
             writer.add(node)
@@ -210,107 +210,115 @@ def _inlined(sheet: Sheet, body: Graph, operands: Sequence[Wire]) -> list[Wire]:
 
 
 def _subgraph(
-    outer: Sheet, types: Iterable[TokenType], build: Callable[[Sheet, list[Wire]], list[Wire]]
+    outer: GraphBuilder,
+    types: Iterable[TokenType],
+    build: Callable[[GraphBuilder, list[Wire]], list[Wire]],
 ) -> onnx.GraphProto:
     """A graph with inputs of these types. It reads the outer graph's wires by name."""
-    sheet = Sheet(counter=outer.counter, path=outer.path)
-    inputs = {sheet.fresh(type_.dtype): type_ for type_ in types}
-    results = [sheet("Identity", wire) for wire in build(sheet, list(inputs))]
+    builder = GraphBuilder(counter=outer.counter, path=outer.path)
+    inputs = {builder.fresh(type_.dtype): type_ for type_ in types}
+    results = [builder("Identity", wire) for wire in build(builder, list(inputs))]
     return helper.make_graph(
-        sheet.nodes,
+        builder.nodes,
         outer.path,
         [_info(wire.name, type_) for wire, type_ in inputs.items()],
         [_info(wire.name, TokenType(None, wire.dtype)) for wire in results],
-        sheet.weights,
+        builder.weights,
     )
 
 
-def _results(sheet: Sheet, node: Node, operator: str, *inputs: Wire, **stated: Any) -> list[Wire]:
-    results = [sheet.fresh(value.dtype) for value in node.outputs]
-    sheet.add(operator, inputs, results, **stated)
+def _results(
+    builder: GraphBuilder, node: Node, operator: str, *inputs: Wire, **stated: Any
+) -> list[Wire]:
+    results = [builder.fresh(value.dtype) for value in node.outputs]
+    builder.add(operator, inputs, results, **stated)
     return results
 
 
-def _case(sheet: Sheet, node: Node, given: list[Wire]) -> list[Wire]:
-    index = sheet.reshaped(sheet.cast(given[0], np.int64), [])
-    is_outside = sheet.differs(sheet("Clip", index, 0, len(node.bodies) - 1), index)
-    results = _branches(sheet, node, [sheet.unless(is_outside, index), *given[1:]])
+def _case(builder: GraphBuilder, node: Node, given: list[Wire]) -> list[Wire]:
+    index = builder.reshaped(builder.cast(given[0], np.int64), [])
+    is_outside = builder.differs(builder("Clip", index, 0, len(node.bodies) - 1), index)
+    results = _branches(builder, node, [builder.unless(is_outside, index), *given[1:]])
     # With one branch, nothing reads the index.
-    return results if node.bodies[1:] else [sheet.unless(is_outside, each) for each in results]
+    return results if node.bodies[1:] else [builder.unless(is_outside, each) for each in results]
 
 
-def _branches(sheet: Sheet, node: Node, given: list[Wire], first: int = 0) -> list[Wire]:
+def _branches(builder: GraphBuilder, node: Node, given: list[Wire], first: int = 0) -> list[Wire]:
     """A chain of Ifs from body `first` on."""
     selector, *operands = given
     if first == len(node.bodies) - 1:
-        return _inlined(sheet, node.bodies[first], operands)
+        return _inlined(builder, node.bodies[first], operands)
     if node.operator.name == "case":
-        selector = sheet.test("Equal", selector, first)
-    taken = _subgraph(sheet, (), lambda inner, _: _inlined(inner, node.bodies[first], operands))
-    others = _subgraph(sheet, (), lambda inner, _: _branches(inner, node, given, first + 1))
-    return _results(sheet, node, "If", selector, then_branch=taken, else_branch=others)
+        selector = builder.test("Equal", selector, first)
+    taken = _subgraph(builder, (), lambda inner, _: _inlined(inner, node.bodies[first], operands))
+    others = _subgraph(builder, (), lambda inner, _: _branches(inner, node, given, first + 1))
+    return _results(builder, node, "If", selector, then_branch=taken, else_branch=others)
 
 
-def _while_loop(sheet: Sheet, node: Node, given: list[Wire]) -> list[Wire]:
+def _while_loop(builder: GraphBuilder, node: Node, given: list[Wire]) -> list[Wire]:
     """A Loop just stops at its count, so an iteration past the limit is allowed, and fails."""
     (test, body), carried = node.bodies, node.attributes["carried"]
     limit = min(node.attributes["max_iterations"], LAST - 1)
 
-    def goes_on(inner: Sheet, state: Sequence[Wire]) -> Wire:
+    def goes_on(inner: GraphBuilder, state: Sequence[Wire]) -> Wire:
         return inner.reshaped(_inlined(inner, test, [*state, *given[carried:]])[0], [])
 
-    def step(inner: Sheet, wires: list[Wire]) -> list[Wire]:
+    def step(inner: GraphBuilder, wires: list[Wire]) -> list[Wire]:
         state = _next_state(
             inner, body, _inlined(inner, body, [*wires[2:], *given[carried:]]), carried
         )
         return [inner.unless(inner.test("Equal", wires[0], limit), goes_on(inner, state)), *state]
 
-    graph = _subgraph(sheet, [_COUNT, _FLAG, *(value.type for value in node.outputs)], step)
-    count, first = sheet.constant(limit + 1, np.int64), goes_on(sheet, given[:carried])
-    return _results(sheet, node, "Loop", count, first, *given[:carried], body=graph)
+    graph = _subgraph(builder, [_COUNT, _FLAG, *(value.type for value in node.outputs)], step)
+    count, first = builder.constant(limit + 1, np.int64), goes_on(builder, given[:carried])
+    return _results(builder, node, "Loop", count, first, *given[:carried], body=graph)
 
 
-def _next_state(sheet: Sheet, body: Graph, results: list[Wire], carried: int) -> list[Wire]:
+def _next_state(
+    builder: GraphBuilder, body: Graph, results: list[Wire], carried: int
+) -> list[Wire]:
     """A loop body's results, of which those that are carried must keep their shapes."""
     ports = zip(results[:carried], body.outputs.values(), body.inputs.values(), strict=False)
-    return [_conformed(sheet, wire, new, old.type) for wire, new, old in ports] + results[carried:]
+    return [_conformed(builder, wire, new, old.type) for wire, new, old in ports] + results[
+        carried:
+    ]
 
 
-def _conformed(sheet: Sheet, wire: Wire, value: Value, wanted: TokenType) -> Wire:
+def _conformed(builder: GraphBuilder, wire: Wire, value: Value, wanted: TokenType) -> Wire:
     if wanted.shape is None:
         return wire
-    return sheet.conformed(wire, value.type.shape or (None,) * len(wanted.shape), wanted.shape)
+    return builder.conformed(wire, value.type.shape or (None,) * len(wanted.shape), wanted.shape)
 
 
-def _scan(sheet: Sheet, node: Node, given: list[Wire]) -> list[Wire]:
+def _scan(builder: GraphBuilder, node: Node, given: list[Wire]) -> list[Wire]:
     (body,), stated = node.bodies, node.attributes
     varying = stated["carried"] + stated["scanned"]
     types, inputs = [value.type for value in body.inputs.values()][:varying], given[:varying]
     if not stated["scanned"]:  # Scan takes its length from a sequence
         types.append(_COUNT)
-        inputs.append(sheet.constant(np.arange(stated["length"])))
+        inputs.append(builder.constant(np.arange(stated["length"])))
     elif stated["length"] is not None:
         shape = node.inputs[varying - 1].shape
-        inputs[-1] = sheet.conformed(inputs[-1], shape[:1], (stated["length"],))
+        inputs[-1] = builder.conformed(inputs[-1], shape[:1], (stated["length"],))
 
-    def step(inner: Sheet, wires: list[Wire]) -> list[Wire]:
+    def step(inner: GraphBuilder, wires: list[Wire]) -> list[Wire]:
         results = _inlined(inner, body, wires[:varying] + given[varying:])
         return _next_state(inner, body, results, stated["carried"])
 
     sequences, stacks = len(inputs) - stated["carried"], len(node.outputs) - stated["carried"]
     return _results(
-        sheet,
+        builder,
         node,
         "Scan",
         *inputs,
-        body=_subgraph(sheet, types, step),
+        body=_subgraph(builder, types, step),
         num_scan_inputs=sequences,
         scan_input_directions=[int(stated["reverse"])] * sequences,
         scan_output_directions=[int(stated["reverse"])] * stacks or None,
     )
 
 
-_CONTROL: dict[str, Callable[[Sheet, Node, list[Wire]], list[Wire]]] = {
+_CONTROL: dict[str, Callable[[GraphBuilder, Node, list[Wire]], list[Wire]]] = {
     "cond": _branches,
     "case": _case,
     "while_loop": _while_loop,

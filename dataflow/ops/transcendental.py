@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from dataflow.ops.terms import Term
+from dataflow.ops.expressions import Term
 
 _HALF_PI_ERROR = 6.123233995736766e-17
 """What the float64 nearest to pi / 2 lacks."""

@@ -25,7 +25,7 @@ from dataflow.lazy import LazyModule
 from dataflow.onnx import limits, state_sizes
 from dataflow.onnx.naming import node_name
 from dataflow.onnx.ports import Wiring
-from dataflow.onnx.source import Source
+from dataflow.onnx.translation_cache import Source
 from dataflow.ops.shape import along
 
 if TYPE_CHECKING:
@@ -189,7 +189,7 @@ def _accept(name: str, operand: Any, port: TokenType) -> Value:
 def _expect_rate(values: Mapping[str, Value], constants: Mapping[str, Array]) -> None:
     """An input such as `sr` states the rate of the model's audio."""
     known = {name: value.known for name, value in values.items() if value.known is not None}
-    audio = next((value for value in values.values() if not value.node.is_producer), None)
+    audio = next((value for value in values.values() if not value.node.is_static), None)
     if audio is not None and (rate := rate_among({**constants, **known})):
         expect_rate(audio, rate)
 

@@ -1,6 +1,6 @@
 """Each array operator as standard ONNX nodes.
 
-A rule takes a `Sheet`, the node, its inputs as wires and its attributes by keyword. It may give
+A rule takes a `GraphBuilder`, the node, its inputs as wires and its attributes by keyword. It may give
 its result in a wider dtype than the node's, since runtimes lack many kernels for narrow ones.
 """
 
@@ -16,7 +16,7 @@ import onnx
 from dataflow.errors import GraphError
 from dataflow.graph.node import Node
 from dataflow.graph.value import INDICES
-from dataflow.onnx.sheet import LAST, OPSET, Sheet, Wire
+from dataflow.onnx.export.builder import LAST, OPSET, GraphBuilder, Wire
 from dataflow.ops import fourier, indexing, joining
 from dataflow.ops.elementwise import working_dtype
 from dataflow.ops.rules import axes_in, is_integer
@@ -33,7 +33,7 @@ def _emits(*operators: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _divisor(s: Sheet, b: Wire) -> Wire:
+def _divisor(s: GraphBuilder, b: Wire) -> Wire:
     """The processor traps on an integer divided by 0, and on the least one divided by -1."""
     traps = s.test("Equal", b, 0)
     if b.dtype.kind == "i":
@@ -41,14 +41,14 @@ def _divisor(s: Sheet, b: Wire) -> Wire:
     return s.choose(s.test("Not", traps), b, 1)
 
 
-def _remainder(s: Sheet, a: Wire, b: Wire) -> Wire:
+def _remainder(s: GraphBuilder, a: Wire, b: Wire) -> Wire:
     if a.dtype.kind != "f":
         return s("Mod", a, _divisor(s, b))
     rest = s("Mod", a, b, fmod=1)
     return s.choose(s.test("Less", s("Mul", s("Sign", rest), b), 0), s("Add", rest, b), rest)
 
 
-def _floor_divide(s: Sheet, a: Wire, b: Wire) -> Wire:
+def _floor_divide(s: GraphBuilder, a: Wire, b: Wire) -> Wire:
     if a.dtype.kind == "f":
         rest = s("Mod", a, b, fmod=1)
         cut = s("Round", s("Div", s("Sub", a, rest), b))
@@ -62,13 +62,13 @@ def _floor_divide(s: Sheet, a: Wire, b: Wire) -> Wire:
     return s.choose(s.test("Equal", divisor, b), floored, s("Mul", a, b))
 
 
-def _power(s: Sheet, x: Wire, exponent: Wire) -> Wire:
+def _power(s: GraphBuilder, x: Wire, exponent: Wire) -> Wire:
     if x.dtype.kind == "i":  # as in NumPy
         exponent = s.unless(s.anywhere(s.test("Less", exponent, 0)), exponent)
     return s("Pow", x, exponent)
 
 
-def _log1p(s: Sheet, x: Wire) -> Wire:
+def _log1p(s: GraphBuilder, x: Wire) -> Wire:
     """The quotient undoes the rounding of 1 + x."""
     rounded = s("Add", x, 1)
     kept, plain = s("Sub", rounded, 1), s("Log", rounded)
@@ -76,7 +76,7 @@ def _log1p(s: Sheet, x: Wire) -> Wire:
     return s.choose(s.test("Equal", kept, 0), x, corrected)
 
 
-def _expm1(s: Sheet, x: Wire) -> Wire:
+def _expm1(s: GraphBuilder, x: Wire) -> Wire:
     t = s("Tanh", s("Mul", x, 0.5))
     near = s("Div", s("Add", t, t), s("Add", s("Neg", t), 1))
     return s.choose(s.test("Less", s("Abs", x), 1), near, s("Sub", s("Exp", x), 1))
@@ -86,7 +86,7 @@ def _of_floats(operator: str) -> Rule:
     return lambda s, x: s(operator, x) if x.dtype.kind == "f" else x
 
 
-def _shift(s: Sheet, x: Wire, places: Wire, direction: str) -> Wire:
+def _shift(s: GraphBuilder, x: Wire, places: Wire, direction: str) -> Wire:
     """BitShift takes unsigned integers, so a negative one goes right as its complement."""
     extends_sign = direction == "RIGHT" and x.dtype.kind == "i"
     signs = s("Neg", s.cast(s.test("Less", x, 0), x.dtype)) if extends_sign else 0
@@ -117,7 +117,7 @@ _FORMULAS: dict[str, Rule] = {
     "left_shift": lambda s, x, places: _shift(s, x, places, "LEFT"),
     "log10": lambda s, x: s("Div", s("Log", x), math.log(10)),
     "log1p": _log1p,
-    "not_equal": Sheet.differs,
+    "not_equal": GraphBuilder.differs,
     "power": _power,
     "relu": lambda s, x: s("Max", x, 0),
     "remainder": _remainder,
@@ -129,7 +129,7 @@ _FORMULAS: dict[str, Rule] = {
 
 
 @_emits(*_SAME, *_TESTS, *_FORMULAS)
-def _elementwise(s: Sheet, node: Node, *operands: Wire) -> Wire:
+def _elementwise(s: GraphBuilder, node: Node, *operands: Wire) -> Wire:
     assert node.operator.kernel is not None
     name, dtype = node.operator.name, working_dtype(node.operator.kernel, node.inputs)
     wide = [s.wide(x, dtype) for x in operands]
@@ -139,49 +139,49 @@ def _elementwise(s: Sheet, node: Node, *operands: Wire) -> Wire:
 
 
 @_emits("logical_and", "logical_or", "logical_xor", "logical_not")
-def _logic(s: Sheet, node: Node, *operands: Wire) -> Wire:
+def _logic(s: GraphBuilder, node: Node, *operands: Wire) -> Wire:
     operator = node.operator.name.removeprefix("logical_").title()
     return s(operator, *(s.cast(x, bool) for x in operands))
 
 
 @_emits("invert")
-def _invert(s: Sheet, node: Node, x: Wire) -> Wire:
+def _invert(s: GraphBuilder, node: Node, x: Wire) -> Wire:
     return s("Not" if x.dtype == bool else "BitwiseNot", x)
 
 
-def _promoted(s: Sheet, node: Node, operands: Sequence[Wire]) -> list[Wire]:
+def _promoted(s: GraphBuilder, node: Node, operands: Sequence[Wire]) -> list[Wire]:
     return [s.wide(x, node.outputs[0].dtype) for x in operands]
 
 
 @_emits("where")
-def _where(s: Sheet, node: Node, condition: Wire, *choices: Wire) -> Wire:
+def _where(s: GraphBuilder, node: Node, condition: Wire, *choices: Wire) -> Wire:
     return s.choose(s.cast(condition, bool), *_promoted(s, node, choices))
 
 
 @_emits("identity", "stop_gradient", "along", "astype")
-def _unchanged(s: Sheet, node: Node, x: Wire, *_: Wire, dtype: Any = None) -> Wire:
+def _unchanged(s: GraphBuilder, node: Node, x: Wire, *_: Wire, dtype: Any = None) -> Wire:
     return x
 
 
 @_emits("zeros_like", "ones_like")
-def _filled(s: Sheet, node: Node, x: Wire, *, dtype: Any) -> Wire:
+def _filled(s: GraphBuilder, node: Node, x: Wire, *, dtype: Any) -> Wire:
     fill = s.constant(node.operator.name == "ones_like", node.outputs[0].dtype)
     return s("Expand", fill, s("Shape", x, gives=np.int64))
 
 
 @_emits("shape", "size")
-def _measure(s: Sheet, node: Node, x: Wire) -> Wire:
+def _measure(s: GraphBuilder, node: Node, x: Wire) -> Wire:
     return s(node.operator.name.title(), x, gives=np.int64)
 
 
 @_emits("reshape")
-def _reshape(s: Sheet, node: Node, x: Wire, *, shape: Any) -> Wire:
+def _reshape(s: GraphBuilder, node: Node, x: Wire, *, shape: Any) -> Wire:
     result = node.outputs[0].type
     return s.reshaped(x, result.sizes if result.is_fixed else np.atleast_1d(shape).tolist())
 
 
 @_emits("squeeze", "expand_dims")
-def _unit_axes(s: Sheet, node: Node, x: Wire, *, axis: Any) -> Wire:
+def _unit_axes(s: GraphBuilder, node: Node, x: Wire, *, axis: Any) -> Wire:
     before, after = node.inputs[0], node.outputs[0]
     if after.type.is_fixed:
         return s.reshaped(x, after.type.sizes)
@@ -189,19 +189,19 @@ def _unit_axes(s: Sheet, node: Node, x: Wire, *, axis: Any) -> Wire:
     return s(operator, x, axes_in(max(before.ndim, after.ndim), axis))
 
 
-def _transposed(s: Sheet, x: Wire, order: Sequence[int]) -> Wire:
+def _transposed(s: GraphBuilder, x: Wire, order: Sequence[int]) -> Wire:
     return x if list(order) == sorted(order) else s("Transpose", x, perm=list(order))
 
 
 @_emits("transpose", "swapaxes")
-def _permuted(s: Sheet, node: Node, x: Wire, **stated: Any) -> Wire:
+def _permuted(s: GraphBuilder, node: Node, x: Wire, **stated: Any) -> Wire:
     """The kernel shows the order, on an empty array whose axis n has size n."""
     probe = np.empty(range(node.inputs[0].ndim))
     return _transposed(s, x, node.operator.evaluate([probe], stated)[0].shape)
 
 
 @_emits("broadcast_to")
-def _broadcast(s: Sheet, node: Node, x: Wire, *, shape: Any) -> Wire:
+def _broadcast(s: GraphBuilder, node: Node, x: Wire, *, shape: Any) -> Wire:
     result = node.outputs[0].type.sizes
     given = (1,) * (len(result) - node.inputs[0].ndim) + node.inputs[0].shape
     return s.conformed(s("Expand", x, result), given, result)  # Expand also broadcasts the shape
@@ -209,7 +209,7 @@ def _broadcast(s: Sheet, node: Node, x: Wire, *, shape: Any) -> Wire:
 
 @_emits("getitem")
 def _getitem(
-    s: Sheet, node: Node, x: Wire, *indices: Wire, index: tuple[Any, ...], extremes: Any
+    s: GraphBuilder, node: Node, x: Wire, *indices: Wire, index: tuple[Any, ...], extremes: Any
 ) -> Wire:
     sizes = node.inputs[0].shape
     entries, axis, gathered = indexing.one_entry_per_axis(index, len(sizes)), 0, 0
@@ -231,12 +231,14 @@ def _getitem(
 
 
 @_emits("take")
-def _take(s: Sheet, node: Node, x: Wire, indices: Wire, *, axis: int, extremes: Any = ()) -> Wire:
+def _take(
+    s: GraphBuilder, node: Node, x: Wire, indices: Wire, *, axis: int, extremes: Any = ()
+) -> Wire:
     return s("Gather", x, s.cast(indices, np.int64), axis=axis)
 
 
 @_emits("flip")
-def _flip(s: Sheet, node: Node, x: Wire, *, axis: Any) -> Wire:
+def _flip(s: GraphBuilder, node: Node, x: Wire, *, axis: Any) -> Wire:
     sizes = node.inputs[0].shape
     for each in axes_in(len(sizes), axis):
         x = s.sliced(x, each, sizes[each], slice(None, None, -1))
@@ -244,14 +246,16 @@ def _flip(s: Sheet, node: Node, x: Wire, *, axis: Any) -> Wire:
 
 
 @_emits("scatter")
-def _scatter(s: Sheet, node: Node, x: Wire, rows: Wire, updates: Wire, *, combine: Any) -> Wire:
+def _scatter(
+    s: GraphBuilder, node: Node, x: Wire, rows: Wire, updates: Wire, *, combine: Any
+) -> Wire:
     places = s("Unsqueeze", s.cast(rows, np.int64), [1])
     reduction = {None: "none", "add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
     return s("ScatterND", s.wide(x), places, s.wide(updates), reduction=reduction[combine])
 
 
 @_emits("concatenate", "stack")
-def _joined(s: Sheet, node: Node, *parts: Wire, axis: int) -> Wire:
+def _joined(s: GraphBuilder, node: Node, *parts: Wire, axis: int) -> Wire:
     alike = [s.cast(part, node.outputs[0].dtype) for part in parts]
     if node.operator.name == "stack":
         alike = [s("Unsqueeze", part, [axis]) for part in alike]
@@ -259,7 +263,7 @@ def _joined(s: Sheet, node: Node, *parts: Wire, axis: int) -> Wire:
 
 
 @_emits("split")
-def _split(s: Sheet, node: Node, x: Wire, *, cuts: Any, axis: int, part: int) -> Wire:
+def _split(s: GraphBuilder, node: Node, x: Wire, *, cuts: Any, axis: int, part: int) -> Wire:
     size = node.inputs[0].shape[axis]
     if size is not None or not is_integer(cuts):
         return s.sliced(x, axis, size, joining.piece(LAST if size is None else size, cuts, part))
@@ -270,7 +274,7 @@ def _split(s: Sheet, node: Node, x: Wire, *, cuts: Any, axis: int, part: int) ->
 
 
 @_emits("pad")
-def _pad(s: Sheet, node: Node, x: Wire, *, pad_width: Any, mode: str, fill: Any) -> Wire:
+def _pad(s: GraphBuilder, node: Node, x: Wire, *, pad_width: Any, mode: str, fill: Any) -> Wire:
     sizes = node.inputs[0].shape
     widths = joining.pad_widths(len(sizes), pad_width)
     if mode == "constant" or None in sizes:
@@ -283,12 +287,14 @@ def _pad(s: Sheet, node: Node, x: Wire, *, pad_width: Any, mode: str, fill: Any)
 
 
 @_emits("matmul")
-def _matmul(s: Sheet, node: Node, *operands: Wire) -> Wire:
+def _matmul(s: GraphBuilder, node: Node, *operands: Wire) -> Wire:
     return s("MatMul", *_promoted(s, node, operands))
 
 
 @_emits("conv")
-def _conv(s: Sheet, node: Node, *operands: Wire, groups: int, pads: Any, **sweep: Any) -> Wire:
+def _conv(
+    s: GraphBuilder, node: Node, *operands: Wire, groups: int, pads: Any, **sweep: Any
+) -> Wire:
     edges = pads and np.transpose(pads).ravel().tolist()
     if node.outputs[0].dtype.kind == "f":
         return s("Conv", *_promoted(s, node, operands), group=groups, pads=edges, **sweep)
@@ -296,7 +302,7 @@ def _conv(s: Sheet, node: Node, *operands: Wire, groups: int, pads: Any, **sweep
 
 
 @_emits("sum", "prod", "mean", "max", "min", "any", "all")
-def _reduce(s: Sheet, node: Node, x: Wire, *, axis: Any, keepdims: bool) -> Wire:
+def _reduce(s: GraphBuilder, node: Node, x: Wire, *, axis: Any, keepdims: bool) -> Wire:
     name, axes = node.operator.name, axes_in(node.inputs[0].ndim, axis)
     operator = "Reduce" + {"any": "sum", "all": "prod"}.get(name, name).title()
     (wide,) = _promoted(s, node, [x])
@@ -318,14 +324,14 @@ def _reduce(s: Sheet, node: Node, x: Wire, *, axis: Any, keepdims: bool) -> Wire
     return result
 
 
-def _nonempty(s: Sheet, node: Node, x: Wire, axes: Sequence[int]) -> Wire:
+def _nonempty(s: GraphBuilder, node: Node, x: Wire, axes: Sequence[int]) -> Wire:
     for axis in (each for each in axes if node.inputs[0].shape[each] is None):
         x = s.unless(s.test("Equal", s.size(x, axis), 0), x)
     return x
 
 
 @_emits("argmax", "argmin")
-def _position(s: Sheet, node: Node, x: Wire, *, axis: int | None, keepdims: bool) -> Wire:
+def _position(s: GraphBuilder, node: Node, x: Wire, *, axis: int | None, keepdims: bool) -> Wire:
     operator = "ArgMax" if node.operator.name == "argmax" else "ArgMin"
     x = _nonempty(s, node, s.wide(x), axes_in(node.inputs[0].ndim, axis))
     rows = s.reshaped(x, [-1]) if axis is None else x
@@ -343,7 +349,7 @@ def _position(s: Sheet, node: Node, x: Wire, *, axis: int | None, keepdims: bool
 
 
 @_emits("softmax")
-def _softmax(s: Sheet, node: Node, x: Wire, *, axis: Any) -> Wire:
+def _softmax(s: GraphBuilder, node: Node, x: Wire, *, axis: Any) -> Wire:
     axes, (wide,) = axes_in(node.inputs[0].ndim, axis), _promoted(s, node, [x])
     if len(axes) == 1:
         return s("Softmax", wide, axis=axes[0])
@@ -352,7 +358,7 @@ def _softmax(s: Sheet, node: Node, x: Wire, *, axis: Any) -> Wire:
 
 
 @_emits("rfft", "irfft", "fft", "ifft")
-def _fourier(s: Sheet, node: Node, x: Wire, *, n: int | None) -> Wire:
+def _fourier(s: GraphBuilder, node: Node, x: Wire, *, n: int | None) -> Wire:
     """Under a new first axis, which DFT takes for the batch."""
     name, rank = node.operator.name, node.inputs[0].ndim
     x = s("Unsqueeze", s.wide(x), [0, -1] if name == "rfft" else [0])
@@ -369,7 +375,7 @@ def _fourier(s: Sheet, node: Node, x: Wire, *, n: int | None) -> Wire:
 
 
 @_emits("onnx_failure")
-def _failure(s: Sheet, node: Node, condition: Wire, *, reason: str, type: Any) -> Wire:
+def _failure(s: GraphBuilder, node: Node, condition: Wire, *, reason: str, type: Any) -> Wire:
     """The flag is always true. A constant one could fail while the runtime loads the model."""
     always = s.anywhere(s.test("Or", condition, s.test("Not", condition)))
     sizes = [1 if size is None else size for size in type.shape or ()]
@@ -378,7 +384,7 @@ def _failure(s: Sheet, node: Node, condition: Wire, *, reason: str, type: Any) -
 
 @_emits("onnx_node")
 def _deferred(
-    s: Sheet, source: Node, *operands: Wire, node: bytes, opset: int, part: int, type: Any
+    s: GraphBuilder, source: Node, *operands: Wire, node: bytes, opset: int, part: int, type: Any
 ) -> Wire:
     """The node that was imported, if this opset writes it the same way."""
     proto = onnx.NodeProto.FromString(node)

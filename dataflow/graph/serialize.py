@@ -17,7 +17,7 @@ import numpy as np
 
 from dataflow import envelope
 from dataflow.errors import GraphError
-from dataflow.graph import plain
+from dataflow.graph import attribute_json
 from dataflow.graph.graph import Graph
 from dataflow.graph.names import CURRENT_SCOPE, Label, Scope, user_line
 from dataflow.graph.node import Node, NodeSet
@@ -101,7 +101,7 @@ class _Writer:
             (self._text(value.type), None if value.known is None else self._array(value.known))
             for value in node.outputs
         ]
-        return node.operator.name, attributes, inputs, outputs, node.is_producer
+        return node.operator.name, attributes, inputs, outputs, node.is_static
 
     def _body(self, body: Graph) -> tuple[Any, ...]:
         level = self._level(None, body.nodes, body.outputs.values())
@@ -115,7 +115,7 @@ class _Writer:
             raise GraphError(f"{error} is neither given nor made") from None
 
     def _text(self, data: Any) -> int:
-        return self._texts.setdefault(plain.to_text(data), len(self._texts))
+        return self._texts.setdefault(attribute_json.to_text(data), len(self._texts))
 
     def _array(self, array: Array) -> int:
         if type(array) is not np.ndarray or array.dtype.kind not in NUMERIC_KINDS:
@@ -126,7 +126,7 @@ class _Writer:
 class _Reader:
     def __init__(self, tables: Mapping[str, Any], data: memoryview, given: Sequence[Value]) -> None:
         self._values, self._origin = list(given), user_line()
-        self._texts = [plain.from_text(text) for text in tables["texts"]]
+        self._texts = [attribute_json.from_text(text) for text in tables["texts"]]
         self._arrays, start = [], 0
         for dtype, shape in tables["arrays"]:
             array = np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape).copy()
@@ -158,12 +158,12 @@ class _Reader:
         stated: Any,
         inputs: Sequence[int],
         outputs: Sequence[tuple[int, int | None]],
-        is_producer: bool,
+        is_static: bool,
     ) -> Node:
         attributes = self._attributes(*stated)
         operands = tuple([self._values[number] for number in inputs])
         node = Node(OPERATORS[name].variant(attributes), operands, attributes, label, owner)
-        node.is_producer = is_producer
+        node.is_static = is_static
         node.outputs = tuple(
             Value(node, index, self._texts[type_], None if known is None else self._arrays[known])
             for index, (type_, known) in enumerate(outputs)

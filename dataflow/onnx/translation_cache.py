@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING, TypeVar, cast
 import attrs
 
 from dataflow import cache
-from dataflow.graph import plain
+from dataflow.graph import attribute_json
 from dataflow.graph.folding import fold
 from dataflow.graph.node import unite
-from dataflow.graph.outline import add_outline, outline_of
+from dataflow.graph.serialize import add_outline, outline_of
 from dataflow.graph.value import Value
 from dataflow.lazy import LazyModule
 from dataflow.onnx.ports import Interface, Port
@@ -62,7 +62,9 @@ class Source:
         owner = unite((value.node.owner for value in given), "its inputs")
         types = [value.type for value in given]
         place = owner.graph is None, owner.is_body
-        key = cache.key_of("translation", self.digest, place, plain.to_text((types, settings)))
+        key = cache.key_of(
+            "translation", self.digest, place, attribute_json.to_text((types, settings))
+        )
         stored = cache.read(key) if key else None
         if stored and (results := add_outline(stored, given, owner)) is not None:
             return results
@@ -75,12 +77,12 @@ class Source:
 
     def remembered(self, question: object, answer: Callable[[], _T]) -> _T:
         """What `answer` gives, which must follow from the model and `question`. Both are plain."""
-        key = self.digest and cache.key_of("answer", self.digest, plain.to_text(question))
+        key = self.digest and cache.key_of("answer", self.digest, attribute_json.to_text(question))
         if key and (stored := cache.read(key)):
-            return cast(_T, plain.from_text(bytes(stored)))
+            return cast(_T, attribute_json.from_text(bytes(stored)))
         found = answer()
         if key:
-            cache.write(key, plain.to_text(found).encode())
+            cache.write(key, attribute_json.to_text(found).encode())
         return found
 
 
@@ -117,7 +119,7 @@ def _onnx_version() -> str:
 def _only_types_matter(given: Sequence[Value]) -> bool:
     """Translators look upstream for constants, and for how integers such as shapes were made."""
     return 0 < len(given) == len(set(given)) and not any(
-        value.node.is_producer
+        value.node.is_static
         or fold(value) is not None
         or (value.dtype.kind in "iu" and value.node.operator.kernel is not None)
         for value in given
@@ -129,10 +131,12 @@ def _to_text(interface: Interface) -> str:
         return {name: (port.type, dict(port.symbols)) for name, port in ports.items()}
 
     defaults, state = dict(interface.defaults), interface.state
-    return plain.to_text((listed(interface.inputs), listed(interface.outputs), defaults, state))
+    return attribute_json.to_text(
+        (listed(interface.inputs), listed(interface.outputs), defaults, state)
+    )
 
 
 def _from_text(text: bytes) -> Interface:
-    *sides, defaults, state = plain.from_text(text)
+    *sides, defaults, state = attribute_json.from_text(text)
     inputs, outputs = ({name: Port(*port) for name, port in side.items()} for side in sides)
     return Interface(inputs, outputs, defaults, state)

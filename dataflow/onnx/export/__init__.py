@@ -1,0 +1,1 @@
+"""`export_onnx`: a graph of array nodes as a plain ONNX model."""
