@@ -14,7 +14,7 @@ RECANCEL_SECONDS = 1.0
 """asyncio cancels one `await`. Cleanup gets this long before its own is cancelled in turn."""
 
 
-class _Scope:
+class _AsyncioScope:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._timer: asyncio.Handle | None = None
@@ -65,7 +65,7 @@ class _Scope:
         self._timer = timer
 
 
-class _ShieldedScope(_Scope):
+class _ShieldedScope(_AsyncioScope):
     """anyio cancels every `await` in its scopes, as trio does, and has a shield against that."""
 
     def __enter__(self) -> Self:
@@ -148,10 +148,10 @@ class AsyncioLoop:
         """asyncio has nothing to check: it cancels a task only where that is suspended."""
 
     def scope(self, *, shield: bool = False) -> Scope:
-        return (_ShieldedScope if shield else _Scope)(self._loop)
+        return (_ShieldedScope if shield else _AsyncioScope)(self._loop)
 
     def renewable_scope(self) -> RenewableScope:
-        return _Scope(self._loop)
+        return _AsyncioScope(self._loop)
 
     def run_apart(self, work: Work) -> Awaitable[None]:
         return work()

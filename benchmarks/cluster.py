@@ -23,12 +23,12 @@ import dataflow as df
 from benchmarks import models
 from benchmarks.measure import seconds
 from dataflow import cluster
-from dataflow.cli.jobs import Job, Outcome
+from dataflow.cli.jobs import FileJob, JobOutcome
 from dataflow.cli.on_ray import open_pool
 from dataflow.cli.options import ModelOptions
 from dataflow.cli.recipe import Recipe
 from dataflow.cluster.connection import Connection
-from dataflow.cluster.pool import Pool
+from dataflow.cluster.pool import WorkerPool
 from dataflow.graph.types import Array
 
 FILE_SECONDS = 30
@@ -68,19 +68,19 @@ def many_files(connection: Connection, folder: Path, minutes: float) -> None:
     )
 
 
-def _job(number: int, folder: str) -> Job:
-    return Job({"noisy": f"{number}.wav"}, Path(folder, f"{number}.wav"))
+def _job(number: int, folder: str) -> FileJob:
+    return FileJob({"noisy": f"{number}.wav"}, Path(folder, f"{number}.wav"))
 
 
-def _run(pool: Pool[Job, Outcome], jobs: list[Job]) -> float:
+def _run(pool: WorkerPool[FileJob, JobOutcome], jobs: list[FileJob]) -> float:
     def work() -> None:
         for job, outcome in pool.run(jobs, lambda job: None):
-            assert outcome == Outcome(None), (job, outcome)
+            assert outcome == JobOutcome(None), (job, outcome)
 
     return seconds(work)
 
 
-def _warm_up(pool: Pool[Job, Outcome], workers: int) -> None:
+def _warm_up(pool: WorkerPool[FileJob, JobOutcome], workers: int) -> None:
     """A worker compiles as it gets its first file."""
     pool.wait_until_ready()
     _run(pool, [_job(n, "warm") for n in range(workers)])

@@ -26,7 +26,7 @@ from dataflow.onnx.ports import Interface, wire
 from dataflow.onnx.read import read_model
 from dataflow.onnx.translate import translate_model
 from dataflow.onnx.translate.registry import Undecided
-from dataflow.onnx.translation_cache import Source
+from dataflow.onnx.translation_cache import ModelSource
 from dataflow.ops.shape import along
 from dataflow.program import Program, compile
 
@@ -106,7 +106,7 @@ class PreparedModel(BackendRep):
         defaults = {n: each for n, each in model.interface.defaults.items() if n not in types}
         given = dict(zip(types, values, strict=True))
         stateless = Interface(model.inputs, model.outputs, defaults={}, state=None)
-        made = add_step(Source.of(model), wire(stateless, constants=defaults), given)
+        made = add_step(ModelSource.of(model), wire(stateless, constants=defaults), given)
         for port, value in zip(model.outputs, made, strict=True):
             graph.output(port, along(value, *clock) if clock else value)
         return graph

@@ -22,7 +22,7 @@ from dataflow.gc_pause import gc_paused
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import TokenType
 from dataflow.recording.recorder import Recorder
-from dataflow.recording.trace import Tracer
+from dataflow.recording.trace import TraceWriter
 from dataflow.streams import feeding, static
 from dataflow.streams.core import StreamCore
 from dataflow.streams.endpoint import Options, Outputs
@@ -182,7 +182,7 @@ def interpret_options(options: StreamOptions, defaults: Mapping[str, Any]) -> Op
 
 def watchers_for(record: Any, trace: Any) -> list[Callable[[StreamCore], Observer]]:
     watchers: list[Callable[[StreamCore], Observer]] = []
-    for name, given, observer in (("record", record, Recorder), ("trace", trace, Tracer)):
+    for name, given, observer in (("record", record, Recorder), ("trace", trace, TraceWriter)):
         if isinstance(given, str | os.PathLike):
             watchers.append(functools.partial(observer, given))
         elif name == "record" and hasattr(given, "__watch_stream__"):

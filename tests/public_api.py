@@ -32,13 +32,13 @@ MODULES = [
     ".cluster",
 ]
 RESULTS = {
-    "replay report": "dataflow.replaying.report.Report",
+    "replay report": "dataflow.replaying.report.ReplayReport",
     "divergence": "dataflow.replaying.report.Divergence",
     "program report": "dataflow.compiler.report.Report",
-    "turn": "dataflow.compiler.report.Turn",
-    "buffer": "dataflow.compiler.report.Buffer",
-    "region": "dataflow.compiler.report.Region",
-    "loop": "dataflow.compiler.report.Loop",
+    "turn": "dataflow.compiler.report.ScheduleEntry",
+    "buffer": "dataflow.compiler.report.ChannelEntry",
+    "region": "dataflow.compiler.report.RegionEntry",
+    "loop": "dataflow.compiler.report.LoopEntry",
     "token type": "dataflow.graph.types.TokenType",
     "operator": "dataflow.graph.operator.Operator",
     "part": "dataflow.graph.query.Part",

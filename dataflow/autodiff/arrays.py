@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.autodiff.formulas import Formula, Part, fitted
+from dataflow.autodiff.formulas import FormulaPart, GradientFormula, fitted
 from dataflow.autodiff.moves import Mover
 from dataflow.autodiff.records import (
     Barrier,
@@ -108,12 +108,12 @@ class _Traced(Entries):
             self._part(wanted, present), [*self.keeps, *gradients], gradients, self.node
         )
 
-    def _part(self, wanted: int, present: tuple[bool, ...]) -> Part:
+    def _part(self, wanted: int, present: tuple[bool, ...]) -> FormulaPart:
         formula = self._formula(present)
         results = enumerate(formula.results)
         return formula.part({n: g for n, g in results if g is not None and wanted >> n & 1})
 
-    def _trace(self, present: tuple[bool, ...]) -> Formula:
+    def _trace(self, present: tuple[bool, ...]) -> GradientFormula:
         node, count, width = self._source, self._count, len(present)
 
         def build(values: list[Any]) -> list[Value | None]:
@@ -121,7 +121,7 @@ class _Traced(Entries):
             return input_gradients(node, values[:count], outputs, gradients)
 
         given = [layout if has else None for layout, has in zip(self.layouts, present, strict=True)]
-        return Formula([*self._token_layouts, *given], build)
+        return GradientFormula([*self._token_layouts, *given], build)
 
 
 def input_gradients(
@@ -140,7 +140,7 @@ class Runnable:
     """Runs a part on tokens for the operands in `order`, of which some are `gradients`."""
 
     def __init__(
-        self, part: Part, order: Sequence[int], gradients: Sequence[int], blamed: Node
+        self, part: FormulaPart, order: Sequence[int], gradients: Sequence[int], blamed: Node
     ) -> None:
         self._part, self._blamed = part, blamed
         self._arguments = [part.reads.get(number) for number in order]

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dataflow.autodiff.moves import Mover, Piece
+from dataflow.autodiff.moves import Mover, SparseGradient
 from dataflow.autodiff.records import Link, Manner, Record, wanted_inputs
 from dataflow.graph.types import Array
 
@@ -16,7 +16,7 @@ _MOST_PRODUCTS = 128
 
 
 @attrs.define
-class Product:
+class LazyProduct:
     """The gradient `left @ right`, not yet multiplied out."""
 
     left: Array
@@ -34,15 +34,15 @@ class _Total:
 
     def __init__(self, first: Any) -> None:
         self._array: Array | None = None
-        self._products: list[Product] = []
+        self._products: list[LazyProduct] = []
         self.add(first)
 
     def add(self, term: Any) -> None:
-        if type(term) is Product:
+        if type(term) is LazyProduct:
             self._products.append(term)
             if len(self._products) == _MOST_PRODUCTS:
                 self._multiply()
-        elif type(term) is Piece:
+        elif type(term) is SparseGradient:
             if self._array is None:
                 self._array = np.zeros(*term.layout)
             term.add_to(self._array)
@@ -109,7 +109,9 @@ class Pass:
             self._ranks[record.rank].append(record)
         held = gradients[port]
         if held is None:
-            gradients[port] = _Total(gradient) if type(gradient) in (Piece, Product) else gradient
+            gradients[port] = (
+                _Total(gradient) if type(gradient) in (SparseGradient, LazyProduct) else gradient
+            )
         elif type(held) is _Total:
             held.add(gradient)
         elif self._how.outer:

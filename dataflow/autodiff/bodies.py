@@ -12,7 +12,7 @@ import numpy as np
 from dataflow.actors.wiring import Environment
 from dataflow.autodiff.arrays import NO_RULE, ArrayRule
 from dataflow.autodiff.declared import DeclaredRule
-from dataflow.autodiff.formulas import Formula
+from dataflow.autodiff.formulas import GradientFormula
 from dataflow.autodiff.moves import Mover
 from dataflow.autodiff.records import Barrier, History, Watchers, layout_of, may_vary
 from dataflow.compiler import workers
@@ -36,7 +36,7 @@ _UNSETTLED = (
 )
 
 
-class Notes:
+class TapeRules:
     """How each node of one plan records a firing. Streams share it, so rules are traced once."""
 
     def __init__(self) -> None:
@@ -70,12 +70,12 @@ def _note_expansion(
         operands = (constant(t) if v is None else v for v, t in zip(values, inputs, strict=True))
         return [node.operator.gradient.build(*operands, **node.attributes)]
 
-    formula = Formula(layouts, build)
+    formula = GradientFormula(layouts, build)
     part = formula.part({n: v for n, v in enumerate(formula.results) if v is not None})
     if any(each.operator is node.operator for each in part.nodes):
         history.block(Barrier(node, _UNSETTLED), outputs, history.reach(inputs))
         return
-    recorder = Recorder(Notes(), [history])
+    recorder = TapeRecorder(TapeRules(), [history])
     tokens = part.constants | {value: inputs[number] for number, value in part.reads.items()}
     for each in part.nodes:
         results = recorder.run(each, [tokens[value] for value in each.inputs])
@@ -96,10 +96,10 @@ def renewed(token: Any) -> Any:
 
 
 @attrs.frozen
-class Recorder:
+class TapeRecorder:
     """Records for all the tapes on one stream."""
 
-    notes: Notes
+    notes: TapeRules
     watchers: Watchers
 
     def note(self, node: Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
@@ -128,7 +128,7 @@ class TapedControl(workers.Control):
         node: Node,
         subgraphs: Sequence[CompiledSubgraph],
         environment: Environment,
-        recorder: Recorder,
+        recorder: TapeRecorder,
     ) -> None:
         self._attributes, self._mover = node.attributes, Mover(node, recorder.watchers)
         self._results: list[tuple[list[Any], list[Any]]] = []
@@ -188,14 +188,14 @@ class _TapedRunner(SubgraphRunner):
         return results
 
 
-def _taped(subgraph: CompiledSubgraph, recorder: Recorder) -> CompiledSubgraph:
+def _taped(subgraph: CompiledSubgraph, recorder: TapeRecorder) -> CompiledSubgraph:
     steps = [attrs.evolve(s, make=functools.partial(_start, s, recorder)) for s in subgraph.steps]
     return attrs.evolve(subgraph, steps=steps)
 
 
 def _start(
     step: SubgraphStep,
-    recorder: Recorder,
+    recorder: TapeRecorder,
     environment: Environment,
     memories: dict[Node, workers.Memory],
 ) -> workers.StepRunner:
@@ -205,7 +205,7 @@ def _start(
 
 
 class _TapedWorker(workers.StepRunner):
-    def __init__(self, node: Node, worker: workers.StepRunner, recorder: Recorder) -> None:
+    def __init__(self, node: Node, worker: workers.StepRunner, recorder: TapeRecorder) -> None:
         self._node, self._worker, self._recorder = node, worker, recorder
 
     def __call__(self, tokens: list[Any]) -> Sequence[Any]:

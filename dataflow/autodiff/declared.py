@@ -14,7 +14,7 @@ import numpy as np
 
 from dataflow.actors.behavior import NOTHING
 from dataflow.autodiff.arrays import MOST_LAYOUTS, Runnable
-from dataflow.autodiff.formulas import Formula
+from dataflow.autodiff.formulas import GradientFormula
 from dataflow.autodiff.records import (
     Barrier,
     Entries,
@@ -45,7 +45,7 @@ class DeclaredRule:
         count = len(node.inputs)
         self._places = {port: count + n for n, port in enumerate(node.operator.outputs)}
         self._places |= self._inputs
-        self.entries = [_Entry(self, entry) for entry in declared.entries]
+        self.entries = [_RuleEntry(self, entry) for entry in declared.entries]
         self._covered = {n for entry in self.entries for n in entry.inputs}
         self._not_real = Barrier(node, "which takes or gives a token that is not floats")
 
@@ -61,7 +61,7 @@ class DeclaredRule:
         due = [e for e in self.entries if any(n is not None and sources[n] for n in e.inputs)]
         kept = {number: tokens[number] for entry in due for number in entry.keeps}
         layouts = [layout_of(token) if is_real(token) else None for token in tokens]
-        record = Record(_Firing(self, layouts), sources, kept)
+        record = Record(_DeclaredEntries(self, layouts), sources, kept)
         for port, token in enumerate(outputs):
             if is_real(token):
                 history.add(token, (record, port))
@@ -94,7 +94,7 @@ def _flat(items: Sequence[Any]) -> list[Any]:
     return [n for each in spread for n in (each if hasattr(each, "__iter__") else [each])]
 
 
-class _Firing(Entries):
+class _DeclaredEntries(Entries):
     def __init__(self, rule: DeclaredRule, layouts: Sequence[Layout | None]) -> None:
         self.node, self._rule, count = rule.node, rule, len(rule.node.inputs)
         self._given, self.layouts = tuple(layouts[:count]), layouts[count:]
@@ -112,7 +112,7 @@ class _Firing(Entries):
         return results
 
 
-class _Entry:
+class _RuleEntry:
     """Its operands are the outputs' gradients, and then the tokens that it `keeps`."""
 
     def __init__(self, rule: DeclaredRule, declared: DeclaredEntry) -> None:
@@ -198,7 +198,7 @@ class _Entry:
             return [v.astype(layout[1]) for v, (_, layout) in zip(made, asked, strict=True)]
 
         try:
-            formula = Formula([None if isinstance(k, _Fixed) else k for k in kinds], build)
+            formula = GradientFormula([None if isinstance(k, _Fixed) else k for k in kinds], build)
             results = zip(asked, formula.results, strict=True)
             part = formula.part({n: value for (n, _), value in results if value is not None})
         except GraphError as error:

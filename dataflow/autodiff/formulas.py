@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dataflow import ops
-from dataflow.autodiff.backward import Product
-from dataflow.autodiff.moves import Piece
+from dataflow.autodiff.backward import LazyProduct
+from dataflow.autodiff.moves import SparseGradient
 from dataflow.autodiff.records import Layout
 from dataflow.errors import GraphError
 from dataflow.graph.bodies import BodySet
@@ -37,7 +37,7 @@ def fitted(gradient: Value, like: Value) -> Value:
     return gradient if gradient.dtype == like.dtype else ops.astype(gradient, like.dtype)
 
 
-class Formula:
+class GradientFormula:
     """What `build` makes of values of these layouts. An absent operand or result is None."""
 
     def __init__(
@@ -59,12 +59,12 @@ class Formula:
             raise GraphError(f"it reads {captured[0].node}, which is not one of its arguments")
         self._nodes = body.nodes
 
-    def part(self, results: Mapping[int, Value]) -> Part:
+    def part(self, results: Mapping[int, Value]) -> FormulaPart:
         needed = needed_nodes(self._nodes, results.values())
-        return Part([node for node in self._nodes if node in needed], self.operands, results)
+        return FormulaPart([node for node in self._nodes if node in needed], self.operands, results)
 
 
-class Part:
+class FormulaPart:
     """The work for some results. It `reads` some operands, which a call gives in that order."""
 
     def __init__(
@@ -94,11 +94,11 @@ class Part:
 
 def _sparse(node: Node) -> Callable[..., Any] | None:
     """In place of a kernel, what gives a result that the pass can add without filling it out."""
-    return _piece if node.operator is PLACE else Product if _is_thin(node) else None
+    return _piece if node.operator is PLACE else LazyProduct if _is_thin(node) else None
 
 
-def _piece(part: Any, indices: Any = None, *, index: Any, shape: Any) -> Piece:
-    return Piece((shape, part.dtype), numpy_key(index, indices), part)
+def _piece(part: Any, indices: Any = None, *, index: Any, shape: Any) -> SparseGradient:
+    return SparseGradient((shape, part.dtype), numpy_key(index, indices), part)
 
 
 def _is_thin(node: Node) -> bool:

@@ -15,7 +15,7 @@ from types import MappingProxyType
 from typing import Any
 
 from dataflow.autodiff.arrays import input_gradients
-from dataflow.autodiff.formulas import Formula, straight_line
+from dataflow.autodiff.formulas import GradientFormula, straight_line
 from dataflow.flow.timing import DROP_OLDEST, INTERRUPT, LATEST, MERGE
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.graph import Graph
@@ -115,7 +115,7 @@ class _Group:
             gradients = dict(zip(seeded, given[len(values) :], strict=True))
             return self._chain(dict(zip(values, given, strict=False)), gradients)
 
-        formula = Formula([(v.type.sizes, v.dtype) for v in (*values, *seeded)], build)
+        formula = GradientFormula([(v.type.sizes, v.dtype) for v in (*values, *seeded)], build)
         part = formula.part({n: g for n, g in enumerate(formula.results) if g is not None})
         return {values[number] for number in part.reads if number < len(values)}
 

@@ -32,7 +32,7 @@ _AS_TUPLE = (
 
 
 @attrs.define
-class Piece:
+class SparseGradient:
     """A gradient that is zero but for `part`, which goes at `key`."""
 
     layout: Layout
@@ -46,7 +46,7 @@ class Piece:
             total[self.key] += self.part
 
 
-class Bundle(Barrier):
+class TupleBarrier(Barrier):
     """A tuple has no gradient, but its items keep their own links, so a Pop can undo it."""
 
 
@@ -72,9 +72,11 @@ class Mover:
     def pick(self, x: Array, key: Any) -> Array:
         key = key if isinstance(key, tuple) else (key,)
         key, layout = key if any(each is ... for each in key) else (*key, ...), layout_of(x)
-        return self._note(x[key], [x], lambda mover, g, _: mover.place(Piece(layout, key, g)))
+        return self._note(
+            x[key], [x], lambda mover, g, _: mover.place(SparseGradient(layout, key, g))
+        )
 
-    def place(self, piece: Piece) -> Any:
+    def place(self, piece: SparseGradient) -> Any:
         """While no tape looks on, a piece stays sparse."""
         if not self.watchers:
             return piece
@@ -90,7 +92,7 @@ class Mover:
         """Note that `whole` is the stack of `parts`, or a tuple of them."""
         if isinstance(whole, np.ndarray):
             return self._joined(whole, parts, range(len(parts)))
-        barrier = Bundle(self.node, _AS_TUPLE)
+        barrier = TupleBarrier(self.node, _AS_TUPLE)
         for history in self.watchers:
             history.block(barrier, [whole], history.reach(parts))
         return whole

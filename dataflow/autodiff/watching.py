@@ -12,9 +12,9 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import NOTHING, Claim
 from dataflow.actors.observer import Observer
 from dataflow.autodiff.arrays import NO_RULE
-from dataflow.autodiff.bodies import Notes, Recorder, TapedControl, is_foreign, renewed
+from dataflow.autodiff.bodies import TapedControl, TapeRecorder, TapeRules, is_foreign, renewed
 from dataflow.autodiff.ends import Ends
-from dataflow.autodiff.moves import Bundle, Mover, follow, plain
+from dataflow.autodiff.moves import Mover, TupleBarrier, follow, plain
 from dataflow.autodiff.records import Barrier, History, is_real
 from dataflow.compiler.control import ControlBehavior
 from dataflow.compiler.plan import Plan
@@ -23,7 +23,7 @@ from dataflow.graph.graph import PARAMETER
 from dataflow.graph.node import Node
 from dataflow.streams.core import StreamCore
 
-_NOTES: weakref.WeakKeyDictionary[Plan, Notes] = weakref.WeakKeyDictionary()
+_NOTES: weakref.WeakKeyDictionary[Plan, TapeRules] = weakref.WeakKeyDictionary()
 _NOT_AN_ARRAY = "which got a token that is no array of floats; declare shape= and dtype= for it"
 
 
@@ -32,10 +32,10 @@ class Watch(Observer):
         self._core = core
         self._tapes: list[Ends] = []
         self._histories: list[History] = []
-        self._recorder = Recorder(_NOTES.setdefault(core.plan, Notes()), self._histories)
+        self._recorder = TapeRecorder(_NOTES.setdefault(core.plan, TapeRules()), self._histories)
         self._stale: set[History] = set()
         """The histories that lack the parameters as they are now."""
-        self._opaque: list[_Opaque] = []
+        self._opaque: list[_NoRule] = []
         self._waiting: dict[Actor, deque[list[Any]]] = {}
         units = {unit.name: unit for unit in core.plan.units}
         self._followers: dict[Actor, Callable[[Claim], None]] = {}
@@ -84,7 +84,7 @@ class Watch(Observer):
     def _link_parameters(self) -> None:
         stale, self._stale = self._stale, set()
         tapes = [tape for tape in self._tapes if tape.history in stale]
-        recorder = Recorder(self._recorder.notes, [tape.history for tape in tapes])
+        recorder = TapeRecorder(self._recorder.notes, [tape.history for tape in tapes])
         token = self._core.network.environment.token
         for node in self._core.plan.producers.derived:
             inputs, outputs = list(map(token, node.inputs)), list(map(token, node.outputs))
@@ -114,7 +114,7 @@ class Watch(Observer):
         if isinstance(gradient, Declared):
             waiting = self._waiting[actor] = deque()
             return functools.partial(self._follow_calls, node, waiting)
-        self._opaque.append(_Opaque(node, self._histories))
+        self._opaque.append(_NoRule(node, self._histories))
         return self._opaque[-1].follow
 
     def _follow_arrays(self, node: Node, claim: Claim) -> None:
@@ -143,7 +143,7 @@ def _follow_casts(mover: Mover, claim: Claim) -> None:
             mover.same(copy, original)
 
 
-class _Opaque:
+class _NoRule:
     """A node with no rule. It may have state, so each output may depend on any input so far."""
 
     def __init__(self, node: Node, histories: Sequence[History]) -> None:
@@ -162,7 +162,7 @@ class _Opaque:
                 history.block(self._barrier, made, reach)
 
 
-class _Copying(_Opaque):
+class _Copying(_NoRule):
     """Runs a behavior on tokens that record what is made of them. Any other token is opaque."""
 
     def __init__(self, mover: Mover, execute: Callable[[Claim], None]) -> None:
@@ -189,7 +189,9 @@ class _Copying(_Opaque):
     def _unfollowed(self, tokens: Iterable[Any]) -> Iterator[Any]:
         for token in tokens:
             links = (history.find(token) for history in self._histories)
-            if type(token) is tuple and any(k and type(k[0].entries) is Bundle for k in links):
+            if type(token) is tuple and any(
+                k and type(k[0].entries) is TupleBarrier for k in links
+            ):
                 yield from self._unfollowed(token)
             elif not is_real(token):
                 yield token

@@ -7,20 +7,25 @@ from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from dataflow.cli.jobs import Job, Outcome, Runner
-from dataflow.cli.ledger import Ledger, fingerprint
+from dataflow.cli.jobs import FileJob, JobOutcome, JobRunner
+from dataflow.cli.ledger import CompletedJobs, fingerprint
 from dataflow.cli.messages import say
 from dataflow.cli.progress import Bar
 from dataflow.errors import InputError
 from dataflow.files.notes import note
 
-Outcomes: TypeAlias = Generator[tuple[Job, Outcome], None, None]
-Place: TypeAlias = Callable[[Runner, Sequence[Job]], Outcomes]
+Outcomes: TypeAlias = Generator[tuple[FileJob, JobOutcome], None, None]
+Place: TypeAlias = Callable[[JobRunner, Sequence[FileJob]], Outcomes]
 """Runs the jobs, and gives each one's outcome as it ends."""
 
 
 def run_batch(
-    runner: Runner, jobs: Sequence[Job], ledger: Ledger | None, place: Place, *, redo: bool
+    runner: JobRunner,
+    jobs: Sequence[FileJob],
+    ledger: CompletedJobs | None,
+    place: Place,
+    *,
+    redo: bool,
 ) -> None:
     entries = {}
     if ledger is not None:
@@ -49,7 +54,7 @@ def run_batch(
         raise InputError(f"{failures:,} of {len(jobs):,} files failed, as listed above")
 
 
-def run_here(runner: Runner, jobs: Sequence[Job]) -> Outcomes:
+def run_here(runner: JobRunner, jobs: Sequence[FileJob]) -> Outcomes:
     bar = Bar(len(jobs))
     with contextlib.closing(bar):
         for job in jobs:

@@ -13,7 +13,7 @@ import click
 from dataflow.cli import options
 from dataflow.cli.models import Model, OnnxModel, open_model, state_flags
 from dataflow.cli.noise import noise_for, samples_in
-from dataflow.cli.timing import Figures, Trial
+from dataflow.cli.timing import Benchmark, Figures
 from dataflow.errors import InputError
 from dataflow.files.notes import warn
 from dataflow.graph.names import printable
@@ -89,7 +89,7 @@ def command(
     _warn_of_loose_state(model)
     steps = noise_for(model, graph, frame)
     pace = steps_per_second or _pace(model, steps[0], hop or frame, rate)
-    figures = Trial(graph, backend, model.parameters, steps, seconds).measure(streams, pace)
+    figures = Benchmark(graph, backend, model.parameters, steps, seconds).measure(streams, pace)
     click.echo(json.dumps(attrs.asdict(figures), indent=2) if as_json else _text(figures, top))
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import attrs
 
 from dataflow.cli.bindings import Binding
-from dataflow.cli.ledger import Ledger
+from dataflow.cli.ledger import CompletedJobs
 from dataflow.errors import InputError
 from dataflow.files.source import STANDARD
 from dataflow.files.write import FORMATS_BY_SUFFIX, WRITERS
@@ -57,7 +57,7 @@ def find_destination(output: str | None, format_: str | None, *, several: bool) 
 
 
 def plan_targets(
-    destination: Destination, bindings: Sequence[Binding], ledger: Ledger | None
+    destination: Destination, bindings: Sequence[Binding], ledger: CompletedJobs | None
 ) -> list[Path | None]:
     if ledger is not None:
         return [ledger.folder / name for name in _names(bindings, f".{destination.format}", ledger)]
@@ -99,7 +99,7 @@ def _identity(name: str | Path) -> tuple[int, int] | None:
     return None
 
 
-def _names(bindings: Sequence[Binding], suffix: str, ledger: Ledger) -> list[str]:
+def _names(bindings: Sequence[Binding], suffix: str, ledger: CompletedJobs) -> list[str]:
     """A result keeps the name that it had. A new one takes the shortest that no other could."""
     sources = [ledger.source_of(binding.files) for binding in bindings]
     owned = ledger.names_by_source(suffix)

@@ -1,7 +1,7 @@
 """One file's work, from reading it to writing its result.
 
-A `Recipe`, a `Job` and an `Outcome` are plain data, so they can travel between processes. A
-`Runner` stays where it was made, with the model and its compiled programs.
+A `Recipe`, a `FileJob` and a `JobOutcome` are plain data, so they can travel between processes. A
+`JobRunner` stays where it was made, with the model and its compiled programs.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from dataflow.cli.outputs import (
 )
 from dataflow.cli.printing import LivePrinter, print_results
 from dataflow.cli.progress import Bar
-from dataflow.cli.rates import Rates
+from dataflow.cli.rates import SampleRates
 from dataflow.cli.recipe import EACH, Recipe
 from dataflow.cli.splitting import (
     Piece,
@@ -43,17 +43,17 @@ from dataflow.cli.splitting import (
 from dataflow.errors import DataflowError, InputError
 from dataflow.files.notes import note
 from dataflow.files.plot import write_plot
-from dataflow.files.read import Contents, Reader
+from dataflow.files.read import Contents, FileOpener
 from dataflow.files.results import Results
 from dataflow.files.source import STANDARD, Source
-from dataflow.files.spool import Spool, Track
+from dataflow.files.spool import Spool, SpooledTokens
 from dataflow.files.write import WRITERS, replacing
 from dataflow.graph.types import Array
 from dataflow.signal.fitting import Sizes
 
 
 @attrs.frozen
-class Job:
+class FileJob:
     files: Mapping[str, str]
     """Each input's file. The job is named after the first."""
     target: Path | None = None
@@ -72,13 +72,13 @@ class Job:
 
 
 @attrs.frozen
-class Outcome:
+class JobOutcome:
     error: str | None
     messages: tuple[str, ...] = ()
     """Notes and warnings, as lines for standard error."""
 
 
-class Runner:
+class JobRunner:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.model = open_model(recipe.model_name, recipe.model_options)
@@ -86,8 +86,8 @@ class Runner:
         self._noted_rates: set[int] = set()
 
     def run(
-        self, job: Job, bar: Bar | None = None, say: Callable[[str], None] | None = None
-    ) -> Outcome:
+        self, job: FileJob, bar: Bar | None = None, say: Callable[[str], None] | None = None
+    ) -> JobOutcome:
         """Never raises for a bad file. Messages go to `say` at once, or else into the outcome."""
         messages: list[str] = []
         error = None
@@ -100,21 +100,21 @@ class Runner:
                 is_placed = isinstance(failure, InputError) and repr(job.name) in str(failure)
                 is_placed = is_placed or job.name in ("", STANDARD)
                 error = str(failure) if is_placed else f"while running {job.name!r}: {failure}"
-        return Outcome(error, tuple(messages))
+        return JobOutcome(error, tuple(messages))
 
-    def _run(self, job: Job, bar: Bar | None) -> None:
+    def _run(self, job: FileJob, bar: Bar | None) -> None:
         with contextlib.ExitStack() as resources:
             spool = resources.enter_context(contextlib.closing(Spool(_room_for(job.target))))
             audio = self.recipe.audio
-            reader = Reader(audio.raw, audio.track, self.recipe.table, spool, resources)
+            reader = FileOpener(audio.raw, audio.track, self.recipe.table, spool, resources)
             names = choose_outputs(self.model, self.recipe)
             contents = self._open(job, reader)
             feeds = plan_feeds(contents.sources, self.model, self.recipe.audio)
             self._note_rates(contents.sources)
             graph, program = self._compiled(self._shapes(feeds))
-            rates = Rates.find(graph, feeds, audio)
+            rates = SampleRates.find(graph, feeds, audio)
             results = empty_results(self.model, self.recipe, program, names, rates, contents, spool)
-            drawn = {port: Track(spool) for port in feeds} if job.plot else {}
+            drawn = {port: SpooledTokens(spool) for port in feeds} if job.plot else {}
             work = _Work(self.recipe, contents, feeds, bar, drawn)
             printer = self._live_printer(job, work, results)
             keeps = printer is None or job.plot is not None
@@ -131,7 +131,7 @@ class Runner:
                 title = f"{self.model.path.name} on {Path(job.name).name}"
                 write_plot(job.plot, title, series_of(results, rates, drawn))
 
-    def _open(self, job: Job, reader: Reader) -> Contents:
+    def _open(self, job: FileJob, reader: FileOpener) -> Contents:
         """A file that feeds several inputs is read once."""
         opened = [
             reader.open(name, {p: self.model.inputs[p] for p, n in job.files.items() if n == name})
@@ -168,7 +168,7 @@ class Runner:
         graph = self.model.graph(dict(shapes))
         return graph, df.compile(graph, backend=self.recipe.backend)
 
-    def _live_printer(self, job: Job, work: _Work, results: Results) -> LivePrinter | None:
+    def _live_printer(self, job: FileJob, work: _Work, results: Results) -> LivePrinter | None:
         format_ = self.recipe.format
         is_live = (work.reads_pipe or format_ == "raw") and results.labels is None
         if job.target is None and is_live and format_ in LivePrinter.FORMATS:
@@ -176,7 +176,7 @@ class Runner:
         return None
 
     def _driver(
-        self, job: Job, program: df.Program, work: _Work, takers: Sequence[Deliver]
+        self, job: FileJob, program: df.Program, work: _Work, takers: Sequence[Deliver]
     ) -> Driver:
         settings: dict[str, Any] = {"parameters": self.model.parameters}
         if job.record is not None:
@@ -191,7 +191,7 @@ class Runner:
 
         return Driver(program, self.recipe.scheduler, settings, deliver)
 
-    def _write(self, job: Job, results: Results, printer: LivePrinter | None) -> None:
+    def _write(self, job: FileJob, results: Results, printer: LivePrinter | None) -> None:
         if printer is not None:
             printer.finish()
         elif job.target is None:
@@ -215,7 +215,7 @@ class _Work:
     contents: Contents
     feeds: Mapping[str, Feed]
     bar: Bar | None
-    drawn: Mapping[str, Track]
+    drawn: Mapping[str, SpooledTokens]
     """Where each input's rows are kept for a plot."""
     rows_read: collections.Counter[str] = attrs.Factory(collections.Counter)
 

@@ -29,7 +29,7 @@ Stamp: TypeAlias = list[int] | None
 """A file's size and time of change. A pipe or a missing file has none."""
 
 
-class Ledger:
+class CompletedJobs:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._entries: dict[str, dict[str, Any]] = {}

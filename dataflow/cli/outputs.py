@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 
 import dataflow as df
 from dataflow.cli.models import Model
-from dataflow.cli.rates import Rates
+from dataflow.cli.rates import SampleRates
 from dataflow.cli.recipe import EACH, Recipe
 from dataflow.errors import InputError, choices
 from dataflow.files.plot import Series
 from dataflow.files.read import Contents
 from dataflow.files.results import Results
-from dataflow.files.spool import Spool, Track
+from dataflow.files.spool import Spool, SpooledTokens
 from dataflow.files.write_audio import WAV_ENCODINGS
 from dataflow.graph.types import TokenType
 
@@ -58,7 +58,7 @@ def empty_results(
     recipe: Recipe,
     program: df.Program,
     names: Sequence[str],
-    rates: Rates,
+    rates: SampleRates,
     contents: Contents,
     spool: Spool,
 ) -> Results:
@@ -104,7 +104,9 @@ def check_labels(results: Results) -> None:
                 )
 
 
-def series_of(results: Results, rates: Rates, inputs: Mapping[str, Track]) -> list[Series]:
+def series_of(
+    results: Results, rates: SampleRates, inputs: Mapping[str, SpooledTokens]
+) -> list[Series]:
     """An output is drawn against time if the rate of its samples or of its tokens is known."""
     series = [
         Series(f"input {port!r}", {"": inputs[port]}, True, feed.rates and feed.rates[0])

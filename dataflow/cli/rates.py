@@ -13,7 +13,7 @@ from dataflow.cli.recipe import AudioOptions
 from dataflow.errors import InputError
 from dataflow.files.results import Results
 from dataflow.graph.ports import find_signals
-from dataflow.graph.sample_rates import Signal, audio_rate, input_signal
+from dataflow.graph.sample_rates import SignalRate, audio_rate, input_signal
 from dataflow.graph.value import Value
 from dataflow.signal.pcm import WIDTHS
 
@@ -22,15 +22,15 @@ _SLACK_SAMPLES, _SLACK_SHARE = 1024, 0.02
 
 
 @attrs.frozen
-class Rates:
+class SampleRates:
     graph: df.Graph
     feeds: Mapping[str, Feed]
-    signals: Mapping[Value, Signal]
+    signals: Mapping[Value, SignalRate]
     asked: int | None
     """What --rate says of the output, when there is no audio for it to resample."""
 
     @classmethod
-    def find(cls, graph: df.Graph, feeds: Mapping[str, Feed], audio: AudioOptions) -> Rates:
+    def find(cls, graph: df.Graph, feeds: Mapping[str, Feed], audio: AudioOptions) -> SampleRates:
         given, defaults = {}, {}
         for port, feed in feeds.items():
             value, rate = graph.inputs[port], graph.input_rates.get(port)

@@ -15,8 +15,8 @@ import click
 from dataflow.cli.batch import Place, run_batch, run_here
 from dataflow.cli.bindings import bind_files, names_several, read_list
 from dataflow.cli.destination import check_parent, check_targets, find_destination, plan_targets
-from dataflow.cli.jobs import Job, Runner
-from dataflow.cli.ledger import Ledger
+from dataflow.cli.jobs import FileJob, JobRunner
+from dataflow.cli.ledger import CompletedJobs
 from dataflow.cli.models import state_flags
 from dataflow.cli.options import COUNT
 from dataflow.cli.outputs import choose_outputs
@@ -88,8 +88,8 @@ def command(
     listed = [] if list_ is None else read_list(list_)
     several = bool(listed) or names_several(files)
     destination = find_destination(output, recipe.format, several=several)
-    runner = Runner(attrs.evolve(recipe, format=destination.format))
-    ledger = None if destination.folder is None else Ledger(destination.folder)
+    runner = JobRunner(attrs.evolve(recipe, format=destination.format))
+    ledger = None if destination.folder is None else CompletedJobs(destination.folder)
     bindings = bind_files(files, listed, runner.model, recipe, ledger.results if ledger else ())
     choose_outputs(runner.model, runner.recipe)  # so that a bad format is refused just once
     if recipe.model_options.state == "auto":
@@ -100,7 +100,7 @@ def command(
     inputs += [*runner.model.files, *([list_] if list_ else [])]
     check_targets([*(("-o", t) for t in targets if t), *extras], inputs)
     jobs = [
-        Job(binding.files, target, plot=plot, record=record, is_one_of_many=len(bindings) > 1)
+        FileJob(binding.files, target, plot=plot, record=record, is_one_of_many=len(bindings) > 1)
         for binding, target in zip(bindings, targets, strict=True)
     ]
     run_batch(runner, jobs, ledger, place, redo=force or bool(extras))

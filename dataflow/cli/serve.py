@@ -27,7 +27,7 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 @attrs.frozen
-class _Entry:
+class _ModelArgument:
     """One MODEL of the command line, and the options that follow it."""
 
     argument: str
@@ -60,7 +60,7 @@ class _Entry:
 @options.backend
 @click.pass_context
 def _entry(context: click.Context, /, **given: Any) -> None:
-    context.obj.append(_Entry(**given))
+    context.obj.append(_ModelArgument(**given))
 
 
 class _Serve(click.Command):
@@ -147,7 +147,9 @@ def _number(
     show_default=True,
     help="The least that is logged, as JSON lines on standard error.",
 )
-def command(entries: Sequence[_Entry], host: str, port: int, no_token: bool, **given: Any) -> None:
+def command(
+    entries: Sequence[_ModelArgument], host: str, port: int, no_token: bool, **given: Any
+) -> None:
     """Serve models over WebSocket and the KServe v2 HTTP protocol, with a page at /.
 
     MODEL is as for `dataflow run`. Its name is its file's stem, unless given as NAME=MODEL.
@@ -200,12 +202,12 @@ def _import(module: str) -> Any:
         ) from None
 
 
-def _announce(named: dict[str, _Entry], url: str) -> None:
+def _announce(named: dict[str, _ModelArgument], url: str) -> None:
     click.echo(f"Serving {', '.join(named)} at {url}")
 
 
-def _by_name(entries: Sequence[_Entry]) -> dict[str, _Entry]:
-    named: dict[str, _Entry] = {}
+def _by_name(entries: Sequence[_ModelArgument]) -> dict[str, _ModelArgument]:
+    named: dict[str, _ModelArgument] = {}
     for entry in entries:
         name, _ = entry.name_and_model
         if name in named:
@@ -214,7 +216,7 @@ def _by_name(entries: Sequence[_Entry]) -> dict[str, _Entry]:
     return named
 
 
-def _compile(name: str, entry: _Entry, make: type[Model]) -> Model:
+def _compile(name: str, entry: _ModelArgument, make: type[Model]) -> Model:
     model = open_model(entry.name_and_model[1], entry.model_options)
     graph = model.graph(frame=entry.frame)
     try:

@@ -39,7 +39,7 @@ class Figures:
 
 
 @attrs.frozen
-class _Timing:
+class _Measurement:
     mean: float
     steps: Sequence[float]
     actors: Mapping[str, float]
@@ -47,7 +47,7 @@ class _Timing:
 
 
 @attrs.frozen
-class Trial:
+class Benchmark:
     graph: df.Graph
     backend: str
     parameters: Mapping[str, Any]
@@ -73,7 +73,7 @@ class Trial:
             nodes=self._node_costs(alone),
         )
 
-    async def _time(self, program: df.Program, streams: int) -> _Timing:
+    async def _time(self, program: df.Program, streams: int) -> _Measurement:
         """Step so many streams, a task each, as fast as they go. No first step is timed."""
         times: list[float] = []
 
@@ -98,9 +98,9 @@ class Trial:
                     nursery.start_soon(serve, stream, start + self.seconds)
             mean, last = (time.perf_counter() - start) / len(times), supervisor.statistics().nodes
         actors = {name: (last[name].seconds - first[name].seconds) / len(times) for name in last}
-        return _Timing(mean, times, actors)
+        return _Measurement(mean, times, actors)
 
-    def _node_costs(self, alone: _Timing) -> dict[str, float]:
+    def _node_costs(self, alone: _Measurement) -> dict[str, float]:
         """An actor's own time, and within a region the times from a build that reads the clock."""
         with profiling() as profile:
             program = df.compile(self.graph, self.backend)

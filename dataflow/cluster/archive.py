@@ -9,7 +9,7 @@ from typing import Any
 
 from dataflow.cluster.messages import Notes, Watching
 from dataflow.errors import UsageError
-from dataflow.recording.flight import Extent, FlightRecorder, Window
+from dataflow.recording.flight import Extent, FlightRecorder, FlightWindow
 from dataflow.recording.recorder import RecordingFile
 from dataflow.recording.trace import TraceFile
 
@@ -21,11 +21,11 @@ class Archive:
         """`record` and `trace` are the stream's options. Close it, however the stream ends."""
         self._warn, self._started = warn, perf_counter()
         self._file: RecordingFile | None = None
-        self._window: Window | None = None
+        self._window: FlightWindow | None = None
         self._trace: TraceFile | None = None
         self._closing_batch: bytes | None = None
         if isinstance(record, FlightRecorder):
-            self._window = Window(record, now, lambda: self._closing_batch)
+            self._window = FlightWindow(record, now, lambda: self._closing_batch)
         elif isinstance(record, str | os.PathLike):
             self._file = RecordingFile(record, warn)
         elif record is not None:

@@ -44,7 +44,7 @@ class Connection:
     """Making one and closing it both block. The last to close ends what the first began."""
 
     _lock = threading.Lock()
-    _session: _Session | None = None
+    _session: _RaySession | None = None
     _users = 0
 
     def __init__(self, address: str) -> None:
@@ -54,7 +54,7 @@ class Connection:
             if ray.is_initialized():
                 _check_same(address, Connection._session)
             else:
-                Connection._session = _Session(address)
+                Connection._session = _RaySession(address)
             Connection._users += 1
             self._is_local = self._session is not None and self._session.is_local
         self._closed = False
@@ -155,7 +155,7 @@ def last_line(error: BaseException) -> str:
     return lines[-1].strip() if lines else type(error).__name__
 
 
-class _Session:
+class _RaySession:
     """Ray's processes die with the thread that started them, so it has a thread of its own."""
 
     def __init__(self, address: str) -> None:
@@ -223,7 +223,7 @@ def _resolve(address: str) -> str:
     return found
 
 
-def _check_same(address: str, session: _Session | None) -> None:
+def _check_same(address: str, session: _RaySession | None) -> None:
     if session is not None and session.address == address:
         return
     current = ray.get_runtime_context().gcs_address

@@ -12,7 +12,7 @@ from dataflow.actors.dispatcher import Dispatcher
 from dataflow.actors.observer import Observer
 from dataflow.cluster.counts import StreamCounts
 from dataflow.cluster.log import Log, catch_up
-from dataflow.cluster.messages import LEAVING, Entry, Goal, Opening, Order, Report, Status
+from dataflow.cluster.messages import LEAVING, Goal, LogEntry, Opening, Order, Status, StreamUpdate
 from dataflow.cluster.remote_recording import Noting
 from dataflow.cluster.shipping import (
     PackedToken,
@@ -50,7 +50,7 @@ class Hosted(Observer):
         self._goals: dict[int, int] = {}
         self._allowed: dict[str, int] = {}
         self._outputs: list[tuple[str, list[PackedToken] | None]] = []
-        self._entry: Entry | None = None
+        self._entry: LogEntry | None = None
         self._noting: Noting | None = None
         self._known_failure: StreamFailure | None = None
         self._is_draining = False
@@ -88,7 +88,7 @@ class Hosted(Observer):
         if not network.collecting:
             self._deliver()
 
-    def report(self, stream: int) -> Report:
+    def report(self, stream: int) -> StreamUpdate:
         network, core = self.network, self.core
         self._deliver()
         answers = {n: self._answer(goal) for n, goal in self._goals.items() if self._is_met(goal)}
@@ -102,7 +102,9 @@ class Hosted(Observer):
         warnings, core.warnings = core.warnings, []
         self.is_gone = Goal.CLOSE in reached or not LEAVING.isdisjoint(reached)
         status, counts, failure = self._status(), StreamCounts.pack(network), self._failure()
-        return Report(stream, status, entries, outputs, answers, notes, counts, warnings, failure)
+        return StreamUpdate(
+            stream, status, entries, outputs, answers, notes, counts, warnings, failure
+        )
 
     def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
         """An interrupt also drops the unread tokens that the driver holds."""

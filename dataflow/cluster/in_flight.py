@@ -137,7 +137,7 @@ class Unfinished:
         return kept
 
 
-class Firings(Observer):
+class FiringsInFlight(Observer):
     """It must come after the log, which has to see the tokens that this drops."""
 
     def __init__(

@@ -12,7 +12,7 @@ import attrs
 from dataflow.actors.loop import Loop, Signal
 from dataflow.cluster.connection import START_SECONDS, could_not_start, hung, no_room
 from dataflow.cluster.errors import WorkerError
-from dataflow.cluster.messages import LEAVING, Goal, Refusal, Report
+from dataflow.cluster.messages import LEAVING, Goal, Rejection, StreamUpdate
 from dataflow.cluster.remote_state import RemoteStreamState
 from dataflow.cluster.shipping import unpack_error
 
@@ -132,8 +132,8 @@ class Link:
             if answer.stream in self.streams:
                 self._take(self.streams[answer.stream], answer)
 
-    def _take(self, stream: RemoteStreamState, answer: Report | Refusal) -> None:
-        if isinstance(answer, Refusal):
+    def _take(self, stream: RemoteStreamState, answer: StreamUpdate | Rejection) -> None:
+        if isinstance(answer, Rejection):
             stream.end(unpack_error(answer.error))
         else:
             try:

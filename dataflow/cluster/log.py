@@ -16,12 +16,12 @@ import attrs
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Claim
 from dataflow.actors.calling import Calling
-from dataflow.cluster.in_flight import Firings, Unfinished
-from dataflow.cluster.messages import Entry
+from dataflow.cluster.in_flight import FiringsInFlight, Unfinished
+from dataflow.cluster.messages import LogEntry
 from dataflow.cluster.shipping import dumps, pack, unpack
 from dataflow.compiler.plan import Plan
 from dataflow.errors import RecordingWarning
-from dataflow.recording.events import Event
+from dataflow.recording.events import RecordedEvent
 from dataflow.recording.header import Header, header_of
 from dataflow.recording.journal import Witness
 from dataflow.replaying.follower import Follower
@@ -46,7 +46,11 @@ class Checkpoint:
 
     @classmethod
     def take(
-        cls, core: StreamCore, recorded: set[Actor], firings: Firings, states: dict[str, Any]
+        cls,
+        core: StreamCore,
+        recorded: set[Actor],
+        firings: FiringsInFlight,
+        states: dict[str, Any],
     ) -> Checkpoint:
         network, defaults = core.network, core.plan.defaults
         skipped = [actor for actor in network.actors if actor.name in states]
@@ -84,21 +88,21 @@ class Log(Witness):
         for actor in self.recorded:
             if unfinished[actor]:
                 unfinished[actor].rewind(actor)
-        self.firings = Firings(unfinished, self.recorded, stateful=self.recorded)
+        self.firings = FiringsInFlight(unfinished, self.recorded, stateful=self.recorded)
         self._gap: str | None = None
         self._warned = False
         self._room = 0
 
-    def checkpoint(self) -> Entry:
+    def checkpoint(self) -> LogEntry:
         """Raises whatever keeps the stream's state from being stored."""
         data = dumps(Checkpoint.take(self.core, self.recorded, self.firings, self.firings.states()))
         self._entries.clear()
         self._gap, self._room = None, max(CHECKPOINT_BYTES, len(data))
-        return Entry(data, is_checkpoint=True)
+        return LogEntry(data, is_checkpoint=True)
 
-    def next_entry(self) -> Entry:
+    def next_entry(self) -> LogEntry:
         if not self._entries:
-            return Entry(gap=self._gap)
+            return LogEntry(gap=self._gap)
         batch = self._seal()
         self._room -= len(batch or b"")
         is_due = self._gap is not None or self._room < 0
@@ -108,7 +112,7 @@ class Log(Witness):
             except Exception as error:
                 self._room = CHECKPOINT_BYTES
                 self._warn(error)
-        return Entry(batch, gap=self._gap)
+        return LogEntry(batch, gap=self._gap)
 
     def on_input(self, name: str, tokens: Sequence[Any]) -> None:
         self._entries.append([(["input", name, len(tokens)], self._keep(tokens), ())])
@@ -163,14 +167,15 @@ def _follow(
     unfinished = _unfinished(actors, recorded, start)
     follower.begin()
     start.load(follower)
-    firings = Firings(unfinished, recorded, stateful=unfinished.keys() - recorded)
+    firings = FiringsInFlight(unfinished, recorded, stateful=unfinished.keys() - recorded)
     follower.network.observers = (firings,)
     states, latest = start.states, None
     for batch in batches:
         events, changed = pickle.loads(batch)
         latest = changed or latest
         follower.follow(
-            Event(kind, fields, list(map(unpack, parcels))) for (kind, *fields), parcels in events
+            RecordedEvent(kind, fields, list(map(unpack, parcels)))
+            for (kind, *fields), parcels in events
         )
     states = states if latest is None else pickle.loads(latest)
     return Checkpoint.take(follower, recorded, firings, states | firings.states())

@@ -91,7 +91,7 @@ class Status(NamedTuple):
     is_draining: bool = False
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """The next part of a stream's log."""
 
     data: bytes | None = None
@@ -101,10 +101,10 @@ class Entry(NamedTuple):
     """Why the log is of no use until the next checkpoint."""
 
 
-class Report(NamedTuple):
+class StreamUpdate(NamedTuple):
     stream: int
     status: Status
-    entries: list[Entry]
+    entries: list[LogEntry]
     outputs: list[tuple[str, list[PackedToken] | None]]
     """None drops the output's unread tokens."""
     answers: dict[int, bytes | DataflowError | None]
@@ -115,7 +115,7 @@ class Report(NamedTuple):
     failure: bytes | None
 
 
-class Refusal(NamedTuple):
+class Rejection(NamedTuple):
     """The worker could not open the stream, or cannot go on with it."""
 
     stream: int

@@ -36,7 +36,7 @@ _CHECKS = 12
 
 
 @attrs.frozen
-class Failure:
+class JobFailure:
     reason: str
 
 
@@ -66,7 +66,7 @@ class _Slot:
     missed: int = 0
 
 
-class Pool(Generic[Job, Result]):
+class WorkerPool(Generic[Job, Result]):
     def __init__(
         self, connection: Connection, make: Callable[[], Callable[[Job], Result]], workers: int
     ) -> None:
@@ -86,7 +86,7 @@ class Pool(Generic[Job, Result]):
 
     def run(
         self, jobs: Sequence[Job], on_loss: Callable[[Job], None]
-    ) -> Iterator[tuple[Job, Result | Failure]]:
+    ) -> Iterator[tuple[Job, Result | JobFailure]]:
         """Results come as they are made. `on_loss` hears of a job that was cut short."""
         self._jobs, self._on_loss = jobs, on_loss
         self._due, self._struck = deque(range(len(jobs))), set[int]()
@@ -155,7 +155,7 @@ class Pool(Generic[Job, Result]):
                 silence.set_exception(hung(SILENCE_SECONDS))
                 self._ended.put((slot, silence))
 
-    def _hear(self, slot: _Slot, call: Future[Any]) -> tuple[Job, Result | Failure] | None:
+    def _hear(self, slot: _Slot, call: Future[Any]) -> tuple[Job, Result | JobFailure] | None:
         error = call.exception()
         if error is not None and (is_death(error) or not slot.is_ready):
             return self._lose(slot, error)
@@ -169,10 +169,10 @@ class Pool(Generic[Job, Result]):
             number, slot.job, slot.is_ready = slot.job, None, True
             self._idle.append(slot)
             if number is not None:
-                return self._jobs[number], Failure(last_line(error)) if error else call.result()
+                return self._jobs[number], JobFailure(last_line(error)) if error else call.result()
         return None
 
-    def _lose(self, slot: _Slot, error: BaseException) -> tuple[Job, Failure] | None:
+    def _lose(self, slot: _Slot, error: BaseException) -> tuple[Job, JobFailure] | None:
         self._slots.remove(slot)
         self._connection.stop_actor(slot.actor)
         LOG.warning("a worker is lost: %s", last_line(error))
@@ -187,7 +187,7 @@ class Pool(Generic[Job, Result]):
             self._on_loss(self._jobs[slot.job])
             if slot.job in self._struck:
                 reason = "it has killed 2 workers, so it is not tried again; run it without --ray"
-                return self._jobs[slot.job], Failure(reason)
+                return self._jobs[slot.job], JobFailure(reason)
             self._struck.add(slot.job)
         self._due.appendleft(slot.job)
         return None

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataflow.actors.behavior import Claim
 from dataflow.actors.observer import Observer
-from dataflow.cluster.in_flight import Firings
+from dataflow.cluster.in_flight import FiringsInFlight
 from dataflow.cluster.messages import Notes, Watching
 from dataflow.recording.flight import Flight, Start
 from dataflow.recording.trace import Tracing
@@ -22,7 +22,9 @@ class Noting:
     def __init__(self, core: StreamCore, watching: Watching, *, is_new: bool) -> None:
         self._recording: list[tuple[bool, bytes]] = []
         self._trace: list[str] = []
-        self._journal = None if watching.record is None else _Journal(core, self, watching.record)
+        self._journal = (
+            None if watching.record is None else _RemoteJournal(core, self, watching.record)
+        )
         self.observers: list[Observer] = []
         if self._journal is not None:
             self.observers.append(self._journal)
@@ -31,7 +33,7 @@ class Noting:
         if watching.trace_from is not None:
             self.observers.append(Tracing(core, self._trace.append, watching.trace_from))
 
-    def follow(self, firings: Firings) -> None:
+    def follow(self, firings: FiringsInFlight) -> None:
         if self._journal is not None:
             self._journal.firings = firings
 
@@ -49,8 +51,8 @@ class Noting:
         return notes
 
 
-class _Journal(Flight):
-    firings: Firings
+class _RemoteJournal(Flight):
+    firings: FiringsInFlight
 
     def _new_part(self, claim: Claim) -> Claim:
         return self.firings.new_part(claim)

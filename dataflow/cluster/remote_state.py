@@ -12,7 +12,16 @@ from dataflow.actors.loop import Loop, Signal
 from dataflow.actors.values import weigh
 from dataflow.cluster.archive import Archive
 from dataflow.cluster.errors import WorkerError
-from dataflow.cluster.messages import LEAVING, Command, Entry, Goal, Opening, Order, Report, Status
+from dataflow.cluster.messages import (
+    LEAVING,
+    Command,
+    Goal,
+    LogEntry,
+    Opening,
+    Order,
+    Status,
+    StreamUpdate,
+)
 from dataflow.cluster.shipping import PackedToken, unpack, unpack_error
 from dataflow.errors import LOG, DataflowError
 
@@ -125,7 +134,7 @@ class RemoteStreamState:
         self._sent, self._unsent = self._unsent, []
         return Order(self.number, opening, self._sent, self.goals, self.allowed, [*+self.waiting])
 
-    def take(self, report: Report) -> set[int]:
+    def take(self, report: StreamUpdate) -> set[int]:
         """Returns the goals that were reached."""
         self.status, self.counts = report.status, report.counts
         for entry in report.entries:
@@ -173,7 +182,7 @@ class RemoteStreamState:
         self.status = self.status._replace(is_at_rest=True, is_over=True, exhausted=[*self.buffers])
         self.changed.notify()
 
-    def _extend_log(self, entry: Entry) -> None:
+    def _extend_log(self, entry: LogEntry) -> None:
         self._gap, size = entry.gap, len(entry.data or b"")
         if entry.is_checkpoint:
             self._log, self._log_room = [], _MOST_LOG_BYTES + size

@@ -28,7 +28,7 @@ _CloudPickler: Any = cloudpickle.Pickler
 
 def dumps(value: Any) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    _ShippingPickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 
@@ -103,7 +103,7 @@ def unpack_program(data: bytes) -> Plan:
     return make_plan(pickling.loads(graph), *settings)
 
 
-class _Pickler(pickling.ValueRules, _CloudPickler):  # type: ignore[misc]
+class _ShippingPickler(pickling.ValueRules, _CloudPickler):  # type: ignore[misc]
     pass
 
 

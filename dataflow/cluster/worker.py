@@ -20,7 +20,7 @@ from dataflow.actors.dispatcher import Dispatcher
 from dataflow.actors.loop import Loop, Spawn, TrioLoop
 from dataflow.cluster.errors import WorkerError
 from dataflow.cluster.hosted import Hosted
-from dataflow.cluster.messages import Opening, Order, Refusal, Report
+from dataflow.cluster.messages import Opening, Order, Rejection, StreamUpdate
 from dataflow.cluster.shipping import pack_error, unpack_program
 from dataflow.compiler.plan import Plan
 from dataflow.errors import DataflowError
@@ -29,7 +29,7 @@ WORK_SECONDS = 0.02
 """How long a call goes on working before it answers with what is done so far."""
 
 
-class Host:
+class StreamHost:
     """The streams of one worker. Other threads use only `news` and `exchange_from_thread`."""
 
     def __init__(self, plan: Plan, loop: Loop, spawn: Spawn) -> None:
@@ -52,7 +52,7 @@ class Host:
 
     async def exchange(self, data: bytes) -> bytes:
         self._is_answering = True
-        answers: list[Report | Refusal] = []
+        answers: list[StreamUpdate | Rejection] = []
         for order in pickle.loads(data):
             try:
                 self._obey(order)
@@ -89,7 +89,7 @@ class Host:
             if networks:
                 await self._loop.checkpoint()
 
-    def _report(self, number: int) -> Report | Refusal:
+    def _report(self, number: int) -> StreamUpdate | Rejection:
         stream = self._streams[number]
         try:
             report = stream.report(number)
@@ -99,13 +99,13 @@ class Host:
             self._streams.pop(number).core.close()
         return report
 
-    def _refuse(self, number: int, error: Exception) -> Refusal:
+    def _refuse(self, number: int, error: Exception) -> Rejection:
         if (stream := self._streams.pop(number, None)) is not None:
             stream.core.close()
         if not isinstance(error, DataflowError):
             cause, error = error, WorkerError(f"its worker cannot run the stream: {error!r}")
             error.__cause__ = cause
-        return Refusal(number, pack_error(error))
+        return Rejection(number, pack_error(error))
 
     def _note_change(self, number: int) -> None:
         self._changed[number] = None
@@ -122,7 +122,7 @@ class Worker:
     def load(self, program: bytes, loop: str) -> None:
         """Async nodes run on the graph's kind of `loop`, or else on the driver's."""
         plan = unpack_program(program)
-        started: Future[Host] = Future()
+        started: Future[StreamHost] = Future()
         arguments = plan, plan.graph.loop or loop, started
         threading.Thread(target=_run, args=arguments, name="dataflow", daemon=True).start()
         self._host = started.result()
@@ -135,7 +135,7 @@ class Worker:
         self._host.news.wait()
 
 
-def _run(plan: Plan, kind: str, started: Future[Host]) -> None:
+def _run(plan: Plan, kind: str, started: Future[StreamHost]) -> None:
     try:
         if kind == "asyncio":
             asyncio.run(_serve(plan, AsyncioLoop, started))
@@ -146,8 +146,8 @@ def _run(plan: Plan, kind: str, started: Future[Host]) -> None:
     os._exit(1)  # a worker without its loop must be seen to be dead
 
 
-async def _serve(plan: Plan, new_loop: Callable[[], Loop], started: Future[Host]) -> None:
+async def _serve(plan: Plan, new_loop: Callable[[], Loop], started: Future[StreamHost]) -> None:
     loop = new_loop()
     async with loop.open_tasks() as spawn:
-        started.set_result(Host(plan, loop, spawn))
+        started.set_result(StreamHost(plan, loop, spawn))
         await loop.event().wait()

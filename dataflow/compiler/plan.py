@@ -15,7 +15,7 @@ from dataflow.compiler.binding import bind_kernels
 from dataflow.compiler.control import compile_bodies
 from dataflow.compiler.fusion import fuse
 from dataflow.compiler.units import Unit, node_unit
-from dataflow.compiler.wire import Layout, most_bytes
+from dataflow.compiler.wire import Topology, most_bytes
 from dataflow.errors import GraphError, choices
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.generic import BACKENDS
@@ -82,10 +82,10 @@ def _lay_out(
     # The unfused layout is always checked, so that errors name the same nodes on both back ends.
     units = [node_unit(node) for node in counted]
     if backend == "native":
-        Layout(graph, units)
+        Topology(graph, units)
         units = fuse(counted, list(graph.outputs.values()), producers.constants)
     units = [compile_bodies(unit, backend) for unit in units]
-    layout = Layout(graph, units)
+    layout = Topology(graph, units)
     return Plan(
         graph=graph,
         backend=backend,

@@ -21,7 +21,7 @@ _WIDTH = 100
 
 
 @attrs.frozen
-class Turn:
+class ScheduleEntry:
     """An actor's place in the static schedule."""
 
     actor: str
@@ -31,7 +31,7 @@ class Turn:
 
 
 @attrs.frozen
-class Buffer:
+class ChannelEntry:
     """A channel into an actor."""
 
     source: str
@@ -45,7 +45,7 @@ class Buffer:
 
 
 @attrs.frozen
-class Region:
+class RegionEntry:
     """Some nodes that run as one piece of machine code."""
 
     name: str
@@ -61,7 +61,7 @@ class Region:
 
 
 @attrs.frozen
-class Loop:
+class LoopEntry:
     """Where a loop's carried values, by position, live between iterations."""
 
     node: str
@@ -82,15 +82,15 @@ class Report:
     """The graph's name."""
     backend: str
     """The back end that the program was compiled for."""
-    schedule: tuple[Turn, ...]
+    schedule: tuple[ScheduleEntry, ...]
     """The actors, in the order of the static schedule."""
-    buffers: tuple[Buffer, ...]
+    buffers: tuple[ChannelEntry, ...]
     """The channels into actors."""
-    regions: tuple[Region, ...]
+    regions: tuple[RegionEntry, ...]
     """Those inside bodies too."""
     unfused: Mapping[str, str]
     """Why each node that is in no region stayed out, by path."""
-    loops: tuple[Loop, ...]
+    loops: tuple[LoopEntry, ...]
     """The loops that no region took in."""
     constant_bytes: int
     """The size of the constants, which all streams share."""
@@ -143,13 +143,13 @@ def describe(plan: Plan) -> Report:
     pieces = list(_pieces(units[number] for number in order))
     alone = [piece.nodes[0] for piece in pieces if piece.kernel is None]
     actors = {spec.name for spec in plan.static_wiring.actors}
-    turns = (Turn(units[number].name, schedule.repetitions[number]) for number in order)
+    turns = (ScheduleEntry(units[number].name, schedule.repetitions[number]) for number in order)
     return Report(
         graph=plan.graph.name,
         backend=plan.backend,
         schedule=tuple(turn for turn in turns if turn.actor in actors),
         buffers=tuple(
-            Buffer(value.path, unit.name, value.type, bound)
+            ChannelEntry(value.path, unit.name, value.type, bound)
             for (value, unit), bound in zip(channels, schedule.bounds, strict=True)
         ),
         regions=tuple(_region(piece) for piece in pieces if piece.kernel is not None),
@@ -169,9 +169,9 @@ def _reason(node: Node, backend: str) -> str:
     return "the numpy back end makes no regions" if backend == "numpy" else why_unfused(node)
 
 
-def _region(piece: Unit | SubgraphStep) -> Region:
+def _region(piece: Unit | SubgraphStep) -> RegionEntry:
     assert piece.kernel is not None
-    return Region(
+    return RegionEntry(
         name=piece.name if isinstance(piece, Unit) else piece.node.path,
         nodes=tuple(node.path for node in piece.nodes),
         operators=dict(Counter(node.operator.name for node in piece.nodes).most_common()),
@@ -184,12 +184,12 @@ def _carries(piece: Unit | SubgraphStep) -> bool:
     return bool(piece.bodies and piece.nodes[0].attributes.get("carried"))
 
 
-def _loop(node: Node, compiled: CompiledSubgraph) -> Loop:
+def _loop(node: Node, compiled: CompiledSubgraph) -> LoopEntry:
     places, inputs = range(node.attributes["carried"]), list(compiled.body.inputs.values())
     resident = {place for step in compiled.steps for place in step.resident}
     unchanged = {place for place in places if inputs[place] in compiled.steady}
     rest = set(places) - resident - unchanged
-    return Loop(node.path, *(tuple(sorted(each)) for each in (resident, unchanged, rest)))
+    return LoopEntry(node.path, *(tuple(sorted(each)) for each in (resident, unchanged, rest)))
 
 
 def _constant_bytes(plan: Plan, pieces: Sequence[Unit | SubgraphStep]) -> int:
@@ -199,7 +199,7 @@ def _constant_bytes(plan: Plan, pieces: Sequence[Unit | SubgraphStep]) -> int:
     return sum({id(token): getattr(token, "nbytes", 0) for token in tokens}.values())
 
 
-def _region_lines(region: Region) -> Iterator[str]:
+def _region_lines(region: RegionEntry) -> Iterator[str]:
     yield (
         f"{region.name}: {len(region.nodes)} node(s), {_size(region.stream_bytes)} for each "
         f"stream, {_size(region.arena_bytes)} of arena"

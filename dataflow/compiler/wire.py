@@ -18,7 +18,7 @@ from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
 
 
-class Layout:
+class Topology:
     """The channels that some units need. Making one checks that they can run."""
 
     def __init__(self, graph: Graph, units: Sequence[Unit]) -> None:

@@ -45,7 +45,7 @@ def open_audio(file: File, track: int | None) -> Source:
         rate = opus.original_rate(stream) if _is_opus(stream) else stream.rate
         is_wide = stream.format.bytes > 4 or stream.format.name.startswith("s32")
         row = sample_type(stream.channels, is_wide=is_wide)
-        reader = _Reader(file, format_, find_pieces(whole, format_), track, rate, row)
+        reader = _TrackReader(file, format_, find_pieces(whole, format_), track, rate, row)
         length = (container.duration or 0) * rate // av.time_base
         return Source(file, length, row, reader.blocks, rate, _bits(stream))
 
@@ -102,7 +102,7 @@ def _bits(stream: av.AudioStream) -> int | None:
 
 
 @attrs.frozen
-class _Reader:
+class _TrackReader:
     file: File
     format: str
     pieces: list[Span]
@@ -170,7 +170,7 @@ def _frames(
 ) -> Iterator[av.AudioFrame]:
     """A packet that cannot be decoded is left out, and the timestamps keep its place."""
     is_opus = _is_opus(stream) and "libopus" in av.codecs_available
-    decoder = opus.Decoder(stream) if is_opus else stream.codec_context
+    decoder = opus.OpusDecoder(stream) if is_opus else stream.codec_context
     try:
         for packet in packets:
             try:

@@ -23,7 +23,7 @@ def _field(stream: av.AudioStream, place: slice) -> int:
     return int.from_bytes((stream.codec_context.extradata or b"")[place], "little")
 
 
-class Decoder:
+class OpusDecoder:
     """libopus, since FFmpeg's own decoder can be far from it in the mode for speech."""
 
     def __init__(self, stream: av.AudioStream) -> None:

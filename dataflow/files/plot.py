@@ -17,7 +17,7 @@ import numpy as np
 from dataflow.errors import InputError
 from dataflow.files.notes import note
 from dataflow.files.results import is_numeric
-from dataflow.files.spool import Track
+from dataflow.files.spool import SpooledTokens
 from dataflow.files.write import replacing
 from dataflow.graph.names import printable
 from dataflow.graph.types import Array
@@ -29,7 +29,7 @@ _BINS, _MOST_LINES, _MOST_COLUMNS, _MOST_STREAMS = 2000, 8, 512, 6
 @attrs.frozen
 class Series:
     title: str
-    tracks: Mapping[str, Track]
+    tracks: Mapping[str, SpooledTokens]
     """By stream."""
     is_chunked: bool
     """Whether a token holds many points along its axis 0, and not one."""
@@ -86,7 +86,7 @@ def _draw(axes: Any, edges: Array, least: Array, most: Array, rate: float) -> No
     axes.margins(x=0)
 
 
-def _envelope(track: Track, is_chunked: bool) -> tuple[Array, Array, Array] | None:
+def _envelope(track: SpooledTokens, is_chunked: bool) -> tuple[Array, Array, Array] | None:
     """The edges of the bins, and the least and the greatest of each column in each."""
     length = width = 0
     for points in _points(track, is_chunked):
@@ -106,7 +106,7 @@ def _envelope(track: Track, is_chunked: bool) -> tuple[Array, Array, Array] | No
     return np.linspace(0, length, bins + 1), least, most
 
 
-def _points(track: Track, is_chunked: bool) -> Iterator[Array]:
+def _points(track: SpooledTokens, is_chunked: bool) -> Iterator[Array]:
     """Runs as [point, column]. Very wide tokens are thinned, and text is left out."""
     for run in track.runs():
         if is_numeric(run) and run.size:

@@ -49,7 +49,7 @@ class Contents:
 
 
 @attrs.frozen
-class Reader:
+class FileOpener:
     """Opens files. What it must keep on disk for them lasts until `resources` closes."""
 
     raw: RawFormat | None

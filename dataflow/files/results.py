@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from dataflow.files.json_encoding import JsonEncoding
-from dataflow.files.spool import Spool, Track
+from dataflow.files.spool import Spool, SpooledTokens
 from dataflow.files.table import Labels
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, loose_array
 
@@ -36,11 +36,11 @@ class Results:
     """What tells the streams apart: a column's name, or "channel"."""
     labels: Labels | None = None
     rows_per_token: int = 1
-    streams: dict[str, dict[str, Track]] = attrs.Factory(dict)
+    streams: dict[str, dict[str, SpooledTokens]] = attrs.Factory(dict)
 
     def add(self, stream: str, outputs: Mapping[str, Sequence[Any]]) -> None:
         if stream not in self.streams:
-            self.streams[stream] = {name: Track(self.spool) for name in self.outputs}
+            self.streams[stream] = {name: SpooledTokens(self.spool) for name in self.outputs}
         for name, track in self.streams[stream].items():
             if tokens := outputs.get(name):
                 track.extend(list(map(plain, tokens)))

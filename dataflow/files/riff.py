@@ -20,7 +20,7 @@ _TRAILER = re.compile(rb"TAG.{125}\Z|ID3[\2-\4]\0|APETAGEX|\0{0,4095}\Z", re.DOT
 
 
 @attrs.frozen
-class Extent:
+class DataChunk:
     """The bytes of the chunk of samples."""
 
     declared: int | None
@@ -31,7 +31,7 @@ class Extent:
     """Whether more than metadata follows its declared end."""
 
 
-def find_extent(stream: _Readable) -> Extent | None:
+def find_extent(stream: _Readable) -> DataChunk | None:
     end = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     header, long_size = _CHUNK_HEADERS.get(stream.read(12)[:4]), None
@@ -46,7 +46,7 @@ def find_extent(stream: _Readable) -> Extent | None:
             runs_on = not any(_is_metadata(stream, header, each, end) for each in ends)
             runs_on = runs_on or (size == 0 and start < end and _is_zero(stream, start))
             declared = None if size in _PLACEHOLDERS else size
-            return Extent(declared, end - start, runs_on)
+            return DataChunk(declared, end - start, runs_on)
         stream.seek(start + size + size % 2)
     return None
 

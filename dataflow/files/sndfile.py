@@ -13,7 +13,7 @@ import soundfile
 from dataflow.errors import InputError
 from dataflow.files.notes import warn
 from dataflow.files.pieces import Piece, Span, find_pieces
-from dataflow.files.riff import Extent, find_extent
+from dataflow.files.riff import DataChunk, find_extent
 from dataflow.files.source import File, Source, gap_in, sample_type
 from dataflow.graph.types import Array, TokenType
 
@@ -39,7 +39,9 @@ def open_audio(file: File) -> Source | None:
     return None
 
 
-def _spans(file: File, first: soundfile.SoundFile, extent: Extent | None) -> Sequence[Span | None]:
+def _spans(
+    file: File, first: soundfile.SoundFile, extent: DataChunk | None
+) -> Sequence[Span | None]:
     """The parts to read in turn, where None is the whole. There are none if any would be missed.
 
     libsndfile stops where the first header says, and takes a later header for samples.
@@ -63,7 +65,7 @@ def _kind(sound: soundfile.SoundFile) -> tuple[str, int, int]:
     return sound.subtype, sound.samplerate, sound.channels
 
 
-def _check_length(file: File, extent: Extent | None, log: str) -> None:
+def _check_length(file: File, extent: DataChunk | None, log: str) -> None:
     """libsndfile is silent when a header promises more than the file holds."""
     if extent is None:
         sizes = [(int(a), int(b)) for a, b in _LOGGED_SHORTFALL.findall(log)]

@@ -22,13 +22,13 @@ class Spool:
 
     def __init__(self, folder: Path | None = None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._unwritten: set[Track] = set()
+        self._unwritten: set[SpooledTokens] = set()
         self._held = 0
 
     def close(self) -> None:
         self._file.close()
 
-    def hold(self, track: Track, size: int) -> None:
+    def hold(self, track: SpooledTokens, size: int) -> None:
         self._unwritten.add(track)
         self._held += size
         if self._held > _HELD_BYTES:
@@ -46,7 +46,7 @@ class Spool:
         return self._file.read(size)
 
 
-class Track:
+class SpooledTokens:
     """Numeric arrays, bytes and JSON values, in order. It can be read any number of times."""
 
     def __init__(self, spool: Spool) -> None:

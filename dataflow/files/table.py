@@ -20,7 +20,7 @@ from dataflow.files.header import COLUMNS_JUDGED
 from dataflow.files.notes import note, warn
 from dataflow.files.numbers import NumberReader, UnclearMark, is_gap, is_number
 from dataflow.files.source import File, Source
-from dataflow.files.spool import Spool, Track
+from dataflow.files.spool import Spool, SpooledTokens
 from dataflow.files.text import Grid, Row, shown
 from dataflow.graph.types import Array, TokenType
 
@@ -55,7 +55,7 @@ class Labels:
     """The text of some columns, as a list for each row. If `grouped`, the first is the group."""
 
     names: Sequence[str]
-    rows: Track
+    rows: SpooledTokens
     grouped: bool
 
 
@@ -75,7 +75,7 @@ def read_table(
         _note_order(file, port, [grid.names[n] for n in picked[port]], options.columns_for(port))
     used = sorted(set(itertools.chain(*picked.values())))
     parser = _Parser(file, grid, used, options.missing)
-    tracks, texts, length = {port: Track(spool) for port in ports}, Track(spool), 0
+    tracks, texts, length = {port: SpooledTokens(spool) for port in ports}, SpooledTokens(spool), 0
     dtypes = {name: port.dtype if port.is_array else np.dtype("f8") for name, port in ports.items()}
     data = grid.rows if options.totals == "data" else _without_totals(file, grid, options.totals)
     while rows := list(itertools.islice(data, max(1, _BLOCK_CELLS // len(grid.names)))):
@@ -137,7 +137,7 @@ def _note_order(file: File, port: str, names: Sequence[str], spec: str | None) -
         )
 
 
-def _blocks(track: Track, rows: int) -> Iterator[Array]:
+def _blocks(track: SpooledTokens, rows: int) -> Iterator[Array]:
     for block in track:
         yield from (block[start : start + rows] for start in range(0, len(block), rows))
 

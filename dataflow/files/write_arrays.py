@@ -11,7 +11,7 @@ import numpy as np
 
 from dataflow.errors import InputError
 from dataflow.files.results import Results, as_text, is_numeric
-from dataflow.files.spool import Track
+from dataflow.files.spool import SpooledTokens
 from dataflow.graph.types import Array
 
 
@@ -45,10 +45,12 @@ def _path_safe(stream: str) -> str:
     return escaped if escaped.strip(".") else escaped.replace(".", "%2E") or "%"
 
 
-def _kept_columns(results: Results) -> dict[str, dict[str, Track]]:
+def _kept_columns(results: Results) -> dict[str, dict[str, SpooledTokens]]:
     first = int(results.split_by is not None)
     names = results.label_names[first:]
-    kept = {stream: {name: Track(results.spool) for name in names} for stream in results.streams}
+    kept = {
+        stream: {name: SpooledTokens(results.spool) for name in names} for stream in results.streams
+    }
     for stream, labels in results.labelled() if names else ():
         for name, text in zip(names, labels[first:], strict=True):
             kept[stream][name].extend([text])

@@ -213,7 +213,7 @@ class Definition:
     def behavior(self, node: Node, environment: Environment) -> Behavior:
         if self.is_plain:
             call = self._function(node.attributes.get("keywords", ()), environment.context)
-            return _Plain(self, call, len(node.inputs), _mutable_ports(node))
+            return _PlainFunction(self, call, len(node.inputs), _mutable_ports(node))
         policy, host, code = self.policy, environment.host, self.code_for(node, environment)
         if host is None:  # in a body, which admits no node that waits
             return Inline(code, None)
@@ -288,7 +288,7 @@ def is_recorded(node: Node) -> bool:
     return not (node.outputs and node.operator.definition.is_pure(as_source=_is_source(node)))
 
 
-class _Plain(Filtering):
+class _PlainFunction(Filtering):
     """A synchronous function under no policy, which is called with nothing in between."""
 
     traits = Traits(gives_own_tokens=True)

@@ -36,7 +36,7 @@ class _Gathering(Filtering):
         self._held, self.unused = list(states[self._path]["tokens"]), states[self._path]["unused"]
 
 
-class _Window(_Gathering):
+class _SlidingWindow(_Gathering):
     def __init__(self, node: Node, environment: Environment) -> None:
         super().__init__(node, self._gather)
 
@@ -62,7 +62,7 @@ WINDOW = register(
         "window_tokens",
         ("x",),
         _window_type,
-        behavior=_Window,
+        behavior=_SlidingWindow,
         gradient=Movement.COPIES,
         rates=lambda node: Rates((1,), (None,)),
     )

@@ -173,7 +173,7 @@ def _repeat_rates(node: Node) -> Rates:
     return Rates((1, 1), (None if n is None else int(n.item()),), finite=once)
 
 
-class _Repeat(Expanding):
+class _RepeatTokens(Expanding):
     def __init__(self, node: Node, environment: Environment) -> None:
         self.needs = (1, 1)
         self.once = all(value.node.is_static for value in node.inputs)
@@ -187,7 +187,7 @@ REPEAT = register(
         "repeat_tokens",
         ("x", "n"),
         _repeated_type,
-        behavior=_Repeat,
+        behavior=_RepeatTokens,
         gradient=Movement.PASSES,
         rates=_repeat_rates,
     )

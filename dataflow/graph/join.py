@@ -9,7 +9,7 @@ import numpy as np
 
 from dataflow.errors import GraphError, choices
 from dataflow.graph.edit import is_port
-from dataflow.graph.names import Namespace, Scope, new_label
+from dataflow.graph.names import NameScope, Namespace, new_label
 from dataflow.graph.nesting import Nesting
 from dataflow.graph.node import NodeSet
 from dataflow.graph.ports import Ports
@@ -129,7 +129,7 @@ class Joins(Nesting):
             # Numbering comes first, so that no numbered name takes the place of a chosen one.
             Namespace(set(self._members.names.taken)).admit_all(outermost)
         else:
-            scope = Scope(new_label("join", name))
+            scope = NameScope(new_label("join", name))
             for label in outermost:
                 label.scope = scope
         rewired = [node for node in nodes if any(value in moves for value in node.inputs)]

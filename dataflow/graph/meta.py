@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
-from dataflow.graph.names import CURRENT_SCOPE, Scope, new_label, user_line
+from dataflow.graph.names import CURRENT_SCOPE, NameScope, new_label, user_line
 from dataflow.graph.operator import constant
 from dataflow.graph.signatures import signature_of
 from dataflow.graph.tracing import TRACER
@@ -26,7 +26,7 @@ from dataflow.graph.value import Value
 def open_scope(default: str, name: str | None, operands: Iterable[Any]) -> Iterator[None]:
     """Name the nodes made in the block as parts of one. If it raises, they are taken out again."""
     label = new_label(default, name)
-    entered = CURRENT_SCOPE.set(Scope(label))
+    entered = CURRENT_SCOPE.set(NameScope(label))
     try:
         yield
     except BaseException:

@@ -52,7 +52,7 @@ class Label:
     name: str
     chosen: bool
     origin: str
-    scope: Scope | None
+    scope: NameScope | None
 
     @property
     def lineage(self) -> list[Label]:
@@ -78,14 +78,14 @@ class Label:
 
 
 @attrs.define(eq=False)
-class Scope:
+class NameScope:
     """One call of a meta-operator."""
 
     label: Label
     names: Namespace = attrs.Factory(Namespace)
 
 
-CURRENT_SCOPE: ContextVar[Scope | None] = ContextVar("scope", default=None)
+CURRENT_SCOPE: ContextVar[NameScope | None] = ContextVar("scope", default=None)
 
 
 def new_label(default: str, name: str | None) -> Label:

@@ -8,7 +8,7 @@ import attrs
 
 from dataflow.errors import GraphError
 from dataflow.graph.edit import Edits, Selection, is_port
-from dataflow.graph.names import Label, Namespace, Scope, check_name, user_line
+from dataflow.graph.names import Label, NameScope, Namespace, check_name, user_line
 from dataflow.graph.node import Node
 from dataflow.graph.query import Part
 
@@ -24,7 +24,7 @@ class Nesting(Edits):
             scope, labels = self._level_of(chosen)
             label = Label(name, True, user_line(), scope)
             self._names_in(scope, without=labels).check(label)
-            self._move(chosen, {each: each.name for each in labels}, Scope(label))
+            self._move(chosen, {each: each.name for each in labels}, NameScope(label))
         return self._part(chosen)
 
     def expand(self, path: str) -> tuple[Node, ...]:
@@ -43,7 +43,7 @@ class Nesting(Edits):
             self._move(scopes[label], names, label.scope)
         return tuple(scopes[label])
 
-    def _level_of(self, chosen: Sequence[Node]) -> tuple[Scope | None, list[Label]]:
+    def _level_of(self, chosen: Sequence[Node]) -> tuple[NameScope | None, list[Label]]:
         """The one scope that holds the nodes, and its members that they make up."""
         inside = set(chosen)
         whole = {label for label, nodes in self._scopes().items() if inside.issuperset(nodes)}
@@ -59,11 +59,13 @@ class Nesting(Edits):
             )
         return first.scope, list(labels)
 
-    def _names_in(self, scope: Scope | None, without: Sequence[Label]) -> Namespace:
+    def _names_in(self, scope: NameScope | None, without: Sequence[Label]) -> Namespace:
         labels = {label for node in self.nodes for label in node.label.lineage} - set(without)
         return Namespace({label.name for label in labels if label.scope is scope})
 
-    def _move(self, nodes: Sequence[Node], names: Mapping[Label, str], scope: Scope | None) -> None:
+    def _move(
+        self, nodes: Sequence[Node], names: Mapping[Label, str], scope: NameScope | None
+    ) -> None:
         """Put labels into a scope, under names that are free there."""
         before = {label: (label.name, label.scope) for label in names}
         assert self._members.journal is not None
@@ -71,7 +73,7 @@ class Nesting(Edits):
         self._relabel(nodes, {label: (name, scope) for label, name in names.items()})
 
     def _relabel(
-        self, nodes: Sequence[Node], places: Mapping[Label, tuple[str, Scope | None]]
+        self, nodes: Sequence[Node], places: Mapping[Label, tuple[str, NameScope | None]]
     ) -> None:
         for node in nodes:
             self._members.release_name(node)

@@ -11,11 +11,11 @@ import attrs
 
 from dataflow.actors.values import unshare
 from dataflow.errors import GraphError, InputError, choices
-from dataflow.graph.names import Label, Scope, user_line
+from dataflow.graph.names import Label, NameScope, user_line
 from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.operator import Operator, as_token, as_value, constant, unrounded
 from dataflow.graph.registry import OPERATORS, register
-from dataflow.graph.sample_rates import RULES, Signal, audio_rate, infer_signals, input_signal
+from dataflow.graph.sample_rates import RULES, SignalRate, audio_rate, infer_signals, input_signal
 from dataflow.graph.tokens import conform
 from dataflow.graph.tracing import traced_by
 from dataflow.graph.types import Array, TokenType, declare_count, declare_type, type_of
@@ -144,7 +144,7 @@ class Ports:
     def copy(self) -> Self:
         """A graph with the same ports and node paths, which shares no node with this one."""
         twin = type(self)(self.name, loop=self.loop)
-        scopes: dict[Scope, Scope] = {}
+        scopes: dict[NameScope, NameScope] = {}
         values: dict[Value, Value] = {}
         for node in self.nodes:
             copied = _copy_node(node, _copy_label(node.label, scopes))
@@ -202,8 +202,8 @@ def _before_cast(value: Value) -> Value:
 
 
 def find_signals(
-    graph: Ports, given: Mapping[Value, Signal] = {}, defaults: Mapping[Value, int] = {}
-) -> dict[Value, Signal]:
+    graph: Ports, given: Mapping[Value, SignalRate] = {}, defaults: Mapping[Value, int] = {}
+) -> dict[Value, SignalRate]:
     """The graph's signals whose rates are known, once some inputs are `given` theirs."""
     inputs = {graph.inputs[port]: rate for port, rate in graph.input_rates.items()}
     outputs = {port: (graph.outputs[port], rate) for port, rate in graph.output_rates.items()}
@@ -254,12 +254,12 @@ def _copy_node(node: Node, label: Label) -> Node:
     return copied
 
 
-def _copy_label(label: Label, scopes: dict[Scope, Scope]) -> Label:
+def _copy_label(label: Label, scopes: dict[NameScope, NameScope]) -> Label:
     def twin(of: Label) -> Label:
         return Label(of.name, of.chosen, of.origin, of.scope and scopes[of.scope])
 
     if label.scope is not None and label.scope not in scopes:
         for scope in (outer.scope for outer in label.lineage):
             if scope is not None and scope not in scopes:
-                scopes[scope] = Scope(twin(scope.label))
+                scopes[scope] = NameScope(twin(scope.label))
     return twin(label)

@@ -35,7 +35,7 @@ _TRIAL_LENGTH = 2**12 * 3**3 * 5**3 * 7**2
 
 
 @attrs.frozen
-class Signal:
+class SignalRate:
     """Chunks of samples at `rate`, or tokens of a fixed shape made from frames of such samples."""
 
     rate: Fraction
@@ -54,23 +54,23 @@ class Signal:
             return self.rate
         return self.rate * length / self.hop if length and self.hop else None
 
-    def at(self, rate: Fraction | None, **framing: Any) -> Signal | None:
+    def at(self, rate: Fraction | None, **framing: Any) -> SignalRate | None:
         """What is made from it at another rate."""
-        return Signal(rate, self.origin, **framing) if rate else None
+        return SignalRate(rate, self.origin, **framing) if rate else None
 
 
-RULES: dict[Operator, Callable[[Node, Signal], Signal | None]] = {}
+RULES: dict[Operator, Callable[[Node, SignalRate], SignalRate | None]] = {}
 """For an operator that cuts or joins samples: from its first input's signal to its output's."""
 
 
 def infer_signals(
     nodes: Sequence[Node],
-    inputs: Mapping[Value, Signal],
+    inputs: Mapping[Value, SignalRate],
     outputs: Mapping[str, tuple[Value, int]] = {},
     defaults: Mapping[Value, int] = {},
-) -> dict[Value, Signal]:
+) -> dict[Value, SignalRate]:
     """The signals whose rates are known, in Hz. `defaults` are for inputs that nothing settles."""
-    inference = _Inference(sort_nodes(nodes), inputs, outputs)
+    inference = _RateInference(sort_nodes(nodes), inputs, outputs)
     inference.solve()
     for origin, rate in defaults.items():
         inference.assume(origin, rate)
@@ -80,10 +80,10 @@ def infer_signals(
     return {value: each for value, each in inference.signals.items() if each.origin is None}
 
 
-def input_signal(value: Value, rate: int, hop: int | None = None) -> Signal:
+def input_signal(value: Value, rate: int, hop: int | None = None) -> SignalRate:
     """An input's audio. Only what cuts its frames can know their `hop`."""
     size = max(value.type.sizes, default=1) if value.type.is_fixed else None
-    return Signal(Fraction(rate), None, size, Fraction(hop) if size and hop else None)
+    return SignalRate(Fraction(rate), None, size, Fraction(hop) if size and hop else None)
 
 
 def expect_rate(value: Value, rate: float, *, needed_by: str = "it") -> None:
@@ -93,7 +93,7 @@ def expect_rate(value: Value, rate: float, *, needed_by: str = "it") -> None:
     declared = {graph.inputs[port]: n for port, n in graph.input_rates.items()} if graph else {}
     inputs = {each: input_signal(each, n) for each, n in declared.items()}
     nodes = sort_nodes([node for node in value.node.owner.nodes if node in upstream])
-    inference = _Inference(nodes, inputs, {})
+    inference = _RateInference(nodes, inputs, {})
     inference.solve()
     signal = inference.signals.get(value)
     if signal and signal.origin is None and _is_framed_audio(value, signal) and signal.rate != rate:
@@ -111,7 +111,7 @@ def rate_among(settings: Mapping[str, Any]) -> int | None:
     return None
 
 
-def audio_rate(value: Value, signal: Signal | None) -> int | None:
+def audio_rate(value: Value, signal: SignalRate | None) -> int | None:
     """The rate at which a value's tokens play end to end, if they do."""
     if signal is None or (value.type.is_array and value.dtype.kind not in "fi"):
         return None
@@ -123,13 +123,13 @@ def audio_rate(value: Value, signal: Signal | None) -> int | None:
 
 
 @attrs.define
-class _Inference:
+class _RateInference:
     _nodes: Sequence[Node]
-    _inputs: Mapping[Value, Signal]
+    _inputs: Mapping[Value, SignalRate]
     _outputs: Mapping[str, tuple[Value, int]]
     _settled: dict[Value, Fraction] = attrs.Factory(dict)
     """The rates found for inputs that declare none."""
-    signals: dict[Value, Signal] = attrs.Factory(dict)
+    signals: dict[Value, SignalRate] = attrs.Factory(dict)
 
     def solve(self) -> None:
         """Follow every signal, and again whenever that has settled an input's rate."""
@@ -155,7 +155,7 @@ class _Inference:
                 if node.sample_rate is not None and _is_framed_audio(value, signal):
                     self._require(str(node), signal, Fraction(node.sample_rate))
 
-    def _signal_of(self, value: Value) -> Signal | None:
+    def _signal_of(self, value: Value) -> SignalRate | None:
         node, operator = value.node, value.node.operator
         if operator.name == "input":
             unit = attrs.evolve(input_signal(value, 1), origin=value)
@@ -180,7 +180,7 @@ class _Inference:
         self._check_alike(node, given)
         return passed[0]  # it steers whole chunks
 
-    def _check_alike(self, node: Node, given: Mapping[Value, Signal]) -> None:
+    def _check_alike(self, node: Node, given: Mapping[Value, SignalRate]) -> None:
         """Chunks that meet have one rate. Frames that meet come equally often."""
         for is_framed in (False, True):
             alike = [s for s in given.values() if (s.hop if is_framed else s.size is None)]
@@ -196,14 +196,14 @@ class _Inference:
                         f"{_hertz(other.rate)}; convert one with signal.resample"
                     )
 
-    def _require(self, where: str, signal: Signal, rate: Fraction) -> None:
+    def _require(self, where: str, signal: SignalRate, rate: Fraction) -> None:
         if signal.origin is not None:
             self._settled.setdefault(signal.origin, rate / signal.rate)
         elif signal.rate != rate:
             raise GraphError(_mismatch(where, rate, signal.rate))
 
 
-def _of_frames(value: Value, given: Mapping[Value, Signal]) -> Signal | None:
+def _of_frames(value: Value, given: Mapping[Value, SignalRate]) -> SignalRate | None:
     """A token stands for the time of those that it is made from."""
     node = value.node
     for port, each in enumerate(node.inputs):
@@ -216,7 +216,7 @@ def _of_frames(value: Value, given: Mapping[Value, Signal]) -> Signal | None:
     return None
 
 
-def _of_chunks(value: Value, given: Mapping[Value, Signal]) -> Signal | None:
+def _of_chunks(value: Value, given: Mapping[Value, SignalRate]) -> SignalRate | None:
     """The operator's own shape rule tells how a chunk's length scales, as by half in `x[::2]`."""
     node = value.node
     chunks = {v: s for v, s in given.items() if (v.type.shape or ()).count(None) == 1}
@@ -241,7 +241,7 @@ def _with_length(type_: TokenType, length: int) -> TokenType:
     return TokenType(tuple(length if n is None else n for n in type_.dims), type_.dtype)
 
 
-def _is_framed_audio(value: Value, signal: Signal) -> bool:
+def _is_framed_audio(value: Value, signal: SignalRate) -> bool:
     """Whether a token still is its samples or their spectrum, as `frames[::3]` is not."""
     return signal.size is None or bool({signal.size, signal.size // 2 + 1} & {*value.shape})
 

@@ -19,7 +19,7 @@ from dataflow import envelope
 from dataflow.errors import GraphError
 from dataflow.graph import attribute_json
 from dataflow.graph.graph import Graph
-from dataflow.graph.names import CURRENT_SCOPE, Label, Scope, user_line
+from dataflow.graph.names import CURRENT_SCOPE, Label, NameScope, user_line
 from dataflow.graph.node import Node, NodeSet
 from dataflow.graph.registry import OPERATORS, is_built_in
 from dataflow.graph.types import NUMERIC_KINDS, Array
@@ -34,7 +34,7 @@ def outline_of(
     None unless the nodes are built-in, and read only `given`.
     """
     try:
-        return _Writer(given).write(nodes, results)
+        return _Serializer(given).write(nodes, results)
     except GraphError:
         return None
 
@@ -49,11 +49,11 @@ def add_outline(
     tables, payload = envelope.unpack(outline)
     if not OPERATORS.keys() >= set(tables["operators"]):
         return None
-    reader = _Reader(tables, payload, given)
+    reader = _Deserializer(tables, payload, given)
     return reader.level(owner, CURRENT_SCOPE.get(), **tables["level"])
 
 
-class _Writer:
+class _Serializer:
     def __init__(self, given: Sequence[Value]) -> None:
         self._values = {value: number for number, value in enumerate(given)}
         self._operators: set[str] = set()
@@ -72,9 +72,9 @@ class _Writer:
         return [envelope.pack(tables), *(array.ravel().data for array in arrays)]
 
     def _level(
-        self, root: Scope | None, nodes: Iterable[Node], results: Iterable[Value]
+        self, root: NameScope | None, nodes: Iterable[Node], results: Iterable[Value]
     ) -> dict[str, Any]:
-        numbers: dict[Scope | None, int] = {root: 0}
+        numbers: dict[NameScope | None, int] = {root: 0}
         scopes = []
 
         def place(label: Label) -> tuple[str, bool, int]:
@@ -123,7 +123,7 @@ class _Writer:
         return self._arrays.setdefault(id(array), (len(self._arrays), array))[0]
 
 
-class _Reader:
+class _Deserializer:
     def __init__(self, tables: Mapping[str, Any], data: memoryview, given: Sequence[Value]) -> None:
         self._values, self._origin = list(given), user_line()
         self._texts = [attribute_json.from_text(text) for text in tables["texts"]]
@@ -135,7 +135,7 @@ class _Reader:
             start += array.nbytes
 
     def level(
-        self, owner: NodeSet, root: Scope | None, scopes: Any, nodes: Any, results: Any
+        self, owner: NodeSet, root: NameScope | None, scopes: Any, nodes: Any, results: Any
     ) -> list[Value]:
         made = [root]
 
@@ -145,7 +145,7 @@ class _Reader:
             return Label(name, chosen, self._origin, scope)
 
         for place in scopes:
-            made.append(Scope(label_at(*place)))
+            made.append(NameScope(label_at(*place)))
         for place, *row in nodes:
             owner.add(self._node(label_at(*place), owner, *row))
         return [self._values[number] for number in results]

@@ -10,7 +10,7 @@ import onnx
 
 from dataflow.errors import GraphError
 from dataflow.graph.types import TokenType
-from dataflow.onnx.model import DAMAGED, Body, Context, OnnxNode, type_proto
+from dataflow.onnx.model import DAMAGED, Context, ModelBody, OnnxNode, type_proto
 from dataflow.onnx.parse import subgraphs
 from dataflow.onnx.read import read_body, standard_opset
 
@@ -19,7 +19,7 @@ def has_function(schema: Any) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def function_body(node: OnnxNode, types: Sequence[TokenType | None]) -> Body | None:
+def function_body(node: OnnxNode, types: Sequence[TokenType | None]) -> ModelBody | None:
     """With the node's attributes put in. A schema's body depends on `types`, and may not exist."""
     if node.standard is None:
         function = node.context.functions[node.operator]

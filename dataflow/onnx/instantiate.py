@@ -24,8 +24,8 @@ from dataflow.graph.value import Value
 from dataflow.lazy import LazyModule
 from dataflow.onnx import limits, state_sizes
 from dataflow.onnx.naming import node_name
-from dataflow.onnx.ports import Wiring
-from dataflow.onnx.translation_cache import Source
+from dataflow.onnx.ports import PortBindings
+from dataflow.onnx.translation_cache import ModelSource
 from dataflow.ops.shape import along
 
 if TYPE_CHECKING:
@@ -40,14 +40,14 @@ class _Grows(Exception):
 
 
 def add_step(
-    source: Source,
-    wiring: Wiring,
+    source: ModelSource,
+    wiring: PortBindings,
     given: Mapping[str, Any],
     trainable: Mapping[str, Array] = {},
     name: str | None = None,
 ) -> tuple[Value, ...]:
     """Add the nodes, from an operand for each input, and return the outputs that are no state."""
-    step, stem = _Step(source, wiring, trainable), node_name(Path(source.path).stem)
+    step, stem = _Instantiation(source, wiring, trainable), node_name(Path(source.path).stem)
     while True:
         with (
             contextlib.suppress(_Grows),
@@ -58,9 +58,9 @@ def add_step(
 
 
 @attrs.frozen
-class _Step:
-    _source: Source
-    _wiring: Wiring
+class _Instantiation:
+    _source: ModelSource
+    _wiring: PortBindings
     _trainable: Mapping[str, Array]
     _varying: dict[str, Shape] = attrs.Factory(dict)
     """The shapes of the states that earlier tries found to vary."""

@@ -13,9 +13,9 @@ from dataflow.graph.names import user_line
 from dataflow.graph.types import Array, TokenType
 from dataflow.lazy import LazyModule
 from dataflow.onnx.instantiate import add_step
-from dataflow.onnx.ports import Wiring, wire
+from dataflow.onnx.ports import PortBindings, wire
 from dataflow.onnx.state_detection import likely_state
-from dataflow.onnx.translation_cache import Source, open_source
+from dataflow.onnx.translation_cache import ModelSource, open_source
 
 if TYPE_CHECKING:
     from dataflow.onnx import weights as stored
@@ -59,7 +59,9 @@ def load_onnx(
 class OnnxOperator:
     """A loaded model. Each call translates it for the types given, with a state of its own."""
 
-    def __init__(self, source: Source, wiring: Wiring, trainable: Mapping[str, Array]) -> None:
+    def __init__(
+        self, source: ModelSource, wiring: PortBindings, trainable: Mapping[str, Array]
+    ) -> None:
         self._source, self._wiring, self._trainable = source, wiring, trainable
 
     @property
@@ -104,14 +106,16 @@ class OnnxOperator:
 
 
 @contextlib.contextmanager
-def _naming(source: Source) -> Iterator[None]:
+def _naming(source: ModelSource) -> Iterator[None]:
     try:
         yield
     except GraphError as error:
         raise GraphError(f"model {source.path!r}: {error}") from error.__cause__
 
 
-def _bind(wiring: Wiring, operands: Sequence[Any], by_port: Mapping[str, Any]) -> dict[str, Any]:
+def _bind(
+    wiring: PortBindings, operands: Sequence[Any], by_port: Mapping[str, Any]
+) -> dict[str, Any]:
     if len(operands) > len(wiring.inputs):
         raise GraphError(
             f"its inputs are {list(wiring.inputs)}, but it got {len(operands)} ({user_line()}); "

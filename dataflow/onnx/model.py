@@ -15,7 +15,7 @@ from dataflow.errors import GraphError
 from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType
 from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.naming import PRODUCER, STATE_IN, STATE_OUT
-from dataflow.onnx.ports import Interface, Port
+from dataflow.onnx.ports import Interface, ModelPort
 
 DAMAGED = "export or download the model again"
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -55,8 +55,8 @@ class OnnxNode:
         return self.standard
 
     @property
-    def bodies(self) -> list[Body]:
-        return [each for each in self.attributes.values() if isinstance(each, Body)]
+    def bodies(self) -> list[ModelBody]:
+        return [each for each in self.attributes.values() if isinstance(each, ModelBody)]
 
     @property
     def reads(self) -> list[str]:
@@ -68,7 +68,7 @@ class OnnxNode:
 
 
 @attrs.frozen(eq=False)
-class Body:
+class ModelBody:
     """A graph or a function: the nodes that its outputs need, producers first."""
 
     nodes: tuple[OnnxNode, ...]
@@ -82,13 +82,13 @@ class Body:
 
 
 @attrs.frozen(eq=False)
-class Model:
+class ModelFile:
     """An input that is also among the body's weights has that weight as its default."""
 
     path: str
-    inputs: Mapping[str, Port]
-    outputs: Mapping[str, Port]
-    body: Body
+    inputs: Mapping[str, ModelPort]
+    outputs: Mapping[str, ModelPort]
+    body: ModelBody
     proto: onnx.ModelProto
     files: tuple[Path, ...] = ()
 

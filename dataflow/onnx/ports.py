@@ -20,7 +20,7 @@ _NONE: Mapping[str, Any] = MappingProxyType({})
 
 
 @attrs.frozen
-class Port:
+class ModelPort:
     """A model's input or output, and the symbolic name of each axis that has one."""
 
     type: TokenType
@@ -31,18 +31,18 @@ class Port:
 class Interface:
     """A model's ports, and the weight that an input takes if nothing feeds it."""
 
-    inputs: Mapping[str, Port]
-    outputs: Mapping[str, Port]
+    inputs: Mapping[str, ModelPort]
+    outputs: Mapping[str, ModelPort]
     defaults: Mapping[str, Array]
     state: Mapping[str, str] | None
     """The pairs of a model that `export_onnx` wrote. Any other file does not say."""
 
 
 @attrs.frozen(eq=False)
-class Wiring:
+class PortBindings:
     """The checked arguments of `load_onnx`, and the ports that they leave to the caller."""
 
-    ports: Mapping[str, Port]
+    ports: Mapping[str, ModelPort]
     """Every input of the file, narrowed by `shapes`."""
     state: Mapping[str, str]
     constants: Mapping[str, Array]
@@ -58,7 +58,7 @@ def wire(
     constants: Mapping[str, Any] = _NONE,
     shapes: Mapping[str, Any] = _NONE,
     initial_state: Mapping[str, Any] = _NONE,
-) -> Wiring:
+) -> PortBindings:
     for what, names in (("constant", constants), ("shape", shapes), ("state", initial_state)):
         for name in names:
             if name not in model.inputs:
@@ -89,7 +89,7 @@ def wire(
             f"state binds every output, {list(state)}, so it would give nothing; leave one out, "
             "or close its loop with flow.memorize"
         )
-    return Wiring(ports, dict(state), arrays, starts, inputs, outputs)
+    return PortBindings(ports, dict(state), arrays, starts, inputs, outputs)
 
 
 def _state_pairs(model: Interface, stated: Pairs, free: dict[str, TokenType]) -> Mapping[str, str]:
@@ -115,7 +115,7 @@ def _state_pairs(model: Interface, stated: Pairs, free: dict[str, TokenType]) ->
     return given
 
 
-def _narrowed(name: str, port: Port, shape: Any) -> Port:
+def _narrowed(name: str, port: ModelPort, shape: Any) -> ModelPort:
     wanted = declare_type(f"shape of {name!r}", shape, port.type.dtype)
     if wanted.shape is None or not port.type.overlaps(wanted):
         raise GraphError(
@@ -129,8 +129,8 @@ def _narrowed(name: str, port: Port, shape: Any) -> Port:
 
 def _check_state(
     state: Mapping[str, str],
-    inputs: Mapping[str, Port],
-    outputs: Mapping[str, Port],
+    inputs: Mapping[str, ModelPort],
+    outputs: Mapping[str, ModelPort],
     constants: Iterable[str],
 ) -> None:
     bound = set(constants)

@@ -1,4 +1,4 @@
-"""From a protobuf to a `Model`, refusing what is inconsistent."""
+"""From a protobuf to a `ModelFile`, refusing what is inconsistent."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from dataflow.onnx.model import (
     DAMAGED,
     SAVED_DOMAIN,
     STANDARD_DOMAINS,
-    Body,
     Context,
-    Model,
+    ModelBody,
+    ModelFile,
     OnnxNode,
     blaming,
     is_numeric,
@@ -31,12 +31,12 @@ from dataflow.onnx.model import (
     token_type,
 )
 from dataflow.onnx.parse import check_extent, load_external_data, parse, read_file
-from dataflow.onnx.ports import Port
+from dataflow.onnx.ports import ModelPort
 
 OLDEST_OPSET = 9
 
 
-def read_model(source: str | onnx.ModelProto, content: bytes | None = None) -> Model:
+def read_model(source: str | onnx.ModelProto, content: bytes | None = None) -> ModelFile:
     """Read a file, whose `content` may be at hand, or a model that is in memory."""
     path = Path(source) if isinstance(source, str) else None
     name = source if isinstance(source, str) else source.graph.name
@@ -58,14 +58,14 @@ def read_model(source: str | onnx.ModelProto, content: bytes | None = None) -> M
             raise GraphError(
                 f"it reads {list(body.captures)}, which nothing in it makes; {DAMAGED}"
             )
-    return Model(name, inputs, outputs, body, proto, (path, *files) if path else ())
+    return ModelFile(name, inputs, outputs, body, proto, (path, *files) if path else ())
 
 
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
     return max((each.version for each in imports if each.domain in STANDARD_DOMAINS), default=0)
 
 
-def _port(port: onnx.ValueInfoProto) -> Port:
+def _port(port: onnx.ValueInfoProto) -> ModelPort:
     try:
         type_ = token_type(port.type)
     except GraphError as error:
@@ -73,10 +73,10 @@ def _port(port: onnx.ValueInfoProto) -> Port:
     if type_.shape is not None:
         limits.check_tensor(f"port {port.name!r}", type_.shape, type_.dtype.itemsize)
     dims = port.type.tensor_type.shape.dim
-    return Port(type_, {axis: dim.dim_param for axis, dim in enumerate(dims) if dim.dim_param})
+    return ModelPort(type_, {axis: dim.dim_param for axis, dim in enumerate(dims) if dim.dim_param})
 
 
-def read_body(graph: onnx.GraphProto, context: Context) -> Body:
+def read_body(graph: onnx.GraphProto, context: Context) -> ModelBody:
     if graph.sparse_initializer:
         raise GraphError("sparse weights are not supported; export the model with dense ones")
     stored = {tensor.name: tensor for tensor in graph.initializer}
@@ -93,7 +93,7 @@ def read_body(graph: onnx.GraphProto, context: Context) -> Body:
         if name in read or name in inputs or is_numeric(tensor.data_type)
     }
     ports = {each.name: each.type for each in (*graph.input, *graph.output)}
-    return Body(nodes, weights, inputs, outputs, captures, ports)
+    return ModelBody(nodes, weights, inputs, outputs, captures, ports)
 
 
 def _array(tensor: onnx.TensorProto) -> Array:

@@ -48,7 +48,7 @@ from dataflow.flow.memory import FED, MEMORIZE, PREVIOUS, Memorize
 from dataflow.graph import attribute_json, generic
 from dataflow.graph.bodies import BodySet
 from dataflow.graph.graph import INPUT, PARAMETER, Graph
-from dataflow.graph.names import CURRENT_SCOPE, Scope, new_label, user_line
+from dataflow.graph.names import CURRENT_SCOPE, NameScope, new_label, user_line
 from dataflow.graph.node import Node, unite
 from dataflow.graph.operator import CONSTANT, constant
 from dataflow.graph.order import sort_nodes, topological
@@ -75,7 +75,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Write all of a graph to a file that `load` reads. Python nodes are saved by name."""
     with writing("save", graph, path):
         model = helper.make_model(
-            _Writer().graph(graph),
+            _GraphSaver().graph(graph),
             opset_imports=[helper.make_opsetid(SAVED_DOMAIN, FORMAT_VERSION)],
             ir_version=_IR_VERSION,
             producer_name=PRODUCER,
@@ -92,7 +92,7 @@ def _checksum(unsigned: bytes) -> str:
 
 
 @attrs.define
-class _Writer:
+class _GraphSaver:
     _names: dict[Value, str] = attrs.Factory(dict)
     _python: Descriptions = attrs.Factory(Descriptions)
 
@@ -201,7 +201,7 @@ def load(
         supplied = Supplied.checked(operators, _python_nodes(model.graph, ""))
         properties = {each.key: each.value for each in model.metadata_props}
         graph = Graph(model.graph.name, loop=properties.get("loop"))
-        _Reader(supplied, "", graph).read(model.graph)
+        _GraphLoader(supplied, "", graph).read(model.graph)
         _restore_order(graph, model.graph)
     return graph
 
@@ -258,7 +258,7 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 @attrs.define
-class _Reader:
+class _GraphLoader:
     """Reads the main graph into `_graph`, or a body whose inputs are `_operands`."""
 
     _supplied: Supplied
@@ -266,7 +266,7 @@ class _Reader:
     _graph: Graph | None = None
     _operands: list[Value] = attrs.Factory(list)
     _values: dict[str, Value] = attrs.Factory(dict)
-    _scopes: dict[tuple[Scope | None, str], Scope] = attrs.Factory(dict)
+    _scopes: dict[tuple[NameScope | None, str], NameScope] = attrs.Factory(dict)
 
     def read(self, graph: onnx.GraphProto) -> list[Value]:
         results = []
@@ -358,7 +358,7 @@ class _Reader:
         return bodies
 
     def _body(self, body: onnx.GraphProto, prefix: str, operands: list[Value]) -> list[Value]:
-        return _Reader(self._supplied, prefix, None, list(operands)).read(body)
+        return _GraphLoader(self._supplied, prefix, None, list(operands)).read(body)
 
     @contextlib.contextmanager
     def _inside(self, path: Iterable[str]) -> Iterator[None]:
@@ -367,7 +367,7 @@ class _Reader:
         try:
             for name in path:
                 if (key := (CURRENT_SCOPE.get(), name)) not in self._scopes:
-                    self._scopes[key] = Scope(new_label(name, name))
+                    self._scopes[key] = NameScope(new_label(name, name))
                 CURRENT_SCOPE.set(self._scopes[key])
             yield
         finally:

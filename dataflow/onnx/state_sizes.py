@@ -20,7 +20,7 @@ import attrs
 from dataflow.errors import GraphError
 from dataflow.graph.types import TokenType
 from dataflow.onnx.limits import Unsupported
-from dataflow.onnx.ports import Port
+from dataflow.onnx.ports import ModelPort
 
 Axis: TypeAlias = tuple[str, int]
 """An input's name, and the number of one of its axes."""
@@ -46,7 +46,9 @@ def sized(types: Types, sizes: Sizes) -> dict[str, TokenType]:
     }
 
 
-def by_symbol(ports: Mapping[str, Port], types: Types, axes: Collection[Axis]) -> dict[Axis, int]:
+def by_symbol(
+    ports: Mapping[str, ModelPort], types: Types, axes: Collection[Axis]
+) -> dict[Axis, int]:
     """The sizes of those axes whose symbolic names have a size among `types`."""
     known = {
         symbol: size
@@ -58,9 +60,11 @@ def by_symbol(ports: Mapping[str, Port], types: Types, axes: Collection[Axis]) -
     return {axis: known[symbol] for axis, symbol in symbols.items() if symbol in known}
 
 
-def by_trial(ports: Mapping[str, Port], given: Types, states: Types, step: Step) -> dict[Axis, int]:
+def by_trial(
+    ports: Mapping[str, ModelPort], given: Types, states: Types, step: Step
+) -> dict[Axis, int]:
     """The size of each open axis of the states, or an error that names one which has none."""
-    trial, axes = _Trial(ports, given, states, step), open_axes(states)
+    trial, axes = _SizeTrial(ports, given, states, step), open_axes(states)
     found: dict[Axis, int] | None = None
     for size in sorted({1, *(n for type_ in given.values() for n in type_.dims if n)}):
         if (settled := trial.settled_at(size)) is not None:
@@ -86,8 +90,8 @@ def by_trial(ports: Mapping[str, Port], given: Types, states: Types, step: Step)
 
 
 @attrs.frozen
-class _Trial:
-    ports: Mapping[str, Port]
+class _SizeTrial:
+    ports: Mapping[str, ModelPort]
     given: Types
     states: Types
     step: Step

@@ -24,11 +24,11 @@ from dataflow.graph.node import unite
 from dataflow.graph.serialize import add_outline, outline_of
 from dataflow.graph.value import Value
 from dataflow.lazy import LazyModule
-from dataflow.onnx.ports import Interface, Port
+from dataflow.onnx.ports import Interface, ModelPort
 
 if TYPE_CHECKING:
     from dataflow.onnx import read
-    from dataflow.onnx.model import Model
+    from dataflow.onnx.model import ModelFile
 else:
     read = LazyModule("dataflow.onnx.read")
 
@@ -39,17 +39,17 @@ _MOST_BYTES = 256 << 20
 
 
 @attrs.frozen(eq=False)
-class Source:
+class ModelSource:
     path: str
     interface: Interface
     files: tuple[Path, ...]
-    model: Callable[[], Model]
+    model: Callable[[], ModelFile]
     """It parses the file's content when first called."""
     digest: str | None = None
     """Of that content, if it is the whole model."""
 
     @classmethod
-    def of(cls, model: Model, digest: str | None = None) -> Source:
+    def of(cls, model: ModelFile, digest: str | None = None) -> ModelSource:
         return cls(model.path, model.interface, model.files, lambda: model, digest)
 
     def translated(
@@ -86,18 +86,18 @@ class Source:
         return found
 
 
-def open_source(path: str) -> Source:
+def open_source(path: str) -> ModelSource:
     content = _content(Path(path))
     digest = f"{hashlib.sha256(content).hexdigest()} {_onnx_version()}" if content else None
     key = cache.key_of("interface", digest) if digest else None
     parse = functools.cache(lambda: read.read_model(path, content))
     if key and (stored := cache.read(key)):
-        return Source(path, _from_text(bytes(stored)), (Path(path),), parse, digest)
+        return ModelSource(path, _from_text(bytes(stored)), (Path(path),), parse, digest)
     model = parse()
     if not key or model.files[1:]:  # the digest does not cover external data
-        return Source.of(model)
+        return ModelSource.of(model)
     cache.write(key, _to_text(model.interface).encode())
-    return Source.of(model, digest)
+    return ModelSource.of(model, digest)
 
 
 def _content(path: Path) -> bytes | None:
@@ -127,7 +127,7 @@ def _only_types_matter(given: Sequence[Value]) -> bool:
 
 
 def _to_text(interface: Interface) -> str:
-    def listed(ports: Mapping[str, Port]) -> dict[str, object]:
+    def listed(ports: Mapping[str, ModelPort]) -> dict[str, object]:
         return {name: (port.type, dict(port.symbols)) for name, port in ports.items()}
 
     defaults, state = dict(interface.defaults), interface.state
@@ -138,5 +138,5 @@ def _to_text(interface: Interface) -> str:
 
 def _from_text(text: bytes) -> Interface:
     *sides, defaults, state = attribute_json.from_text(text)
-    inputs, outputs = ({name: Port(*port) for name, port in side.items()} for side in sides)
+    inputs, outputs = ({name: ModelPort(*port) for name, port in side.items()} for side in sides)
     return Interface(inputs, outputs, defaults, state)

@@ -19,7 +19,7 @@ from dataflow.graph.tokens import conform
 from dataflow.graph.tracing import TRACER
 from dataflow.graph.types import Array, type_of
 from dataflow.graph.value import Value
-from dataflow.onnx.model import Body, Model
+from dataflow.onnx.model import ModelBody, ModelFile
 from dataflow.onnx.read import read_model
 from dataflow.onnx.storing import store
 
@@ -32,7 +32,7 @@ class Weight:
     tensor: onnx.TensorProto
 
 
-def find_weights(model: Model) -> dict[str, Weight]:
+def find_weights(model: ModelFile) -> dict[str, Weight]:
     """The floats among initializers, and Constant nodes of several. A repeated name gets `#2`."""
     found: dict[str, Weight] = {}
     for name, weight in _weights_in(model.body, model.proto.graph):
@@ -42,20 +42,20 @@ def find_weights(model: Model) -> dict[str, Weight]:
     return found
 
 
-def _weights_in(body: Body, graph: onnx.GraphProto) -> Iterator[tuple[str, Weight]]:
+def _weights_in(body: ModelBody, graph: onnx.GraphProto) -> Iterator[tuple[str, Weight]]:
     for tensor in graph.initializer:
         if tensor.name in body.weights:
             yield tensor.name, Weight(body.weights[tensor.name], tensor)
     for node in body.nodes:
         for attribute in node.proto.attribute:
             held = node.attributes[attribute.name]
-            if isinstance(held, Body):
+            if isinstance(held, ModelBody):
                 yield from _weights_in(held, attribute.g)
             elif node.operator == "Constant" and isinstance(held, np.ndarray) and held.size > 1:
                 yield node.outputs[0], Weight(held, attribute.t)
 
 
-def matching(model: Model, patterns: Iterable[str] | str) -> dict[str, Array]:
+def matching(model: ModelFile, patterns: Iterable[str] | str) -> dict[str, Array]:
     """The weights that any of the shell patterns fits. A fragile one needs its exact name."""
     is_list = isinstance(patterns, Iterable) and not isinstance(patterns, str)
     listed = list(patterns) if is_list else [patterns]
@@ -78,7 +78,7 @@ def matching(model: Model, patterns: Iterable[str] | str) -> dict[str, Array]:
     return chosen
 
 
-def _fragile(body: Body, outer: Mapping[str, Any]) -> set[int]:
+def _fragile(body: ModelBody, outer: Mapping[str, Any]) -> set[int]:
     """The ids of the arrays that one step of training may make the model give NaN for.
 
     A whole exponent that turns fractional has no power of a negative base. The variance of a batch
@@ -145,7 +145,7 @@ class Lifter:
         )
 
 
-def save_weights(model: Model, path: str | os.PathLike[str], given: Mapping[str, Any]) -> None:
+def save_weights(model: ModelFile, path: str | os.PathLike[str], given: Mapping[str, Any]) -> None:
     if not isinstance(path, str | os.PathLike) or not isinstance(given, Mapping):
         raise InputError(
             "save takes a path and then weights in a dict by name, got "

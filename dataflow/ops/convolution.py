@@ -24,7 +24,7 @@ from dataflow.ops.shape import swapaxes
 
 
 @attrs.frozen
-class _Sweep:
+class _AxisWindow:
     """How the window moves along one spatial axis."""
 
     stride: int
@@ -42,7 +42,7 @@ class _Sweep:
         return (padded - span) // self.stride + 1
 
 
-def _sweeps(rank: int, strides: Any, pads: Any, dilations: Any) -> list[_Sweep]:
+def _sweeps(rank: int, strides: Any, pads: Any, dilations: Any) -> list[_AxisWindow]:
     steps, gaps = _per_axis("strides", strides, rank, 1), _per_axis("dilations", dilations, rank, 1)
     edges = _per_axis("pads", pads, rank, (0, 0))
     if not all(len(integers("pads", edge, least=0)) == 2 for edge in edges):
@@ -51,7 +51,9 @@ def _sweeps(rank: int, strides: Any, pads: Any, dilations: Any) -> list[_Sweep]:
             f"write it like {((1, 1),) * rank}"
         )
     steps, gaps = integers("strides", steps, least=1), integers("dilations", gaps, least=1)
-    return [_Sweep(step, gap, *edge) for step, gap, edge in zip(steps, gaps, edges, strict=True)]
+    return [
+        _AxisWindow(step, gap, *edge) for step, gap, edge in zip(steps, gaps, edges, strict=True)
+    ]
 
 
 def _per_axis(what: str, given: Any, rank: int, default: Any) -> tuple[Any, ...]:
@@ -154,7 +156,10 @@ def _gradient(
 
 
 def _places_met(
-    space: Sequence[int], window: Sequence[int], positions: Sequence[int], sweeps: Sequence[_Sweep]
+    space: Sequence[int],
+    window: Sequence[int],
+    positions: Sequence[int],
+    sweeps: Sequence[_AxisWindow],
 ) -> Any:
     """[tap, position]: the place in the flattened space that a tap meets at a position."""
     taps, starts = (np.indices(each).reshape(len(space), -1) for each in (window, positions))

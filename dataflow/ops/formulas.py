@@ -14,7 +14,7 @@ import numpy as np
 from dataflow.graph.types import Array
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.ops import transcendental
-from dataflow.ops.expressions import Term
+from dataflow.ops.expressions import Expression
 
 _LARGEST_EXPONENT = 8
 """Each product rounds once, so higher powers would drift from NumPy's."""
@@ -38,8 +38,8 @@ def rounding(function: str) -> Formula:
     )
 
 
-def curve(series: Callable[..., Term]) -> Formula:
-    return Formula("exp", lambda builder, *xs: series(*(Term(builder, x) for x in xs)).tensor)
+def curve(series: Callable[..., Expression]) -> Formula:
+    return Formula("exp", lambda builder, *xs: series(*(Expression(builder, x) for x in xs)).tensor)
 
 
 def _log1p(builder: Builder, x: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def _clip(builder: Builder, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return builder.map("minimum", builder.map("maximum", x, low), high)
 
 
-def _divided(a: Term, b: Term) -> tuple[Term, Term]:
+def _divided(a: Expression, b: Expression) -> tuple[Expression, Expression]:
     """The floored quotient and the remainder of integers, both 0 where b is.
 
     float64 gives a quotient's leading bits, and a second division of what is left gives the rest.
@@ -89,7 +89,9 @@ def _divided(a: Term, b: Term) -> tuple[Term, Term]:
 
 
 def _division(part: int) -> Formula:
-    return Formula("bitwise_and", lambda b, x, y: _divided(Term(b, x), Term(b, y))[part].tensor)
+    return Formula(
+        "bitwise_and", lambda b, x, y: _divided(Expression(b, x), Expression(b, y))[part].tensor
+    )
 
 
 FLOOR_DIVIDE, REMAINDER = _division(0), _division(1)

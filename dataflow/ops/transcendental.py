@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from dataflow.ops.expressions import Term
+from dataflow.ops.expressions import Expression
 
 _HALF_PI_ERROR = 6.123233995736766e-17
 """What the float64 nearest to pi / 2 lacks."""
@@ -21,15 +21,15 @@ _ERFC = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
 _ERFC_SCALE = 0.3275911
 
 
-def sin(x: Term) -> Term:
+def sin(x: Expression) -> Expression:
     return _sine(x, quarter_turns=0)
 
 
-def cos(x: Term) -> Term:
+def cos(x: Expression) -> Expression:
     return _sine(x, quarter_turns=1)
 
 
-def _sine(x: Term, quarter_turns: int) -> Term:
+def _sine(x: Expression, quarter_turns: int) -> Expression:
     """Whole half turns are taken off in float64, which is accurate once the angle is wrapped."""
     wide = x.astype(np.float64).map("wrap_angle")
     half_turns = (wide * (1 / math.pi) + quarter_turns / 2).map("rint")
@@ -40,11 +40,11 @@ def _sine(x: Term, quarter_turns: int) -> Term:
     return _is_odd(half_turns).choose(-sine, sine)
 
 
-def _is_odd(whole: Term) -> Term:
+def _is_odd(whole: Expression) -> Expression:
     return ((whole * 0.5).map("floor") * 2 + 1).equals(whole) & (whole - 1 < whole)
 
 
-def arctan(x: Term) -> Term:
+def arctan(x: Expression) -> Expression:
     """The angle from the nearest multiple of pi / 4, whose tangent is at most 0.42."""
     size = abs(x)
     steep, flat = size > math.sqrt(2) + 1, size < math.sqrt(2) - 1
@@ -54,24 +54,24 @@ def arctan(x: Term) -> Term:
     return (x < 0).choose(-angle, x.equals(0).choose(x, angle))
 
 
-def erf(x: Term) -> Term:
+def erf(x: Expression) -> Expression:
     size, square = abs(x), x * x
     far = 1 - (1 / (1 + size * _ERFC_SCALE)).polynomial(_ERFC) * (-square).map("exp")
     return (size < 1).choose(x * square.polynomial(_ERF), (x < 0).choose(-far, far))
 
 
-def expm1(x: Term) -> Term:
+def expm1(x: Expression) -> Expression:
     """Near 0 it is 2t / (1 - t) for t = tanh(x / 2), in which nothing cancels."""
     t = (x * 0.5).map("tanh")
     return (abs(x) < 1).choose((t + t) / (1 - t), x.map("exp") - 1)
 
 
-def fractional_power(x: Term, exponent: Term) -> Term:
+def fractional_power(x: Expression, exponent: Expression) -> Expression:
     """For a finite exponent that is not whole, so that only -inf among negatives has a power."""
     return (exponent * x.equals(-math.inf).choose(math.inf, x).map("log")).map("exp")
 
 
-def power(x: Term, exponent: Term) -> Term:
+def power(x: Expression, exponent: Expression) -> Expression:
     whole = exponent.map("floor").equals(exponent)
     size = fractional_power(whole.choose(abs(x), x), exponent)
     negated = ((x < 0) | (1 / x < 0)) & _is_odd(exponent)

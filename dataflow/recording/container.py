@@ -43,7 +43,7 @@ Reserve: TypeAlias = Callable[[int], None]
 """Hears of the bytes that are about to be written, and may refuse them with an OSError."""
 
 
-class Writer:
+class ContainerWriter:
     """The first message is the header, and each later one a batch of events.
 
     A forked child shares the open file, and its copy of the writer leaves that alone.
@@ -92,9 +92,9 @@ class Writer:
             rest = rest[self._file.write(rest) :]
 
 
-def create(path: str | os.PathLike[str], reserve: Reserve | None = None) -> Writer:
+def create(path: str | os.PathLike[str], reserve: Reserve | None = None) -> ContainerWriter:
     try:
-        return Writer(Path(path), reserve)
+        return ContainerWriter(Path(path), reserve)
     except FileExistsError:
         raise InputError(
             f"{path}: it exists, and a recording never overwrites; remove it or choose another name"
@@ -119,12 +119,12 @@ def messages(path: Path) -> Generator[Message, None, None]:
     """The whole messages of a file. It may be torn at its end, but not damaged."""
     try:
         with path.open("rb") as file:
-            yield from _Reader(path, file)
+            yield from _ContainerReader(path, file)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give the path of a recording") from None
 
 
-class _Reader:
+class _ContainerReader:
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self._path, self._file = path, file
         self._size = os.fstat(file.fileno()).st_size

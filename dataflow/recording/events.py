@@ -24,7 +24,7 @@ _MOST_IDLE_MOVES = 4096
 
 
 @attrs.frozen
-class Event:
+class RecordedEvent:
     kind: str
     fields: list[Any]
     tokens: list[Any] = attrs.Factory(list)
@@ -66,7 +66,7 @@ def extent(kind: str, fields: list[Any]) -> tuple[int, int]:
     raise ValueError(f"it has a malformed event, {kind!r:.40}")
 
 
-def unpack(data: bytes, classes: codec.Classes, extent_of: Extent = extent) -> list[Event]:
+def unpack(data: bytes, classes: codec.Classes, extent_of: Extent = extent) -> list[RecordedEvent]:
     lost: list[codec.Opaque] = []
     batch = codec.decode(data, classes, on_opaque=lost.append)
     lists = {name: iter(each) for name, each in batch["tokens"].items()}
@@ -76,7 +76,7 @@ def unpack(data: bytes, classes: codec.Classes, extent_of: Extent = extent) -> l
         stored, digested = extent_of(kind, fields)
         tokens = _next(lists[_list_name(kind, fields[0])], stored) if stored else []
         opaque = codec.find_opaque(tokens) if lost else None
-        events.append(Event(kind, fields, tokens, _next(digests, digested), opaque))
+        events.append(RecordedEvent(kind, fields, tokens, _next(digests, digested), opaque))
     return events
 
 

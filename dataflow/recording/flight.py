@@ -49,7 +49,7 @@ class FlightRecorder:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"a flight recorder takes the path of a new file first, got {path!r}")
         self._path, self._extent = Path(path), Extent(seconds, max_bytes)
-        self._window: Window | None = None
+        self._window: FlightWindow | None = None
         self.saved: list[Path] = []
         """The files that it has written."""
 
@@ -103,7 +103,7 @@ class _Segment:
     size: int = 0
 
 
-class Window:
+class FlightWindow:
     """What a flight recorder holds of its stream."""
 
     def __init__(
@@ -163,7 +163,7 @@ class Window:
                 warn(RecordingWarning(f"the flight recording was not written: {error}"))
 
 
-class Store(Protocol):
+class FlightStore(Protocol):
     def begin(self, header: bytes | Start) -> None:
         """A recording can start here."""
 
@@ -173,7 +173,7 @@ class Store(Protocol):
 class Flight(Journal):
     """A journal that takes a snapshot now and then, so that its store can drop what came before."""
 
-    def __init__(self, core: StreamCore, store: Store, extent: Extent) -> None:
+    def __init__(self, core: StreamCore, store: FlightStore, extent: Extent) -> None:
         super().__init__(core)
         self._store = store
         self._segment = Extent(extent.seconds / _SEGMENTS, extent.max_bytes / _SEGMENTS)
@@ -262,7 +262,7 @@ class Flight(Journal):
 class _LocalFlight(Flight):
     def __init__(self, core: StreamCore, owner: FlightRecorder) -> None:
         snapshot.check_declared(core.network, recorded_actors(core))
-        self._window = Window(owner, core.now, self.conclude)
+        self._window = FlightWindow(owner, core.now, self.conclude)
         super().__init__(core, self._window, self._window.extent)
         self.begin(self.first_header())
 

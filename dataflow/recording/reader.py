@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dataflow.errors import InputError
 from dataflow.recording import container, events, version1
-from dataflow.recording.events import Event
+from dataflow.recording.events import RecordedEvent
 from dataflow.recording.header import Header
 from dataflow.recording.signatures import Digest
 from dataflow.streams import codec
@@ -41,7 +41,7 @@ class Recording:
             self.header = version1.header(fields) if self._is_old else Header.from_fields(fields)
             on_error.pop_all()
 
-    def __iter__(self) -> Iterator[list[Event]]:
+    def __iter__(self) -> Iterator[list[RecordedEvent]]:
         unpack = version1.unpack if self._is_old else events.unpack
         for message in self._messages:
             self.end_ns = message.time_ns

@@ -26,7 +26,7 @@ class RecordingFile:
         reserve: container.Reserve | None = None,
     ) -> None:
         self._path, self._warn = path, warn
-        self._writer: container.Writer | None = container.create(path, reserve)
+        self._writer: container.ContainerWriter | None = container.create(path, reserve)
 
     def add(self, message: bytes | None) -> None:
         if message is not None:
@@ -36,12 +36,12 @@ class RecordingFile:
         """Without a closing batch, the recording reads as cut short."""
         if closing_batch is not None:
             self.add(closing_batch)
-            self._attempt(container.Writer.finish)
+            self._attempt(container.ContainerWriter.finish)
         if self._writer is not None:
             self._writer.close()
             self._writer = None
 
-    def _attempt(self, action: Callable[[container.Writer], None]) -> None:
+    def _attempt(self, action: Callable[[container.ContainerWriter], None]) -> None:
         try:
             if self._writer is not None:
                 action(self._writer)

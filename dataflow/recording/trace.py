@@ -125,7 +125,7 @@ class Tracing(Observer):
         self._add(json.dumps({"pid": 1, **event}))
 
 
-class Tracer(Tracing):
+class TraceWriter(Tracing):
     def __init__(self, path: str | os.PathLike[str], core: StreamCore) -> None:
         self._file = TraceFile(path, core.warn)
         super().__init__(core, self._file.add)

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from dataflow.recording import events
-from dataflow.recording.events import Event
+from dataflow.recording.events import RecordedEvent
 from dataflow.recording.header import Header
 from dataflow.streams import codec
 
@@ -28,7 +28,7 @@ def header(fields: dict[str, Any]) -> Header:
     return Header.from_fields(fields | {"tracks": tracks, "numerics": 1, "signatures": None})
 
 
-def unpack(data: bytes, classes: codec.Classes) -> list[Event]:
+def unpack(data: bytes, classes: codec.Classes) -> list[RecordedEvent]:
     return [new for old in events.unpack(data, classes, _extent) for new in _migrated(old)]
 
 
@@ -38,13 +38,13 @@ def _extent(kind: str, fields: list[Any]) -> tuple[int, int]:
     return stored, fields[2][0] * sum(fields[1]) if kind == "result" else digested
 
 
-def _migrated(event: Event) -> Iterator[Event]:
+def _migrated(event: RecordedEvent) -> Iterator[RecordedEvent]:
     kind, fields = event.kind, event.fields
     if kind == "result" and event.digests:
         counts = [need * fields[2][0] for need in fields[1]]
-        yield Event("request", [fields[0], counts], digests=event.digests)
+        yield RecordedEvent("request", [fields[0], counts], digests=event.digests)
     if kind == "close":
-        yield from (Event("unread", [name, count]) for name, count in fields[2].items())
+        yield from (RecordedEvent("unread", [name, count]) for name, count in fields[2].items())
         fields = fields[:2]
     elif kind == "reset":
         fields = fields[0]

@@ -21,8 +21,8 @@ from dataflow.replaying import findings, regrouping
 from dataflow.replaying.judge import Judge, Standard, Watch
 from dataflow.replaying.matching import match
 from dataflow.replaying.redaction import Redactor
-from dataflow.replaying.report import Report
-from dataflow.replaying.run import Run
+from dataflow.replaying.report import ReplayReport
+from dataflow.replaying.run import ReplayRun
 from dataflow.replaying.tokens import Tolerance
 from dataflow.streams import node_scopes
 from dataflow.streams.endpoint import Options
@@ -45,7 +45,7 @@ def replay(
     redact: Callable[[Any], Any] | None = None,
     record: str | os.PathLike[str] | None = None,
     trace: str | os.PathLike[str] | None = None,
-) -> Report:
+) -> ReplayReport:
     """Run a recording through a program, with no event loop, network or waiting.
 
     Impure nodes and sinks are not called, unless they are named in `live`: their recorded attempts
@@ -117,7 +117,7 @@ def _replay(
     record: Any = None,
     trace: Any = None,
     redactor: Redactor | None = None,
-) -> Report:
+) -> ReplayReport:
     plan = settings.plan
     with Recording(path) as recording, contextlib.ExitStack() as running:
         with recording.checking():
@@ -130,7 +130,7 @@ def _replay(
             standard, notes = _standard(recording, settings, is_same=is_same, unfused=unfused)
             watchers = watchers_for(record, trace)
             options = Options(context=settings.context, watchers=watchers, unfused=unfused)
-            run = Run(path, plan, header, options, matching, is_regrouped=is_regrouped)
+            run = ReplayRun(path, plan, header, options, matching, is_regrouped=is_regrouped)
         running.callback(run.shut)
         try:
             with recording.checking():
@@ -198,7 +198,7 @@ def _rounds(plan: Plan) -> bool:
     )
 
 
-def _report(run: Run, judge: Judge, notes: list[str], *, is_same: bool) -> Report:
+def _report(run: ReplayRun, judge: Judge, notes: list[str], *, is_same: bool) -> ReplayReport:
     matching, failure, nodes = run.matching, run.network.failure, single_nodes(run.plan)
     if failure is not None:
         failure.accepted = run.accepted
@@ -213,7 +213,7 @@ def _report(run: Run, judge: Judge, notes: list[str], *, is_same: bool) -> Repor
     if not judge.findings:
         notes += (f"{each}, which alters no output or call" for each in judge.inner[:1])
     stale = [each for each in judge.findings if each.is_stale]
-    return Report(
+    return ReplayReport(
         outputs=judge.outputs,
         error=failure,
         divergence=findings.divergence(judge.findings, judge.inner),

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from dataflow.actors.actor import Actor
-from dataflow.replaying.firings import Firing
+from dataflow.replaying.firings import ReplayedFiring
 from dataflow.replaying.report import Divergence
 from dataflow.replaying.tokens import largest_difference
 from dataflow.streams.codec import brief
@@ -24,7 +24,7 @@ class Finding:
     """Of the node's firing."""
     reason: str
     actor: Actor | None = None
-    firing: Firing | None = None
+    firing: ReplayedFiring | None = None
     is_stale: bool = False
     """The recording cannot be rewritten to fit."""
     is_extra: bool = False

@@ -18,7 +18,7 @@ _MOST_KEPT = 100
 
 
 @attrs.define
-class Firing:
+class ReplayedFiring:
     node: str
     number: int
     taken: list[list[Any]]
@@ -37,7 +37,7 @@ class Firing:
         return [token for tokens in self.given for token in tokens or empty]
 
 
-class Firings:
+class OpenFirings:
     """One actor's firings that have begun."""
 
     def __init__(self, actor: Actor, *, whole: bool) -> None:
@@ -46,9 +46,9 @@ class Firings:
         behavior = actor.behavior
         self._overlaps = behavior.traits.asynchronous or isinstance(behavior, StandIn)
         self._overlaps &= not behavior.traits.merging
-        self.unfinished: deque[Firing] = deque()
+        self.unfinished: deque[ReplayedFiring] = deque()
 
-    def advance(self, claim: Claim) -> tuple[list[Firing], list[Firing]]:
+    def advance(self, claim: Claim) -> tuple[list[ReplayedFiring], list[ReplayedFiring]]:
         """The firings that a commit takes tokens for or gives tokens of, and those that it ends."""
         if claim.released:
             return [], []
@@ -56,7 +56,7 @@ class Firings:
         is_copy = isinstance(actor.behavior, StandIn) and actor.behavior.is_copy
         if count > 1:  # then each gives one token to each port
             firings = [
-                Firing(
+                ReplayedFiring(
                     actor.name,
                     actor.firings + n,
                     [
@@ -80,11 +80,11 @@ class Firings:
         oldest.is_copy = is_copy
         return [oldest, newest], [self.unfinished.popleft()] if ends else []
 
-    def begin(self) -> Firing:
+    def begin(self) -> ReplayedFiring:
         actor = self._actor
         taken, given = ([list[Any]() for _ in ports] for ports in (actor.inputs, actor.outputs))
         self.unfinished.append(
-            Firing(actor.name, actor.firings + len(self.unfinished), taken, given)
+            ReplayedFiring(actor.name, actor.firings + len(self.unfinished), taken, given)
         )
         return self.unfinished[-1]
 

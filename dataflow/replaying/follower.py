@@ -27,7 +27,7 @@ from dataflow.actors.static import StaticScheduler
 from dataflow.actors.wiring import ActorSpec, Environment
 from dataflow.compiler.plan import Plan
 from dataflow.recording.errors import recorded_error
-from dataflow.recording.events import Event
+from dataflow.recording.events import RecordedEvent
 from dataflow.recording.header import Header
 from dataflow.replaying.matching import Matching
 from dataflow.replaying.script import Script
@@ -62,7 +62,7 @@ class Follower(StreamCore):
         self.network.relieve = _end_as_recorded
         self.start(strict=False)
 
-    def follow(self, events: Iterable[Event]) -> None:
+    def follow(self, events: Iterable[RecordedEvent]) -> None:
         for event in events:
             self._follow(event)
         self._settle()
@@ -130,7 +130,7 @@ class Follower(StreamCore):
         for name, count in self._taken.items():
             self._taken[name] -= len(self.network.deliver(self.network.outlets[name], count))
 
-    def _follow(self, event: Event) -> None:
+    def _follow(self, event: RecordedEvent) -> None:
         network = self.network
         match event.kind, event.fields:
             case "fire", [number, _, _, moves, _]:
@@ -163,7 +163,7 @@ class Follower(StreamCore):
             self._granted[actor] = least
             actor.wake()
 
-    def _prompt(self, actor: Actor, event: Event) -> None:
+    def _prompt(self, actor: Actor, event: RecordedEvent) -> None:
         if event.kind == "choice" and actor in self._choices:
             self._choices[actor] += self._in_present_order(actor, event.fields[1])
         elif event.kind == "fault" and isinstance(actor.behavior, Script):
@@ -201,7 +201,7 @@ class Follower(StreamCore):
         self._settle()
         return held
 
-    def _control_as_recorded(self, event: Event) -> None:
+    def _control_as_recorded(self, event: RecordedEvent) -> None:
         match event.kind, event.fields:
             case "set", [names, _]:
                 self.set(dict(zip(names, event.tokens, strict=True)))

@@ -23,11 +23,11 @@ from dataflow.actors.observer import Observer
 from dataflow.actors.values import unshare
 from dataflow.errors import DeadlockError
 from dataflow.recording import errors
-from dataflow.recording.events import Event
+from dataflow.recording.events import RecordedEvent
 from dataflow.recording.journal import begun, interrupters, taken_tokens, trips
 from dataflow.recording.signatures import Digest, definition_of, single_nodes
 from dataflow.replaying.findings import Finding, below
-from dataflow.replaying.firings import Firing, Firings
+from dataflow.replaying.firings import OpenFirings, ReplayedFiring
 from dataflow.replaying.follower import Follower
 from dataflow.replaying.locator import Locator
 from dataflow.replaying.stand_in import LIVE_OR_ANEW
@@ -57,7 +57,7 @@ class _Digested(NamedTuple):
     digest: int
 
 
-class _Failure(NamedTuple):
+class _NodeFailure(NamedTuple):
     node: str
     firing: int
     error: list[Any] | None
@@ -77,7 +77,7 @@ class Judge(Observer):
         self._locator = Locator(
             header, network.actors, standard.digest, bool(standard.tolerance), self.inner.append
         )
-        self._firings = {a: Firings(a, whole=watch is not None) for a in network.actors}
+        self._firings = {a: OpenFirings(a, whole=watch is not None) for a in network.actors}
         self._callers = {
             number: actor
             for actor, numbers in run.tracks.items()
@@ -89,16 +89,16 @@ class Judge(Observer):
         """Each token, and whether the owner had read it."""
         self._unknown = dict.fromkeys(header.outputs, 0)
         """How many more tokens were left unread, and not stored."""
-        self._makers: dict[Channel, list[Firing | None]] = {
+        self._makers: dict[Channel, list[ReplayedFiring | None]] = {
             outlet.channel: [] for outlet in network.outlets.values()
         }
         """The firings that gave an output's latest tokens."""
         self._indices = dict(header.delivered)
         self._interrupters = interrupters(run)
         self._trips: tuple[list[tuple[str, int]], list[Finding]] = [], []
-        self._recorded_failures: list[_Failure] = []
-        self._failures: list[tuple[_Failure, Finding]] = []
-        self._got_past: dict[tuple[str, int], Firing] = {}
+        self._recorded_failures: list[_NodeFailure] = []
+        self._failures: list[tuple[_NodeFailure, Finding]] = []
+        self._got_past: dict[tuple[str, int], ReplayedFiring] = {}
         """The firings that failed when they were recorded."""
         self._is_complete = False
         self.counts_extras = True
@@ -116,7 +116,7 @@ class Judge(Observer):
             self._found.add(kind)
             self.findings.append(finding)
 
-    def expect(self, event: Event) -> None:
+    def expect(self, event: RecordedEvent) -> None:
         self._has_input |= event.kind == "input"
         self._has_content |= event.kind in ("output", "request", "result", "fail")
         match event.kind, event.fields:
@@ -137,7 +137,7 @@ class Judge(Observer):
                 self._trips[0].append((self._run.matching.present_path(target), firing))
             case "fail", [node, firing, error]:
                 path = self._run.matching.present_path(node)
-                self._recorded_failures.append(_Failure(path, firing, error))
+                self._recorded_failures.append(_NodeFailure(path, firing, error))
 
     def on_commit(self, actor: Actor, claim: Claim) -> None:
         touched, ended = self._firings[actor].advance(claim)
@@ -155,14 +155,14 @@ class Judge(Observer):
             self._trips[1].append(trip)
         if claim.error is not None:
             node, number = claim.culprit or actor.name, actor.firings + claim.fired
-            self._fails(actor, _Failure(node, number, errors.summary(claim.error)), ended)
+            self._fails(actor, _NodeFailure(node, number, errors.summary(claim.error)), ended)
         for firing in ended:
             if any(each[:2] == (firing.node, firing.number) for each in self._recorded_failures):
                 self._got_past[firing.node, firing.number] = firing
             self._show(firing)
 
     def on_fault(self, actor: Actor, cause: Exception, when: str) -> None:
-        self._fails(actor, _Failure(actor.name, actor.firings, errors.summary(cause)), [])
+        self._fails(actor, _NodeFailure(actor.name, actor.firings, errors.summary(cause)), [])
 
     def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
         if kind == "leave":  # the outputs are about to be abandoned
@@ -231,7 +231,7 @@ class Judge(Observer):
     def _is_called(self, actor: Actor) -> bool:
         return actor in self._asked or actor.name in self._run.matching.scripted
 
-    def _show(self, firing: Firing) -> None:
+    def _show(self, firing: ReplayedFiring) -> None:
         if self.__watch_stream__ is not None:
             self.__watch_stream__(
                 firing.node, firing.number, unshare(firing.inputs), unshare(firing.outputs)
@@ -246,7 +246,7 @@ class Judge(Observer):
         lost = codec.find_opaque(part.expected)
         return reason if lost is None else f"a token cannot be compared: {lost.reason}"
 
-    def _check_request(self, actor: Actor, claim: Claim, firing: Firing) -> None:
+    def _check_request(self, actor: Actor, claim: Claim, firing: ReplayedFiring) -> None:
         def find(reason: str, **more: Any) -> None:
             is_stale = bool(actor.outputs or claim.error)  # its response is to the old request
             self.find(Finding(actor.name, firing.number, reason, actor, firing, is_stale, **more))
@@ -291,14 +291,14 @@ class Judge(Observer):
             return "its input differs, by an amount that a digest cannot tell; record anew"
         return "its input is not the recorded one"
 
-    def _note_makers(self, actor: Actor, claim: Claim, touched: list[Firing]) -> None:
+    def _note_makers(self, actor: Actor, claim: Claim, touched: list[ReplayedFiring]) -> None:
         for channels, tokens in zip(actor.outputs, claim.outputs, strict=False):
             for channel in channels:
                 if (makers := self._makers.get(channel)) is not None:
                     each = touched if begun(claim) > 1 else itertools.cycle(touched[:1] or [None])
                     makers += itertools.islice(each, len(tokens))
 
-    def _take(self, name: str, count: int | None) -> list[tuple[Any, Firing | None]]:
+    def _take(self, name: str, count: int | None) -> list[tuple[Any, ReplayedFiring | None]]:
         """An output's next tokens, each with the firing that gave it."""
         if (outlet := self._network.outlets.get(name)) is None:
             return []
@@ -314,7 +314,7 @@ class Judge(Observer):
         name: str,
         reason: str,
         tokens: tuple[Any, Any] | None,
-        maker: Firing | None = None,
+        maker: ReplayedFiring | None = None,
         *,
         extra: bool = False,
     ) -> None:
@@ -325,13 +325,13 @@ class Judge(Observer):
         number = index if maker is None else maker.number
         self.find(Finding(node, number, reason, actor, maker, False, extra, name, index, tokens))
 
-    def _fails(self, actor: Actor, failure: _Failure, firings: list[Firing]) -> None:
+    def _fails(self, actor: Actor, failure: _NodeFailure, firings: list[ReplayedFiring]) -> None:
         reason = "it fails, and did not when it was recorded"
         firing = firings[-1] if firings else None
         finding = Finding(failure.node, failure.firing, reason, actor, firing, is_stale=True)
         self._failures.append((failure, finding))
 
-    def _match_failures(self, was_deadlocked: bool) -> list[_Failure]:
+    def _match_failures(self, was_deadlocked: bool) -> list[_NodeFailure]:
         """Find the new failures, and return the recorded ones that have not happened."""
         gone, graph = list(self._recorded_failures), self._run.header.graph
         for failure, finding in self._failures:
@@ -346,10 +346,10 @@ class Judge(Observer):
         if isinstance(self._network.failure, DeadlockError) and not was_deadlocked:
             self.find(Finding(graph, 0, "it is in a deadlock", is_stale=True))
         elif was_deadlocked and not isinstance(self._network.failure, DeadlockError):
-            gone.append(_Failure(graph, 0, None))
+            gone.append(_NodeFailure(graph, 0, None))
         return gone
 
-    def _is_same_error(self, old: _Failure, new: _Failure) -> bool:
+    def _is_same_error(self, old: _NodeFailure, new: _NodeFailure) -> bool:
         """Only a Python node's message counts, since the back ends word theirs differently."""
         if old.error is None or new.error is None:
             return True
@@ -363,7 +363,7 @@ class Judge(Observer):
     def _actor_of(self, path: str) -> Actor | None:
         return next((actor for actor in self._network.actors if path in actor.spec.nodes), None)
 
-    def _find_missing(self, gone: list[_Failure]) -> None:
+    def _find_missing(self, gone: list[_NodeFailure]) -> None:
         for actor, ports in self._asked.items():
             is_spared = any(f.node == actor.name and f.firing <= actor.firings for f in gone)
             if any(ports) and not is_spared:
@@ -399,7 +399,7 @@ class Judge(Observer):
                     if cause.actor is not None and actor in below(cause.actor):
                         self.find(cause)
 
-    def _judge_mend(self, gone: list[_Failure]) -> None:
+    def _judge_mend(self, gone: list[_NodeFailure]) -> None:
         """Past the failure nothing was recorded, so whatever lies below it may do more."""
         actors = [self._actor_of(failure.node) for failure in gone]
         past = {each for actor in actors if actor for each in below(actor)}

@@ -16,11 +16,11 @@ import attrs
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Claim
-from dataflow.recording.events import Event
+from dataflow.recording.events import RecordedEvent
 from dataflow.recording.header import Header
 from dataflow.recording.signatures import Digest
 from dataflow.replaying.findings import Finding
-from dataflow.replaying.firings import Firing
+from dataflow.replaying.firings import ReplayedFiring
 from dataflow.replaying.tokens import floats_in
 from dataflow.streams import codec
 
@@ -46,13 +46,13 @@ class _Side:
 
 
 @attrs.define
-class _Value:
+class _Comparison:
     path: str
     node: str
     actor: Actor
     expected: _Side = attrs.Factory(_Side)
     actual: _Side = attrs.Factory(_Side)
-    recent: dict[int, Firing] = attrs.Factory(dict)
+    recent: dict[int, ReplayedFiring] = attrs.Factory(dict)
     """Its firings by number, since both sides were last level."""
 
 
@@ -69,7 +69,7 @@ class Locator:
         self._header, self._digest, self._is_loose, self._found = header, digest, is_loose, found
         known = {value for track in header.tracks for value in track.values}
         self._values = {
-            value.path: _Value(value.path, value.node.path, actor)
+            value.path: _Comparison(value.path, value.node.path, actor)
             for actor in actors
             for value in actor.spec.values
             if value.path in known
@@ -77,7 +77,7 @@ class Locator:
         self.unchecked: dict[str, None] = {}
         """The values with a token of which its digest tells nothing."""
 
-    def expect(self, event: Event) -> None:
+    def expect(self, event: RecordedEvent) -> None:
         number, first, fired, _, counts = event.fields
         digests, paths = iter(event.digests), self._header.tracks[number].values
         for path, count in itertools.zip_longest(paths, counts, fillvalue=0):
@@ -86,7 +86,7 @@ class Locator:
                 value.expected.add(first, fired, mine, ())
                 self._weigh(value)
 
-    def see(self, actor: Actor, claim: Claim, firings: Sequence[Firing]) -> None:
+    def see(self, actor: Actor, claim: Claim, firings: Sequence[ReplayedFiring]) -> None:
         if claim.released:
             return
         for port, tokens in itertools.zip_longest(actor.spec.values, claim.outputs, fillvalue=()):
@@ -109,7 +109,7 @@ class Locator:
                 value.expected.firings = value.actual.firings = sys.maxsize
                 self._weigh(value)
 
-    def _weigh(self, value: _Value) -> None:
+    def _weigh(self, value: _Comparison) -> None:
         expected, actual = value.expected, value.actual
         while expected.marks and actual.marks and expected.marks[0][0] == actual.marks[0][0]:
             wanted, got = expected.marks.popleft(), actual.marks.popleft()
@@ -128,7 +128,9 @@ class Locator:
         if not actual.marks:
             value.recent.clear()
 
-    def _differs(self, value: _Value, number: int, reason: str, *, is_extra: bool = False) -> None:
+    def _differs(
+        self, value: _Comparison, number: int, reason: str, *, is_extra: bool = False
+    ) -> None:
         del self._values[value.path]
         firing = value.recent.get(number)
         self._found(Finding(value.node, number, reason, value.actor, firing, is_extra=is_extra))

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from dataflow.errors import UsageError
-from dataflow.recording.events import Event
+from dataflow.recording.events import RecordedEvent
 from dataflow.recording.header import Header
 from dataflow.streams import codec, snapshot
 
@@ -34,7 +34,7 @@ class Redactor:
         }
         return attrs.evolve(header, parameters=parameters, snapshot=state, begun=begun)
 
-    def event(self, event: Event) -> Event:
+    def event(self, event: RecordedEvent) -> RecordedEvent:
         fields, tokens = event.fields, event.tokens
         if event.kind in ("input", "set", "result"):
             tokens = list(map(self._token, tokens))

@@ -46,7 +46,7 @@ class Divergence:
 
 
 @attrs.frozen(eq=False)
-class Report:
+class ReplayReport:
     outputs: dict[str, list[Any]]
     """All that the replay gave, unless `keep_outputs` was false."""
     error: StreamFailure | None

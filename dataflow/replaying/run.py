@@ -15,7 +15,7 @@ from dataflow.actors.wiring import ActorSpec, Environment
 from dataflow.compiler.plan import Plan
 from dataflow.errors import DeadlockError, GraphError, InputError
 from dataflow.graph.tokens import conform
-from dataflow.recording.events import Event
+from dataflow.recording.events import RecordedEvent
 from dataflow.recording.header import Header
 from dataflow.recording.signatures import definition_of, single_nodes
 from dataflow.replaying.findings import Finding
@@ -31,7 +31,7 @@ _FED = ("input", "set", "result")
 """The events whose tokens the program gets."""
 
 
-class Run(Follower):
+class ReplayRun(Follower):
     judge: Judge
 
     def __init__(
@@ -47,11 +47,13 @@ class Run(Follower):
         self._path, self._is_regrouped = path, is_regrouped
         self._nodes = single_nodes(plan)
         super().__init__(plan, header, options, matching)
-        self.closing: Event | None = None
+        self.closing: RecordedEvent | None = None
         self.is_stuck = False
         """The program needs a token that the recording cannot give."""
 
-    def play(self, judge: Judge, batches: Iterable[Iterable[Event]], *, is_same: bool) -> None:
+    def play(
+        self, judge: Judge, batches: Iterable[Iterable[RecordedEvent]], *, is_same: bool
+    ) -> None:
         """`is_same` says that the program is the recorded one."""
         self.judge = judge
         self.network.observers = (judge,)
@@ -141,7 +143,7 @@ class Run(Follower):
             elif name in self.plan.defaults and (opaque := codec.find_opaque(token)) is not None:
                 self._stick(f"parameter:{name}", 0, opaque)
 
-    def _usable(self, events: Iterable[Event]) -> Iterator[Event]:
+    def _usable(self, events: Iterable[RecordedEvent]) -> Iterator[RecordedEvent]:
         """A stand-in must never reach the program."""
         for event in events:
             if event.opaque is None or event.kind not in _FED:
@@ -167,7 +169,7 @@ class Run(Follower):
         reason = f"a token cannot be replayed: {opaque.reason}"
         self.judge.find(Finding(where, number, reason, is_stale=True))
 
-    def _follow(self, event: Event) -> None:
+    def _follow(self, event: RecordedEvent) -> None:
         self.judge.expect(event)
         if event.kind == "close":
             self.closing = event
@@ -188,7 +190,7 @@ class Run(Follower):
             )
         return conform(where, type_, token)
 
-    def _control_as_recorded(self, event: Event) -> None:
+    def _control_as_recorded(self, event: RecordedEvent) -> None:
         if event.kind == "set":
             given = dict(zip(event.fields[0], event.tokens, strict=True))
             self._check_parameters(given)

@@ -10,7 +10,7 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Claim, Traits
 from dataflow.actors.channel import Channel
 from dataflow.recording.errors import recorded_error
-from dataflow.recording.events import Event
+from dataflow.recording.events import RecordedEvent
 
 
 class Script(Behavior):
@@ -22,7 +22,7 @@ class Script(Behavior):
         like = real.traits
         self.traits = Traits(merging=like.merging, stepwise=like.stepwise, regular=like.regular)
         self.needs = (0,) * inputs
-        self.events: deque[Event] = deque()
+        self.events: deque[RecordedEvent] = deque()
 
     def attach(self, actor: Actor) -> None:
         self.actor = actor

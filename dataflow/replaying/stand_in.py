@@ -31,7 +31,7 @@ from dataflow.actors.threads import BlockingWaiter
 from dataflow.errors import InputError
 from dataflow.graph.tokens import conform
 from dataflow.recording.errors import recorded_error
-from dataflow.recording.events import Event
+from dataflow.recording.events import RecordedEvent
 from dataflow.replaying.script import Script
 
 _AS_RECORDED: Any = object()
@@ -272,7 +272,7 @@ class _Rerun:
         return _wait_for(result, self._loop)
 
 
-def _attempt(event: Event) -> Attempt:
+def _attempt(event: RecordedEvent) -> Attempt:
     _, seconds, remedy, restarts, summary = event.fields
     error = None if summary is None else recorded_error(*summary, *event.tokens)
     return Attempt(math.inf if seconds is None else seconds, error, remedy, restarts)

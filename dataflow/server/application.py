@@ -26,7 +26,7 @@ from dataflow.server.recordings import Folder
 from dataflow.server.refusal import Refusal, shown
 from dataflow.server.service import Service
 from dataflow.server.settings import Limits, Model
-from dataflow.server.websocket import Endpoint
+from dataflow.server.websocket import StreamSocket
 
 _MODEL_NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 _HEALTH = re.compile(r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready")
@@ -58,7 +58,7 @@ class Application:
         self._service = Service(_models(models), limits, _folder(record, record_failures, limits))
         metrics = Metrics(self._service)
         routes = [
-            WebSocketRoute("/stream/{model}", Endpoint(self._service, self._guard)),
+            WebSocketRoute("/stream/{model}", StreamSocket(self._service, self._guard)),
             *KServe(self._service, metrics.durations).routes(),
             HttpRoute("/metrics", metrics.scrape),
             *Page(self._service).routes(),

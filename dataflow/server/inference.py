@@ -63,7 +63,7 @@ class Inference:
         return self.ends or self.sequence is None
 
 
-class Signature:
+class ModelSignature:
     def __init__(self, name: str, model: Model) -> None:
         program = model.program
         self.name, self._constants = name, model.constants

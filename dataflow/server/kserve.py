@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from dataflow import version
 from dataflow.server.bodies import json_response, length_header, read_body
-from dataflow.server.inference import VERSION, Signature
+from dataflow.server.inference import VERSION, ModelSignature
 from dataflow.server.refusal import Refusal, known, optional, parse_object, shown
 from dataflow.server.sequences import Sequences
 from dataflow.server.service import Service
@@ -23,7 +23,9 @@ _EXTENSIONS = ["binary_tensor_data", "model_configuration", "sequence", "sequenc
 class KServe:
     def __init__(self, service: Service, durations: Histogram) -> None:
         self._service, self._sequences = service, Sequences(service)
-        self._signatures = {name: Signature(name, model) for name, model in service.models.items()}
+        self._signatures = {
+            name: ModelSignature(name, model) for name, model in service.models.items()
+        }
         self._durations = {name: durations.labels(name) for name in service.models}
 
     def routes(self) -> list[Route]:
@@ -44,7 +46,7 @@ class KServe:
             Route("/v2/repository/index", self._index, methods=["POST"]),
         ]
 
-    def _signature(self, request: Request) -> Signature:
+    def _signature(self, request: Request) -> ModelSignature:
         name = known(request.path_params["model"], self._signatures, "model", 404)
         known(request.path_params.get("version", VERSION), [VERSION], "version", 404)
         return self._signatures[name]

@@ -17,7 +17,7 @@ from starlette.routing import Route
 
 from dataflow.compiler.plan import Plan
 from dataflow.compiler.units import Unit
-from dataflow.graph.drawing.layout import LINE_HEIGHT, Layout
+from dataflow.graph.drawing.layout import LINE_HEIGHT, Arrangement
 from dataflow.graph.drawing.picture import Arrow, Box, Kind, Picture, Vertex
 from dataflow.graph.drawing.svg import to_svg
 from dataflow.graph.names import printable
@@ -137,7 +137,7 @@ def _drawing(plan: Plan) -> dict[str, Any]:
             connect(value, vertex)
     for name, value in plan.graph.outputs.items():
         connect(value, add("port", name, value.type.brief))
-    frames = Layout(picture).frames
+    frames = Arrangement(picture).frames
     places = {
         unit.name: [frames[vertex].middle, frames[vertex].y + 3 * LINE_HEIGHT + 1]
         for unit, vertex in actors.items()

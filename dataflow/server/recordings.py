@@ -67,7 +67,7 @@ class Folder:
                 oldest.unlink()
 
 
-class Recording:
+class ServedRecording:
     """One stream's file in a folder. It is the stream's `record=`."""
 
     def __init__(self, folder: Folder, name: str) -> None:

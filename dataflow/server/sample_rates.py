@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from dataflow.graph.ports import find_signals
-from dataflow.graph.sample_rates import Signal, audio_rate, input_signal
+from dataflow.graph.sample_rates import SignalRate, audio_rate, input_signal
 from dataflow.graph.value import Value
 from dataflow.program import plan_of
 from dataflow.server.decoding import takes_pcm
@@ -55,7 +55,7 @@ def _output_timings(model: Model, rates: tuple[tuple[str, int], ...]) -> Mapping
     }
 
 
-def _timing(value: Value, signal: Signal | None, declared: int | None) -> Timing:
+def _timing(value: Value, signal: SignalRate | None, declared: int | None) -> Timing:
     # Tokens of a fixed shape may be features, so only a declaration makes them audio.
     rate = declared or (None if value.type.is_fixed else audio_rate(value, signal))
     hop = signal and (1 if signal.size is None else signal.hop)

@@ -20,7 +20,7 @@ from dataflow.errors import DataflowError
 from dataflow.graph.ports import check_parameters
 from dataflow.program import plan_of, supervise_on
 from dataflow.server.logs import log
-from dataflow.server.recordings import Folder, Recording
+from dataflow.server.recordings import Folder, ServedRecording
 from dataflow.server.refusal import GOING_AWAY, Refusal, known
 from dataflow.server.settings import Limits, Model
 from dataflow.server.tensors import read_json
@@ -168,7 +168,7 @@ class Service:
         client, recording = _client(scope), None
         if self.folder is not None:
             started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-            recording = Recording(self.folder, f"{name}-{started}-{client.stream}")
+            recording = ServedRecording(self.folder, f"{name}-{started}-{client.stream}")
         opening = self.supervisors[name].open_stream(
             parameters=parameters, context=client, record=recording
         )
@@ -193,7 +193,7 @@ class Service:
         fields = {"path": scope["path"][:200], "client": _address(scope)}
         log("refused", status=refusal.status, reason=refusal.reason, **fields)
 
-    def _close(self, session: Session | None, recording: Recording | None) -> None:
+    def _close(self, session: Session | None, recording: ServedRecording | None) -> None:
         failure = None if session is None else endpoint_of(session.stream).failure
         path = recording and recording.close(failed=failure is not None)
         if session is None:

@@ -180,7 +180,7 @@ def _read_bytes(
 
 
 @attrs.define
-class Output:
+class ReplyTensor:
     """One tensor of a reply."""
 
     fields: dict[str, Any]
@@ -192,8 +192,8 @@ class Output:
 
 def write_tensor(
     name: str, type_: TokenType, tokens: Sequence[Any], *, stacked: bool, binary: bool
-) -> Output:
-    output = Output({"name": name, "datatype": datatype_of(type_)})
+) -> ReplyTensor:
+    output = ReplyTensor({"name": name, "datatype": datatype_of(type_)})
     if output.fields["datatype"] == BYTES:
         _write_elements(output, [_element(token) for token in tokens], binary)
     else:
@@ -211,7 +211,7 @@ def write_tensor(
     return output
 
 
-def _stack(output: Output, type_: TokenType, tokens: Sequence[Array]) -> Array:
+def _stack(output: ReplyTensor, type_: TokenType, tokens: Sequence[Array]) -> Array:
     if not tokens:
         return np.zeros((0, *((0,) if type_.shape is None else type_.sizes)), type_.dtype)
     shapes = [np.shape(token) for token in tokens]
@@ -230,7 +230,7 @@ def _element(token: Any) -> bytes:
     return (token if isinstance(token, str) else to_json(token)).encode(errors="backslashreplace")
 
 
-def _write_elements(output: Output, elements: list[bytes], binary: bool) -> None:
+def _write_elements(output: ReplyTensor, elements: list[bytes], binary: bool) -> None:
     output.fields["shape"] = [len(elements)]
     if binary:
         output.data = b"".join(len(each).to_bytes(4, "little") + each for each in elements)

@@ -49,7 +49,7 @@ class _Gone(Exception):
     """The client has disconnected."""
 
 
-class Endpoint:
+class StreamSocket:
     """An ASGI application for one route."""
 
     def __init__(self, service: Service, guard: Guard) -> None:

@@ -21,7 +21,7 @@ from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, Rates
 from dataflow.graph.registry import register
-from dataflow.graph.sample_rates import RULES, Signal
+from dataflow.graph.sample_rates import RULES, SignalRate
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value
 from dataflow.signal.chunks import Stateful, chunk_of, framed_signal, frozen, silence
@@ -173,12 +173,12 @@ HOPS = register(
 )
 
 
-def _cut_signal(node: Node, signal: Signal) -> Signal | None:
+def _cut_signal(node: Node, signal: SignalRate) -> SignalRate | None:
     """A block lasts as long as its hop."""
     return signal.at(signal.rate * node.inputs[0].type.sizes[0] / node.attributes["hop"])
 
 
-def _hops_signal(node: Node, signal: Signal) -> Signal | None:
+def _hops_signal(node: Node, signal: SignalRate) -> SignalRate | None:
     """Frames of the size that was cut keep their rate: another hop stretches them in time."""
     if node.inputs[0].shape[0] == signal.size:
         return signal.at(signal.rate)

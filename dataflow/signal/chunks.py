@@ -18,7 +18,7 @@ from dataflow.graph.meta import open_scope
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Node
 from dataflow.graph.operator import as_value
-from dataflow.graph.sample_rates import Signal
+from dataflow.graph.sample_rates import SignalRate
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, TokenType, loose_array, type_of
 from dataflow.graph.value import Value
@@ -68,18 +68,18 @@ def real_array(what: str, numbers: Any) -> Array:
     return array
 
 
-def framed_signal(node: Node, signal: Signal) -> Signal | None:
+def framed_signal(node: Node, signal: SignalRate) -> SignalRate | None:
     """The rule for sample rates of an operator that cuts its input into frames."""
     size, hop = node.attributes["size"], Fraction(node.attributes["hop"])
     return signal.at(rate_along_axis_0(node.inputs[0], signal), size=size, hop=hop)
 
 
-def same_signal(node: Node, signal: Signal) -> Signal | None:
+def same_signal(node: Node, signal: SignalRate) -> SignalRate | None:
     """The rule for sample rates of an operator that gives its input's samples as chunks."""
     return signal.at(rate_along_axis_0(node.inputs[0], signal))
 
 
-def rate_along_axis_0(value: Value, signal: Signal) -> Fraction | None:
+def rate_along_axis_0(value: Value, signal: SignalRate) -> Fraction | None:
     return signal.rate_of(value.shape[0] if value.type.is_fixed else None)
 
 

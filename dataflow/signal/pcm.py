@@ -14,7 +14,7 @@ from dataflow.errors import GraphError, LeftoverWarning, choices
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
-from dataflow.graph.sample_rates import RULES, Signal
+from dataflow.graph.sample_rates import RULES, SignalRate
 from dataflow.graph.types import BYTES, Array, TokenType, declare_count
 from dataflow.graph.value import Value
 from dataflow.kernels.subnormals import keeps_subnormals
@@ -134,7 +134,7 @@ def _decoded_type(data: TokenType, *, encoding: str, channels: int) -> TokenType
     return TokenType((None,) if channels == 1 else (None, channels), np.dtype(np.float32))
 
 
-class _Decoder(Stateful, Expanding):
+class _PcmDecoder(Stateful, Expanding):
     def __init__(self, node: Node, environment: Environment) -> None:
         super().__init__(node, environment)
         self._decode = _decoder_of(encoding := node.attributes["encoding"], np.dtype(np.float32))
@@ -170,11 +170,11 @@ def _encoder(node: Node, environment: Environment) -> Behavior:
     return Mapping(functools.partial(to_bytes, encoding=node.attributes["encoding"]), 1, 1)
 
 
-def _decoded_signal(node: Node, signal: Signal) -> Signal | None:
+def _decoded_signal(node: Node, signal: SignalRate) -> SignalRate | None:
     return signal.at(signal.rate, usual=USUAL_RATES.get(node.attributes["encoding"]))
 
 
-DECODE_PCM = register(Operator("decode_pcm", ("data",), _decoded_type, behavior=_Decoder))
+DECODE_PCM = register(Operator("decode_pcm", ("data",), _decoded_type, behavior=_PcmDecoder))
 ENCODE_PCM = register(Operator("encode_pcm", ("x",), _encoded_type, behavior=_encoder))
 RULES.update({DECODE_PCM: _decoded_signal, ENCODE_PCM: same_signal})
 

@@ -45,7 +45,7 @@ def check_gradients(
     The defaults suit the coarsest float among the ports; only float64 makes a sharp test.
     """
     program = compile(plan_of(graph).graph if isinstance(graph, Program) else graph, "numpy")
-    trial = _Trial(program, feeds or {}, parameters or {}, context)
+    trial = _PerturbedRun(program, feeds or {}, parameters or {}, context)
     names = list(
         differentiable(plan_of(program).graph, None if wrt is None else listed("wrt=", wrt))
     )
@@ -75,7 +75,7 @@ def check_gradients(
                 )
 
 
-class _Trial:
+class _PerturbedRun:
     """A stream that can be run again from a nearby point."""
 
     def __init__(

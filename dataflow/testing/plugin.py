@@ -15,7 +15,7 @@ import dataflow as df
 from dataflow import atomic
 
 if TYPE_CHECKING:
-    from dataflow.replaying import Report
+    from dataflow.replaying import ReplayReport
 
 Raises: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -43,7 +43,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
 
 @pytest.fixture
-def replay(request: pytest.FixtureRequest) -> Callable[..., Report]:
+def replay(request: pytest.FixtureRequest) -> Callable[..., ReplayReport]:
     """`replay(path, program)` fails the test unless it matches, or gets past a recorded failure.
 
     A replay that ends in an error passes only if that, or its cause, is of the class `raises=`.
@@ -56,7 +56,7 @@ def replay(request: pytest.FixtureRequest) -> Callable[..., Report]:
         *,
         raises: Raises | None = None,
         **options: Any,
-    ) -> Report:
+    ) -> ReplayReport:
         __tracebackhide__ = True
         file = request.path.parent / path
         report = df.replay(file, program, **options)
@@ -75,7 +75,7 @@ def replay(request: pytest.FixtureRequest) -> Callable[..., Report]:
     return check
 
 
-def _check_error(path: object, report: Report, raises: Raises | None) -> None:
+def _check_error(path: object, report: ReplayReport, raises: Raises | None) -> None:
     __tracebackhide__ = True
     if (error := report.error) is None:
         if raises is not None:
@@ -85,7 +85,7 @@ def _check_error(path: object, report: Report, raises: Raises | None) -> None:
         raise pytest.fail.Exception(f"{path}: the replay fails: {error}\n{remedy}") from error
 
 
-def _rewrite(file: Path, program: df.Program, options: dict[str, Any]) -> Report:
+def _rewrite(file: Path, program: df.Program, options: dict[str, Any]) -> ReplayReport:
     """The old file is replaced only by one that is whole, and that replays."""
     __tracebackhide__ = True
     one_off = ("record", "trace", "watch", "redact")

@@ -75,10 +75,10 @@ class Trial:
         self, new_loop: Callable[[], Loop], let_tasks_run: Callable[[], Awaitable[None]]
     ) -> Outcome:
         loop = new_loop()
-        scheduler = _Scheduler(loop, self.order)
+        scheduler = _SeededScheduler(loop, self.order)
         async with loop.open_tasks() as spawn:
             scheduler.host.bind(loop, spawn)
-            stream = _Stream(self, scheduler, loop)
+            stream = _SimulatedStream(self, scheduler, loop)
             try:
                 return await stream.run(let_tasks_run)
             finally:
@@ -88,7 +88,7 @@ class Trial:
                 stream.release()
 
 
-class _Host(Host):
+class _VirtualHost(Host):
     are_woken = False
 
     def to_tasks(self, callback: Callback) -> None:
@@ -100,11 +100,11 @@ class _Host(Host):
         super().spawn(work, stop, context)
 
 
-class _Scheduler(Observer):
+class _SeededScheduler(Observer):
     """With a seed, it fires whichever actor chance picks, often for one token only."""
 
     def __init__(self, loop: Loop, seed: int | None) -> None:
-        self.tasks = _Host(self._post)
+        self.tasks = _VirtualHost(self._post)
         self.host: Host = self.tasks
         self.changed = Signal(loop)
         self.random = None if seed is None else random.Random(seed)
@@ -132,8 +132,8 @@ class _Scheduler(Observer):
         self.changed.notify()
 
 
-class _Stream(StreamCore):
-    def __init__(self, trial: Trial, scheduler: _Scheduler, loop: Loop) -> None:
+class _SimulatedStream(StreamCore):
+    def __init__(self, trial: Trial, scheduler: _SeededScheduler, loop: Loop) -> None:
         self._trial, self._scheduler, self._loop = trial, scheduler, loop
         self._nodes = single_nodes(trial.plan)
         super().__init__(trial.plan, scheduler, scheduler.changed.notify, trial.options, loop.now)

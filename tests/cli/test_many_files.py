@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dataflow.cli.jobs import Job, Runner
+from dataflow.cli.jobs import FileJob, JobRunner
 from dataflow.cli.options import ModelOptions
 from dataflow.cli.recipe import Recipe
 from tests.onnx.models import save_accumulator
@@ -159,8 +159,8 @@ def test_a_job_travels_as_plain_data():
     table("a.csv", 1)
     table("b.csv", "nan")
     recipe = Recipe("sum.onnx", ModelOptions("auto", {"gain": "2"}, {}), format="npy")
-    jobs = [Job({"x": f"{name}.csv"}, Path(f"out/{name}.npy")) for name in "ab"]
+    jobs = [FileJob({"x": f"{name}.csv"}, Path(f"out/{name}.npy")) for name in "ab"]
     recipe, jobs = pickle.loads(pickle.dumps((recipe, jobs)))
-    good, bad = pickle.loads(pickle.dumps(list(map(Runner(recipe).run, jobs))))
+    good, bad = pickle.loads(pickle.dumps(list(map(JobRunner(recipe).run, jobs))))
     assert (good.error, results()) == (None, {"a.npy": 2})
     assert "line 1, column 1" in bad.error

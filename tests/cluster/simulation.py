@@ -9,7 +9,7 @@ from dataflow.cluster.connection import SILENCE_SECONDS
 from dataflow.cluster.fleet import Fleet
 from dataflow.cluster.shipping import pack_program, unpack_program
 from dataflow.cluster.supervisor import model_stream, supervise
-from dataflow.cluster.worker import Host
+from dataflow.cluster.worker import StreamHost
 from dataflow.program import plan_of
 from dataflow.streams.supervisor import Limits
 
@@ -87,7 +87,7 @@ class Actor:
     async def _load(self, program, loop):
         if self._cluster.refuses_workers:
             self.kill()
-        self._host = Host(_unpacked(program), self._loop, self._spawn)
+        self._host = StreamHost(_unpacked(program), self._loop, self._spawn)
         self._host.news = _News()
 
     async def _exchange(self, orders):

@@ -19,7 +19,7 @@ import soundfile
 
 import dataflow as df
 from dataflow import cluster
-from dataflow.cluster.pool import Pool
+from dataflow.cluster.pool import WorkerPool
 from tests.cli.conftest import dataflow  # noqa: F401 - a fixture
 from tests.loops import On
 from tests.running import bits, graph_of, joined, objects
@@ -186,7 +186,7 @@ def meet(folder):
 
 
 def test_workers_run_their_jobs_at_the_same_time(local_ray, tmp_path):
-    with contextlib.closing(Pool(local_ray, lambda: meet, workers=2)) as pool:
+    with contextlib.closing(WorkerPool(local_ray, lambda: meet, workers=2)) as pool:
         pids = {pid for _, pid in pool.run([tmp_path] * 2, on_loss=print)}
     assert pids == {int(path.name) for path in tmp_path.iterdir()}
 
@@ -206,7 +206,7 @@ def test_a_job_runs_again_if_its_worker_hangs_but_may_take_its_time(
 ):
     monkeypatch.setattr("dataflow.cluster.pool.SILENCE_SECONDS", 3)
     job, lost = (tmp_path / "pid", 3.5), []
-    with contextlib.closing(Pool(local_ray, lambda: stop_once, workers=1)) as pool:
+    with contextlib.closing(WorkerPool(local_ray, lambda: stop_once, workers=1)) as pool:
         ((_, pid),) = pool.run([job], on_loss=lost.append)
     stopped = int(job[0].read_text())
     assert (lost, type(pid)) == ([job], int)

@@ -9,7 +9,7 @@ import pytest
 
 import dataflow as df
 from dataflow import flow, ops
-from dataflow.graph.drawing.layout import Layout
+from dataflow.graph.drawing.layout import Arrangement
 from dataflow.graph.drawing.picture import picture_of
 from tests.running import graph_of
 from tests.shared import packaged_silero
@@ -96,7 +96,7 @@ def test_depth_collapses_boxes():
 
 def test_no_two_vertices_overlap_and_each_lies_in_its_box():
     picture = picture_of(sample(), None)
-    layout = Layout(picture)
+    layout = Arrangement(picture)
     for box in layout.boxes:
         outer, frames = layout.frames[box], [layout.frames[member] for member in box.members]
         for a in frames:

@@ -8,12 +8,12 @@ from typing import Any
 from dataflow.graph.value import Value
 
 
-class _Leaf:
+class _Placeholder:
     def __repr__(self) -> str:
         return "value"
 
 
-LEAF = _Leaf()
+LEAF = _Placeholder()
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:

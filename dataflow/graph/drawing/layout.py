@@ -24,7 +24,7 @@ Member = Vertex | Box
 
 
 @attrs.define(eq=False)
-class Frame:
+class Rectangle:
     """A rectangle, given by its top left corner."""
 
     width: float = 0
@@ -37,12 +37,12 @@ class Frame:
         return self.x + self.width / 2
 
 
-class Layout:
+class Arrangement:
     def __init__(self, picture: Picture) -> None:
-        self.frames: dict[Member, Frame] = {}
-        self.gaps: dict[Arrow, list[Frame]] = {arrow: [] for arrow in picture.arrows}
+        self.frames: dict[Member, Rectangle] = {}
+        self.gaps: dict[Arrow, list[Rectangle]] = {arrow: [] for arrow in picture.arrows}
         """The gaps that each arrow passes through, from the top down."""
-        self._contents: dict[Box, list[Frame]] = {}
+        self._contents: dict[Box, list[Rectangle]] = {}
         self._crossing: dict[Box, list[tuple[Arrow, Member, Member]]] = {}
         boxes, trails = [picture.root], dict[Member, list[Member]]({picture.root: [picture.root]})
         for box in boxes:
@@ -65,30 +65,32 @@ class Layout:
                 self._crossing.setdefault(box, []).append((arrow, one, other))
                 return
 
-    def _arrange(self, box: Box) -> Frame:
+    def _arrange(self, box: Box) -> Rectangle:
         crossing = self._crossing.get(box, [])
         ranks = _rank(box.members, [(a, b) for arrow, a, b in crossing if not arrow.initial])
-        rows: list[list[Frame]] = [[] for _ in range(max(ranks.values(), default=0) + 1)]
+        rows: list[list[Rectangle]] = [[] for _ in range(max(ranks.values(), default=0) + 1)]
         for member in box.members:
             rows[ranks[member]].append(self.frames[member])
-        links: list[tuple[Frame, Frame]] = []
+        links: list[tuple[Rectangle, Rectangle]] = []
         for arrow, *ends in crossing:
             upper, lower = sorted(ends, key=ranks.__getitem__)
             # An arrow that goes up also needs a way round its own ends.
             rises = ranks[ends[0]] >= ranks[ends[1]]
             for row in rows[ranks[upper] + (not rises) : ranks[lower] + rises]:
-                row.append(Frame(_CAPTION_WIDTH if arrow.initial and not self.gaps[arrow] else 0))
+                row.append(
+                    Rectangle(_CAPTION_WIDTH if arrow.initial and not self.gaps[arrow] else 0)
+                )
                 self.gaps[arrow].append(row[-1])
             links += itertools.pairwise([self.frames[upper], *self.gaps[arrow], self.frames[lower]])
         self._contents[box] = [frame for row in rows for frame in row]
         width = _place_columns(rows, links)
         least = _CHARACTER_WIDTH * len(box.title)
-        return Frame(max(width, least) + 2 * PADDING, _place_rows(rows) + PADDING)
+        return Rectangle(max(width, least) + 2 * PADDING, _place_rows(rows) + PADDING)
 
 
-def _measure(vertex: Vertex) -> Frame:
+def _measure(vertex: Vertex) -> Rectangle:
     width = _CHARACTER_WIDTH * max(map(len, vertex.lines), default=1) + PADDING
-    return Frame(width, LINE_HEIGHT * len(vertex.lines) + 10)
+    return Rectangle(width, LINE_HEIGHT * len(vertex.lines) + 10)
 
 
 def _rank(members: Sequence[Member], edges: Sequence[tuple[Member, Member]]) -> dict[Member, int]:
@@ -115,10 +117,12 @@ def _rank(members: Sequence[Member], edges: Sequence[tuple[Member, Member]]) -> 
     return ranks
 
 
-def _place_columns(rows: list[list[Frame]], links: Sequence[tuple[Frame, Frame]]) -> float:
+def _place_columns(
+    rows: list[list[Rectangle]], links: Sequence[tuple[Rectangle, Rectangle]]
+) -> float:
     """Sweep down and up, moving each frame towards the frames that it is linked to."""
-    above: dict[Frame, list[Frame]] = {}
-    below: dict[Frame, list[Frame]] = {}
+    above: dict[Rectangle, list[Rectangle]] = {}
+    below: dict[Rectangle, list[Rectangle]] = {}
     for upper, lower in links:
         above.setdefault(lower, []).append(upper)
         below.setdefault(upper, []).append(lower)
@@ -134,7 +138,7 @@ def _place_columns(rows: list[list[Frame]], links: Sequence[tuple[Frame, Frame]]
     return max((frame.x + frame.width - PADDING for frame in frames), default=0)
 
 
-def _pack(row: list[Frame], wanted: dict[Frame, float]) -> None:
+def _pack(row: list[Rectangle], wanted: dict[Rectangle, float]) -> None:
     """Put frames as near their wanted middles as they can be. Those that collide move as one."""
     row.sort(key=wanted.__getitem__)
     starts = [0.0, *itertools.accumulate(frame.width + _COLUMN_GAP for frame in row)]
@@ -150,7 +154,7 @@ def _pack(row: list[Frame], wanted: dict[Frame, float]) -> None:
         frame.x = start + shift
 
 
-def _place_rows(rows: Sequence[Sequence[Frame]]) -> float:
+def _place_rows(rows: Sequence[Sequence[Rectangle]]) -> float:
     top = TITLE_HEIGHT + PADDING
     bottom = y = float(top)
     for row in rows:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from html import escape
 
-from dataflow.graph.drawing.layout import LINE_HEIGHT, PADDING, TITLE_HEIGHT, Frame, Layout
+from dataflow.graph.drawing.layout import LINE_HEIGHT, PADDING, TITLE_HEIGHT, Arrangement, Rectangle
 from dataflow.graph.drawing.picture import FILLS, Arrow, Picture, Vertex
 
 _BEND = 16
@@ -16,7 +16,7 @@ Point = tuple[float, float]
 
 
 def to_svg(picture: Picture) -> str:
-    layout = Layout(picture)
+    layout = Arrangement(picture)
     page = layout.frames[picture.root]
     size = f'width="{page.width:.0f}" height="{page.height:.0f}"'
     parts = [
@@ -38,7 +38,7 @@ def to_svg(picture: Picture) -> str:
     return "\n".join([*parts, "</svg>", ""])
 
 
-def _vertex(vertex: Vertex, frame: Frame) -> Iterator[str]:
+def _vertex(vertex: Vertex, frame: Rectangle) -> Iterator[str]:
     radius = 12 if vertex.kind == "port" else 3
     yield _rectangle(frame, radius, f'fill="{FILLS[vertex.kind]}" stroke="{_INK}"')
     for number, line in enumerate(vertex.lines):
@@ -46,11 +46,11 @@ def _vertex(vertex: Vertex, frame: Frame) -> Iterator[str]:
         yield _text(line, frame.middle, frame.y + LINE_HEIGHT * (number + 1) + 1, style)
 
 
-def _arrow(arrow: Arrow, layout: Layout) -> Iterator[str]:
+def _arrow(arrow: Arrow, layout: Arrangement) -> Iterator[str]:
     source, target = layout.frames[arrow.source], layout.frames[arrow.target]
     gaps = layout.gaps[arrow]
     if source is target:
-        gaps = [Frame(0, source.height, source.x + source.width + PADDING / 2, source.y)]
+        gaps = [Rectangle(0, source.height, source.x + source.width + PADDING / 2, source.y)]
     rises = bool(gaps) and gaps[-1].y + gaps[-1].height > source.y >= target.y
     start, end = (source.middle, source.y + source.height), (target.middle, target.y - 6)
     route = f"M{_pair(start)}"
@@ -84,7 +84,7 @@ def _tokens(arrow: Arrow, place: Point) -> Iterator[str]:
     yield _text(arrow.caption, x + 7, y + 3, f'font-size="10" fill="{_BACK_INK}"')
 
 
-def _rectangle(frame: Frame, radius: int, style: str) -> str:
+def _rectangle(frame: Rectangle, radius: int, style: str) -> str:
     return (
         f'<rect x="{frame.x:.0f}" y="{frame.y:.0f}" width="{frame.width:.0f}" '
         f'height="{frame.height:.0f}" rx="{radius}" {style}/>'

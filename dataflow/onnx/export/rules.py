@@ -1,7 +1,7 @@
 """Each array operator as standard ONNX nodes.
 
-A rule takes a `GraphBuilder`, the node, its inputs as wires and its attributes by keyword. It may give
-its result in a wider dtype than the node's, since runtimes lack many kernels for narrow ones.
+A rule takes a `GraphBuilder`, the node, its inputs as wires and its attributes by keyword. It may
+give its result in a wider dtype than the node's, since runtimes lack many kernels for narrow ones.
 """
 
 from __future__ import annotations

@@ -37,7 +37,7 @@ def export_onnx(graph: Graph, path: str | os.PathLike[str]) -> dict[str, str]:
     A parameter becomes an input with a default, as does a state that does not start as zeros.
     """
     with writing("export_onnx", graph, path):
-        step = _Step()
+        step = _MainGraph()
         model = helper.make_model(
             step.write(graph),
             opset_imports=[helper.make_opsetid("", OPSET)],
@@ -57,7 +57,7 @@ def _info(name: str, type_: TokenType) -> onnx.ValueInfoProto:
 
 
 @attrs.define
-class _Writer:
+class _Exporter:
     """Writes the nodes of a graph or of a body."""
 
     builder: GraphBuilder = attrs.Factory(GraphBuilder)
@@ -113,10 +113,10 @@ def _check_exportable(node: Node) -> None:
 
 
 @attrs.define
-class _Step:
+class _MainGraph:
     """The main graph, and its ports."""
 
-    writer: _Writer = attrs.Factory(_Writer)
+    writer: _Exporter = attrs.Factory(_Exporter)
     state: dict[str, str] = attrs.Factory(dict)
     _inputs: dict[str, TokenType] = attrs.Factory(dict)
     _outputs: dict[str, TokenType] = attrs.Factory(dict)
@@ -202,7 +202,7 @@ def _start_of(memory: Node) -> Array:
 
 
 def _inlined(builder: GraphBuilder, body: Graph, operands: Sequence[Wire]) -> list[Wire]:
-    writer = _Writer(builder, dict(zip(body.inputs.values(), operands, strict=True)))
+    writer = _Exporter(builder, dict(zip(body.inputs.values(), operands, strict=True)))
     for node in live_nodes(body):
         if node.operator is not INPUT:
             writer.add(node)

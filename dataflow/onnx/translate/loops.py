@@ -56,7 +56,7 @@ class _Retry(Exception):
 
 
 @attrs.frozen
-class _Loop:
+class _LoopTranslator:
     """Three ways to build a Loop. The first two give None where they do not apply."""
 
     body: Subgraph
@@ -220,7 +220,7 @@ def _loop(
     body.progress.loops += 1
     fresh = _Lesson(must_unroll=any(isinstance(x, Tensors) for x in initial))
     lesson = body.progress.lessons.setdefault((node.proto.SerializeToString(), rounds), fresh)
-    loop = _Loop(body, count, first, initial, lesson)
+    loop = _LoopTranslator(body, count, first, initial, lesson)
     try:
         return loop.built(rounds)
     except GraphError as misfit:

@@ -24,7 +24,7 @@ from dataflow.graph.operator import Operator
 from dataflow.graph.types import Array, Shape, TokenType
 from dataflow.graph.value import Value
 from dataflow.onnx.limits import Unsupported
-from dataflow.onnx.model import Body
+from dataflow.onnx.model import ModelBody
 
 
 @attrs.frozen(eq=False)
@@ -59,7 +59,7 @@ class Progress:
 class Subgraph:
     """What a translator gets in place of a body. Each call translates it for its operands."""
 
-    body: Body
+    body: ModelBody
     translate: Callable[..., list[Any]]
     progress: Progress
 

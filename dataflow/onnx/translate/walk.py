@@ -28,7 +28,7 @@ from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.functions import function_body, has_function, present_only
-from dataflow.onnx.model import DAMAGED, Body, Context, OnnxNode, numpy_dtype
+from dataflow.onnx.model import DAMAGED, Context, ModelBody, OnnxNode, numpy_dtype
 from dataflow.onnx.naming import node_name
 from dataflow.onnx.read import read_node
 from dataflow.onnx.translate.opaque import generic_node, inferred_types
@@ -51,7 +51,7 @@ Operands: TypeAlias = Sequence[Operand | None]
 
 
 def translate_model(
-    body: Body, given: Mapping[str, Value | Array], lift: Callable[[Array], Value] = constant
+    body: ModelBody, given: Mapping[str, Value | Array], lift: Callable[[Array], Value] = constant
 ) -> list[Value]:
     """Add the nodes of a model's graph to the current scope, and return its outputs."""
     results = _Walk(lift).body(body, {**body.weights, **given})
@@ -72,7 +72,7 @@ class _Walk:
     located: GraphError | None = None
     """The error that names its ONNX node, so that the nodes around that one do not add theirs."""
 
-    def body(self, body: Body, names: Names) -> list[Any]:
+    def body(self, body: ModelBody, names: Names) -> list[Any]:
         self.depth += 1
         try:
             limits.check_nesting(self.depth - 1)
@@ -148,7 +148,7 @@ class _Walk:
         translator = TRANSLATORS[node.operator]
         attributes = {
             name: Subgraph(each, functools.partial(self._call, each, names), self.progress)
-            if isinstance(each, Body)
+            if isinstance(each, ModelBody)
             else each
             for name, each in _covered_attributes(node, translator).items()
         }
@@ -169,7 +169,7 @@ class _Walk:
             raise type(error)(f"in its function, {error}") from error.__cause__
         return [next(made, None) if name else None for name in node.outputs]
 
-    def _call(self, body: Body, around: Names, *operands: Operand | None) -> list[Any]:
+    def _call(self, body: ModelBody, around: Names, *operands: Operand | None) -> list[Any]:
         if len(operands) != len(body.inputs):
             raise GraphError(f"its body takes {list(body.inputs)}, got {len(operands)}; {DAMAGED}")
         given = dict(zip(body.inputs, operands, strict=True))

@@ -116,7 +116,7 @@ def join_objects(label: Any, parts: list[Any]) -> Array:
 
 
 @attrs.define(eq=False)
-class Memory:
+class SharedBytes:
     """The bytes that several arrays show. Whatever lies between their elements is zeroed."""
 
     data: bytearray
@@ -124,7 +124,7 @@ class Memory:
     """Where each array's first element is, by its `id`."""
 
 
-def shared_memories(writeable: Sequence[Array], views: Sequence[Array]) -> list[Memory]:
+def shared_memories(writeable: Sequence[Array], views: Sequence[Array]) -> list[SharedBytes]:
     """Where a change to one of these arrays would show in another. The two lists may overlap."""
     if not (writeable and views):
         return []
@@ -149,9 +149,9 @@ def _owner(array: Any) -> Any:
     return array.obj if type(array) is memoryview else array
 
 
-def _memory(arrays: list[Array]) -> Memory:
+def _memory(arrays: list[Array]) -> SharedBytes:
     start, end = byte_bounds(arrays[0])[0], max(byte_bounds(x)[1] for x in arrays)
-    memory = Memory(bytearray(end - start), {id(x): x.ctypes.data - start for x in arrays})
+    memory = SharedBytes(bytearray(end - start), {id(x): x.ctypes.data - start for x in arrays})
     for x in arrays:
         view(memory.data, x.dtype, x.shape, x.strides, memory.offsets[id(x)])[...] = x
     return memory

@@ -22,8 +22,8 @@ from dataflow.streams.codec.form import (
     ATOMS,
     MAPPINGS,
     SCALARS,
-    Layout,
     Opaque,
+    PartsKind,
     Unstorable,
     short_name,
 )
@@ -145,17 +145,17 @@ class _Canon:
             return self._array(np.asarray(value), is_scalar=not isinstance(value, np.ndarray))
         form, label, parts = take_apart(value, essence=True)
         name, layout = short_name(form.name), form.layout
-        if layout in ATOMS or layout is Layout.SET:
+        if layout in ATOMS or layout is PartsKind.SET:
             texts = list(map(self.text, parts))
-            return f"{name}{label!a}{sorted(texts) if layout is Layout.SET else texts}", []
-        if layout is Layout.SEQUENCE:
+            return f"{name}{label!a}{sorted(texts) if layout is PartsKind.SET else texts}", []
+        if layout is PartsKind.SEQUENCE:
             return f"{name}{label!a}", [(f"[{n}]", part) for n, part in enumerate(parts)]
         if layout in MAPPINGS:
             steps, parts = [f"[{key}]" for key in map(self.text, parts[::2])], parts[1::2]
         else:
             steps, label = [f".{each}" for each in label[0]], label[1:]
         members = list(zip(steps, parts, strict=True))
-        if layout is not Layout.ORDERED_MAPPING:
+        if layout is not PartsKind.ORDERED_MAPPING:
             members.sort(key=lambda member: member[0])
         return f"{name}{label!a}", members
 

@@ -16,7 +16,7 @@ Split: TypeAlias = tuple[Any, list[Any]]
 """A *label*, which is JSON, and *parts*, which are values: a deque's `maxlen`, and its items."""
 
 
-class Layout(enum.Enum):
+class PartsKind(enum.Enum):
     """What a form's parts are to it."""
 
     ATOM = enum.auto()
@@ -31,15 +31,15 @@ class Layout(enum.Enum):
     """Attributes, whose names are the first list in the label."""
 
 
-ATOMS = Layout.ATOM, Layout.MUTABLE_ATOM
-MAPPINGS = Layout.MAPPING, Layout.ORDERED_MAPPING
+ATOMS = PartsKind.ATOM, PartsKind.MUTABLE_ATOM
+MAPPINGS = PartsKind.MAPPING, PartsKind.ORDERED_MAPPING
 
 
 @attrs.frozen
 class Form:
     name: str
     """What files call the class: `module:qualname` for a user's, and `codec:name` for a codec's."""
-    layout: Layout
+    layout: PartsKind
     split: Callable[[Any], Split]
     join: Callable[[Any, list[Any]], Any]
     essence: Callable[[Any], Split] | None = None
@@ -47,7 +47,9 @@ class Form:
 
     def hashed(self, parts: list[Any]) -> list[Any]:
         """The parts that `join` hashes: a set's members, or a mapping's keys."""
-        return parts if self.layout is Layout.SET else parts[::2] if self.layout in MAPPINGS else []
+        return (
+            parts if self.layout is PartsKind.SET else parts[::2] if self.layout in MAPPINGS else []
+        )
 
 
 def short_name(name: str) -> str:

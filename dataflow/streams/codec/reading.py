@@ -31,12 +31,12 @@ def decode(
     slow, so the calls for one file should share `classes`.
     """
     try:
-        return _Reader(data, {} if classes is None else classes, on_opaque).value
+        return _TreeReader(data, {} if classes is None else classes, on_opaque).value
     except _MALFORMED as error:
         raise ValueError(f"malformed data ({type(error).__name__}: {error})") from None
 
 
-class _Reader:
+class _TreeReader:
     def __init__(
         self, data: envelope.Bytes, classes: Classes, on_opaque: Callable[[Opaque], object]
     ) -> None:
@@ -91,7 +91,7 @@ class _Reader:
             case "bytes":
                 return bytes(self._blob(*body))
             case "packed":
-                inner = _Reader(self._blob(*body), self._classes, self._opaque)
+                inner = _TreeReader(self._blob(*body), self._classes, self._opaque)
                 self._has_shared |= inner._has_shared
                 return inner.value
             case "missing":

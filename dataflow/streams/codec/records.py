@@ -16,7 +16,7 @@ from typing import Any
 
 import attrs
 
-from dataflow.streams.codec.form import Form, Layout, Split, Unfit
+from dataflow.streams.codec.form import Form, PartsKind, Split, Unfit
 
 _HEAP_TYPE = 1 << 9
 _HASH_CACHE = "_attrs_cached_hash"
@@ -30,25 +30,25 @@ def user_form(cls: type[Any]) -> Form | None:
     name = f"{cls.__module__}:{cls.__qualname__}"
     bases = {(str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__}
     if issubclass(cls, enum.Enum):
-        return Form(name, Layout.ATOM, _split_member, functools.partial(_member, cls))
+        return Form(name, PartsKind.ATOM, _split_member, functools.partial(_member, cls))
     if bases & {("pydantic", "_BaseUrl"), ("pydantic_core", "Url")}:
-        return Form(name, Layout.ATOM, lambda url: (str(url), []), lambda text, _: cls(text))
+        return Form(name, PartsKind.ATOM, lambda url: (str(url), []), lambda text, _: cls(text))
     if ("pydantic_core", "TzInfo") in bases:  # of each datetime that pydantic parses
-        return Form(name, Layout.ATOM, _split_offset, lambda seconds, _: cls(seconds))
-    record: _Record | None
+        return Form(name, PartsKind.ATOM, _split_offset, lambda seconds, _: cls(seconds))
+    record: _RecordForm | None
     if issubclass(cls, tuple):
         record = _NamedTuple(cls) if hasattr(cls, "_fields") else None
     elif not all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1]):
         record = None  # a built-in base, such as dict, holds more than attributes
     elif ("pydantic", "BaseModel") in bases and hasattr(cls, "model_fields"):
-        record = _Model(cls)
+        record = _PydanticRecord(cls)
     elif attrs.has(cls):
         record = _Attrs(cls)
     else:
         record = _Dataclass(cls) if dataclasses.is_dataclass(cls) else None
     if record is None:
         return None
-    return Form(name, Layout.RECORD, record.split, record.join, record.essence)
+    return Form(name, PartsKind.RECORD, record.split, record.join, record.essence)
 
 
 def _split_member(member: enum.Enum) -> Split:
@@ -75,7 +75,7 @@ def _split_offset(zone: Any) -> Split:
     return zone.utcoffset(None).total_seconds(), []
 
 
-class _Record:
+class _RecordForm:
     """The label has the attributes' names, those of them that are no field, and unset fields'."""
 
     def __init__(self, cls: type, fields: dict[str, Any]) -> None:
@@ -151,7 +151,7 @@ class _Record:
         return Unfit(f"{self._cls.__qualname__} {change}")
 
 
-class _Dataclass(_Record):
+class _Dataclass(_RecordForm):
     def __init__(self, cls: type) -> None:
         super().__init__(cls, {field.name: field for field in dataclasses.fields(cls)})
 
@@ -161,7 +161,7 @@ class _Dataclass(_Record):
         return _NO_DEFAULT if field.default is dataclasses.MISSING else field.default
 
 
-class _Attrs(_Record):
+class _Attrs(_RecordForm):
     def __init__(self, cls: type) -> None:
         super().__init__(cls, attrs.fields_dict(cls))
         hashing = getattr(cls.__hash__, "__code__", None)
@@ -183,7 +183,7 @@ class _Attrs(_Record):
         return default if convert is None else convert(default)
 
 
-class _NamedTuple(_Record):
+class _NamedTuple(_RecordForm):
     def __init__(self, cls: Any) -> None:
         super().__init__(cls, {name: name for name in cls._fields})
 
@@ -201,7 +201,7 @@ class _NamedTuple(_Record):
         return instance
 
 
-class _Model(_Record):
+class _PydanticRecord(_RecordForm):
     """pydantic's own slots are unpacked, so that extras and private attributes read as others do.
 
     The label ends with the names of the extras, of the private ones, and of those that were given.

@@ -11,7 +11,7 @@ from dataflow.streams.codec.classes import Classes, classes_named
 from dataflow.streams.codec.form import (
     SCALARS,
     Form,
-    Layout,
+    PartsKind,
     Split,
     Unfit,
     Unstorable,
@@ -39,7 +39,7 @@ def register_codec(
         raise UsageError(f"register_codec takes a class and two functions, got {cls!r} first")
     CODECS[cls] = Form(
         _CODEC + (name or cls.__qualname__),
-        Layout.SEQUENCE,
+        PartsKind.SEQUENCE,
         functools.partial(_split_by, encode),
         functools.partial(_join_by, decode),
     )
@@ -80,7 +80,7 @@ def forms_named(name: str, classes: Classes) -> list[Form]:
     if name in BY_NAME:
         return [BY_NAME[name]]
     if name == CLASS.name:
-        return [Form(name, Layout.ATOM, _split_class, functools.partial(_class, classes))]
+        return [Form(name, PartsKind.ATOM, _split_class, functools.partial(_class, classes))]
     if name.startswith(_CODEC):
         if forms := [form for form in reversed(CODECS.values()) if form.name == name]:
             return forms[:1]
@@ -109,7 +109,7 @@ def _class(classes: Classes, name: str, parts: list[Any]) -> type:
 
 CLASS = Form(
     "class",
-    Layout.ATOM,
+    PartsKind.ATOM,
     _split_class,
     lambda name, parts: _class({}, name, parts),
     lambda cls: (short_name(_split_class(cls)[0]), []),

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgpack
 
-from dataflow.streams.codec.form import SCALARS, Layout, Opaque
+from dataflow.streams.codec.form import SCALARS, Opaque, PartsKind
 from dataflow.streams.codec.registry import take_apart
 
 _MARK = msgpack.ExtType(0, b"")
@@ -60,7 +60,7 @@ def _leaf(value: Any) -> list[Any]:
     """An atom, or a short tuple of scalars and atoms."""
     if type(value) is not tuple:
         form, label, parts = take_apart(value)
-        if form.layout is not Layout.ATOM or not _are_simple(parts):
+        if form.layout is not PartsKind.ATOM or not _are_simple(parts):
             raise NotPlain
         return [_MARK, form.name, label, *parts]
     if len(value) > _LONGEST_TUPLE or not _are_simple(value):
@@ -70,7 +70,7 @@ def _leaf(value: Any) -> list[Any]:
 
 def _are_simple(parts: Sequence[Any]) -> bool:
     for part in parts:
-        if type(part) not in SCALARS and take_apart(part)[0].layout is not Layout.ATOM:
+        if type(part) not in SCALARS and take_apart(part)[0].layout is not PartsKind.ATOM:
             return False
     return True
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from dataflow.lazy import LazyModule
 from dataflow.streams.codec import arrays
-from dataflow.streams.codec.form import Form, Layout, Split, Unfit, Unstorable
+from dataflow.streams.codec.form import Form, PartsKind, Split, Unfit, Unstorable
 
 # Most programs need none of these, and together they would add a tenth to the start of each.
 _MODULES: dict[str, Any] = {
@@ -30,7 +30,7 @@ _MODULES: dict[str, Any] = {
 _BIT_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
 
 
-def _collection(cls: type, layout: Layout) -> Form:
+def _collection(cls: type, layout: PartsKind) -> Form:
     return Form(cls.__name__, layout, lambda value: (None, list(value)), lambda _, x: cls(x))
 
 
@@ -42,7 +42,7 @@ def _paired(parts: list[Any]) -> dict[Any, Any]:
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-def _mapping(cls: type, layout: Layout = Layout.MAPPING) -> Form:
+def _mapping(cls: type, layout: PartsKind = PartsKind.MAPPING) -> Form:
     return Form(cls.__name__, layout, lambda x: (None, _flat(x)), lambda _, x: cls(_paired(x)))
 
 
@@ -59,7 +59,7 @@ def _split_defaultdict(value: Any) -> Split:
 
 
 def _atom(name: str, parts: Callable[[Any], Iterable[Any]], make: Callable[..., Any]) -> Form:
-    return Form(name, Layout.ATOM, lambda x: (None, list(parts(x))), lambda _, x: make(*x))
+    return Form(name, PartsKind.ATOM, lambda x: (None, list(parts(x))), lambda _, x: make(*x))
 
 
 def _textual(module: str, name: str) -> Form:
@@ -70,7 +70,7 @@ def _textual(module: str, name: str) -> Form:
             raise Unfit(f"a {name} cannot be made on this system; store a Pure{name}")
         return getattr(_MODULES[module], name)(str(text))
 
-    return Form(name, Layout.ATOM, lambda value: (str(value), []), join)
+    return Form(name, PartsKind.ATOM, lambda value: (str(value), []), join)
 
 
 def _moment(cls: type[datetime.datetime | datetime.time]) -> Form:
@@ -82,7 +82,7 @@ def _moment(cls: type[datetime.datetime | datetime.time]) -> Form:
     def join(text: str, parts: list[Any]) -> Any:
         return cls.fromisoformat(text).replace(tzinfo=parts[0], fold=parts[1])
 
-    return Form(cls.__name__, Layout.ATOM, split, join)
+    return Form(cls.__name__, PartsKind.ATOM, split, join)
 
 
 def _timezone_parts(zone: datetime.timezone) -> list[Any]:
@@ -130,7 +130,7 @@ def _bit_generator(name: str) -> Form:
         bits.state = _checked_position(state)
         return bits
 
-    return Form(name, Layout.MUTABLE_ATOM, _split_bits, join)
+    return Form(name, PartsKind.MUTABLE_ATOM, _split_bits, join)
 
 
 def _checked_position(state: Any) -> Any:
@@ -166,17 +166,17 @@ def _split_namespace(value: Any) -> Split:
 
 _BY_MODULE: dict[str, list[Form]] = {
     "builtins": [
-        _collection(list, Layout.SEQUENCE),
-        _collection(tuple, Layout.SEQUENCE),
-        _collection(set, Layout.SET),
-        _collection(frozenset, Layout.SET),
-        Form("dict", Layout.MAPPING, lambda x: (None, _flat(x)), lambda _, x: _paired(x)),
+        _collection(list, PartsKind.SEQUENCE),
+        _collection(tuple, PartsKind.SEQUENCE),
+        _collection(set, PartsKind.SET),
+        _collection(frozenset, PartsKind.SET),
+        Form("dict", PartsKind.MAPPING, lambda x: (None, _flat(x)), lambda _, x: _paired(x)),
         _atom("complex", lambda x: (x.real, x.imag), complex),
         _atom("range", lambda x: (x.start, x.stop, x.step), range),
         _atom("slice", lambda x: (x.start, x.stop, x.step), slice),
         Form(
             "bytearray",
-            Layout.MUTABLE_ATOM,
+            PartsKind.MUTABLE_ATOM,
             lambda value: (None, [bytes(value)]),
             lambda _, parts: bytearray(memoryview(parts[0])),
         ),
@@ -184,7 +184,7 @@ _BY_MODULE: dict[str, list[Form]] = {
     "array": [
         Form(
             "array",
-            Layout.MUTABLE_ATOM,
+            PartsKind.MUTABLE_ATOM,
             lambda value: (value.typecode, [value.tobytes()]),
             lambda code, parts: array.array(code, bytes(memoryview(parts[0]))),
         )
@@ -192,15 +192,15 @@ _BY_MODULE: dict[str, list[Form]] = {
     "collections": [
         Form(
             "deque",
-            Layout.SEQUENCE,
+            PartsKind.SEQUENCE,
             lambda value: (value.maxlen, list(value)),
             lambda most, parts: collections.deque(parts, most),
         ),
         _mapping(collections.Counter),
-        _mapping(collections.OrderedDict, Layout.ORDERED_MAPPING),
+        _mapping(collections.OrderedDict, PartsKind.ORDERED_MAPPING),
         Form(
             "defaultdict",
-            Layout.MAPPING,
+            PartsKind.MAPPING,
             _split_defaultdict,
             lambda _, parts: collections.defaultdict(parts[1], _paired(parts[2:])),
         ),
@@ -208,7 +208,7 @@ _BY_MODULE: dict[str, list[Form]] = {
     "types": [
         Form(
             "SimpleNamespace",
-            Layout.RECORD,
+            PartsKind.RECORD,
             _split_namespace,
             lambda label, x: types.SimpleNamespace(**dict(zip(label[0], x, strict=True))),
         )
@@ -241,22 +241,26 @@ _BY_MODULE: dict[str, list[Form]] = {
         for kind in ("Address", "Network", "Interface")
     ],
     "random": [
-        Form("Random", Layout.MUTABLE_ATOM, lambda x: (_as_json(x.getstate()), []), _join_random)
+        Form("Random", PartsKind.MUTABLE_ATOM, lambda x: (_as_json(x.getstate()), []), _join_random)
     ],
     "numpy": [
-        Form("ndarray", Layout.SEQUENCE, arrays.split_objects, arrays.join_objects, arrays.objects),
-        Form("MaskedArray", Layout.SEQUENCE, _split_masked, _join_masked),
+        Form(
+            "ndarray", PartsKind.SEQUENCE, arrays.split_objects, arrays.join_objects, arrays.objects
+        ),
+        Form("MaskedArray", PartsKind.SEQUENCE, _split_masked, _join_masked),
         *map(_bit_generator, _BIT_GENERATORS),
-        Form("SeedSequence", Layout.MUTABLE_ATOM, lambda x: (_as_json(x.state), []), _join_seeds),
+        Form(
+            "SeedSequence", PartsKind.MUTABLE_ATOM, lambda x: (_as_json(x.state), []), _join_seeds
+        ),
         Form(
             "Generator",
-            Layout.MUTABLE_ATOM,
+            PartsKind.MUTABLE_ATOM,
             lambda value: (None, [value.bit_generator]),
             lambda _, parts: np.random.Generator(*parts),
         ),
         Form(
             "RandomState",
-            Layout.MUTABLE_ATOM,
+            PartsKind.MUTABLE_ATOM,
             lambda value: (_as_json(value.get_state(legacy=False)), []),
             _join_random_state,
         ),

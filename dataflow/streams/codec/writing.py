@@ -50,11 +50,11 @@ class Packed:
 
 def encode(value: Any, *, on_opaque: Callable[[Unstorable], None] | None = None) -> bytes:
     """With `on_opaque`, what cannot be stored becomes `Opaque`; without it, that raises."""
-    writer = _Writer(on_opaque)
+    writer = _TreeWriter(on_opaque)
     try:
         tree = writer.tree(value, 0)
         if shared := arrays.shared_memories(writer.writeable, writer.views):
-            writer = _Writer(on_opaque, shared, writer)
+            writer = _TreeWriter(on_opaque, shared, writer)
             tree = writer.tree(value, 0)
         return envelope.pack(tree, writer.blobs)
     except RuntimeError as error:  # the stack ran out, or another thread is changing the value
@@ -62,12 +62,12 @@ def encode(value: Any, *, on_opaque: Callable[[Unstorable], None] | None = None)
         return envelope.pack(writer.opaque(Unstorable(value, why)))
 
 
-class _Writer:
+class _TreeWriter:
     def __init__(
         self,
         on_opaque: Callable[[Unstorable], None] | None,
-        memories: Sequence[arrays.Memory] = (),
-        earlier: _Writer | None = None,
+        memories: Sequence[arrays.SharedBytes] = (),
+        earlier: _TreeWriter | None = None,
     ) -> None:
         """`memories` go by the `id` of arrays that the `earlier` writer keeps alive."""
         self._on_opaque, self._earlier = on_opaque, earlier
