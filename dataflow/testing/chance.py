@@ -218,6 +218,11 @@ class _Simulated(Definition):
     def is_async(self) -> bool:
         return self.must_wait
 
+    @property
+    def is_plain(self) -> bool:
+        """Never, since a plain function is called without its `Code`, and so could not fail."""
+        return False
+
     def code_for(self, node: Node, environment: Environment) -> Code:
         code = super().code_for(node, environment)
         self.calls.yields = self.is_generator

@@ -127,11 +127,12 @@ def test_a_seed_gives_the_same_runs():
     assert len(set(map(repr, seen(1)))) > 6
 
 
-def test_an_error_that_no_policy_meets_is_found_unless_its_node_is_spared(file):
+@pytest.mark.parametrize("node", ["ask", "store"])
+def test_an_error_that_no_policy_meets_is_found_unless_its_node_is_spared(node, file):
     ask, store = df.operator(lambda x, context: x), df.operator(outputs=())(lambda x: None)
     program = objects(lambda x: store(ask(x, name="ask"), name="store"))
-    failure = found(program, None, file, errors={"store": [OSError]})
-    assert (failure.__cause__.node, len(failure.feeds["x"])) == ("store", 1)
+    failure = found(program, None, file, errors={node: [OSError]})
+    assert (failure.__cause__.node, len(failure.feeds["x"])) == (node, 1)
     simulate(program, NUMBERS, errors={"ask": []}, runs=10)
 
 
