@@ -67,7 +67,10 @@ def is_drained(network: Network) -> bool:
 
 
 def _is_held_up(actor: Actor) -> bool:
-    return actor.input_driven and actor in actor.network.blocked
+    network, behavior = actor.network, actor.behavior
+    if network.holding and behavior.traits.asynchronous and actor.inputs:  # for a snapshot
+        return actor in network.blocked or all(channel.tokens for channel in actor.inputs)
+    return actor.input_driven and actor in network.blocked
 
 
 def supply(network: Network, variables: Mapping[Any, Any]) -> None:

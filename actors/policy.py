@@ -249,7 +249,7 @@ class Runner:
                 min(policy.backoff * 2 ** min(attempt, 64), MOST_BACKOFF_SECONDS)
             )
             attempt += 1
-        return None if result is NOTHING else self._code.to_row(result)
+        return None if result is NOTHING and self._code.yields else self._code.to_row(result)
 
     def _remedy(self, attempt: int, firing: Firing) -> Remedy | None:
         policy = self._policy

@@ -35,6 +35,8 @@ class Edge:
     produce: int | Fraction | None
     consume: int | None
     initial: int = 0
+    is_return: bool = False
+    """It brings back one token for each that its target sent off, so no cycle starves by it."""
 
 
 @attrs.frozen
@@ -53,7 +55,8 @@ def solve(names: Sequence[str], edges: Sequence[Edge]) -> Schedule:
     repetitions = _balance(names, edges)
     leaving: list[list[int]] = [[] for _ in names]
     for number, edge in enumerate(edges):
-        leaving[edge.source].append(number)
+        if not edge.is_return:
+            leaving[edge.source].append(number)
     bounds = [_tokens_per_period(edge, repetitions) for edge in edges]
     order: list[int] = []
     may_starve: set[int] = set()

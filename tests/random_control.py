@@ -2,6 +2,7 @@
 
 A carry or a state may be unread, passed through, swapped with another or fed what another is, and a
 loop may make no round, or an odd or an even number. All is in integers, so results are exact.
+With `waits`, the Python nodes are async, and some bodies have a sink that counts their runs.
 
     python -m tests.random_control START STOP      checks those seeds on both back ends
 """
@@ -36,7 +37,10 @@ class _Plain:
     )
 
     def __init__(self):
-        self._held = {}
+        self._held, self.visits = {}, collections.Counter()
+
+    def visit(self, key):
+        self.visits[key] += 1
 
     def memorize(self, key, initial, delay):
         held = self._held.setdefault(key, collections.deque([initial] * delay, delay))
@@ -70,6 +74,28 @@ class _Traced:
 
     def memorize(self, key, initial, delay):
         return flow.memorize(initial, delay=delay)
+
+    def visit(self, key):
+        pass
+
+
+class _Waiting(_Traced):
+    def python(self, x):
+        return df.operator(_reversed_later, shape=x.shape, dtype=x.dtype)(x)
+
+    def visit(self, key):
+        _visit(key)
+
+
+async def _reversed_later(x, *, context):
+    await context.pause()
+    return x[::-1]
+
+
+@df.operator(outputs=())
+async def _visit(key, *, context):
+    await context.pause()
+    context.visits[key] += 1
 
 
 class _Block:
@@ -106,6 +132,8 @@ class _Block:
         states = int(not self.fusable and self.random.random() < 0.15)
 
         def body(*given):
+            if seed < 0.6:
+                self.lib.visit(seed)
             block = _Block(self.lib, seed, self.depth - 1, (*pool, *given), self.fusable)
             return block.results(count, states)
 
@@ -165,25 +193,32 @@ class _Block:
         return tuple(self.pick() for _ in range(self.random.choice([1, 1, 2, 3])))
 
 
-def _program(lib, seed, x):
+def _program(lib, seed, x, waits=False):
     choose = random.Random(f"program {seed}")
-    block = _Block(
-        lib, seed, choose.choice([1, 1, 1, 1, 2, 2, 3]), [x], fusable=choose.random() < 0.8
-    )
+    depth, fusable = choose.choice([1, 1, 1, 1, 2, 2, 3]), choose.random() < 0.8
+    block = _Block(lib, seed, 2 if waits else depth, [x], fusable and not waits)
+    if waits:
+        block.pool += choose.choice([block.cond, block.while_loop, block.while_loop, block.scan])()
     (one,) = block.results(1, states=choose.choice([0, 1, 1, 1, 2, 2, 3]))
     most = (n * value for n, value in enumerate(block.pool) if choose.random() < 0.7)
     return {"a": one + x, "b": sum(most, x)}
 
 
-def check(seed, backend):
-    """The program must give what plain Python does, with its tokens all at once and one by one."""
+def random_case(seed, *, waits=False):
+    """A graph, its feeds, the bits that plain Python gives, and how often it ran some bodies."""
     width = _WIDTHS[seed % len(_WIDTHS)]
     feeds = {"x": list(np.random.default_rng(seed).integers(-9, 9, (_TOKENS, width)))}
-    plain = _Plain()
+    plain, traced = _Plain(), _Waiting() if waits else _Traced()
     with np.errstate(over="ignore"):
-        rows = [_program(plain, seed, token) for token in feeds["x"]]
+        rows = [_program(plain, seed, token, waits) for token in feeds["x"]]
     expected = bits({name: [row[name] for row in rows] for name in "ab"})
-    graph = graph_of(lambda x: _program(_Traced(), seed, x), (width,), "int64")
+    graph = graph_of(lambda x: _program(traced, seed, x, waits), (width,), "int64")
+    return graph, feeds, expected, plain.visits
+
+
+def check(seed, backend):
+    """The program must give what plain Python does, with its tokens all at once and one by one."""
+    graph, feeds, expected, _ = random_case(seed)
     program = df.compile(graph, backend)
     assert bits(program.run_static(feeds)) == expected
     assert bits(joined(program, static_steps(program, feeds))) == expected

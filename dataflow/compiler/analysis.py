@@ -42,7 +42,7 @@ class Analysis:
                 raise _endless(str(unit.nodes[0]))
 
     def _is_sink(self, unit: Unit) -> bool:
-        return not any(value in self._read for value in unit.outputs)
+        return not any(value in self._read for value in unit.results)
 
     def _downstream(
         self, starts: Iterable[Value], *, cross_previous: bool = True, surely: bool = False

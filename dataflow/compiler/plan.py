@@ -14,6 +14,7 @@ from dataflow.compiler import passes
 from dataflow.compiler.binding import bind_kernels
 from dataflow.compiler.control import compile_bodies
 from dataflow.compiler.fusion import fuse
+from dataflow.compiler.inlining import inline_waiting_bodies
 from dataflow.compiler.units import Unit, node_unit
 from dataflow.compiler.wire import Topology, most_bytes
 from dataflow.errors import GraphError, choices
@@ -80,10 +81,12 @@ def _lay_out(
 ) -> Plan:
     counted = [node for node in nodes if not (node.is_static or node.operator is INPUT)]
     # The unfused layout is always checked, so that errors name the same nodes on both back ends.
-    units = [node_unit(node) for node in counted]
     if backend == "native":
-        Topology(graph, units)
-        units = fuse(counted, list(graph.outputs.values()), producers.constants)
+        Topology(graph, [node_unit(node) for node in counted])
+    partition = fuse if backend == "native" else lambda nodes, *_: list(map(node_unit, nodes))
+    units = partition(counted, list(graph.outputs.values()), producers.constants)
+    units, constants = inline_waiting_bodies(units, producers.constants, partition)
+    producers = attrs.evolve(producers, constants=constants)
     units = [compile_bodies(unit, backend) for unit in units]
     layout = Topology(graph, units)
     return Plan(

@@ -34,6 +34,13 @@ class Unit:
     """A region's machine code."""
     bodies: Sequence[CompiledSubgraph] = attrs.field(default=(), kw_only=True)
     """The compiled bodies of a branch or a loop."""
+    holder: Node | None = attrs.field(default=None, kw_only=True)
+    """The branch or loop whose results it gives, if the nodes of the bodies are units too."""
+
+    @property
+    def results(self) -> Sequence[Value]:
+        """Its outputs, but for those that go to its own bodies."""
+        return self.outputs if self.holder is None else self.holder.outputs
 
     @property
     def pacing(self) -> list[Value]:

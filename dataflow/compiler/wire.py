@@ -82,8 +82,8 @@ class Topology:
                 elif value in self._makers:
                     source, output = self._makers[value]
                     produce = self._units[source].rates.produce[output]
-                    initial = self._initial_tokens(value)
-                    edges[target, port] = Edge(source, output, target, produce, need, initial)
+                    more = self._initial_tokens(value), port in unit.rates.returns
+                    edges[target, port] = Edge(source, output, target, produce, need, *more)
         return edges
 
     def _initial_tokens(self, value: Value) -> int:
@@ -167,9 +167,10 @@ def most_bytes(type_: TokenType) -> float:
 
 
 def _is_sink(unit: Unit, carrying: dict[Value, list[int]]) -> bool:
-    code = [n for n in nested_nodes(unit.nodes) if n.operator.runs_user_code]
+    nodes = unit.nodes if unit.holder is None else [unit.holder]
+    code = [n for n in nested_nodes(nodes) if n.operator.runs_user_code]
     code = [node for node in code if node.operator is not INTERRUPT]
-    is_unread = not any(value in carrying for value in unit.outputs)
+    is_unread = not any(value in carrying for value in unit.results)
     return any(is_unread or not node.outputs for node in code)
 
 

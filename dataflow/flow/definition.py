@@ -44,6 +44,10 @@ class Definition:
     streaming: bool
     settings: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
     gradient: Declared | None = None
+    is_inlined: bool = False
+    """It is an actor in a body, so each firing must give a token. A sink gives None."""
+    is_paced: bool = False
+    """Its last input only says when to fire, and reaches neither its code nor its fallback."""
 
     def configured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Definition:
         return attrs.evolve(self, settings=(args, kwargs))
@@ -194,10 +198,12 @@ class Definition:
         return Rates(consume, (None,) * len(node.outputs), finite=finite, merging=self.streaming)
 
     def code_for(self, node: Node, environment: Environment) -> Code:
-        keywords = node.attributes.get("keywords", ())
+        keywords, policy = node.attributes.get("keywords", ()), self.policy
+        if self.is_paced and policy.fallback is not None:
+            policy = attrs.evolve(policy, fallback=_without_last(policy.fallback))
         return Code(
             node.path,
-            self.policy,
+            policy,
             functools.partial(self._bind, keywords, environment.context),
             self.to_row,
             inputs=len(node.inputs),
@@ -215,7 +221,7 @@ class Definition:
             call = self._function(node.attributes.get("keywords", ()), environment.context)
             return _PlainFunction(self, call, len(node.inputs), _mutable_ports(node))
         policy, host, code = self.policy, environment.host, self.code_for(node, environment)
-        if host is None:  # in a body, which admits no node that waits
+        if host is None:  # in a body that runs within one actor, so the node does not wait
             return Inline(code, None)
         threads = host.threads(node.path, policy.threads) if policy.blocking else None
         if self.streaming:
@@ -235,8 +241,10 @@ class Definition:
                 f"it gave a {type(result).__name__} as a token; write the node itself with "
                 "`async def` or `yield`"
             )
+        if self.is_inlined and count:
+            _check_one_each(result if count > 1 and isinstance(result, tuple) else (result,))
         if result is NOTHING or not count:
-            return (NOTHING,) * count
+            return (None,) if self.is_inlined else (NOTHING,) * count
         if count > 1 and not (isinstance(result, tuple) and len(result) == count):
             got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
             raise OutputError(
@@ -254,7 +262,13 @@ class Definition:
 
     def _function(self, keywords: Sequence[str], context: Any) -> Callable[..., Any]:
         call = functools.partial(self.code, context=context) if self.with_context else self.code
-        return _by_keyword(call, keywords) if keywords else call
+        return self._taking_tokens(call, keywords)
+
+    def _taking_tokens(
+        self, function: Callable[..., Any], keywords: Sequence[str]
+    ) -> Callable[..., Any]:
+        function = _by_keyword(function, keywords)
+        return _without_last(function) if self.is_paced else function
 
     def _bind(self, keywords: Sequence[str], context: Any) -> Methods:
         def given_context(role: str, function: Any) -> Any:
@@ -269,7 +283,7 @@ class Definition:
         state = DeclaredState(instance, self.state or (), (*args, *kwargs.values(), context))
         hooks = {n: given_context(n, getattr(instance, n)) for n in _HOOKS if n in self.functions}
         return Methods(
-            _by_keyword(given_context("__call__", instance), keywords),
+            self._taking_tokens(given_context("__call__", instance), keywords),
             state,
             **hooks,
             is_coroutine=self.is_coroutine,
@@ -327,8 +341,8 @@ class _PlainFunction(Filtering):
                     results.append(result)
                 elif type(result) not in _NO_TOKENS:
                     results.append(seal(result))
-                elif result is not NOTHING:
-                    self._to_row(result)  # which refuses it
+                else:
+                    self._to_row(result)  # which refuses it, unless it is NOTHING outside a body
                 count += 1
         finally:
             claim.taken = claim.fired = count
@@ -344,6 +358,16 @@ def _mutable_ports(node: Node) -> tuple[int, ...]:
 
 def _is_source(node: Node) -> bool:
     return all(value.node.is_static for value in node.inputs)
+
+
+def _check_one_each(row: Row) -> None:
+    if any(token is NOTHING for token in row):
+        counts = [int(token is not NOTHING) for token in row]
+        raise OutputError(f"expected one token for each output inside a body, got {counts}")
+
+
+def _without_last(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *tokens: function(*tokens[:-1])
 
 
 def _by_keyword(function: Callable[..., Any], keywords: Sequence[str]) -> Callable[..., Any]:

@@ -42,6 +42,8 @@ class Rates:
     """Whether it can end by itself, though its inputs go on."""
     merging: bool = False
     """Whether it goes on until all its inputs have ended, and not just one."""
+    returns: Sequence[int] = ()
+    """Input ports that bring back the work of an inlined body, one token for each run of it."""
 
 
 @attrs.frozen(eq=False)

@@ -10,6 +10,8 @@ import attrs
 from dataflow.compiler.plan import Plan
 from dataflow.errors import GraphError, choices
 from dataflow.flow.timing import INTERRUPT
+from dataflow.graph.bodies import live_nodes
+from dataflow.graph.graph import INPUT
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.graph.value import Value
 
@@ -73,7 +75,9 @@ def check_interrupts(plan: Plan) -> None:
 
 
 def _find_part(plan: Plan, path: str) -> frozenset[str]:
-    nodes, wanted = _nodes(plan), named_paths(plan, path)
+    """It is sought in the graph as written, where a branch or a loop is one node."""
+    wanted = named_paths(plan, path)
+    nodes = [n for n in live_nodes(plan.graph) if not (n.is_static or n.operator is INPUT)]
     named = [node for node in nodes if node.path in wanted]
     if not named:
         raise GraphError(f"cannot interrupt {path!r}: it is in a body; name its branch or loop")
@@ -85,14 +89,16 @@ def _find_part(plan: Plan, path: str) -> frozenset[str]:
                 f"cannot interrupt {path!r}: {node} is below it and also counts tokens of "
                 f"{value.path!r}, so the two would fall out of step; interrupt a node above both"
             )
-    for unit in plan.units:
+    for unit in (unit for unit in plan.units if unit.node is None):
         outside = [node for node in unit.nodes if node not in part]
         if outside and len(outside) < len(unit.nodes):
             raise GraphError(
                 f"cannot interrupt {path!r}: that would split the native region {unit.name!r}, "
                 f"which also holds {outside[0]}; start there, or part them with flow.buffer"
             )
-    return frozenset(node.path for node in nested_nodes(part))
+    holders = tuple(f"{node.path}/" for node in part if node.bodies)
+    inlined = (node for node in _nodes(plan) if node.path.startswith(holders))
+    return frozenset(node.path for node in nested_nodes([*part, *inlined]))
 
 
 def _nodes(plan: Plan) -> list[Node]:

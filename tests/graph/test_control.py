@@ -274,8 +274,12 @@ def from_another_graph(x):
 
 
 @df.operator
-async def waiting(x):
-    return x
+class Flushing:
+    def __call__(self, x):
+        return x
+
+    def flush(self):
+        return 0
 
 
 @df.operator
@@ -306,7 +310,7 @@ BAD = {
     "one token.*'stack_tokens'": lambda x: flow.case(0, [lambda: flow.stack(x, 2)]),
     "'pop'.*regroups": lambda x: flow.case(0, [flow.pop], x[:1]),
     "'frame'.*regroups": lambda x: flow.case(0, [lambda: df.signal.frame(x, 2)]),
-    "'waiting'.*async": lambda x: flow.case(0, [waiting], x),
+    "'Flushing'.*flush": lambda x: flow.case(0, [Flushing()], x),
     "'yielding'.*generator": lambda x: flow.case(0, [yielding], x),
     "escapes the body": escaping,
     "'add'.*escapes": from_a_sibling,

@@ -86,6 +86,8 @@ def while_loop(
         returned = _call(where, "body_fn", body_fn, unflatten(outline, state))
         if len(carried) == 1 and flatten(returned)[1] == outline[0]:
             returned = (returned,)
+        elif returned is None and not carried:
+            returned = ()
         return _next_state(where, outline, returned, state)
 
     types = [value.type for value in initial]
@@ -229,6 +231,8 @@ def _check_outline(where: str, title: str, expected: Any, given: Any) -> None:
 def _call(where: str, title: str, function: Function, arguments: Sequence[Any]) -> Any:
     if not callable(function):
         raise GraphError(f"{where}: expected a function as {title}, got {function!r}")
+    if hasattr(function, "operator"):  # it checks its own ports, which are not its parameters
+        return function(*arguments)
     try:
         signature_of(function).bind(*arguments)
     except TypeError as error:

@@ -8,7 +8,8 @@
 | scan | carried, sequences | body | carried, scanned, length, reverse |
 
 A node whose bodies are array maths alone is array maths too: it has a kernel, so it folds and
-fuses like any other. The compiler makes an actor of every node that is left.
+fuses like any other. The compiler makes an actor of every node that is left, or several if it
+`needs_actors`.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from dataflow.flow.steering import may_be_single
 from dataflow.graph.bodies import Interpreter, working_nodes
 from dataflow.graph.graph import INPUT, Graph
 from dataflow.graph.lowering import can_lower_body, lower_body
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, nested_nodes
 from dataflow.graph.operator import CONSTANT, Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
@@ -95,13 +96,23 @@ def varying_inputs(node: Node) -> int:
     return count
 
 
+def needs_actors(node: Node) -> bool:
+    """Whether a body holds a node that waits, or a class, which is opened and closed."""
+    records = (each.operator for each in nested_nodes([node]))
+    return any(
+        isinstance(record, PythonOperator)
+        and (record.definition.waits or record.definition.is_class)
+        for record in records
+    )
+
+
 def _check_member(node: Node) -> None:
     record = node.operator
     if isinstance(record, PythonOperator):
-        if record.definition.is_class or record.definition.is_generator:
-            raise _misplaced(node, "is a class or a generator, which may give any number")
-        if record.definition.waits:
-            raise _misplaced(node, "waits: it is async or blocking, or backs off between retries")
+        if record.definition.is_generator or record.definition.streaming:
+            raise _misplaced(node, "is a generator or streams, and may give any number")
+        if "flush" in record.definition.functions:
+            raise _misplaced(node, "has a flush, which may give more at the end")
     elif record is MEMORIZE:
         if record.rates(node).finite:
             raise _misplaced(node, "ends after its steps=")
@@ -110,9 +121,7 @@ def _check_member(node: Node) -> None:
 
 
 def _misplaced(node: Node, fault: str) -> GraphError:
-    return GraphError(
-        f"a body takes one token and gives one at once, but {node} {fault}; move it outside"
-    )
+    return GraphError(f"a body takes one token and gives one, but {node} {fault}; move it outside")
 
 
 class _Interpreted(Interpreter):

@@ -107,14 +107,18 @@ class WhileRun(_LoopRun):
         iterations = 0
         while truth((yield from condition.run(carried + captured))[0]):
             if iterations == limit:
-                raise RuntimeError(
-                    f"the loop's condition still holds after {limit:,} iterations, its limit; "
-                    "raise max_iterations= if it needs more"
-                )
+                raise past_limit(limit)
             carried = self._check((yield from body.run(carried + captured)))
             iterations += 1
             yield
         return body.leave(carried)
+
+
+def past_limit(limit: int) -> RuntimeError:
+    return RuntimeError(
+        f"the loop's condition still holds after {limit:,} iterations, its limit; "
+        "raise max_iterations= if it needs more"
+    )
 
 
 class ScanRun(_LoopRun):
@@ -125,23 +129,28 @@ class ScanRun(_LoopRun):
         direction = -1 if self._attributes["reverse"] else 1
         rows = []
         body.enter(carried)
-        for step in range(self._length(sequences))[::direction]:
+        for step in range(scan_length(sequences, self._attributes["length"]))[::direction]:
             slices = [sequence[step, ...] for sequence in sequences]
             results = self._check((yield from body.run([*carried, *slices, *captured])))
             carried = results[:count]
             rows.append(results[count:])
             yield
-        columns = [
-            stacked([row[place] for row in rows[::direction]]) if rows else _empty(value.type)
-            for place, value in enumerate(list(self._bodies[0].outputs.values())[count:])
-        ]
-        return body.leave(carried) + columns
+        return body.leave(carried) + stacked_ys(self._bodies[0], count, rows[::direction])
 
-    def _length(self, sequences: Sequence[Any]) -> int:
-        lengths = {*map(len, sequences), self._attributes["length"]} - {None}
-        if len(lengths) != 1:
-            raise ValueError(f"expected sequences of one length, got lengths {sorted(lengths)}")
-        return int(lengths.pop())
+
+def scan_length(sequences: Sequence[Any], stated: int | None) -> int:
+    lengths = {*map(len, sequences), *([] if stated is None else [stated])}
+    if len(lengths) != 1:
+        raise ValueError(f"expected sequences of one length, got lengths {sorted(lengths)}")
+    return lengths.pop()
+
+
+def stacked_ys(body: Graph, carried: int, rows: Sequence[Sequence[Any]]) -> list[Any]:
+    """A scan's results after the carried ones, from the ys of each step."""
+    return [
+        stacked([row[place] for row in rows]) if rows else _empty(value.type)
+        for place, value in enumerate(list(body.outputs.values())[carried:])
+    ]
 
 
 def _empty(row: TokenType) -> Any:
