@@ -8,6 +8,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
+from dataflow.actors.clocks import SYSTEM_CLOCK, Clock
 from dataflow.actors.loop import Event, RenewableScope, Scope, Spawn, Work
 
 RECANCEL_SECONDS = 1.0
@@ -134,6 +135,8 @@ class AsyncioLoop:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
+        is_real = getattr(self.now, "__module__", None) in ("asyncio.base_events", "uvloop.loop")
+        self.clock = SYSTEM_CLOCK if is_real else Clock(self._loop, self.now)
 
     def event(self) -> Event:
         return asyncio.Event()

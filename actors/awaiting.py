@@ -4,6 +4,9 @@ A firing takes its tokens in one commit, and each of its reports is another. So 
 only ever touched in the scheduler's turns, and a cancelled task has nothing to undo. A yield is
 delivered at once, and its task goes on when there is room for the next. If nobody is watching, the
 commit that ends one firing also starts the next.
+
+Firings that overlap are delivered in their order. One that ends early waits with its result, and
+leaves its place to the next, for as long as the waiting results would fit in the output's channel.
 """
 
 from __future__ import annotations
@@ -18,18 +21,21 @@ from trio.lowlevel import enable_ki_protection
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import NOTHING, Behavior, Claim, by_port
 from dataflow.actors.calling import Calling
-from dataflow.actors.channel import Channel
+from dataflow.actors.channel import ALL, Channel
 from dataflow.actors.hosts import Host
+from dataflow.actors.limits import gate_of
 from dataflow.actors.loop import Work
 from dataflow.actors.policy import Code
-from dataflow.actors.tasks import InstanceTask, Job, JobQueue, Reader
+from dataflow.actors.tasks import InstanceTask, Job, JobQueue, LimitedJob, Reader
 from dataflow.actors.threads import Threads
-from dataflow.actors.values import unshare
+from dataflow.actors.values import unshare, weigh
 from dataflow.errors import LOG
 
 
 class Awaiting(Calling):
     _waits = True
+    _has_failed = False
+    """A job has, which will end the stream when its turn comes."""
     actor: Actor
 
     def __init__(self, code: Code, threads: Threads | None, host: Host) -> None:
@@ -38,6 +44,8 @@ class Awaiting(Calling):
         self._jobs: deque[Job] = deque()
         self._running = 0
         """The jobs that are neither waiting for a commit nor paused."""
+        self._early = self._early_bytes = 0
+        """The jobs that have ended behind an earlier one, and the size of their results."""
         self._instance: InstanceTask | None = None
         self._queues: list[JobQueue] = []
         """One for each task that runs jobs, but for the instance's. They are the tasks' side's."""
@@ -48,6 +56,12 @@ class Awaiting(Calling):
 
     def has_results(self) -> bool:
         return bool(self._jobs) and self._jobs[0].is_reported
+
+    def queue_progress(self) -> int:
+        limit = self.code.policy.limit
+        if limit is None or not any(job.waits_for_place for job in self._jobs):
+            return 0
+        return gate_of(limit, self._loop.clock).progress(self._loop.clock.now())
 
     def ready(self, inputs: Sequence[Channel]) -> int:
         jobs = self._jobs
@@ -77,8 +91,11 @@ class Awaiting(Calling):
 
     def abort(self) -> None:
         while self._jobs:
-            self._host.to_tasks(self._jobs.pop().cancel)
-        self._running = 0
+            job = self._jobs.pop()
+            job.is_dropped = True
+            self._host.to_tasks(job.cancel)
+        self._running = self._early = self._early_bytes = 0
+        self._has_failed = False
         self._update()
         self.actor.resume()
 
@@ -111,8 +128,19 @@ class Awaiting(Calling):
 
     def _may_start(self) -> bool:
         actor = self.actor
-        is_held = self.done or actor.flushed or actor.network.holding
-        return len(self._jobs) < self._most_jobs and not is_held
+        if self.done or actor.flushed or actor.network.holding:
+            return False
+        return len(self._jobs) < self._most_jobs or (self._early > 0 and self._may_run_ahead())
+
+    def _may_run_ahead(self) -> bool:
+        """Whether a job may start in the place of one that has ended early."""
+        if self._has_failed or len(self._jobs) - self._early >= self._most_jobs:
+            return False
+        for channel in self.actor.outgoing or self.actor.inputs:  # a sink goes by its input's
+            spec = channel.spec
+            if self._early >= spec.capacity or self._early_bytes >= (spec.capacity_bytes or ALL):
+                return False
+        return True
 
     def _go_on(self, job: Job) -> bool:
         """In the job's own task: end its firing and begin the next, in one commit."""
@@ -143,7 +171,8 @@ class Awaiting(Calling):
             return
         network, state, self._to_load = self.actor.network, self._to_load, None
         is_watched = bool(network.observers)
-        job = Job(runner, tokens, state, self._restarts, self._loop, self._report, is_watched)
+        kind = LimitedJob if self.code.yields and self.code.policy.limit is not None else Job
+        job = kind(runner, tokens, state, self._restarts, self._loop, self._report, is_watched)
         if tokens and self._most_jobs == 1 and self._host.shares_thread and not self.code.yields:
             job.go_on = self._go_on
         self._jobs.append(job)
@@ -170,6 +199,8 @@ class Awaiting(Calling):
             claim.error = job.error
         elif job.is_over:
             self._jobs.popleft()
+            if job.weight is not None:
+                self._early, self._early_bytes = self._early - 1, self._early_bytes - job.weight
             self.conclude(claim, job, job.row, flush=job.tokens is None)
         else:
             claim.outputs, claim.advances, job.is_paused = by_port([job.row or ()]), 1, True
@@ -230,8 +261,10 @@ class Awaiting(Calling):
 
     def _hear_from_job(self, job: Job) -> None:
         self.actor.seconds += job.seconds
-        if job in self._jobs:
+        if not job.is_dropped:
             job.is_reported = True
+            if job is not self._jobs[0] and job.is_over:
+                self._hold_early(job)
             self._running -= 1
             self._update()
             self.actor.resume()
@@ -239,6 +272,11 @@ class Awaiting(Calling):
             self.actor.tally.errors += 1
             message = "node %r failed as its firing was cancelled"
             LOG.error(message, self.code.name, exc_info=job.error)
+
+    def _hold_early(self, job: Job) -> None:
+        job.weight, self._has_failed = weigh(job.row), self._has_failed or job.error is not None
+        job.tokens = job.tokens and ()
+        self._early, self._early_bytes = self._early + 1, self._early_bytes + job.weight
 
     def _hear_of_task_end(self) -> None:
         network = self.actor.network

@@ -113,11 +113,14 @@ class Traits:
 
 @attrs.define
 class Tally:
-    """What has gone wrong at a node, for its statistics."""
+    """A node's counts for its statistics, beside those that its actor keeps."""
 
     dropped: int = 0
     errors: int = 0
     abandoned_threads: int = 0
+    limit_waits: int = 0
+    limit_seconds: float = 0.0
+    batch_sizes: dict[int, int] | None = None
 
 
 class NodeState:
@@ -209,6 +212,10 @@ class Behavior(NodeState):
     def has_results(self) -> bool:
         """Whether a firing in flight has given something that waits for its commit."""
         return False
+
+    def queue_progress(self) -> int:
+        """While a firing waits its turn at a limit, a number that changes as that queue moves."""
+        return 0
 
     def execute(self, claim: Claim) -> None:
         """Fill in the claim's results. If this raises, the results so far still count."""

@@ -14,7 +14,7 @@ from dataflow.actors.ports import Inlet
 
 class DrainStatus(NamedTuple):
     progress: int
-    """It grows as tokens move towards the sinks. A source that merely ticks is no progress."""
+    """It changes as tokens move towards the sinks. A source that merely ticks is no progress."""
     undelivered: int
     sinks: list[str]
     is_busy: bool
@@ -66,6 +66,8 @@ class Drain:
     def _progress(self) -> int:
         moves = sum(sink.firings + sink.flushed for sink in self.sinks)
         for actor in self._actors:
+            if actor.input_driven:
+                moves += actor.behavior.queue_progress()
             for channel in filter(_is_queue, actor.inputs):
                 if channel.spec.from_input or actor.spec.is_sink:
                     moves += channel.produced + channel.consumed

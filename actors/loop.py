@@ -11,6 +11,8 @@ from typing import Any, Protocol, Self, TypeAlias
 
 import trio
 
+from dataflow.actors.clocks import SYSTEM_CLOCK, Clock
+
 Work: TypeAlias = Callable[[], Awaitable[None]]
 _MOST_CONDITIONS = 4
 """Cancelled waits leave theirs behind, so there must be a bound."""
@@ -53,6 +55,7 @@ class Waiter(Protocol):
     """What a firing needs in order to wait."""
 
     cancellation: type[BaseException]
+    clock: Clock
 
     def event(self) -> Event: ...
 
@@ -178,6 +181,9 @@ class TrioLoop:
 
     def __init__(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
+        clock = trio.lowlevel.current_clock()
+        is_real = type(clock).__name__ == "SystemClock"  # trio does not export the class
+        self.clock = SYSTEM_CLOCK if is_real else Clock(self._token, clock.current_time)
 
     # These are called for every token, so they are trio's own functions with nothing in between.
     event = staticmethod(trio.Event)

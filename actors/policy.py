@@ -1,4 +1,4 @@
-"""A user's code, and the rules by which it is called: timeouts, retries, fallbacks and restarts.
+"""A user's code, and the rules by which it is called: limits, timeouts, retries and so on.
 
 The rules are written once, as coroutines. A synchronous node's are driven by hand, and never wait.
 """
@@ -6,11 +6,14 @@ The rules are written once, as coroutines. A synchronous node's are driven by ha
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
 import inspect
 import math
+import numbers
+import random
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Hashable, Sequence
 from types import GeneratorType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -18,7 +21,9 @@ import attrs
 from trio.lowlevel import disable_ki_protection
 
 from dataflow.actors.behavior import NOTHING, Row, Tally
+from dataflow.actors.clocks import new_jitter
 from dataflow.actors.failures import as_error
+from dataflow.actors.limits import Limit, Place, gate_of
 from dataflow.actors.loop import Scope, Waiter, is_cancellation
 from dataflow.actors.state import DeclaredState
 from dataflow.actors.threads import PinnedThread, Threads
@@ -37,6 +42,10 @@ class OutputError(TypeError):
     """A node gave the wrong outputs. That is a bug in it, which no retry or fallback hides."""
 
 
+class RetryIfError(OutputError):
+    """A node's `retry_if` raised, or gave something that is no answer."""
+
+
 @attrs.frozen
 class Policy:
     blocking: bool = False
@@ -47,6 +56,8 @@ class Policy:
     backoff: float = 0.1
     fallback: Callable[..., Any] | None = None
     restarts: int = 0
+    retry_if: Callable[[Exception], Any] | None = None
+    limit: Limit | None = None
 
 
 @attrs.define
@@ -69,6 +80,9 @@ class Code:
     closes: bool
     mutable: tuple[int, ...]
     """The input ports whose tokens are values that the code could change."""
+    stream: Hashable = None
+    """Whose turn its calls take at a limit."""
+    seed: int = 0
 
 
 @attrs.define
@@ -100,6 +114,9 @@ class Attempt(NamedTuple):
 class Firing:
     """What the rules know of the firing that they run."""
 
+    place: Place | None = None
+    """At the node's limit, for the attempt that is about to be made or is under way."""
+
     def __init__(self, restarts: int, now: Callable[[], float] = time.monotonic) -> None:
         self.restarts, self.now = restarts, now
         self.cancelled = self.yielded = self.wants_restart = False
@@ -111,6 +128,9 @@ class Firing:
     def emit(self, row: Row) -> Awaitable[None]:
         """Deliver a yield, and wait for room."""
         raise NotImplementedError
+
+    async def catch_up(self) -> None:
+        """Deliver the yields that `emit` has put by, if it does that."""
 
     def note(self, error: Exception | None = None, remedy: Remedy | None = None) -> None:
         if self.keeps_attempts:
@@ -133,6 +153,7 @@ class Runner:
     """
 
     methods: Methods
+    _jitter: random.Random | None = None
 
     def __init__(
         self,
@@ -146,6 +167,7 @@ class Runner:
         self._waiter, self._threads, self._counts = waiter, threads, counts
         # A later attempt, and the fallback, must get the tokens as they came.
         self._shared = code.mutable if policy.retries or policy.fallback else shared
+        self._is_direct = policy.timeout is None and policy.limit is None
         self._thread: PinnedThread | None = None
         self._close: Callable[[], Any] | None = None
         self.initial: dict[str, Any] | None = None
@@ -210,7 +232,7 @@ class Runner:
     async def _flush(self, firing: Firing) -> Row | None:
         assert self.methods.flush is not None
         firing.since = firing.now()
-        result = await self._attempt(self.methods.flush, firing)
+        result = await self.attempt(self.methods.flush, firing)
         return None if result is None else self._code.to_row(result)
 
     # Under trio, Ctrl-C waits for the runtime's next checkpoint, but stops a user's code at once.
@@ -223,40 +245,57 @@ class Runner:
                 if firing.keeps_attempts:
                     firing.since = firing.now()
                 own = own_tokens(tokens, self._shared) if self._shared else tokens
-                if self.methods.is_coroutine and policy.timeout is None:  # nothing to arrange
+                if self.methods.is_coroutine and self._is_direct:  # nothing to arrange
                     try:
                         result = await self.methods.call(*own)
                     except BaseException as raised:
                         raise self._as_error(raised)  # noqa: B904 - it has its cause, or is the same
                 else:
-                    result = await self._attempt(functools.partial(self.methods.call, *own), firing)
+                    result = await self.attempt(functools.partial(self.methods.call, *own), firing)
                 if firing.keeps_attempts:
                     firing.note()
                 break
             except OutputError:
                 raise
             except Exception as error:
-                firing.note(error, remedy := self._remedy(attempt, firing))
+                try:
+                    delay = self.retry_delay(error, attempt, firing)
+                except RetryIfError:
+                    firing.note(error)
+                    raise
+                firing.note(
+                    error, remedy := self._last_resort(firing) if delay is None else "retry"
+                )
                 if remedy is None:
                     if policy.restarts and not firing.cancelled:
                         error.add_note(f"it has used up its {policy.restarts} restarts")
                     raise
-                if remedy != "retry":
+                if delay is None:
                     result = await self._recover(error, tokens, firing)
                     break
                 self._note(error, "it is tried again")
-            await self._waiter.sleep(
-                min(policy.backoff * 2 ** min(attempt, 64), MOST_BACKOFF_SECONDS)
-            )
+            await self._waiter.sleep(delay)
             attempt += 1
         return None if result is NOTHING and self._code.yields else self._code.to_row(result)
 
-    def _remedy(self, attempt: int, firing: Firing) -> Remedy | None:
+    def retry_delay(self, error: Exception, attempt: int, firing: Firing) -> float | None:
+        """The seconds until the next attempt, or None if there is to be none."""
+        code, policy = self._code, self._policy
+        if firing.cancelled or firing.yielded or attempt >= policy.retries:
+            return None
+        answer = True if policy.retry_if is None else ask_retry_if(policy.retry_if, error)
+        if answer is not True:
+            return None if answer is False else answer
+        if not policy.backoff:
+            return 0.0
+        self._jitter = self._jitter or new_jitter(self._waiter.clock, code.seed, code.name)
+        longest: float = min(policy.backoff * 2 ** min(attempt, 64), MOST_BACKOFF_SECONDS)
+        return self._jitter.uniform(longest / 2, longest)
+
+    def _last_resort(self, firing: Firing) -> Remedy | None:
         policy = self._policy
         if firing.cancelled:
             return None
-        if attempt < policy.retries and not firing.yielded:
-            return "retry"
         if policy.restarts:
             return "restart" if firing.restarts < policy.restarts else None
         return None if policy.fallback is None else "fallback"
@@ -275,11 +314,52 @@ class Runner:
         self._counts.errors += 1
         LOG.warning("node %r failed, and %s", self._code.name, remedy, exc_info=error)
 
-    async def _attempt(self, call: Callable[[], Any], firing: Firing) -> Any:
+    def attempt(self, call: Callable[[], Any], firing: Firing) -> Awaitable[Any]:
+        """One call, within the node's limit and its timeout."""
+        if self._policy.limit is None:
+            return self._attempt_in_time(call, firing)
+        return self._attempt_in_turn(call, firing)
+
+    async def wait_for_place(self, firing: Firing) -> None:
+        """Give the firing a place at the node's limit. If this raises, it has none."""
+        assert self._policy.limit is not None
+        gate = gate_of(self._policy.limit, self._waiter.clock)
+        firing.place = place = gate.request(self._waiter, self._code.stream)
+        if place.is_granted:
+            return
+        start = place.now()
+        try:
+            await gate.until_granted(place)
+        except BaseException:
+            firing.place = None
+            gate.release(place)
+            raise
+        finally:
+            self._counts.limit_waits += 1
+            self._counts.limit_seconds += place.now() - start
+
+    async def _attempt_in_turn(self, call: Callable[[], Any], firing: Firing) -> Any:
+        if firing.place is None:
+            await self.wait_for_place(firing)
+        place, firing.since = firing.place, firing.now()
+        assert place is not None
+        try:
+            try:
+                result = await self._attempt_in_time(call, firing)
+            finally:
+                firing.place = None
+                place.gate.release(place)
+        except Exception:
+            await firing.catch_up()
+            raise
+        await firing.catch_up()
+        return result
+
+    async def _attempt_in_time(self, call: Callable[[], Any], firing: Firing) -> Any:
         # One scope for all of a generator's life, since its own scopes may span its yields.
         with self._waiter.scope() as scope:
             scope.set_timeout(self._policy.timeout)
-            result = await self._call(call, self._thread)
+            result = await self._call(call, self._thread, firing.place)
             if inspect.isgenerator(result):
                 await self._drain(result, firing, scope)
             elif inspect.isasyncgen(result):
@@ -291,7 +371,14 @@ class Runner:
         raise timed_out(self._policy.timeout)
 
     @disable_ki_protection
-    async def _call(self, call: Callable[[], Any], thread: PinnedThread | None = None) -> Any:
+    async def _call(
+        self,
+        call: Callable[[], Any],
+        thread: PinnedThread | None = None,
+        place: Place | None = None,
+    ) -> Any:
+        if place is not None:
+            call = functools.partial(place.run, call)
         try:
             if self._threads is None:
                 result = call()
@@ -317,7 +404,7 @@ class Runner:
         advance = functools.partial(next, rows, _EXHAUSTED)
         thread = self._thread or (None if self._threads is None else PinnedThread())
         try:
-            while (result := await self._call(advance, thread)) is not _EXHAUSTED:
+            while (result := await self._call(advance, thread, firing.place)) is not _EXHAUSTED:
                 await self._emit(result, firing, scope)
         finally:
             try:
@@ -359,6 +446,26 @@ class Runner:
         await firing.emit(self._code.to_row(result))
         firing.since = firing.now()
         scope.set_timeout(self._policy.timeout)
+
+
+def ask_retry_if(retry_if: Callable[[Exception], Any], error: Exception) -> bool | float:
+    """Whether to try again, or else the seconds after which to."""
+    remedy = "have it return True, False or a number of seconds, for any error"
+    try:
+        answer = retry_if(error)
+        if isinstance(answer, datetime.timedelta):
+            answer = answer.total_seconds()
+        if isinstance(answer, bool) or not isinstance(answer, numbers.Real | str | bytes):
+            return bool(answer)
+    except OutputError:
+        raise
+    except Exception as raised:
+        raise RetryIfError(
+            f"its retry_if= raised {raised!r} when it was given {type(error).__name__}; {remedy}"
+        ) from raised
+    if isinstance(answer, str | bytes) or not math.isfinite(answer):
+        raise RetryIfError(f"its retry_if= returned {answer!r}; {remedy}") from error
+    return max(0.0, float(answer))
 
 
 def own_tokens(tokens: Sequence[Any], shared: Sequence[int]) -> Sequence[Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+from collections import Counter
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -27,10 +29,16 @@ class NodeStatistics:
     """Every error, also those that a retry, a fallback or a restart dealt with."""
     abandoned_threads: int = 0
     """Blocking calls that were left to run on."""
+    limit_waits: int = 0
+    """Attempts that had to wait for the node's `limit`."""
+    limit_seconds: float = 0.0
+    """The time that they waited, which is part of `seconds`."""
+    batch_sizes: Mapping[int, int] = attrs.field(factory=dict, converter=dict, hash=False)
+    """With `batch=`, how many tokens went into calls of each size."""
 
 
-Counts: TypeAlias = tuple[int, float, int, int, int, int]
-"""The fields of `NodeStatistics`, for sums that are taken often."""
+Counts: TypeAlias = tuple[Any, ...]
+"""The fields of `NodeStatistics`, for sums that are taken often. Few nodes need the last three."""
 
 
 @attrs.frozen
@@ -69,4 +77,15 @@ def counts_of(actor: Actor) -> Counts:
         if channel.spec.producer is None:
             queued, dropped = queued + len(channel.tokens), dropped + channel.dropped
     queued = 0 if actor.finished else queued
-    return actor.firings, actor.seconds, queued, dropped, tally.errors, tally.abandoned_threads
+    counts = actor.firings, actor.seconds, queued, dropped, tally.errors, tally.abandoned_threads
+    if tally.limit_waits or tally.batch_sizes:
+        sizes = Counter(dict(tally.batch_sizes or {}))  # copied at once: a task may be counting
+        return *counts, tally.limit_waits, tally.limit_seconds, sizes
+    return counts
+
+
+def add_counts(first: Counts, second: Counts) -> Counts:
+    total = tuple(map(operator.add, first, second))
+    if len(first) == len(second):
+        return total
+    return total + max(first, second, key=len)[len(total) :]

@@ -19,10 +19,11 @@ from trio.lowlevel import enable_ki_protection
 from dataflow.actors.behavior import Row
 from dataflow.actors.failures import as_error
 from dataflow.actors.loop import Event, Loop, RenewableScope, Scope, Signal, is_cancellation
-from dataflow.actors.policy import CLOSE_SECONDS, Firing, Runner, timed_out
+from dataflow.actors.policy import CLOSE_SECONDS, Attempt, Firing, OutputError, Runner, timed_out
 
 _LONGEST_RUN_SECONDS = 0.001
 """Firings that never really wait must still let the loop turn."""
+_MOST_ROWS_AHEAD = 65_536
 _OTHER_LOOP = {
     "trio": ("asyncio", ("no running event loop", "unrecognized yield")),
     "asyncio": ("trio", ("must be called from async context", "bad yield")),
@@ -36,6 +37,11 @@ class Job(Firing):
     The task fills in `row`, `error` and `is_over`, and then calls `report`. They belong to the
     actors' side from then until `resume`, as `is_reported` and `is_paused` always do.
     """
+
+    is_dropped = False
+    """The actors' side has given it up."""
+    weight: int | None = None
+    """The bytes of its result, once it is over and waits behind an earlier job."""
 
     def __init__(
         self,
@@ -58,6 +64,11 @@ class Job(Firing):
         self.go_on: Callable[[Job], bool] | None = None
         """Commits `row` on the spot and gives this job the next firing's tokens, if it can."""
 
+    @property
+    def waits_for_place(self) -> bool:
+        place = self.place
+        return place is not None and not place.is_granted
+
     @enable_ki_protection
     async def emit(self, row: Row) -> None:
         self._resumed: Event = self.loop.event()
@@ -73,6 +84,55 @@ class Job(Firing):
         self.cancelled = True
         if self.scope is not None:
             self.scope.cancel()
+
+
+class LimitedJob(Job):
+    """A generator's firing, which holds a place at a limit. `limits.py` says when it reads ahead.
+
+    The actors' side sees no difference: it still gets one yield at a time, with its attempts.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ahead: deque[tuple[Row, list[Attempt]]] = deque()
+        self._reported: list[Attempt] | None = None
+        """The attempts of the yield that the actors' side has, until it resumes the job."""
+        self._changed = Signal(self.loop)
+
+    @enable_ki_protection
+    async def emit(self, row: Row) -> None:
+        if len(self._ahead) >= _MOST_ROWS_AHEAD:
+            raise OutputError(
+                f"{_MOST_ROWS_AHEAD} of its yields are waiting, while it holds the last place at a "
+                "limit that its stream needs; raise the limit's concurrency=, or give it its own"
+            )
+        self._ahead.append((row, super().take_attempts()))
+        await self.catch_up()
+
+    @enable_ki_protection
+    async def catch_up(self) -> None:
+        start = self.now()
+        while self._ahead or self._reported is not None:
+            if self._reported is None:
+                self.row, self._reported = self._ahead.popleft()
+                self.seconds = self.now() - self.running_since
+                self.report(self)
+                await self.loop.checkpoint()
+            elif self.place is None:
+                await self._changed.wait()
+            elif not await self.place.gate.pause(self.place):
+                await self.loop.checkpoint()
+                break
+        self.since += self.now() - start
+
+    def take_attempts(self) -> list[Attempt]:
+        return super().take_attempts() if self._reported is None else self._reported
+
+    def resume(self) -> None:
+        self._reported, self.running_since = None, self.now()
+        self._changed.notify()
+        if self.place is not None:
+            self.place.wake()
 
 
 class JobQueue:

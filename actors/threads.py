@@ -17,6 +17,7 @@ from typing import Any, Self, TypeVar
 import sniffio
 import trio
 
+from dataflow.actors.clocks import SYSTEM_CLOCK
 from dataflow.actors.loop import Event, Scope, Waiter
 
 T = TypeVar("T")
@@ -184,6 +185,7 @@ class BlockingWaiter:
     """Waits by blocking, so that a coroutine needs no event loop."""
 
     cancellation: type[BaseException] = _Expired
+    clock = SYSTEM_CLOCK
 
     def __init__(self) -> None:
         self.scopes: list[_BlockingScope] = []

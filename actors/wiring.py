@@ -25,6 +25,8 @@ class Environment:
     interrupt: Callable[[str], None] = lambda node: None
     """Takes the path of an interrupt node, whose input has turned true."""
     warn: Callable[[Warning], None] = lambda warning: None
+    stream: Hashable = attrs.Factory(object)
+    """Stands for the stream where streams take turns, as at a limit."""
 
     def token(self, producer: Hashable) -> Any:
         return (self.variables if producer in self.variables else self.constants)[producer]

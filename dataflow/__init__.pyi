@@ -5,6 +5,7 @@ from . import flow as flow
 from . import ops as ops
 from . import signal as signal
 from .actors.behavior import NOTHING as NOTHING
+from .actors.limits import Limit as Limit
 from .autodiff import SGD as SGD
 from .autodiff import Adam as Adam
 from .autodiff import Tape as Tape

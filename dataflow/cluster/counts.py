@@ -32,3 +32,6 @@ class StreamCounts(NamedTuple):
             actor.seconds, actor.tally.dropped = counts.seconds, counts.dropped
             actor.tally.errors = counts.errors
             actor.tally.abandoned_threads = counts.abandoned_threads
+            actor.tally.limit_waits = counts.limit_waits
+            actor.tally.limit_seconds = counts.limit_seconds
+            actor.tally.batch_sizes = dict(counts.batch_sizes)

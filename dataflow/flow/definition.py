@@ -16,6 +16,7 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.awaiting import Awaiting, Streaming
 from dataflow.actors.behavior import NOTHING, Behavior, Claim, Filtering, Row, Traits
 from dataflow.actors.calling import Inline
+from dataflow.actors.limits import Limit
 from dataflow.actors.policy import Code, Methods, OutputError, Policy, own_tokens
 from dataflow.actors.state import DeclaredState
 from dataflow.actors.values import ATOMS, seal, unshare
@@ -115,14 +116,16 @@ class Definition:
 
     @property
     def waits(self) -> bool:
-        """Whether a firing may have to wait: for its own code, or between retries."""
+        """Whether a firing may have to wait: for its own code, its turn, or between retries."""
         policy = self.policy
-        return self.is_async or policy.blocking or bool(policy.retries and policy.backoff)
+        pauses = policy.retries and (policy.backoff or policy.retry_if)
+        return self.is_async or policy.blocking or bool(pauses or policy.limit)
 
     def is_pure(self, *, as_source: bool) -> bool:
         """Whether replay may call it, and needs no record of what it gave."""
         policy = self.policy
-        if self.streaming or policy.timeout or policy.retries or policy.concurrency > 1:
+        is_timed = policy.timeout or policy.retries or policy.limit
+        if self.streaming or is_timed or policy.concurrency > 1:
             return False  # timing enters, whatever it declares
         if self.pure is not None:
             return self.pure
@@ -156,7 +159,7 @@ class Definition:
     def _option_problems(self) -> list[tuple[Any, str]]:
         policy, is_async = self.policy, inspection.is_async(self.functions["__call__"])
         overlaps = policy.concurrency > 1
-        is_supervised = policy.timeout or policy.retries or policy.fallback
+        is_supervised = policy.timeout or policy.retries or policy.fallback or policy.limit
         return [
             (
                 (policy.timeout or overlaps) and not (is_async or policy.blocking),
@@ -187,7 +190,16 @@ class Definition:
             (
                 self.streaming and (overlaps or is_supervised),
                 "a streaming node has one firing, whose input cannot be given again, so it takes "
-                "no timeout=, retries=, fallback= or concurrency=; use restarts=",
+                "no timeout=, retries=, fallback=, limit= or concurrency=; use restarts=",
+            ),
+            (
+                policy.retry_if is not None and not policy.retries,
+                "retry_if= picks the errors to try again, and there are no retries; give retries=",
+            ),
+            (
+                policy.limit is not None and not isinstance(policy.limit, Limit),
+                f"limit= takes a df.Limit, got {policy.limit!r}; write df.Limit(concurrency=...) "
+                "or df.Limit(per_second=...)",
             ),
         ]
 
@@ -214,6 +226,7 @@ class Definition:
             flushes="flush" in self.functions,
             closes="close" in self.functions,
             mutable=_mutable_ports(node),
+            stream=environment.stream,
         )
 
     def behavior(self, node: Node, environment: Environment) -> Behavior:
@@ -226,7 +239,8 @@ class Definition:
         threads = host.threads(node.path, policy.threads) if policy.blocking else None
         if self.streaming:
             return Streaming(code, threads, host, [not v.node.is_static for v in node.inputs])
-        if self.is_async or policy.concurrency > 1 or (self.waits and not host.is_static):
+        needs_task = self.is_async or policy.concurrency > 1 or (self.yields and policy.limit)
+        if needs_task or (self.waits and not host.is_static):
             return Awaiting(code, threads, host)
         return Inline(code, threads)
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.actors.limits import Limit
 from dataflow.actors.policy import Policy
 from dataflow.actors.values import is_atom, is_other
 from dataflow.errors import GraphError
 from dataflow.flow.definition import Definition, PythonOperator
-from dataflow.flow.inspection import takes, without_context
+from dataflow.flow.inspection import is_async, is_generator, takes, without_context
 from dataflow.graph.meta import bind_ports
 from dataflow.graph.names import user_line
 from dataflow.graph.operator import CONSTANT, constant
@@ -34,8 +35,10 @@ def operator(
     blocking: bool = False,
     threads: int = 16,
     concurrency: int = 1,
+    limit: Limit | None = None,
     timeout: float | None = None,
     retries: int = 0,
+    retry_if: Callable[[Exception], Any] | tuple[type[Exception], ...] | None = None,
     backoff: float = 0.1,
     fallback: Callable[..., Any] | None = None,
     restarts: int = 0,
@@ -50,9 +53,11 @@ def operator(
     `dtype` declare a lone one. With none, the node is a sink. `state` names the attributes that
     hold a class's state. With `streaming`, an async generator gets its inputs as async iterators.
 
-    `blocking` runs it in one of its own `threads`, and `concurrency` overlaps its firings. A firing
-    that fails or exceeds `timeout` seconds gets `retries`, after `backoff` seconds that double each
-    time. Then it gives `fallback(error, *inputs)`, and the node is remade up to `restarts` times.
+    `blocking` runs it in one of its own `threads`, and `concurrency` overlaps its firings. Each
+    attempt waits for its turn at `limit`. A firing that fails or exceeds `timeout` seconds gets
+    `retries`, after up to `backoff` seconds that double each time. `retry_if` picks the errors: it
+    is their classes, or a function of the error that returns True, False or the seconds to wait.
+    Then it gives `fallback(error, *inputs)`, and the node is remade up to `restarts` times.
 
     `gradient` takes a gradient for each output, then any inputs and outputs that it needs, by their
     port names, and returns a gradient for each input. It may be a dict of such functions by input.
@@ -75,6 +80,8 @@ def operator(
             backoff=0.0 if backoff == 0 else _seconds(f"{where}: backoff=", backoff),
             fallback=fallback,
             restarts=declare_count(f"{where}: restarts=", restarts, least=0),
+            retry_if=None if retry_if is None else _error_test(f"{where}: retry_if=", retry_if),
+            limit=limit,
         )
         types = _output_types(where, outputs, shape, dtype)
         names = None if state is None else _names(f"{where}: state=", state)
@@ -165,6 +172,20 @@ def _seconds(where: str, seconds: object) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
         raise GraphError(f"{where} must be a positive number of seconds, got {seconds!r}")
     return seconds
+
+
+def _error_test(where: str, given: Any) -> Callable[[Exception], Any]:
+    classes = given if isinstance(given, tuple) else (given,)
+    if classes and all(isinstance(each, type) and issubclass(each, Exception) for each in classes):
+        return lambda error: isinstance(error, classes)
+    is_function = callable(given) and not inspect.isclass(given) and takes(given, 1)
+    if not is_function or is_async(given) or is_generator(given):
+        raise GraphError(
+            f"{where} takes a plain function of the error, or an exception class or a tuple of "
+            f"them, got {given!r}"
+        )
+    test: Callable[[Exception], Any] = given
+    return test
 
 
 def _names(where: str, names: Iterable[str]) -> tuple[str, ...]:

@@ -11,6 +11,8 @@ from dataflow.streams import codec
 
 _MOST_DEPTH = 8
 """Of an error's causes and members."""
+_LOST = "__lost__"
+"""On an error that has come back, the names of the attributes that have not."""
 
 
 def summary(error: BaseException) -> list[Any]:
@@ -31,15 +33,16 @@ def details(error: BaseException, depth: int = _MOST_DEPTH) -> dict[str, Any]:
         with contextlib.suppress(AttributeError):
             found[name] = getattr(error, name)
     found.pop("__notes__", None)
+    lost = found.pop(_LOST, [])
+    kept = {name: part for name, part in found.items() if codec.digest(part) != codec.NO_DIGEST}
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
 
     def whole(inner: BaseException) -> list[Any]:
         return [*summary(inner), details(inner, depth - 1)]
 
     return {
-        "attributes": {
-            name: part for name, part in found.items() if codec.digest(part) != codec.NO_DIGEST
-        },
+        "attributes": kept,
+        "lost": [*lost, *(name for name in found if name not in kept)],
         "cause": whole(error.__cause__) if error.__cause__ and depth else None,
         "members": list(map(whole, members)) if depth else [],
     }
@@ -57,15 +60,55 @@ def recorded_error(
             error = kind.__new__(kind, message, members) if members else kind.__new__(kind)
         except Exception:
             continue
+        lost = list(map(str, more.get("lost", ())))
         for key, part in attributes.items():
-            if codec.find_opaque(part) is None and (part is not None or not hasattr(error, key)):
+            if codec.find_opaque(part) is not None:
+                lost.append(key)
+            elif part is not None or not hasattr(error, key):
                 with contextlib.suppress(AttributeError, TypeError):
                     object.__setattr__(error, key, part)
         if summary(error)[2] == message:
             error.__notes__ = [str(note) for note in notes]
             error.__cause__ = recorded_error(*more["cause"]) if more.get("cause") else None
+            if lost:
+                vars(error)[_LOST] = lost
             return error
     raise ValueError(f"{name!r} is not the name of an error")
+
+
+class _LostPart:
+    """Notes any use of it, and refuses that."""
+
+    def __init__(self, uses: list[bool]) -> None:
+        self._uses = uses
+
+    def _refuse(self, *arguments: Any) -> Any:
+        object.__getattribute__(self, "_uses").append(True)
+        raise LookupError("this part of the error is not in the recording")
+
+    __getattribute__ = __eq__ = __hash__ = __bool__ = __repr__ = __iter__ = _refuse
+    __getitem__ = __call__ = __len__ = __float__ = __index__ = _refuse
+
+
+@contextlib.contextmanager
+def watching_lost_parts(error: BaseException) -> Iterator[list[bool]]:
+    """Within the block, the list grows whenever code uses a part that was not stored."""
+    uses: list[bool] = []
+    frontier = [error]
+    with contextlib.ExitStack() as undo:
+        while frontier:
+            each = frontier.pop()
+            frontier += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            frontier += [each.__cause__] if each.__cause__ else []
+            for name in vars(each).get(_LOST, ()):
+                with contextlib.suppress(AttributeError, TypeError):
+                    if name == "args":
+                        undo.callback(object.__setattr__, each, name, each.args)
+                        object.__setattr__(each, name, (_LostPart(uses),))
+                    else:
+                        object.__setattr__(each, name, _LostPart(uses))
+                        undo.callback(object.__delattr__, each, name)
+        yield uses
 
 
 def _classes(module: str, name: str, message: str) -> Iterator[type[Exception]]:

@@ -49,7 +49,10 @@ class Signature:
     """The same, for its fallback."""
     timeout: float | None = None
     only_supervised: bool = False
-    """It would be pure, but for its retries, timeout or concurrency."""
+    """It would be pure, but for its retries, timeout, limit, batches or concurrency."""
+    retries: int = 0
+    retry_if: int = codec.NO_DIGEST
+    """A digest of that function's bytecode."""
 
 
 def signatures(plan: Plan) -> dict[str, Signature]:
@@ -93,6 +96,8 @@ def _signature(node: Node, constants: Mapping[Any, Any]) -> Signature:
         _bytecode(definition.code),
         fallback=codec.NO_DIGEST if policy.fallback is None else _bytecode(policy.fallback),
         timeout=policy.timeout,
+        retries=policy.retries,
+        retry_if=codec.NO_DIGEST if policy.retry_if is None else _bytecode(policy.retry_if),
         only_supervised=bool(node.outputs) and bare.is_pure(as_source=is_source),
     )
 

@@ -55,6 +55,7 @@ class Redactor:
     def _details(self, details: dict[str, Any]) -> dict[str, Any]:
         return {
             "attributes": self._token(details["attributes"]),
+            "lost": details.get("lost", []),
             "cause": details["cause"] and self._error(details["cause"]),
             "members": list(map(self._error, details["members"])),
         }

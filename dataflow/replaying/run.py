@@ -87,8 +87,13 @@ class ReplayRun(Follower):
             return real
         definition, recorded = definition_of(node := self._nodes[path]), None
         if any(self.header.tracks[n].recorded for n in tracks_of([path], self.header, matching)):
-            timeout = matching.then[path].timeout if path in matching.then else None
-            recorded = Recorded(timeout, not matching.has_changed(path, "fallback"))
+            then = matching.then.get(path)
+            recorded = Recorded(
+                then.timeout if then else None,
+                then.retries if then else 0,
+                not matching.has_changed(path, "fallback"),
+                not matching.has_changed(path, "retry_if"),
+            )
         code = None if definition is None else definition.code_for(node, environment)
         return StandIn(real, len(spec.inputs), code, recorded, self.plan.graph.loop, self._differs)
 

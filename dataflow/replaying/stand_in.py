@@ -26,11 +26,21 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Claim, Row, Tally, by_port
 from dataflow.actors.channel import Channel
 from dataflow.actors.failures import as_error
-from dataflow.actors.policy import Attempt, Code, Firing, Methods, OutputError, Runner, timed_out
+from dataflow.actors.policy import (
+    Attempt,
+    Code,
+    Firing,
+    Methods,
+    OutputError,
+    RetryIfError,
+    Runner,
+    ask_retry_if,
+    timed_out,
+)
 from dataflow.actors.threads import BlockingWaiter
 from dataflow.errors import InputError
 from dataflow.graph.tokens import conform
-from dataflow.recording.errors import recorded_error
+from dataflow.recording.errors import recorded_error, watching_lost_parts
 from dataflow.recording.events import RecordedEvent
 from dataflow.replaying.script import Script
 
@@ -51,7 +61,9 @@ class Recorded:
     """How the node was called when it was recorded."""
 
     timeout: float | None = None
+    retries: int = 0
     has_same_fallback: bool = True
+    has_same_retry_if: bool = True
 
 
 class StandIn(Script):
@@ -165,7 +177,7 @@ class StandIn(Script):
                 self._begun.popleft()
 
     def _apply_policy(self, code: Code, claim: Claim, attempts: list[Attempt]) -> None:
-        rerun = _Rerun(code, attempts, self._recorded or Recorded(), self._loop)
+        rerun = _Rerun(code, attempts, claim.error, self._recorded or Recorded(), self._loop)
         firing = Firing(attempts[0].restarts + self._restarts)
         firing.yielded = self._has_yielded
         row, error = None, None
@@ -215,8 +227,15 @@ class _Rerun:
     """One commit's attempts, as the code that a `Runner` calls."""
 
     def __init__(
-        self, code: Code, attempts: list[Attempt], recorded: Recorded, loop: str | None
+        self,
+        code: Code,
+        attempts: list[Attempt],
+        failure: Exception | None,
+        recorded: Recorded,
+        loop: str | None,
     ) -> None:
+        """`failure` is the error that the recorded firing ended in, if it did."""
+        self._failure = failure
         self._code, self._attempts, self._recorded, self._loop = code, attempts, recorded, loop
         self.seconds: list[float] = []
         """Of the attempts so far."""
@@ -225,7 +244,12 @@ class _Rerun:
     def fire(self, tokens: list[Any], firing: Firing, counts: Tally) -> Row | None:
         code, policy = self._code, self._code.policy
         at_once = attrs.evolve(
-            policy, timeout=None, backoff=0.0, fallback=policy.fallback and self._fall_back
+            policy,
+            limit=None,
+            timeout=None,
+            backoff=0.0,
+            retry_if=policy.retry_if and self._retry_if,
+            fallback=policy.fallback and self._fall_back,
         )
         scripted = attrs.evolve(
             code,
@@ -257,6 +281,28 @@ class _Rerun:
         if attempt.error is not None:
             raise attempt.error
         return _AS_RECORDED
+
+    def _retry_if(self, error: Exception) -> bool:
+        """If it reads what was not stored, such as a client's response, its old answer stands."""
+        retry_if, number = self._code.policy.retry_if, len(self.seconds) - 1
+        assert retry_if is not None
+        with watching_lost_parts(error) as uses:
+            try:
+                answer = ask_retry_if(retry_if, error)
+                if not uses:
+                    return answer is not False
+            except RetryIfError:
+                if not uses:
+                    raise
+        if not self._recorded.has_same_retry_if:
+            raise _Unknown(
+                f"its retry_if= has changed, and reads a part of a {type(error).__name__} that "
+                "could not be stored, so it may make another attempt"
+            )
+        remedy = self._attempts[number].remedy
+        if remedy is None and isinstance(self._failure, RetryIfError):
+            raise self._failure
+        return remedy == "retry" or number >= self._recorded.retries
 
     def _fall_back(self, error: Exception, *tokens: Any) -> Any:
         """One that waits is impure, as such a node is, so it is run only if it has to be."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from threading import get_ident
@@ -16,7 +15,7 @@ from trio.lowlevel import enable_ki_protection
 from dataflow.actors.dispatcher import Dispatcher
 from dataflow.actors.hosts import Host
 from dataflow.actors.loop import Event, Loop, Signal
-from dataflow.actors.statistics import NodeStatistics, SupervisorStatistics
+from dataflow.actors.statistics import NodeStatistics, SupervisorStatistics, add_counts
 from dataflow.actors.threads import Threads
 from dataflow.actors.workers import Workers
 from dataflow.compiler.plan import Plan
@@ -159,7 +158,7 @@ class Roster(Generic[S]):
 
 def _add_counts(totals: dict[str, Any], endpoint: LiveEndpoint) -> None:
     for name, counts in endpoint.counts():
-        totals[name] = tuple(map(operator.add, totals[name], counts)) if name in totals else counts
+        totals[name] = add_counts(totals[name], counts) if name in totals else counts
 
 
 class StreamBlock(AbstractAsyncContextManager[S]):

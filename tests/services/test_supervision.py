@@ -1,5 +1,6 @@
 """Timeouts, retries, fallbacks and restarts, and the supervisor's own limits."""
 
+import itertools
 import logging
 import threading
 
@@ -24,10 +25,15 @@ def test_retries_back_off_and_then_fall_back(on, caplog, capsys):
             assert await stream.step({"x": 1}) == {"y": [(TimeoutError, 1)]}
             assert await stream.step({"x": 0}) == {"y": [0]}
             counts = stream.statistics().nodes["stuck"]
-            assert (counts.firings, counts.errors, counts.seconds) == (2, 3, pytest.approx(18, 0.1))
+            assert (counts.firings, counts.errors, counts.seconds) == (
+                2,
+                3,
+                pytest.approx(on.now() - times[0]),
+            )
 
     on(main)
-    assert [time - times[0] for time in times] == pytest.approx([0, 6, 13, 18])
+    first, second, last = (b - a - 5 for a, b in itertools.pairwise(times))
+    assert (0.5 <= first <= 1, 1 <= second <= 2, last) == (True, True, pytest.approx(0))
     assert [record.levelno for record in caplog.records] == [logging.WARNING] * 3
     assert capsys.readouterr() == ("", "")
 
