@@ -12,6 +12,7 @@ leaves its place to the next, for as long as the waiting results would fit in th
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -30,6 +31,8 @@ from dataflow.actors.tasks import InstanceTask, Job, JobQueue, LimitedJob, Reade
 from dataflow.actors.threads import Threads
 from dataflow.actors.values import unshare, weigh
 from dataflow.errors import LOG
+
+_ORDER = itertools.count()
 
 
 class Awaiting(Calling):
@@ -171,8 +174,11 @@ class Awaiting(Calling):
             return
         network, state, self._to_load = self.actor.network, self._to_load, None
         is_watched = bool(network.observers)
-        kind = LimitedJob if self.code.yields and self.code.policy.limit is not None else Job
+        is_limited = self.code.policy.limit is not None
+        kind = LimitedJob if is_limited and self.code.yields else Job
         job = kind(runner, tokens, state, self._restarts, self._loop, self._report, is_watched)
+        if is_limited:
+            job.order = next(_ORDER)
         if tokens and self._most_jobs == 1 and self._host.shares_thread and not self.code.yields:
             job.go_on = self._go_on
         self._jobs.append(job)

@@ -9,8 +9,9 @@ the grant until a second after its call *began*, which for a blocking call may b
 calls that were held up behind the limit cannot bunch together and exceed it. A place that is
 released before its call begins counts for nothing.
 
-Places wait in one queue for each stream, and the queues are served in turn. There is no task behind
-the limit: whoever changes anything serves the queues, and the place that is next keeps the timer.
+Places wait in one queue for each stream, and the queues are served in turn. A stream's oldest
+firing goes first, since the others' results wait for its own. There is no task behind the limit:
+whoever changes anything serves the queues, and the place that is next keeps the timer.
 
 A generator keeps its place while it waits at a yield, since its call is still open. If every place
 is held like that, and one of those streams wants another, it may be for the very node that has to
@@ -19,6 +20,7 @@ take the yield. Then that stream's generators are told to read ahead, so that th
 
 from __future__ import annotations
 
+import bisect
 import math
 import numbers
 import os
@@ -128,8 +130,9 @@ def gate_of(limit: Limit, clock: Clock = SYSTEM_CLOCK) -> Gate:
 class Place:
     """One attempt's claim on a gate. Its fields are the gate's to change, under its lock."""
 
-    def __init__(self, gate: Gate, waiter: Waiter, party: Hashable) -> None:
+    def __init__(self, gate: Gate, waiter: Waiter, party: Hashable, order: int) -> None:
         self.gate, self.waiter, self.party, self.now = gate, waiter, party, waiter.clock.now
+        self.order = order
         self.is_granted = self.has_begun = self.has_timer = False
         self.holders = 1
         """The attempt, and any thread that runs its call. An abandoned thread stays on."""
@@ -166,7 +169,7 @@ class Gate:
         self._most_recent = math.inf if rate is None else max(1, math.floor(rate))
         self._window = 0.0 if rate is None else _MARGIN / min(1, rate)
         self._lock = threading.RLock()  # the collector may close a firing while this is held
-        self._queues: OrderedDict[Hashable, OrderedDict[Place, None]] = OrderedDict()
+        self._queues: OrderedDict[Hashable, list[Place]] = OrderedDict()
         self._expiries: deque[float] = deque()
         """When each recent call stops counting."""
         self._paused: dict[Place, None] = {}
@@ -177,14 +180,14 @@ class Gate:
         return self._grants if self.in_flight >= self._most_in_flight else hash(now)
 
     @enable_ki_protection
-    def request(self, waiter: Waiter, party: Hashable) -> Place:
+    def request(self, waiter: Waiter, party: Hashable, order: int) -> Place:
         """It must be released, whether or not it has been granted."""
-        place = Place(self, waiter, party)
+        place = Place(self, waiter, party, order)
         with self._lock:
             if not self._queues and self._has_room(place.now()):
                 self._grant(place)
             else:
-                self._queues.setdefault(party, OrderedDict())[place] = None
+                bisect.insort(self._queues.setdefault(party, []), place, key=lambda p: p.order)
                 self.waiting += 1
                 self._serve(place.now())
         return place
@@ -267,7 +270,7 @@ class Gate:
         return self.in_flight < self._most_in_flight and recent < self._most_recent
 
     def _next(self) -> Place:
-        return next(iter(next(iter(self._queues.values()))))
+        return next(iter(self._queues.values()))[0]
 
     def _timekeeper(self) -> Place | None:
         """The next place, if time is all that it waits for."""
@@ -285,7 +288,7 @@ class Gate:
         self._grants += 1
 
     def _dequeue(self, place: Place) -> None:
-        del self._queues[place.party][place]
+        self._queues[place.party].remove(place)
         self.waiting -= 1
         if not self._queues[place.party]:
             del self._queues[place.party]

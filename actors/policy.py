@@ -116,6 +116,8 @@ class Firing:
 
     place: Place | None = None
     """At the node's limit, for the attempt that is about to be made or is under way."""
+    order: int = 0
+    """The lowest of a stream's firings is the first to get a place."""
 
     def __init__(self, restarts: int, now: Callable[[], float] = time.monotonic) -> None:
         self.restarts, self.now = restarts, now
@@ -324,7 +326,7 @@ class Runner:
         """Give the firing a place at the node's limit. If this raises, it has none."""
         assert self._policy.limit is not None
         gate = gate_of(self._policy.limit, self._waiter.clock)
-        firing.place = place = gate.request(self._waiter, self._code.stream)
+        firing.place = place = gate.request(self._waiter, self._code.stream, firing.order)
         if place.is_granted:
             return
         start = place.now()

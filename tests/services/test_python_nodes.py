@@ -195,7 +195,7 @@ def test_concurrent_firings_overlap_and_keep_their_order(on):
     async def main():
         start = on.now()
         assert await on.run(objects(wait), {"x": [3, 2, 1, 3, 2, 1]}) == {"y": [3, 2, 1, 3, 2, 1]}
-        assert on.now() - start == pytest.approx(6)
+        assert on.now() - start == pytest.approx(4)
 
     on(main)
 

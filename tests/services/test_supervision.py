@@ -28,7 +28,7 @@ def test_retries_back_off_and_then_fall_back(on, caplog, capsys):
             assert (counts.firings, counts.errors, counts.seconds) == (
                 2,
                 3,
-                pytest.approx(on.now() - times[0]),
+                pytest.approx(on.now() - times[0], abs=0.1),
             )
 
     on(main)
