@@ -79,11 +79,15 @@ def lowest_versions() -> list[str]:
     return [re.sub(">=([^,]*).*", r"==\1", each) for each in (*project["dependencies"], *extras)]
 
 
-def try_out(folder: Path, *requirements: object) -> Path:
-    """Run Silero from a folder that has modules named like the package's own top folders."""
+def new_environment(folder: Path) -> Path:
     folder.mkdir()
     run(sys.executable, "-m", "venv", "env", folder=folder)
-    python = folder / "env" / "bin" / "python"
+    return folder / "env" / "bin" / "python"
+
+
+def try_out(python: Path, *requirements: object) -> None:
+    """Run Silero from a folder that has modules named like the package's own top folders."""
+    folder = python.parents[2]
     run(python, "-m", "pip", "install", "-q", "--no-compile", *requirements, folder=folder)
     run(python, "-m", "pip", "install", "-q", "--no-deps", "silero-vad==6.3", folder=folder)
     for name in ("actors", "kernels"):
@@ -94,14 +98,14 @@ def try_out(folder: Path, *requirements: object) -> Path:
         sys.exit(f"Silero did not find the clip's three segments in {folder.name}")
     run(python, "-c", HELP_IS_LIGHT, folder=folder)
     run(python.with_name("dataflow"), "--version", folder=folder)
-    return python
 
 
 def from_wheel(scratch: Path, copy: Path) -> None:
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", scratch, copy, folder=scratch)
+    python = new_environment(scratch / "lowest")
+    run(python, "-m", "pip", "wheel", "-q", "--no-deps", copy, folder=scratch)
     (wheel,) = scratch.glob("*.whl")
     check_contents(wheel)
-    python = try_out(scratch / "lowest", wheel, *lowest_versions(), *TEST_TOOLS, *CLIENTS)
+    try_out(python, wheel, *lowest_versions(), *TEST_TOOLS, *CLIENTS)
     suite = scratch / "suite"
     for name in ("tests", "examples"):
         shutil.copytree(copy / name, suite / name)
@@ -112,7 +116,7 @@ def from_wheel(scratch: Path, copy: Path) -> None:
 
 
 def from_git(scratch: Path, copy: Path) -> None:
-    try_out(scratch / "newest", f"git+{copy.as_uri()}")
+    try_out(new_environment(scratch / "newest"), f"git+{copy.as_uri()}")
     print("From a git URL, with the newest versions: Silero runs.")
 
 

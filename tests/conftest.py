@@ -8,12 +8,19 @@ from tests.loops import On
 from tests.running import WAYS
 from tests.shared import SHARED
 
+LONGEST = ("test_conformance.py", "test_docs.py", "test_replay.py", "test_on_ray.py")
+"""These start first, or one worker would be left with one of them at the end."""
+
 
 def pytest_configure(config):
     """Compiled code goes to a scratch folder, never to the user's own cache."""
     folder = os.environ["DATAFLOW_CACHE_DIR"] = tempfile.mkdtemp(prefix="dataflow-cache-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     config.addinivalue_line("markers", "needs_shared: it reads models or speech from ../shared")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
 
 
 @pytest.hookimpl(tryfirst=True)
