@@ -136,15 +136,28 @@ class Actor:
         spec: ActorSpec,
         behavior: Behavior,
     ) -> None:
-        self.network, self.rank, self.spec, self.name = network, rank, spec, spec.name
+        self.network, self.rank, self.spec = network, rank, spec
+        self.name = spec.name
         self.context = network.context.copy()
         """The stream's context variables. What one node sets, no other sees."""
-        self.inputs = list(map(channels.__getitem__, spec.inputs))
+        self.inputs: list[Channel] = []
+        for number in spec.inputs:
+            self.inputs.append(channel := channels[number])
+            channel.consumer = self
         self.outputs: list[list[Channel]] = []
-        self.outgoing: list[Channel] = []
+        outgoing: list[Channel] | None = None
+        traits = behavior.traits
         for numbers in spec.outputs:
-            self.outputs.append(port := list(map(channels.__getitem__, numbers)))
-            self.outgoing = self.outgoing + port if self.outgoing else port
+            port: list[Channel] = []
+            for number in numbers:
+                port.append(channel := channels[number])
+                channel.producer, channel.lazy = self, spec.lazy or traits.on_demand
+                channel.is_private = traits.gives_own_tokens and len(numbers) == 1
+            self.outputs.append(port)
+            outgoing = outgoing + port if outgoing else port
+        self.outgoing = outgoing = outgoing or []
+        # Most actors take one token from one channel, and give to one. They need no loops.
+        self._sole_output = outgoing[0] if len(spec.outputs) == 1 and len(outgoing) == 1 else None
         self.input_driven = spec.driven and not spec.lazy
         """It fires whenever it can, and is sure to end when the graph's inputs have."""
         self.turn = IDLE
@@ -155,23 +168,13 @@ class Actor:
         self.detached: Claim | None = None
         """The claim that a thread is executing."""
         self.adopt(behavior)
-        for channel in self.inputs:
-            channel.consumer = self
-        for port in self.outputs:
-            for channel in port:
-                channel.producer, channel.lazy = self, spec.lazy or behavior.traits.on_demand
-                channel.is_private = behavior.traits.gives_own_tokens and len(port) == 1
 
     def adopt(self, behavior: Behavior) -> None:
         """Go on with another behavior of the same node."""
-        self.behavior, self._claim = behavior, Claim(behavior, needs=behavior.needs)
+        self.behavior, self._claim = behavior, Claim(behavior, 0, behavior.needs)
         self._execute, self._enqueue = behavior.execute, self.network.queue_for(behavior)
-        # Most actors take one token from one channel, and give to one. They need no loops.
         takes_one = behavior.needs == (1,) and type(behavior).ready is Behavior.ready
         self._sole = self.inputs[0] if takes_one and len(self.inputs) == 1 else None
-        self._sole_output = (
-            self.outgoing[0] if len(self.outputs) == len(self.outgoing) == 1 else None
-        )
         # Python finds an instance's attributes much sooner than its class's.
         behavior.busy, behavior.done = behavior.busy, behavior.done
         behavior.in_flight = behavior.in_flight
@@ -189,7 +192,8 @@ class Actor:
 
     def lose_producer(self) -> None:
         self._has_unseen_end = True
-        self.wake()
+        if self.turn is IDLE:
+            self.wake()
 
     def lose_consumer(self) -> None:
         self.needs_liveness_check |= not self.input_driven
@@ -346,20 +350,22 @@ class Actor:
 
     def end(self) -> None:
         """The input has ended cleanly."""
-        self.network.ending.pop(self, None)
+        network, behavior = self.network, self.behavior
+        if network.ending:
+            network.ending.pop(self, None)
         if self.allowance is not None and not self.allowance.may_flush:
             return
-        for observer in self.network.observers:
+        for observer in network.observers:
             observer.on_flush(self)
         self.flushed = True
-        if type(self.behavior).flush is not Behavior.flush:
-            self.in_context(self.behavior.flush)
+        if type(behavior).flush is not Behavior.flush:
+            self.in_context(behavior.flush)
         if self.behavior.busy or self.behavior.in_flight:
             self.wake()
         else:
             self.finish()
 
-    def finish(self, *, broken: bool = False) -> None:
+    def finish(self, broken: bool = False) -> None:
         if self.finished:
             return
         for observer in self.network.observers:
@@ -368,7 +374,7 @@ class Actor:
         for channel in self.inputs:
             channel.abandon()
         for channel in self.outgoing:
-            channel.close(broken=broken)
+            channel.close(broken)
         self.network.retire(self)
 
     def stop(self) -> None:
@@ -392,8 +398,11 @@ class Actor:
 
     def shared_among(self, ports: Sequence[int]) -> tuple[int, ...]:
         """Which of these inputs bring tokens that somebody else holds too."""
-        is_watched = bool(self.network.observers)
-        return tuple([port for port in ports if is_watched or not self.inputs[port].is_private])
+        shared: tuple[int, ...] = ()
+        for port in ports:
+            if self.network.observers or not self.inputs[port].is_private:
+                shared += (port,)
+        return shared
 
     def has_moves_due(self) -> bool:
         return self.allowance is not None and self.allowance.moves > 0
@@ -530,8 +539,10 @@ class Actor:
     def _meet_end(self, lacking: list[Channel]) -> None:
         is_broken = is_open = False
         for channel in lacking:
-            is_broken |= channel.broken
-            is_open |= channel.spec.driven and not channel.closed
+            if channel.broken:
+                is_broken = True
+            elif not channel.closed and channel.spec.driven:
+                is_open = True
         if is_broken:
             self.finish(broken=True)
         elif is_open:

@@ -265,10 +265,10 @@ class Filtering(Behavior):
         rows: list[Row] = []
         function, deadline = self.function, claim.deadline
         try:
-            for operands in zip(*claim.tokens, strict=True) if self.needs else [()] * claim.count:
-                rows.append(function(*operands))
-                if perf_counter() > deadline:
+            for operands in zip(*claim.tokens) if self.needs else [()] * claim.count:  # noqa: B905
+                if rows and perf_counter() > deadline:
                     break
+                rows.append(function(*operands))
         finally:
             claim.taken = claim.fired = len(rows)
             claim.outputs = by_port(rows)
@@ -278,6 +278,11 @@ class Filtering(Behavior):
 
 
 def by_port(rows: Sequence[Row]) -> list[list[Any]]:
+    if len(rows) == 1:
+        ports = []
+        for token in rows[0]:
+            ports.append([] if token is NOTHING else [token])
+        return ports
     return [[t for t in port if t is not NOTHING] for port in zip(*rows, strict=True)]
 
 

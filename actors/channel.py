@@ -24,6 +24,7 @@ HEAVY_BYTES = 4096
 """A lighter token counts only towards `capacity`."""
 _LEAST_LIMIT = 2
 _LONGEST_LIST = 2048
+_ALWAYS = -1
 
 
 @attrs.frozen
@@ -67,7 +68,7 @@ class Party(Protocol):
 
 class Channel:
     __slots__ = (
-        "_arrivals", "_heavy", "_is_noting", "_typical", "_weighed", "abandoned", "broken",
+        "_arrivals", "_heavy", "_note_above", "_typical", "_weighed", "abandoned", "broken",
         "capacity", "capacity_bytes", "closed", "consumer", "discarded", "dropped", "is_private",
         "lazy", "limit", "produced", "producer", "spec", "tokens", "wanted",
     )  # fmt: skip
@@ -84,17 +85,15 @@ class Channel:
         self.tokens: list[Any] = []
         self.capacity = self.limit = spec.capacity
         self.capacity_bytes = spec.capacity_bytes
-        self.produced = self.discarded = self.dropped = 0
+        self.produced = self.discarded = self.dropped = self._weighed = self._typical = 0
         self.closed = self.broken = self.abandoned = False
         self.lazy = self.wanted = self.is_private = False
         self._arrivals: deque[tuple[Channel, int]] | None = None
-        self._is_noting = False
-        """Even a lone token needs a look: the channel is abandoned, lazy, or a merge's."""
         self._heavy: _HeavyTokens | None = None
-        self._weighed = 0
-        self._typical = 0
+        self._note_above = _LONGEST_LIST
+        """A longer queue needs a look. So does any, if it is abandoned, lazy or a merge's."""
         if spec.capacity_bytes is not None:  # until some tokens have been weighed, expect the worst
-            self._typical = spec.capacity_bytes
+            self._note_above, self._typical = 1, spec.capacity_bytes
             self.limit = min(spec.capacity, _LEAST_LIMIT + spec.reserve)
 
     @property
@@ -113,9 +112,8 @@ class Channel:
         """Append tokens. The producer checks for room before it fires, and may then overshoot."""
         self.produced += len(tokens)
         self.tokens += tokens
-        if (self._is_noting or len(self.tokens) > 1) and not self._note_put():
-            return
-        self.consumer.wake()
+        if len(self.tokens) <= self._note_above or self._note_put():
+            self.consumer.wake()
 
     def consume(self, count: int) -> None:
         del self.tokens[:count]
@@ -126,7 +124,7 @@ class Channel:
 
     def share_arrivals(self, arrivals: deque[tuple[Channel, int]]) -> None:
         """For a merge's inputs: note which of them gets tokens, and its `produced` count then."""
-        self._arrivals, self._is_noting = arrivals, True
+        self._arrivals, self._note_above = arrivals, _ALWAYS
 
     def drop(self, count: int) -> None:
         """Remove the oldest tokens on the owner's orders. They are counted, but no leftovers."""
@@ -138,6 +136,7 @@ class Channel:
         self.capacity = self.limit = capacity
         self.capacity_bytes = capacity_bytes
         if capacity_bytes is not None:
+            self._note_above = min(self._note_above, 1)
             self._set_limit()
         if self.producer.awaits_room:
             self.producer.wake()
@@ -153,10 +152,10 @@ class Channel:
     def want(self) -> None:
         """Ask a lazy producer for a token."""
         if not self.wanted:
-            self.wanted = self._is_noting = True
+            self.wanted, self._note_above = True, _ALWAYS
             self.producer.wake()
 
-    def close(self, *, broken: bool = False) -> None:
+    def close(self, broken: bool = False) -> None:
         if not self.closed:
             self.closed, self.broken = True, broken
             self.consumer.lose_producer()
@@ -164,18 +163,22 @@ class Channel:
     def abandon(self) -> None:
         """Discard what is queued and all that follows, so the producer is never blocked."""
         if not self.abandoned:
-            self.abandoned = self._is_noting = True
-            self.wanted = False
-            self.discarded += len(self.tokens)
-            self.tokens = []
-            self.producer.lose_consumer()
+            self.abandoned = True
+            if self.tokens:
+                self._discard()
+            if not self.closed:
+                self.wanted, self._note_above = False, _ALWAYS
+                self.producer.lose_consumer()
+
+    def _discard(self) -> None:
+        self.discarded += len(self.tokens)
+        self.tokens = []
 
     def _note_put(self) -> bool:
         """Whether the tokens are kept."""
         self.wanted = False
         if self.abandoned:
-            self.discarded += len(self.tokens)
-            self.tokens = []
+            self._discard()
             return False
         if self._arrivals is not None:
             self._arrivals.append((self, self.produced))
@@ -189,15 +192,14 @@ class Channel:
             tokens = self.tokens = LongQueue(tokens)  # type: ignore[assignment]
         if self.capacity_bytes is None:
             return
-        count = min(self.produced - self._weighed, len(tokens))
-        fresh = tokens[len(tokens) - count :]
+        fresh = tokens[self._weighed - self.produced :] if self._weighed < self.produced else ()
         self._weighed, typical = self.produced, 0
-        unvouched = () if WEIGHTLESS.issuperset(map(type, fresh)) else fresh
-        for number, token in enumerate(unvouched, self.produced - count + 1):
-            if type(token) not in WEIGHTLESS and (size := weigh(token)) >= HEAVY_BYTES:
-                self._heavy = self._heavy or _HeavyTokens()
-                self._heavy.add(number, size)
-                typical = max(typical, size)
+        if not WEIGHTLESS.issuperset(map(type, fresh)):
+            for number, token in enumerate(fresh, self.produced - len(fresh) + 1):
+                if type(token) not in WEIGHTLESS and (size := weigh(token)) >= HEAVY_BYTES:
+                    self._heavy = self._heavy or _HeavyTokens()
+                    self._heavy.add(number, size)
+                    typical = max(typical, size)
         if typical or self._typical or self._heavy is not None:
             self._typical = typical
             self._set_limit()

@@ -37,6 +37,7 @@ class Dispatcher:
         if node_loop not in (None, loop.name):
             self.host = PrivateHost(self._post_from_thread, str(node_loop), is_static=False)
         self.ready: deque[Actor | Batcher] = deque()
+        self._queue = self.ready.append  # bound once, for all the actors
         self._workers = workers or Workers()
         self._batchers: dict[BatchFunction, Batcher] = {}
         self._last_caller: int | None = None
@@ -51,10 +52,10 @@ class Dispatcher:
     def queue_for(self, behavior: Behavior) -> Callable[[Actor], None]:
         function = behavior.batch
         if function is None:
-            return self.ready.append
+            return self._queue
         if function not in self._batchers:
             post = functools.partial(self._post_from_thread, None)
-            self._batchers[function] = Batcher(function, self._workers, self.ready.append, post)
+            self._batchers[function] = Batcher(function, self._workers, self._queue, post)
         return self._batchers[function].add
 
     def is_long(self, actor: Actor) -> bool:

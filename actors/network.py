@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from dataflow.actors.actor import Actor, Ledger
@@ -23,6 +24,8 @@ from dataflow.actors.ports import Inlet, Outlet
 from dataflow.actors.values import unshare
 from dataflow.actors.wiring import ActorSpec, Environment, Wiring
 from dataflow.errors import LOG, NodeError, StreamFailure
+
+_DISCARDED, _UNUSED = attrgetter("discarded"), attrgetter("behavior.unused")
 
 
 class Network(Ledger):
@@ -62,19 +65,25 @@ class Network(Ledger):
         self.starvable = [actor for actor in self.actors if actor.spec.may_starve]
 
     def attach(self) -> None:
-        for actor in self.actors:
-            if actor.behavior.traits.on_demand:
-                for channel in actor.outgoing:
-                    if isinstance(channel.consumer, Actor):
-                        channel.consumer.poll_after_commit = True
-            actor.in_context(actor.behavior.attach, actor)
+        try:
+            for actor in self.actors:
+                self.executing, behavior = actor, actor.behavior
+                if behavior.traits.on_demand:
+                    for channel in actor.outgoing:
+                        if isinstance(channel.consumer, Actor):
+                            channel.consumer.poll_after_commit = True
+                actor.context.run(behavior.attach, actor)
+        finally:
+            self.executing = None
         if self.deferred:
             self._run_deferred()
 
-    def start(self) -> None:
+    def start(self, *, is_restored: bool) -> None:
+        """Wake the actors that need no token to arrive. A restored one may hold some already."""
         for actor in self.actors:
             behavior = actor.behavior
-            if actor.poll_after_commit or behavior.done or behavior.busy or _has_input(actor):
+            is_due = actor.poll_after_commit or behavior.starting or behavior.done or behavior.busy
+            if is_due or (is_restored and _has_input(actor)):
                 actor.wake()
 
     @property
@@ -179,11 +188,12 @@ class Network(Ledger):
 
     def retire(self, actor: Actor) -> None:
         self.unfinished -= 1
-        self.blocked.pop(actor, None)
-        self.ending.pop(actor, None)
-        self.working.pop(actor, None)
-        for source in self.stopping:
-            source.lose_consumer()
+        if self.blocked or self.ending or self.working or self.stopping:
+            self.blocked.pop(actor, None)
+            self.ending.pop(actor, None)
+            self.working.pop(actor, None)
+            for source in self.stopping:
+                source.lose_consumer()
         if type(actor.behavior).close is not Behavior.close:
             actor.in_context(actor.behavior.close)
 
@@ -234,7 +244,8 @@ class Network(Ledger):
 
     def leftovers(self) -> dict[str, int]:
         counts = {}
-        for actor in self.actors:
+        has_any = any(map(_DISCARDED, self.channels)) or any(map(_UNUSED, self.actors))
+        for actor in self.actors if has_any else ():
             unused = actor.behavior.unused if actor.flushed and actor.finished else 0
             for channel in actor.inputs:
                 if (channel.discarded or unused) and self._leaves_over(actor, channel):
@@ -265,10 +276,7 @@ class Network(Ledger):
 
 
 def _has_input(actor: Actor) -> bool:
-    for channel in actor.inputs:
-        if channel.tokens and channel.spec.producer is None:
-            return True
-    return actor.behavior.starting
+    return any(channel.tokens and channel.spec.producer is None for channel in actor.inputs)
 
 
 def _node_error(actor: Actor, cause: Exception, when: str | None, node: str) -> NodeError:

@@ -10,10 +10,10 @@ the first of them in that same order, whichever ends first. Sources come last: o
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from heapq import heappop, heappush
 from queue import SimpleQueue
 from time import perf_counter
 
@@ -27,28 +27,29 @@ class StaticScheduler:
     """Runs one network, whose actors are ranked in the schedule's order."""
 
     def __init__(self, loop: str | None = None) -> None:
-        self._due: list[tuple[int, int, int, Actor]] = []
-        self._sweep, self._rank, self._turns = 0, -1, 0
+        self._this_sweep: list[int] = []
+        self._next_sweep: list[int] = []
+        """Two heaps of ranks. An actor that the sweep has passed must wait for the next."""
+        self._rank = -1
+        self._queue = self._enqueue  # bound once, for all the actors
         self._mail: dict[Actor, deque[Callback]] = {}
         self._inbox: SimpleQueue[tuple[Actor, Callback]] = SimpleQueue()
         """All that the threads share. Unlike a condition, Ctrl-C cannot leave it locked."""
         self.host: Host = PrivateHost(self._post, loop or "trio", is_static=True)
 
     def queue_for(self, behavior: Behavior) -> Callable[[Actor], None]:
-        return self._enqueue
+        return self._queue
 
     def _enqueue(self, actor: Actor) -> None:
-        self._turns += 1
-        sweep = self._sweep + (actor.rank <= self._rank)
-        heapq.heappush(self._due, (sweep, actor.rank, self._turns, actor))
+        heappush(self._this_sweep if actor.rank > self._rank else self._next_sweep, actor.rank)
 
     def run(self, network: Network) -> None:
         """Fire until nothing can, and no firing is pending."""
-        self._fire_all()
+        self._fire_all(network.actors)
         while network.working or self._has_mail() or (network.tasks and _is_ending(network)):
             first = min(network.working, key=lambda a: (a.spec.is_source, a.rank), default=None)
             self._await_mail(first)()
-            self._fire_all()
+            self._fire_all(network.actors)
 
     def close(self, network: Network) -> None:
         """Wait for the tasks of a network that has halted."""
@@ -56,13 +57,14 @@ class StaticScheduler:
         while self._has_mail():
             self._await_mail(None)()
 
-    def _fire_all(self) -> None:
-        while self._due:
-            self._sweep, self._rank, _, actor = heapq.heappop(self._due)
-            start = perf_counter()
-            actor.fire(math.inf)
-            actor.seconds += perf_counter() - start
-        self._rank = -1
+    def _fire_all(self, actors: Sequence[Actor]) -> None:
+        while (due := self._this_sweep) or self._next_sweep:
+            while due:
+                self._rank = rank = heappop(due)
+                actor, start = actors[rank], perf_counter()
+                actor.fire(math.inf)
+                actor.seconds += perf_counter() - start
+            self._rank, self._this_sweep, self._next_sweep = -1, self._next_sweep, due
 
     def _post(self, actor: Actor, callback: Callback) -> None:
         self._inbox.put((actor, callback))

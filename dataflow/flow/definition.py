@@ -329,15 +329,16 @@ class _PlainFunction(Filtering):
         mutable: tuple[int, ...],
     ) -> None:
         super().__init__(self._fire, inputs, len(definition.outputs))
-        self._call, self._to_row, self._shared = call, definition.to_row, mutable
+        self._call, self._definition, self._shared = call, definition, mutable
         self._is_simple = inputs == 1 and definition.is_lone_object
 
     def attach(self, actor: Actor) -> None:
-        self._shared = actor.shared_among(self._shared)
+        if self._shared:
+            self._shared = actor.shared_among(self._shared)
 
     @disable_ki_protection
     def _fire(self, *tokens: Any) -> Row:
-        return self._to_row(self._call(*own_tokens(tokens, self._shared)))
+        return self._definition.to_row(self._call(*own_tokens(tokens, self._shared)))
 
     @disable_ki_protection
     def execute(self, claim: Claim) -> None:
@@ -355,19 +356,21 @@ class _PlainFunction(Filtering):
                     results.append(result)
                 elif type(result) not in _NO_TOKENS:
                     results.append(seal(result))
-                else:
-                    self._to_row(result)  # which refuses it, unless it is NOTHING outside a body
+                else:  # this refuses it, unless it is NOTHING outside a body
+                    self._definition.to_row(result)
                 count += 1
         finally:
             claim.taken = claim.fired = count
 
 
 def _mutable_ports(node: Node) -> tuple[int, ...]:
-    shared, ports = node.attributes.get("shared", ()), []
+    ports: tuple[int, ...] = ()
     for port, value in enumerate(node.inputs):
-        if value.type.dtype is object and not (port in shared and value.node.operator is CONSTANT):
-            ports.append(port)
-    return tuple(ports)
+        if value.type.dtype is object and not (
+            value.node.operator is CONSTANT and port in node.attributes.get("shared", ())
+        ):
+            ports += (port,)
+    return ports
 
 
 def _is_source(node: Node) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from dataflow.actors.actor import Actor
@@ -19,6 +21,8 @@ from dataflow.graph.operator import Operator, Rates, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType, declare_count
 from dataflow.graph.value import Value
+
+_TOKENS, _IS_CLOSED = attrgetter("tokens"), attrgetter("closed")
 
 
 def _counted(what: str, x: Any) -> Value:
@@ -43,11 +47,12 @@ class _Merge(Choosing):
 
     def attach(self, actor: Actor) -> None:
         self._actor = actor
-        self._ports = {channel: port for port, channel in enumerate(actor.inputs)}
+        self._ports = dict(zip(actor.inputs, itertools.count()))
         self._inputs = actor.inputs
         for channel in actor.inputs:
             channel.share_arrivals(self._arrivals)
-            actor.poll_after_commit |= channel.lazy
+            if channel.lazy:
+                actor.poll_after_commit = True
 
     def ready(self, inputs: Sequence[Channel]) -> int:
         """A whole choice is as long as the inputs are many, so it is made only to be recorded."""
@@ -87,9 +92,9 @@ class _Merge(Choosing):
             self._arrivals.popleft()
 
     def lacking(self, inputs: Sequence[Channel]) -> list[Channel]:
-        if any(channel.tokens for channel in inputs):
+        if any(map(_TOKENS, inputs)):
             return []
-        return [channel for channel in inputs if not channel.closed] or list(inputs)
+        return list(itertools.filterfalse(_IS_CLOSED, inputs)) or list(inputs)
 
 
 MERGE = register(

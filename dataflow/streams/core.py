@@ -68,10 +68,11 @@ class StreamCore(Endpoint):
         for watcher in self.options.watchers:
             self.network.observers += (watcher(self),)
         self.network.attach()
+        is_restored = self.restored is not None
         if self.restored is not None:
             snapshot.restore(self.plan, self.network, self.restored, strict=strict)
             self.restored = None
-        self.network.start()
+        self.network.start(is_restored=is_restored)
 
     @property
     def accepted(self) -> dict[str, int]:
