@@ -100,6 +100,8 @@ class Ledger:
         self.holding = 0
         """How many snapshots wait for rest. Meanwhile no firing starts in a task."""
         self.executing: Actor | None = None
+        self.holder: Actor | None = None
+        """The actor that runs it, if it is nested in another network."""
         self.deferred: list[Any] = []
         """Control events that wait for a commit."""
 

@@ -190,9 +190,22 @@ class Behavior(NodeState):
     """How many firings have begun outside the scheduler and have not been committed as ended."""
     done = False
     """It will never fire again, whatever arrives."""
+    computing = False
+    """Its state is ahead of its commits, by work that needs only the processor."""
+
+    # For a node that runs a network for each key.
+    keys = 0
+    nested_actors: Sequence[Any] = ()
+    """An `Actor` for each node in there, which has its counts and never fires."""
+    leftovers: dict[str, int] = {}  # noqa: RUF012 - one that has any makes its own
+    """By channel in there."""
 
     def attach(self, actor: Any) -> None:
         """Called once with its `Actor`, when all the stream's actors exist and before any fires."""
+
+    def move_to(self, actor: Any) -> None:
+        """Between firings, go on in another actor of the same node, as a key's state does."""
+        self.attach(actor)
 
     def close(self) -> None:
         """Called once, however the actor ends."""

@@ -43,6 +43,9 @@ class Calling(Behavior):
         self.actor = actor
         self.renew()
 
+    def move_to(self, actor: Actor) -> None:
+        self.actor = actor
+
     def renew(self) -> None:
         """Close the instance, if there is one, and make and open another."""
         raise NotImplementedError

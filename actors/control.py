@@ -28,6 +28,8 @@ class Deferred:
     def is_due(self, actors: Sequence[Actor]) -> bool:
         if any(a.detached is not None and a.detached in self.claims for a in actors):
             return False
+        if any(a.behavior.computing and not a.finished for a in actors):
+            return False
         is_busy = any(a.input_driven and (a.turn is QUEUED or a.detached) for a in actors)
         return not is_busy or _firings(actors) >= self.until_firings
 

@@ -12,7 +12,7 @@ through `notify` that something has changed, and looks.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -41,7 +41,7 @@ class Network(Ledger):
         relieve: Callable[[Network], None],
     ) -> None:
         super().__init__(environment, queue_for, notify)
-        self.wiring = wiring
+        self.wiring, self.make = wiring, make
         self.relieve = relieve
         """Called when something may be waiting forever."""
         self.unfinished = len(wiring.actors)
@@ -64,7 +64,8 @@ class Network(Ledger):
         ]
         self.starvable = [actor for actor in self.actors if actor.spec.may_starve]
 
-    def attach(self) -> None:
+    def attach(self, moved: Collection[Actor] = ()) -> None:
+        """The behaviors of those that have `moved` here are open already."""
         try:
             for actor in self.actors:
                 self.executing, behavior = actor, actor.behavior
@@ -72,7 +73,7 @@ class Network(Ledger):
                     for channel in actor.outgoing:
                         if isinstance(channel.consumer, Actor):
                             channel.consumer.poll_after_commit = True
-                actor.context.run(behavior.attach, actor)
+                actor.context.run(behavior.move_to if actor in moved else behavior.attach, actor)
         finally:
             self.executing = None
         if self.deferred:
@@ -243,9 +244,11 @@ class Network(Ledger):
         self.notify()
 
     def leftovers(self) -> dict[str, int]:
-        counts = {}
+        counts: dict[str, int] = {}
         has_any = any(map(_DISCARDED, self.channels)) or any(map(_UNUSED, self.actors))
+        has_any = has_any or any(actor.behavior.leftovers for actor in self.actors)
         for actor in self.actors if has_any else ():
+            counts |= actor.behavior.leftovers
             unused = actor.behavior.unused if actor.flushed and actor.finished else 0
             for channel in actor.inputs:
                 if (channel.discarded or unused) and self._leaves_over(actor, channel):

@@ -31,6 +31,8 @@ class StaticScheduler:
         self._next_sweep: list[int] = []
         """Two heaps of ranks. An actor that the sweep has passed must wait for the next."""
         self._rank = -1
+        self._nested: deque[Actor] = deque()
+        """Those of keys' networks have no place in the schedule. They go between sweeps."""
         self._queue = self._enqueue  # bound once, for all the actors
         self._mail: dict[Actor, deque[Callback]] = {}
         self._inbox: SimpleQueue[tuple[Actor, Callback]] = SimpleQueue()
@@ -41,7 +43,10 @@ class StaticScheduler:
         return self._queue
 
     def _enqueue(self, actor: Actor) -> None:
-        heappush(self._this_sweep if actor.rank > self._rank else self._next_sweep, actor.rank)
+        if actor.network.holder is None:
+            heappush(self._this_sweep if actor.rank > self._rank else self._next_sweep, actor.rank)
+        else:
+            self._nested.append(actor)
 
     def run(self, network: Network) -> None:
         """Fire until nothing can, and no firing is pending."""
@@ -58,15 +63,21 @@ class StaticScheduler:
             self._await_mail(None)()
 
     def _fire_all(self, actors: Sequence[Actor]) -> None:
-        while (due := self._this_sweep) or self._next_sweep:
+        while (due := self._this_sweep) or self._next_sweep or self._nested:
             while due:
                 self._rank = rank = heappop(due)
                 actor, start = actors[rank], perf_counter()
                 actor.fire(math.inf)
                 actor.seconds += perf_counter() - start
             self._rank, self._this_sweep, self._next_sweep = -1, self._next_sweep, due
+            while self._nested:
+                actor, start = self._nested.popleft(), perf_counter()
+                actor.fire(math.inf)
+                actor.seconds += perf_counter() - start
 
     def _post(self, actor: Actor, callback: Callback) -> None:
+        while (holder := actor.network.holder) is not None:  # it is the one that is waited for
+            actor = holder
         self._inbox.put((actor, callback))
 
     def _has_mail(self) -> bool:

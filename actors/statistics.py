@@ -35,10 +35,12 @@ class NodeStatistics:
     """The time that they waited, which is part of `seconds`."""
     batch_sizes: Mapping[int, int] = attrs.field(factory=dict, converter=dict, hash=False)
     """With `batch=`, how many tokens went into calls of each size."""
+    keys: int = 0
+    """The keys that a `keyed` node holds now."""
 
 
 Counts: TypeAlias = tuple[Any, ...]
-"""The fields of `NodeStatistics`, for sums that are taken often. Few nodes need the last three."""
+"""The fields of `NodeStatistics`, for sums that are taken often. Few nodes need the last four."""
 
 
 @attrs.frozen
@@ -65,9 +67,17 @@ class SupervisorStatistics:
 
 def of_network(network: Network) -> StreamStatistics:
     return StreamStatistics(
-        {actor.name: NodeStatistics(*counts_of(actor)) for actor in network.actors},
+        {actor.name: NodeStatistics(*counts_of(actor)) for actor in counted_actors(network)},
         {name: len(outlet.channel.tokens) for name, outlet in network.outlets.items()},
     )
+
+
+def counted_actors(network: Network) -> list[Actor]:
+    """Its own, and one for each node that runs for every key."""
+    actors = list(network.actors)
+    for actor in actors:
+        actors += actor.behavior.nested_actors
+    return actors
 
 
 def counts_of(actor: Actor) -> Counts:
@@ -78,9 +88,15 @@ def counts_of(actor: Actor) -> Counts:
             queued, dropped = queued + len(channel.tokens), dropped + channel.dropped
     queued = 0 if actor.finished else queued
     counts = actor.firings, actor.seconds, queued, dropped, tally.errors, tally.abandoned_threads
-    if tally.limit_waits or tally.batch_sizes:
+    if tally.limit_waits or tally.batch_sizes or actor.behavior.keys:
         sizes = Counter(dict(tally.batch_sizes or {}))  # copied at once: a task may be counting
-        return *counts, tally.limit_waits, tally.limit_seconds, sizes
+        return (
+            *counts,
+            tally.limit_waits,
+            tally.limit_seconds,
+            sizes,
+            0 if actor.finished else actor.behavior.keys,
+        )
     return counts
 
 

@@ -25,6 +25,8 @@ class Environment:
     interrupt: Callable[[str], None] = lambda node: None
     """Takes the path of an interrupt node, whose input has turned true."""
     warn: Callable[[Warning], None] = lambda warning: None
+    storage: Any = None
+    """Has `capture` and `restore` for a nested network, which only the layers above can store."""
     stream: Hashable = attrs.Factory(object)
     """Stands for the stream where streams take turns, as at a limit."""
 

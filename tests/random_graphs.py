@@ -6,6 +6,7 @@ A `Recipe` is plain data: step n makes value n from earlier ones. `Recipe.graph`
 
 import itertools
 import random
+import types
 from fractions import Fraction
 
 import attrs
@@ -59,6 +60,21 @@ class Recipe:
         for number in self.outputs:
             graph.output(f"v{number}", values[number])
         return graph
+
+    def function(self, graph, output):
+        """One of its outputs, as a function of its inputs. Its parameters go on `graph`."""
+        parameters = {
+            step.options["name"]: graph.parameter(step.options["name"], step.options["default"])
+            for step in self._of_kind("parameter")
+        }
+
+        def function(inputs):
+            ports = types.SimpleNamespace(
+                input=lambda name, _: inputs[name], parameter=lambda name, _: parameters[name]
+            )
+            return _Builder(ports, None).extend([], self.steps)[output]
+
+        return function
 
     def feeds(self, chunk_sizes=(5, 0, 1, 11)):
         """Tokens for each input. The chunk sizes, used in turn, change only how audio is cut."""

@@ -6,7 +6,7 @@ import pickle
 from typing import NamedTuple
 
 from dataflow.actors.network import Network
-from dataflow.actors.statistics import Counts, NodeStatistics, counts_of
+from dataflow.actors.statistics import Counts, NodeStatistics, counted_actors, counts_of
 
 
 class StreamCounts(NamedTuple):
@@ -16,7 +16,7 @@ class StreamCounts(NamedTuple):
 
     @staticmethod
     def pack(network: Network) -> bytes:
-        nodes = {actor.name: counts_of(actor) for actor in network.actors}
+        nodes = {actor.name: counts_of(actor) for actor in counted_actors(network)}
         unread = {name: len(outlet.channel.tokens) for name, outlet in network.outlets.items()}
         leftovers = network.leftovers() if network.unfinished < len(network.actors) else {}
         return pickle.dumps((nodes, unread, leftovers))
@@ -27,7 +27,7 @@ class StreamCounts(NamedTuple):
 
     def carry_over(self, network: Network) -> None:
         """Have a stream that has resumed count on from here."""
-        for actor in network.actors:
+        for actor in counted_actors(network):
             counts = NodeStatistics(*self.nodes[actor.name])
             actor.seconds, actor.tally.dropped = counts.seconds, counts.dropped
             actor.tally.errors = counts.errors

@@ -22,7 +22,7 @@ from dataflow.kernels.cpu.kernel import Kernel
 def compile_bodies(unit: Unit, backend: str) -> Unit:
     """The unit itself, unless it is a branch or a loop that no region took in."""
     node = unit.node
-    if node is None or not node.bodies:
+    if node is None or not node.bodies or unit.plan is not None:
         return unit
     subgraphs = compile_subgraphs(node, backend)
     batch = off_the_loop(node, list(_kernels(subgraphs)))

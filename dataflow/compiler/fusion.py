@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from dataflow.actors.behavior import Behavior, Claim, ParallelFor, Traits
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
 from dataflow.compiler.cost import kernel_seconds
+from dataflow.compiler.lanes import RegionLanes
 from dataflow.compiler.lower import RegionSpec
 from dataflow.compiler.native import kernel_of
 from dataflow.compiler.partition import find_regions
@@ -89,6 +91,7 @@ class _Region:
         inputs = [*self.inputs, *self.parameters]
         rates = Rates((1,) * len(inputs), (1,) * len(self.outputs))
         name = (self.outputs[0].node if self.outputs else self.nodes[-1]).path
+        lanes = functools.partial(RegionLanes, self.kernel, self.memories, self.limit)
         return Unit(
             name,
             self.nodes,
@@ -97,6 +100,7 @@ class _Region:
             rates,
             lambda env: RegionBehavior(self, env),
             kernel=self.kernel,
+            lanes=None if self.may_be_long else lanes,
         )
 
     def execute(self, claims: Sequence[Claim], parallel_for: ParallelFor | None = None) -> None:

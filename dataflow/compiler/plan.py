@@ -15,6 +15,7 @@ from dataflow.compiler.binding import bind_kernels
 from dataflow.compiler.control import compile_bodies
 from dataflow.compiler.fusion import fuse
 from dataflow.compiler.inlining import inline_waiting_bodies
+from dataflow.compiler.keyed import compile_keyed
 from dataflow.compiler.units import Unit, node_unit
 from dataflow.compiler.wire import Topology, most_bytes
 from dataflow.errors import GraphError, choices
@@ -87,7 +88,8 @@ def _lay_out(
     units = partition(counted, list(graph.outputs.values()), producers.constants)
     units, constants = inline_waiting_bodies(units, producers.constants, partition)
     producers = attrs.evolve(producers, constants=constants)
-    units = [compile_bodies(unit, backend) for unit in units]
+    plan_of = functools.partial(_plan_function, backend, bounds)
+    units = [compile_bodies(compile_keyed(unit, plan_of), backend) for unit in units]
     layout = Topology(graph, units)
     return Plan(
         graph=graph,
@@ -100,6 +102,11 @@ def _lay_out(
         inputs={name: value.type for name, value in graph.inputs.items()},
         defaults=graph.defaults,
     )
+
+
+def _plan_function(backend: str, bounds: Bounds, graph: Graph) -> Plan:
+    nodes = live_nodes(graph)
+    return _lay_out(graph, nodes, backend, passes.fold_producers(nodes), bounds)
 
 
 def _check_arguments(graph: Graph, backend: str, bounds: Bounds) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from dataflow.actors.behavior import BatchFunction, Behavior, Mapping
+from dataflow.actors.lanes import Lanes
 from dataflow.actors.wiring import Environment
 from dataflow.compiler.cost import off_the_loop
 from dataflow.graph.node import Node
@@ -16,6 +17,7 @@ from dataflow.graph.operator import Rates
 from dataflow.graph.value import Value
 
 if TYPE_CHECKING:
+    from dataflow.compiler.plan import Plan
     from dataflow.compiler.subgraph import CompiledSubgraph
     from dataflow.kernels.cpu.kernel import Kernel
 
@@ -32,6 +34,10 @@ class Unit:
     """Its one node, unless it is a region."""
     kernel: Kernel | None = attrs.field(default=None, kw_only=True)
     """A region's machine code."""
+    lanes: Callable[[Environment], Lanes] | None = attrs.field(default=None, kw_only=True)
+    """Makes a table of a region's states, if its calls are always short."""
+    plan: Plan | None = attrs.field(default=None, kw_only=True)
+    """That of a `keyed` node's function."""
     bodies: Sequence[CompiledSubgraph] = attrs.field(default=(), kw_only=True)
     """The compiled bodies of a branch or a loop."""
     holder: Node | None = attrs.field(default=None, kw_only=True)

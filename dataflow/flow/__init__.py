@@ -3,6 +3,7 @@
 from dataflow.flow.cells import gru, lstm, rnn
 from dataflow.flow.control.building import case, cond, scan, while_loop
 from dataflow.flow.gathering import collect, window
+from dataflow.flow.keys.building import keyed
 from dataflow.flow.memory import memorize
 from dataflow.flow.regroup import pop, stack
 from dataflow.flow.steering import buffer, drop, keep, repeat, route, select, take
@@ -18,6 +19,7 @@ __all__ = [
     "gru",
     "interrupt",
     "keep",
+    "keyed",
     "latest",
     "lstm",
     "memorize",

@@ -6,12 +6,12 @@ them captures. The captures are the node's last inputs, so no edge crosses a bod
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import attrs
 
-from dataflow.graph.graph import INPUT, Graph
+from dataflow.graph.graph import INPUT, PARAMETER, Graph
 from dataflow.graph.node import Node
 from dataflow.graph.operator import CONSTANT, as_value
 from dataflow.graph.order import needed_nodes, sort_nodes
@@ -76,6 +76,17 @@ def _forget_outer_knowledge(body: Graph) -> None:
             stale.update(node.outputs)
     for value in stale:
         value.known = None
+
+
+def as_graph(body: Graph, parameters: Collection[str]) -> Graph:
+    """A copy that can be compiled by itself, with the same paths. Some inputs become parameters."""
+    graph = body.copy()
+    graph._members.holder = body._members.holder
+    for name in parameters:
+        node = (value := graph._inputs.pop(name)).node
+        graph._parameters[name], node.operator = value, PARAMETER
+        node.attributes = {**node.attributes, "default": None}
+    return graph
 
 
 def live_nodes(graph: Graph) -> list[Node]:

@@ -6,6 +6,7 @@ them, which a file goes round, and are not read again until a stream runs.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -28,6 +29,10 @@ def _or_none(check: Check) -> Check:
     return lambda given: given is None or check(given)
 
 
+def _is_duration(given: Any) -> bool:
+    return type(given) in (int, float) and 0 < given < math.inf
+
+
 def _types(given: Any) -> bool:
     return isinstance(given, tuple) and all(isinstance(each, TokenType) for each in given)
 
@@ -46,6 +51,7 @@ _ATTRIBUTES: dict[str, dict[str, Check]] = {
     "hops": {"hop": _POSITIVE, "skip": _WHOLE, "tail": _WHOLE},
     "interrupt": {"node": _of(str)},
     "keep": {"when": _FLAG},
+    "keyed": {"max_keys": _POSITIVE, "dated": _FLAG, "idle": _or_none(_is_duration)},
     "memorize": {"steps": _or_none(_WHOLE), "delay": _POSITIVE, "type": _TYPE},
     "onnx_failure": {"reason": _of(str), "type": _TYPE},
     "onnx_node": {"node": _of(bytes), "opset": _WHOLE, "part": _WHOLE, "type": _TYPE},
@@ -71,6 +77,8 @@ def check_bodies(path: str, operator: str, stated: Mapping[str, Any], results: l
     """`results` counts those of each body."""
     if operator == "while_loop":
         expected = [1, stated["carried"]]
+    elif operator == "keyed":
+        expected = results[:1]
     elif operator == "scan":
         expected = [max(results[0], stated["carried"])]
     else:

@@ -51,6 +51,7 @@ class StreamCore(Endpoint):
             scheduler.host,
             self._interrupt_from_graph,
             self.warn,
+            storage=snapshot.KeyStorage,
         )
         wiring = plan.static_wiring if scheduler.host.is_static else plan.wiring
         parts = wiring, environment, scheduler.queue_for, notify, self._behavior, deadlock.relieve
@@ -94,7 +95,8 @@ class StreamCore(Endpoint):
         return statistics.of_network(self.network)
 
     def counts(self) -> Iterable[tuple[str, Counts]]:
-        return [(actor.name, statistics.counts_of(actor)) for actor in self.network.actors]
+        actors = statistics.counted_actors(self.network)
+        return [(actor.name, statistics.counts_of(actor)) for actor in actors]
 
     def send_nowait(self, offer: Offer) -> bool:
         """Inputs that are full count as waiting, until `withdraw`."""

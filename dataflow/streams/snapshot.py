@@ -14,6 +14,7 @@ from dataflow.actors.network import Network
 from dataflow.compiler.plan import Plan
 from dataflow.compiler.units import Unit
 from dataflow.errors import GraphError, InputError, UsageError
+from dataflow.flow.keys.table import StoredKey
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.graph.tokens import conform
 from dataflow.graph.value import Value
@@ -36,8 +37,10 @@ __all__ = [
 
 def check_declared(network: Network, skipped: Collection[Actor] = ()) -> None:
     """Refuse a graph whose state cannot be known."""
-    for actor in network.actors:
-        if isinstance(actor.behavior, Calling) and not (actor in skipped or actor.finished):
+    actors = [actor for actor in network.actors if not (actor in skipped or actor.finished)]
+    for actor in actors:
+        actors += actor.behavior.nested_actors
+        if isinstance(actor.behavior, Calling):
             code, where = actor.behavior.code, f"node {actor.name!r} ({actor.spec.origin})"
             if code.is_class and code.state is None:
                 raise GraphError(
@@ -118,6 +121,26 @@ def restore(plan: Plan, network: Network, snapshot: Snapshot, *, strict: bool = 
         _load_ends(network, snapshot)
     except (InputError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise InputError(f"the snapshot does not fit graph {plan.graph.name!r}: {error}") from None
+
+
+class KeyStorage:
+    """For the network of one key of a `keyed` node, at rest."""
+
+    @staticmethod
+    def capture(plan: Plan, network: Network) -> StoredKey:
+        taken = capture(plan, network, {})
+        return StoredKey(taken.states, taken.queues, list(taken.finished))
+
+    @staticmethod
+    def restore(plan: Plan, network: Network, stored: StoredKey) -> None:
+        """The stream's own restore has checked the kinds."""
+        finished = dict.fromkeys(stored.finished, False)
+        taken = Snapshot({}, stored.states, {}, stored.queues, {}, [], finished, {}, [])
+        states = dict(stored.states)
+        queues = _fit_regions(plan, network, taken, states)
+        _load_states(network, taken, states)
+        _load_queues(network, queues)
+        _load_ends(network, taken)
 
 
 def _states(actors: Collection[Actor]) -> dict[str, Any]:

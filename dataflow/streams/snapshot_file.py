@@ -46,6 +46,8 @@ class Kind:
     def of(cls, node: Node) -> Kind:
         if isinstance(node.operator, PythonOperator):
             return cls(_PYTHON, {"state": " ".join(sorted(node.operator.definition.state or ()))})
+        if node.bodies:  # any state of its own is no array, and outlasts a change of its limits
+            return cls(node.operator.name, {})
         settings = {k: v for k, v in node.attributes.items() if isinstance(v, int | str | None)}
         if not (node.outputs and (given := node.outputs[0].type).is_array):
             return cls(node.operator.name, settings)
@@ -105,10 +107,15 @@ def map_tokens(snapshot: Snapshot, function: Callable[[Any], Any]) -> Snapshot:
 
 
 def map_state(state: dict[str, Any], function: Callable[[Any], Any]) -> dict[str, Any]:
-    """Each entry of a state is a count, a merge's `arrivals`, a list of tokens or one value."""
+    """Each entry of a state is a count, a list of tokens, one value, or a state for each key.
+
+    A merge's `arrivals` and the keys' `finished` nodes are no values of the user's.
+    """
     mapped = dict(state)
     for key, held in state.items():
-        if not (key == "arrivals" or isinstance(held, int | None)):
+        if key == "by_key":
+            mapped[key] = [each and map_state(each, function) for each in held]
+        elif not (key in ("arrivals", "finished") or isinstance(held, int | None)):
             mapped[key] = list(map(function, held)) if isinstance(held, list) else function(held)
     return mapped
 

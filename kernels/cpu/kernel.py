@@ -47,9 +47,9 @@ class Lane:
 
     __slots__ = ("_kernel", "_memory", "address", "fault")
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, memory: Array | None = None) -> None:
         self._kernel = kernel
-        self._memory = aligned_bytes(kernel.layout.lane.size)
+        self._memory = aligned_bytes(kernel.layout.lane.size) if memory is None else memory
         self.address: int = self._memory.ctypes.data
         self.fault: Fault | None = None
         """Why the last call gave this lane fewer outputs than it had tokens, if it did."""
@@ -71,7 +71,7 @@ class Lane:
         values = np.empty((delay, *view.shape), view.dtype)
         for ring, frames in self._rings(number, values):
             frames[...] = ring[self._oldest_first(ring)]
-        return _split(values)
+        return split(values)
 
     def set_state(self, number: int, tokens: Sequence[Array]) -> None:
         view, delay = self._kernel.states[number]
@@ -103,16 +103,16 @@ class _Results:
     """Where a call leaves the tokens of one output, lane by lane."""
 
     def __init__(self, staged: Array) -> None:
-        self._staged = staged
+        self.staged = staged
         self._slots: list[Array] = []
         """A view of each token so far used. Making one takes about as long as copying it."""
 
     def take(self, lanes: int, steps: int) -> list[list[Array]]:
         """A read-only copy of each lane's tokens."""
-        staged, slots, count = self._staged, self._slots, lanes * steps
+        staged, slots, count = self.staged, self._slots, lanes * steps
         starts = range(0, count, steps)
         if steps > _MOST_STEPS_COPIED_SINGLY:
-            return [_split(staged[start : start + steps].copy()) for start in starts]
+            return [split(staged[start : start + steps].copy()) for start in starts]
         if len(slots) < count:
             slots += (staged[number, ...] for number in range(len(slots), count))
         tokens = [slot.copy() for slot in slots[:count]]
@@ -211,6 +211,17 @@ class Kernel:
             results = self._run_in_groups(lanes, tokens, counts, parallel_for)
         return list(map(self._until_fault, lanes, results)) if self.can_fault else results
 
+    def run_stacked(self, lanes: Array, steps: int, inputs: Sequence[Array]) -> list[Array]:
+        """One call on the lanes at these addresses. The next call overwrites its results."""
+        address, addresses, entering, leaving = self._buffers.places
+        count = len(lanes) * steps
+        for staged, tokens in zip(entering, inputs, strict=True):
+            staged[:count] = tokens
+        addresses[: len(lanes)] = lanes.data
+        if self._code.entry(address, self._constants_address, len(lanes), steps):
+            self._count_nan_event()
+        return [output.staged[:count] for output in leaving]
+
     def _run_in_groups(
         self,
         lanes: Sequence[Lane],
@@ -238,14 +249,17 @@ class Kernel:
         return results
 
     def _until_fault(self, lane: Lane, results: list[list[Array]]) -> list[list[Array]]:
+        outputs, lane.fault = self.until_fault(results)
+        return outputs
+
+    def until_fault(self, results: list[list[Array]]) -> tuple[list[list[Array]], Fault | None]:
         *outputs, verdicts = results
-        lane.fault = None
         for step, (number, actual) in enumerate(verdicts):
             if number:
                 check = self._checks[number - 1]
-                lane.fault = Fault(check.path, check.message.replace("{}", str(actual)))
-                return [tokens[:step] for tokens in outputs]
-        return outputs
+                fault = Fault(check.path, check.message.replace("{}", str(actual)))
+                return [tokens[:step] for tokens in outputs], fault
+        return outputs, None
 
     def _gather(self, tokens: Sequence[Tokens], steps: int) -> list[list[Array]]:
         columns = []
@@ -318,6 +332,6 @@ def _stage(staged: Array, tokens: Sequence[Any]) -> None:
     staged[: len(tokens)] = tokens
 
 
-def _split(stacked: Array) -> list[Array]:
+def split(stacked: Array) -> list[Array]:
     stacked.setflags(write=False)
     return list(stacked) if stacked.ndim > 1 else [stacked[i, ...] for i in range(len(stacked))]

@@ -78,12 +78,12 @@ def while_loop(
     initial, outline = _values(carried)
 
     def condition(state: list[Value]) -> list[Any]:
-        leaves, given = flatten(_call(where, "cond_fn", cond_fn, unflatten(outline, state)))
+        leaves, given = flatten(call_body(where, "cond_fn", cond_fn, unflatten(outline, state)))
         _check_outline(where, "cond_fn", LEAF, given)
         return leaves
 
     def step(state: list[Value]) -> list[Any]:
-        returned = _call(where, "body_fn", body_fn, unflatten(outline, state))
+        returned = call_body(where, "body_fn", body_fn, unflatten(outline, state))
         if len(carried) == 1 and flatten(returned)[1] == outline[0]:
             returned = (returned,)
         elif returned is None and not carried:
@@ -122,7 +122,7 @@ def scan(
     def step(given: list[Value]) -> list[Any]:
         state, rows = given[: len(initial)], given[len(initial) :]
         arguments = unflatten(outline, state), unflatten(x_outline, rows)
-        returned = _call(where, "body_fn", body_fn, arguments)
+        returned = call_body(where, "body_fn", body_fn, arguments)
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise GraphError(
                 f"{where}: expected (carry, y) from body_fn, got {flatten(returned)[1]}; "
@@ -161,7 +161,7 @@ def _branch(
 
     def build(role: str, given: list[Value]) -> list[Any]:
         title = f"branch {role!r}"
-        leaves, shape = flatten(_call(where, title, functions[role], unflatten(outline, given)))
+        leaves, shape = flatten(call_body(where, title, functions[role], unflatten(outline, given)))
         outlines.append(shape)
         _check_outline(where, title, outlines[0], shape)
         return leaves
@@ -228,7 +228,7 @@ def _check_outline(where: str, title: str, expected: Any, given: Any) -> None:
         )
 
 
-def _call(where: str, title: str, function: Function, arguments: Sequence[Any]) -> Any:
+def call_body(where: str, title: str, function: Function, arguments: Sequence[Any]) -> Any:
     if not callable(function):
         raise GraphError(f"{where}: expected a function as {title}, got {function!r}")
     if hasattr(function, "operator"):  # it checks its own ports, which are not its parameters

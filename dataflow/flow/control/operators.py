@@ -42,10 +42,9 @@ Bodies = tuple[Graph, ...]
 
 
 @attrs.frozen(eq=False)
-class ControlOperator(Operator):
+class BodyOperator(Operator):
     """Each node gets a variant of the record, which says what its own bodies amount to."""
 
-    run: type[Run] = attrs.field(kw_only=True)
     has_bodies: bool = attrs.field(default=True, kw_only=True)
 
     def apply(
@@ -60,6 +59,14 @@ class ControlOperator(Operator):
     def copy_attributes(self, attributes: Mapping[str, Any]) -> Mapping[str, Any]:
         bodies = tuple(body.copy() for body in attributes["bodies"])
         return MappingProxyType({**attributes, "bodies": bodies})
+
+    def _as_inputs(self, operands: Sequence[Any]) -> tuple[Value, ...]:
+        return tuple(map(as_value, operands))
+
+
+@attrs.frozen(eq=False)
+class ControlOperator(BodyOperator):
+    run: type[Run] = attrs.field(kw_only=True)
 
     def variant(self, attributes: Mapping[str, Any]) -> ControlOperator:
         bodies: Bodies = attributes["bodies"]
@@ -77,9 +84,6 @@ class ControlOperator(Operator):
             pure=not any(map(is_recorded, nodes)),
             binds_late=any(record.binds_late for record in records),
         )
-
-    def _as_inputs(self, operands: Sequence[Any]) -> tuple[Value, ...]:
-        return tuple(map(as_value, operands))
 
     def _infer(self, node: Node) -> Types:
         for body in node.bodies:
@@ -99,7 +103,7 @@ def varying_inputs(node: Node) -> int:
 def needs_actors(node: Node) -> bool:
     """Whether a body holds a node that waits, or a class, which is opened and closed."""
     records = (each.operator for each in nested_nodes([node]))
-    return any(
+    return isinstance(node.operator, ControlOperator) and any(
         isinstance(record, PythonOperator)
         and (record.definition.waits or record.definition.is_class)
         for record in records
@@ -116,7 +120,7 @@ def _check_member(node: Node) -> None:
     elif record is MEMORIZE:
         if record.rates(node).finite:
             raise _misplaced(node, "ends after its steps=")
-    elif not (record.kernel or node.bodies or record is INPUT or record is CONSTANT):
+    elif not (record.kernel or isinstance(record, ControlOperator) or record in (INPUT, CONSTANT)):
         raise _misplaced(node, "steers or regroups tokens")
 
 
@@ -153,7 +157,7 @@ def _input_types(body: Graph) -> Types:
     return tuple(value.type for value in body.inputs.values())
 
 
-def _check_inputs(bodies: Bodies, given: Sequence[TokenType]) -> None:
+def check_body_inputs(bodies: Bodies, given: Sequence[TokenType]) -> None:
     for body in bodies:
         if len(given) != len(body.inputs):
             raise GraphError(f"its bodies take {len(body.inputs)} inputs, got {len(given)}")
@@ -185,7 +189,7 @@ def _infer_case(index: TokenType, *given: TokenType, bodies: Bodies, types: Type
 
 
 def _infer_branches(given: Types, bodies: Bodies, types: Types) -> Types:
-    _check_inputs(bodies, given)
+    check_body_inputs(bodies, given)
     for body in bodies:
         for place, (expected, actual) in enumerate(zip(types, result_types(body), strict=True)):
             if not expected.overlaps(actual):
@@ -214,7 +218,7 @@ def _carried_types(body: Graph, count: int) -> Types:
 
 
 def _infer_while(*given: TokenType, bodies: Bodies, carried: int, max_iterations: int) -> Types:
-    _check_inputs(bodies, given)
+    check_body_inputs(bodies, given)
     _check_condition(result_types(bodies[0])[0])
     return _carried_types(bodies[1], carried)
 
@@ -230,7 +234,7 @@ def _infer_scan(
 ) -> Types:
     sequences = given[carried : carried + scanned]
     rows = map(row_type, sequences)
-    _check_inputs(bodies, [*given[:carried], *rows, *given[carried + scanned :]])
+    check_body_inputs(bodies, [*given[:carried], *rows, *given[carried + scanned :]])
     lengths = {n for n in (length, *(each.dims[0] for each in sequences)) if n is not None}
     if len(lengths) > 1:
         raise GraphError(f"expected one length along axis 0, got {sorted(lengths)}; cut xs to one")

@@ -1,0 +1,128 @@
+"""`keyed` for a function that is one region: a key is a row of a table, and a lane of its calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dataflow.actors.actor import Actor
+from dataflow.actors.behavior import MOST_PER_CLAIM, Claim, Traits
+from dataflow.actors.lanes import Lanes
+from dataflow.actors.wiring import Environment
+from dataflow.flow.event_time import PLAIN_KEYS, as_key
+from dataflow.flow.keys.building import KEY, TIME
+from dataflow.flow.keys.table import Keyed, KeyedFunction, KeyTable, StoredKey, note_key
+
+
+@attrs.frozen(eq=False)
+class KeyedRegion:
+    """How the region is joined to the `keyed` node."""
+
+    new_lanes: Callable[[Environment], Lanes]
+    inputs: Sequence[int]
+    """For each of the region's counted inputs, the node's port."""
+    parameters: Sequence[Any]
+    """The values that its other inputs read."""
+    results: Sequence[int]
+    """Each result's place among the region's outputs and then the node's inputs."""
+
+
+class KeyedLanes(Keyed[int]):
+    traits = Traits(regular=True)
+
+    def __init__(
+        self, function: KeyedFunction, region: KeyedRegion, environment: Environment
+    ) -> None:
+        super().__init__(function, environment)
+        self._region, self._lanes = region, region.new_lanes(self._environment)
+        self.most_firings = min(self._lanes.most_firings, MOST_PER_CLAIM)
+        key = function.node.inputs[KEY].type
+        self._has_integer_keys = key.is_fixed and key.dtype.kind in "iu"
+
+    def attach(self, actor: Actor) -> None:
+        self._inputs = actor.inputs
+
+    def execute(self, claim: Claim) -> None:
+        self._supply()
+        quiet: list[tuple[Hashable, int]] = []
+        if (lanes := self._known_lanes(claim.tokens[KEY])) is None:
+            lanes = []
+            try:
+                self._find_lanes(claim, lanes, quiet)
+            except (TypeError, ValueError, OverflowError) as error:
+                claim.error = error
+        if lanes:
+            self._run(lanes, claim)
+        for _, lane in quiet:  # only now, since it may have had a token in this very claim
+            self._lanes.remove(lane)
+
+    def _known_lanes(self, keys: Sequence[Any]) -> list[int] | None:
+        """The usual case, with no loop in Python: each key has a lane, and none goes quiet."""
+        if self._table.idle is not None:
+            return None
+        if self._has_integer_keys:
+            keys = list(map(np.ndarray.item, keys))
+        elif not PLAIN_KEYS.issuperset(map(type, keys)):
+            return None
+        try:
+            return list(map(self._table.states.__getitem__, keys))
+        except KeyError:
+            return None
+
+    def _find_lanes(
+        self, claim: Claim, lanes: list[int], quiet: list[tuple[Hashable, int]]
+    ) -> None:
+        table, to_key = self._table, np.ndarray.item if self._has_integer_keys else as_key
+        times = None if table.idle is None else claim.tokens[TIME]
+        for number, key in enumerate(map(to_key, claim.tokens[KEY])):
+            if times is not None:
+                quiet += table.pass_time(key, times[number])
+            lane = table.states.get(key)
+            lanes.append(table.add(key, self._lanes.add) if lane is None else lane)
+
+    def _run(self, lanes: list[int], claim: Claim) -> None:
+        region, count = self._region, len(lanes)
+        tokens = [claim.tokens[port][:count] for port in region.inputs]
+        tokens += ([self._environment.token(value)] for value in region.parameters)
+        self._lanes.execute(lanes, inner := Claim(self, count, tokens=tokens))
+        claim.taken = claim.fired = fired = inner.fired
+        made = [*inner.outputs, *claim.tokens]
+        claim.outputs = [claim.tokens[KEY][:fired], *(made[n][:fired] for n in region.results)]
+        if inner.error is not None:
+            claim.error = note_key(inner.error, as_key(claim.tokens[KEY][fired]))
+            claim.culprit = inner.culprit
+
+    def _supply(self) -> None:
+        if self._function.parameters:
+            variables = self._variables_for([channel.tokens for channel in self._inputs])
+            self._environment.variables = variables
+
+    def _stateful_paths(self) -> Collection[str]:
+        return self._initial_states()
+
+    def _initial_states(self) -> dict[str, Any]:
+        states = self._lanes.export_state(lane := self._lanes.add())
+        self._lanes.remove(lane)
+        return states
+
+    def _export_key(self, state: int) -> StoredKey:
+        return StoredKey(self._lanes.export_state(state), {}, ())
+
+    def _load_key(self, stored: StoredKey) -> int:
+        if stored.finished or any(stored.queues.values()):
+            raise ValueError(f"a key of {self._path!r} has tokens queued, or nodes that have ended")
+        self._lanes.load_state(lane := self._lanes.add(), stored.states)
+        return lane
+
+    def _forget_all(self) -> None:
+        self._table = KeyTable(self._function.node)
+        self._lanes = self._region.new_lanes(self._environment)
+
+    def _reset_nodes(self, paths: Collection[str]) -> None:
+        self._supply()
+        states = {path: each for path, each in self._initial_states().items() if path in paths}
+        for lane in self._table.states.values() if states else ():
+            self._lanes.load_state(lane, states)
