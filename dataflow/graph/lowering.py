@@ -49,11 +49,11 @@ class Lowering:
             self.tensors[value] = self.builder.constant(known)
         return self.tensors[value]
 
-    def add(self, node: Node) -> None:
+    def add(self, node: Node, path: str | None = None) -> None:
         if is_known(node):
             return
         assert node.operator.lower is not None
-        self.builder.path = node.path
+        self.builder.path = path or node.path
         lowered = node.operator.lower(self.builder, *map(self.read, node.inputs), **node.attributes)
         tensors = (lowered,) if isinstance(lowered, Tensor) else lowered
         for value, tensor in zip(node.outputs, tensors, strict=True):
@@ -62,10 +62,13 @@ class Lowering:
             self.tensors[value] = tensor
 
 
-def lower_body(builder: Builder, body: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
+def lower_body(
+    builder: Builder, body: Graph, operands: Sequence[Tensor], path: str | None = None
+) -> list[Tensor]:
+    """With `path`, all the work is charged to that node, and none to the body's own."""
     lowering = Lowering(builder, dict(zip(body.inputs.values(), operands, strict=True)))
     outer_path = builder.path
     for node in working_nodes(body):
-        lowering.add(node)
+        lowering.add(node, path)
     builder.path = outer_path
     return [lowering.read(value) for value in body.outputs.values()]

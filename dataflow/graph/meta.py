@@ -16,7 +16,7 @@ import numpy as np
 
 from dataflow.errors import GraphError
 from dataflow.graph.names import CURRENT_SCOPE, NameScope, new_label, user_line
-from dataflow.graph.operator import constant
+from dataflow.graph.operator import as_value
 from dataflow.graph.signatures import signature_of
 from dataflow.graph.tracing import TRACER
 from dataflow.graph.value import Value
@@ -70,4 +70,4 @@ def meta_operator(build: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _lifted(argument: Any) -> Any:
-    return constant(argument) if isinstance(argument, np.ndarray) else argument
+    return as_value(argument) if isinstance(argument, np.ndarray) else argument

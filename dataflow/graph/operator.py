@@ -20,7 +20,7 @@ from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.registry import register
 from dataflow.graph.tracing import TRACER, localize
 from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType, has_masked, type_of
-from dataflow.graph.value import Value
+from dataflow.graph.value import Value, assembled, holds_values
 from dataflow.graph.weak import Literal, inherit_weakness, refuse_widening, should_widen, widened
 from dataflow.kernels.subnormals import keeps_subnormals
 
@@ -233,6 +233,8 @@ def unrounded(data: Any, value: Value) -> Array | None:
 
 def as_token(data: Any, dtype: Any = None) -> Any:
     """A private copy. Numbers become a read-only array, and Python's floats float32 if they fit."""
+    if dtype is not object and holds_values(data):
+        raise GraphError("expected data, got a value of a graph, which has none until it runs")
     array = None if dtype is object or dtype is bytes else _as_numbers(data, dtype)
     if array is None or array.dtype.kind not in NUMERIC_KINDS:
         try:
@@ -264,7 +266,7 @@ def _as_numbers(data: Any, dtype: Any) -> Array | None:
 def as_value(operand: Any) -> Value:
     """A value that a new node can read: inside a body, an outer value is captured."""
     if not isinstance(operand, Value):
-        return constant(operand)
+        return assembled(operand) if holds_values(operand) else constant(operand)
     local = localize(operand)
     if local is not None:
         return local
@@ -284,7 +286,7 @@ def as_value(operand: Any) -> Value:
 
 
 def _has_dtype(operand: Any) -> bool:
-    return isinstance(operand, Value | np.ndarray | np.generic)
+    return isinstance(operand, np.ndarray | np.generic) or holds_values(operand)
 
 
 def _as_arrays(operands: Sequence[Any]) -> tuple[Value, ...]:

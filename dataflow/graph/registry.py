@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dataflow.graph.operator import Operator
 
 OPERATORS: dict[str, Operator] = {}
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""What builds the nodes for a NumPy function, such as "numpy.linalg.solve", or for an index."""
 
 
 def is_built_in(operator: Operator) -> bool:

@@ -1,8 +1,12 @@
-"""A value: the tokens that one output port will carry. It takes NumPy's operators and indexing."""
+"""A value: the tokens that one output port will carry. It stands in for an array.
+
+Operators, indexing, methods and NumPy's own functions all add nodes. The functions come here by
+NumPy's dispatch protocols, and `ops/dispatch/` has their implementations.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
@@ -10,7 +14,7 @@ import numpy as np
 
 from dataflow.errors import GraphError
 from dataflow.graph.names import user_line
-from dataflow.graph.registry import OPERATORS
+from dataflow.graph.registry import FUNCTIONS, OPERATORS
 from dataflow.graph.types import Array, Shape, TokenType
 
 if TYPE_CHECKING:
@@ -18,6 +22,10 @@ if TYPE_CHECKING:
 
 ELLIPSIS, INDICES = "...", "indices"
 """In an index written as plain data: `...`, and the place of an array of integers."""
+PYTHON_NODE = "call it in a Python node: a function of arrays, under @df.operator"
+MOST_UNPACKED = 1024
+"""Iterating over a value makes a node for each item."""
+_MOST_NESTED = 8
 
 
 def _unary(operator: str) -> Callable[[Value], Value]:
@@ -32,11 +40,12 @@ def _reflected(operator: str) -> Callable[[Value, Any], Value]:
     return lambda value, other: OPERATORS[operator](other, value)
 
 
-def _reduction(operator: str) -> Callable[..., Value]:
-    def method(value: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-        return OPERATORS[operator](value, axis=plain(axis), keepdims=bool(keepdims))
+def _method(function: str) -> Callable[..., Value]:
+    def method(value: Value, *args: Any, **kwargs: Any) -> Value:
+        result: Value = FUNCTIONS[f"numpy.{function}"](value, *args, **kwargs)
+        return result
 
-    method.__doc__ = f"As `ops.{operator}`."
+    method.__doc__ = f"As `numpy.{function}`."
     return method
 
 
@@ -96,14 +105,33 @@ class Value:
     __xor__, __rxor__ = _binary("bitwise_xor"), _reflected("bitwise_xor")
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __lshift__, __rlshift__ = _binary("left_shift"), _reflected("left_shift")
+    __rshift__, __rrshift__ = _binary("right_shift"), _reflected("right_shift")
     __neg__, __pos__ = _unary("negative"), _unary("positive")
     __abs__, __invert__ = _unary("absolute"), _unary("invert")
     __eq__ = _binary("equal")  # type: ignore[assignment]
     __ne__ = _binary("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
-    sum, mean = _reduction("sum"), _reduction("mean")
-    max, min = _reduction("max"), _reduction("min")
+    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin = map(_method, ("max", "min", "argmax", "argmin"))
+    any, all, cumsum, cumprod = map(_method, ("any", "all", "cumsum", "cumprod"))
+    dot, trace, diagonal, swapaxes = map(_method, ("dot", "trace", "diagonal", "swapaxes"))
+    clip, round, take, repeat = map(_method, ("clip", "round", "take", "repeat"))
+    argsort, searchsorted, copy = map(_method, ("argsort", "searchsorted", "copy"))
+    ravel = flatten = _method("ravel")
+    conj = conjugate = _method("conjugate")
+    real, imag = property(_method("real")), property(_method("imag"))
+
+    @property
+    def at(self) -> Updates:
+        """`x.at[index].set(new)` is `x` with those elements replaced. `x` itself never changes."""
+        return Updates(self)
+
+    @property
+    def mT(self) -> Value:
+        """Each token with its last two axes exchanged."""
+        return self.swapaxes(-1, -2)
 
     @property
     def T(self) -> Value:
@@ -129,8 +157,11 @@ class Value:
     def __getitem__(self, key: Any) -> Value:
         entries = key if isinstance(key, tuple) else (key,)
         index = tuple(map(_plain_entry, entries))
-        if index.count(INDICES) > 1 or index.count(ELLIPSIS) > 1:
-            _refuse_index("at most one array and one `...`", key, "index in several steps")
+        if index.count(ELLIPSIS) > 1:
+            _refuse_index("at most one `...`", key, "write `:` for the other axes")
+        if index.count(INDICES) > 1 or any(map(_is_fixed_mask, entries)):
+            picked: Value = FUNCTIONS["index"](self, key)
+            return picked
         arrays = [as_indices(entries[index.index(INDICES)])] if INDICES in index else []
         extremes = extremes_of(arrays[0]) if arrays else ()
         return OPERATORS["getitem"](self, *arrays, index=index, extremes=extremes)
@@ -138,22 +169,57 @@ class Value:
     def __setitem__(self, key: Any, item: Any) -> NoReturn:
         raise GraphError(
             f"{self.path!r} cannot be assigned to ({user_line()}), since tokens never change; "
-            "make a new value with ops.where or ops.concatenate"
+            "write x = x.at[index].set(new)"
         )
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
-        if method != "__call__" or options or ufunc.__name__ not in OPERATORS:
-            self._refuse(f"numpy.{ufunc.__name__}", "use dataflow.ops, or a @df.operator function")
-        return OPERATORS[ufunc.__name__](*inputs)
+    def __len__(self) -> int:
+        if not self.type.shape or self.shape[0] is None:
+            self._refuse("len(), iteration or unpacking", "index it, or use ops.shape or flow.pop")
+        return self.shape[0]
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        self._refuse("a NumPy function", "use dataflow.ops, or a @df.operator function")
+    def __iter__(self) -> Iterator[Value]:
+        if len(self) > MOST_UNPACKED:
+            self._refuse(f"iteration over {len(self)} items", "use flow.scan or flow.pop")
+        return (self[number] for number in range(len(self)))
+
+    def __divmod__(self, other: Any) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Value, Value]:
+        return other // self, other % self
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        name = numpy_name(ufunc if method == "__call__" else getattr(ufunc, method))
+        return _implementation(name)(*inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _implementation(numpy_name(function))(*args, **kwargs)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        """`numpy.array` is never dispatched. But it can put scalar floats in an array of objects,
+        as in `np.array([[c, -s], [s, c]])`, and that is assembled where it meets a value."""
+        kind = self.dtype.kind if self.type.is_array else ""
+        if self.type.shape != () or kind != "f" or dtype not in (None, object):
+            look_up = "index an array with ops.take(array, value), " if kind == "i" else ""
+            self._refuse(
+                "a conversion to an array",
+                f"{look_up}join values with np.stack or np.array(..., like=value), "
+                f"or {PYTHON_NODE}",
+            )
+        holder = np.empty((), object)
+        holder[()] = self
+        return holder
 
     def __bool__(self) -> NoReturn:
         self._refuse("`if`, `and`, `or` or `not`", "use ops.where, &, | or ~")
 
-    def __iter__(self) -> NoReturn:
-        self._refuse("iteration or unpacking", "index it, or use ops.split or flow.pop")
+    def __float__(self) -> NoReturn:
+        self._refuse(
+            "a conversion to a Python number",
+            f"use .astype or NumPy's function in place of math's, or {PYTHON_NODE}",
+        )
+
+    __int__ = __complex__ = item = tolist = __float__
 
     def _refuse(self, use: str, remedy: str) -> NoReturn:
         raise GraphError(
@@ -163,6 +229,60 @@ class Value:
 
     def __repr__(self) -> str:
         return f"<Value {self.path}: {self.type}>"
+
+
+def _update(combine: str | None) -> Callable[[Updates, Any], Value]:
+    def method(updates: Updates, values: Any) -> Value:
+        result: Value = FUNCTIONS["at"](updates.value, updates.key, values, combine)
+        return result
+
+    return method
+
+
+@attrs.frozen(eq=False)
+class Updates:
+    """`x.at[index]`. Where an index repeats, `set` keeps the last, and the others combine all."""
+
+    value: Value
+    key: Any = ...
+
+    def __getitem__(self, key: Any) -> Updates:
+        return Updates(self.value, key)
+
+    set, add, multiply, min, max = map(_update, (None, "add", "multiply", "minimum", "maximum"))
+
+
+def numpy_name(function: Any) -> str:
+    """As in `numpy.linalg.solve` or `numpy.add.reduce`."""
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+        return f"{numpy_name(owner)}.{function.__name__}"
+    module = "numpy" if isinstance(function, np.ufunc) else function.__module__
+    return f"{module}.{function.__name__}"
+
+
+def _implementation(name: str) -> Callable[..., Any]:
+    if name not in FUNCTIONS:
+        instead = "write x.at[index].add(values) or the like, or " if name.endswith(".at") else ""
+        raise GraphError(
+            f"{name} ({user_line()}) is not supported on a graph's values; {instead}{PYTHON_NODE}"
+        )
+    return FUNCTIONS[name]
+
+
+def holds_values(data: Any, depth: int = _MOST_NESTED) -> bool:
+    """Whether it is a value, or has one within lists, tuples and arrays of objects."""
+    if isinstance(data, np.ndarray) and data.dtype == object:
+        data = list(data.flat)
+    if not isinstance(data, list | tuple):
+        return isinstance(data, Value)
+    is_flat = not depth or {float, int}.issuperset(map(type, data))
+    return not is_flat and any(holds_values(item, depth - 1) for item in data)
+
+
+def assembled(data: Any) -> Value:
+    """One value from nested lists that hold some, as `numpy.array` would join them."""
+    result: Value = FUNCTIONS["assemble"](data)
+    return result
 
 
 def plain(argument: Any) -> Any:
@@ -182,8 +302,8 @@ def plain_dtype(dtype: Any) -> Any:
 
 def as_indices(indices: Any) -> Value | Array:
     """With a dtype of their own, since Python's numbers would take that of the array they index."""
-    if isinstance(indices, Value):
-        return indices
+    if holds_values(indices):
+        return assembled(indices)
     try:
         array = np.asarray(indices)
     except ValueError:
@@ -202,6 +322,13 @@ def extremes_of(indices: Value | Array) -> tuple[int, ...]:
 def _spread(arguments: tuple[Any, ...]) -> Any:
     """NumPy's methods take both `f(2, 3)` and `f((2, 3))`."""
     return plain(arguments[0] if len(arguments) == 1 else arguments)
+
+
+def _is_fixed_mask(entry: Any) -> bool:
+    if isinstance(entry, Value):
+        return entry.known is not None and entry.dtype == bool
+    is_list = isinstance(entry, list | tuple | np.ndarray) and not holds_values(entry)
+    return is_list and as_indices(entry).dtype == bool
 
 
 def _plain_entry(entry: Any) -> Any:

@@ -1,6 +1,9 @@
 """Array maths under NumPy's names. Each function adds a node that works on one token at a time."""
 
+from dataflow.ops import dispatch  # noqa: F401
 from dataflow.ops.convolution import conv
+from dataflow.ops.cumulative import cumprod, cumsum
+from dataflow.ops.einsum import einsum
 from dataflow.ops.elementwise import (
     absolute,
     add,
@@ -63,6 +66,7 @@ from dataflow.ops.elementwise import (
 from dataflow.ops.fourier import fft, ifft, irfft, rfft
 from dataflow.ops.indexing import flip, take
 from dataflow.ops.joining import concatenate, pad, split, stack
+from dataflow.ops.linalg import cholesky, inv, norm, solve
 from dataflow.ops.linear import matmul
 from dataflow.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, softmax, sum
 from dataflow.ops.shape import (
@@ -75,6 +79,7 @@ from dataflow.ops.shape import (
     swapaxes,
     transpose,
 )
+from dataflow.ops.ufuncs import arctan2
 
 abs = absolute
 
@@ -85,6 +90,7 @@ __all__ = [
     "all",
     "any",
     "arctan",
+    "arctan2",
     "argmax",
     "argmin",
     "astype",
@@ -93,11 +99,15 @@ __all__ = [
     "bitwise_xor",
     "broadcast_to",
     "ceil",
+    "cholesky",
     "clip",
     "concatenate",
     "conv",
     "cos",
+    "cumprod",
+    "cumsum",
     "divide",
+    "einsum",
     "equal",
     "erf",
     "exp",
@@ -111,6 +121,7 @@ __all__ = [
     "greater_equal",
     "identity",
     "ifft",
+    "inv",
     "invert",
     "irfft",
     "isfinite",
@@ -133,6 +144,7 @@ __all__ = [
     "minimum",
     "multiply",
     "negative",
+    "norm",
     "not_equal",
     "ones_like",
     "pad",
@@ -152,6 +164,7 @@ __all__ = [
     "sin",
     "size",
     "softmax",
+    "solve",
     "split",
     "sqrt",
     "square",

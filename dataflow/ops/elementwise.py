@@ -167,7 +167,9 @@ cos: Unary = _unary(
     np.cos, formulas.curve(transcendental.cos), gradient=lambda g, y, x: -g * sin(x)
 )
 arctan = _unary(
-    np.arctan, formulas.curve(transcendental.arctan), gradient=lambda g, y, x: g / (1 + x * x)
+    np.arctan,
+    formulas.curve(transcendental.arctan, "divide"),
+    gradient=lambda g, y, x: g / (1 + x * x),
 )
 erf = _unary(
     activations.erf,
@@ -206,8 +208,8 @@ logical_not = _unary(np.logical_not)
 bitwise_and = _binary(np.bitwise_and)
 bitwise_or = _binary(np.bitwise_or)
 bitwise_xor = _binary(np.bitwise_xor)
-left_shift = _binary(np.left_shift)
-right_shift = _binary(np.right_shift)
+left_shift = _binary(np.left_shift, **_lowering(np.left_shift, formulas.shift("left_shift")))
+right_shift = _binary(np.right_shift, **_lowering(np.right_shift, formulas.shift("right_shift")))
 invert = _unary(np.invert)
 
 WHERE = _define(

@@ -38,8 +38,8 @@ def rounding(function: str) -> Formula:
     )
 
 
-def curve(series: Callable[..., Expression]) -> Formula:
-    return Formula("exp", lambda builder, *xs: series(*(Expression(builder, x) for x in xs)).tensor)
+def curve(series: Callable[..., Expression], needs: str = "exp") -> Formula:
+    return Formula(needs, lambda builder, *xs: series(*(Expression(builder, x) for x in xs)).tensor)
 
 
 def _log1p(builder: Builder, x: Tensor) -> Tensor:
@@ -88,10 +88,39 @@ def _divided(a: Expression, b: Expression) -> tuple[Expression, Expression]:
     return is_zero.choose(0, floored), overshot.choose(rest + divisor, rest)
 
 
+def _divided_floats(a: Expression, b: Expression) -> tuple[Expression, Expression]:
+    """The same for floats, from C's remainder, which is exact. A zero has NumPy's sign."""
+    rest, plain = a.map("fmod", b), a / b
+    overshot = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    quotient = (a - rest) / b - overshot.astype(a.tensor.dtype)
+    whole = quotient.map("floor")
+    nearest = (quotient - whole > 0.5).choose(whole + 1, whole)
+    floored = b.equals(0).choose(plain, quotient.equals(0).choose(plain * 0, nearest))
+    zero = (b < 0).choose(a.filled(-0.0), 0)
+    return floored, rest.equals(0).choose(zero, overshot.choose(rest + b, rest))
+
+
 def _division(part: int) -> Formula:
-    return Formula(
-        "bitwise_and", lambda b, x, y: _divided(Expression(b, x), Expression(b, y))[part].tensor
-    )
+    def write(builder: Builder, x: Tensor, y: Tensor) -> Tensor:
+        divide = _divided_floats if x.dtype.kind == "f" else _divided
+        return divide(Expression(builder, x), Expression(builder, y))[part].tensor
+
+    return Formula("multiply", write)
+
+
+def shift(function: str) -> Formula:
+    """As in NumPy, a negative count, or one from the width up, shifts every bit out."""
+
+    def write(builder: Builder, x: Tensor, places: Tensor) -> Tensor:
+        bits, width = Expression(builder, x), 8 * x.dtype.itemsize
+        if places.known is not None and ((places.known >= 0) & (places.known < width)).all():
+            return builder.map(function, x, places)
+        count = Expression(builder, places)
+        fits = (count > -1) & (count < width)
+        shifted = bits.map(function, fits.choose(count, width - 1))
+        return (fits.choose(shifted, 0) if function == "left_shift" else shifted).tensor
+
+    return Formula(function, write)
 
 
 FLOOR_DIVIDE, REMAINDER = _division(0), _division(1)

@@ -29,7 +29,7 @@ from dataflow.ops.rules import (
 )
 from dataflow.ops.shape import reshape
 
-_PAD_MODES = ("constant", "reflect", "edge", "wrap")
+PAD_MODES = ("constant", "reflect", "edge", "wrap")
 
 
 def _shared_shape(parts: Sequence[TokenType], but: int | None = None) -> Shape:
@@ -196,8 +196,8 @@ def pad_widths(rank: int, pad_width: Any) -> list[list[int]]:
 
 
 def _infer_pad(x: TokenType, *, pad_width: Any, mode: Any, fill: Any) -> TokenType:
-    if mode not in _PAD_MODES:
-        raise GraphError(f"expected a known mode, got {mode!r}; choose from {listed(_PAD_MODES)}")
+    if mode not in PAD_MODES:
+        raise GraphError(f"expected a known mode, got {mode!r}; choose from {listed(PAD_MODES)}")
     _check_fill(fill, x.dtype)
     pairs = list(zip(x.dims, map(sum, pad_widths(len(x.dims), pad_width)), strict=True))
     if mode != "constant" and any(size == 0 and extra for size, extra in pairs):

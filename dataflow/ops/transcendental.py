@@ -14,7 +14,8 @@ from dataflow.ops.expressions import Expression
 _HALF_PI_ERROR = 6.123233995736766e-17
 """What the float64 nearest to pi / 2 lacks."""
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
-_ARCTAN = [(-1) ** k / (2 * k + 1) for k in range(9)]
+_ARCTAN = [(-1) ** k / (2 * k + 1) for k in range(21)]
+_ARCTAN_TERMS_OF_FLOAT32 = 9
 _ERF = [(-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(11)]
 # Abramowitz and Stegun, formula 7.1.26.
 _ERFC = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
@@ -50,7 +51,8 @@ def arctan(x: Expression) -> Expression:
     steep, flat = size > math.sqrt(2) + 1, size < math.sqrt(2) - 1
     tangent = flat.choose(size, steep.choose(-1 / size, (size - 1) / (size + 1)))
     nearest = flat.choose(0, steep.choose(x.filled(math.pi / 2), math.pi / 4))
-    angle = nearest + tangent * (tangent * tangent).polynomial(_ARCTAN)
+    series = _ARCTAN[:_ARCTAN_TERMS_OF_FLOAT32] if x.tensor.dtype == np.float32 else _ARCTAN
+    angle = nearest + tangent * (tangent * tangent).polynomial(series)
     return (x < 0).choose(-angle, x.equals(0).choose(x, angle))
 
 

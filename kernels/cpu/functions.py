@@ -24,6 +24,7 @@ _ARITHMETIC = {
     "subtract": ("fsub", "sub"),
     "multiply": ("fmul", "mul"),
     "divide": ("fdiv", ""),
+    "fmod": ("frem", ""),
     "bitwise_and": ("", "and"),
     "bitwise_or": ("", "or"),
     "bitwise_xor": ("", "xor"),

@@ -40,6 +40,8 @@ _OPERAND_DTYPES = {
     **dict.fromkeys(("divide", "sqrt", "floor", "ceil", "rint", "trunc"), _FLOATS),
     **dict.fromkeys(("exp", "log", "tanh", "sigmoid"), (FLOAT32,)),
     "wrap_angle": (FLOAT64,),
+    "fmod": _FLOATS,
+    **dict.fromkeys(("left_shift", "right_shift"), (INT32, INT64)),  # by less than the width
     **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "invert"), (BOOL, INT32, INT64)),
     **dict.fromkeys((*PREDICATES, "maximum", "minimum", "max", "min", "select", "cast"), DTYPES),
 }

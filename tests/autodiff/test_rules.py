@@ -68,6 +68,20 @@ CASES = [
     ),
     *(f"ops.rfft(x(2, {size}), {n})" for size in [5, 6] for n in [None, 4, 9]),
     *(f"ops.{f}(x(4, 2), {n})" for f in ["irfft", "fft", "ifft"] for n in [None, 3, 8, 9]),
+    "ops.solve(x(2, 1, 3, 3) + 4 * np.eye(3), x(2, 3, 1))",
+    "ops.solve(x(2, 2, 2) + 4 * np.eye(2), x(2)) + ops.inv(x(2, 2) + 4 * np.eye(2))",
+    "ops.cholesky(x(3, 3) + 9 * np.eye(3))",
+    "np.linalg.det(x(2, 2)) + np.linalg.slogdet(x(2, 2))[1]",
+    "ops.norm(x(2, 3)) + ops.norm(x(3), 3) + ops.arctan2(x(3), x(2, 1))",
+    "ops.einsum('iij,...k,j->...i', x(2, 2, 3), x(2, 2), x(1))",
+    "ops.cumsum(x(2, 3), 1) + ops.cumprod(x(3) * np.array([1, 0, 1.0])) + ops.cumprod(x(2, 3), 0)",
+    "np.maximum.accumulate(x(5)) + np.sort(x(5)) + x(5).at[i(2)].set(x(2))",
+    *(
+        f"np.{f}(x(3) / 9)"
+        for f in ["tan", "arcsin", "arccos", "sinh", "cosh", "arcsinh", "arctanh", "cbrt", "exp2"]
+    ),
+    "np.arccosh(p(3) + 1) + np.log2(p(3)) + np.fabs(x(3)) + np.deg2rad(x(3)) + np.degrees(x(3))",
+    *(f"np.{f}(x(3), x(2, 1))" for f in ["hypot", "fmod", "logaddexp", "copysign", "fmax", "fmin"]),
     "ops.conv(x(2, 3, 7), x(4, 3, 3), x(4))",
     "ops.conv(x(1, 4, 9), x(6, 2, 2), strides=[3], pads=[(2, 1)], dilations=[2], groups=2)",
     "ops.conv(x(2, 2, 4, 5), x(2, 1, 2, 3), x(2), strides=[1, 2], pads=[(0, 1), (1, 1)], groups=2)",
@@ -110,7 +124,7 @@ def test_where_every_size_varies(case):
 def test_every_operator_has_a_rule_or_needs_none():
     assert df.load  # its module registers every operator
     whole = set(WHOLE_RESULTS.split())
-    others = ["constant", "input", "parameter", "interrupt", "decode_pcm", "encode_pcm"]
+    others = ["constant", "input", "parameter", "interrupt", "decode_pcm", "encode_pcm", "argsort"]
     lacking = {n for n, each in OPERATORS.items() if not (each.gradient or each.has_bodies)}
     assert lacking == {*whole, *others}
     assert set(ops.__all__) - set(re.findall(r"ops\.(\w+)", str(CASES))) == {

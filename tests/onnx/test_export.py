@@ -10,6 +10,7 @@ import dataflow as df
 from dataflow import flow, ops, signal
 from dataflow.graph.registry import OPERATORS
 from dataflow.onnx.export.rules import RULES
+from dataflow.ops.decomposition import DECOMPOSITIONS
 from tests.onnx.models import graph_of, session, silero_loop, windows
 from tests.ops import harness
 from tests.ops.cases import FALLBACK, NATIVE
@@ -18,7 +19,7 @@ from tests.shared import CLIP, packaged_silero
 ROWS = list(np.random.default_rng(0).uniform(-1, 1, (6, 4, 3)).astype(np.float32))
 # onnxruntime rounds sigmoid's far tail to 0, and lacks some kernels in float64. NumPy takes a root
 # for a power of 0.5, which differs for -inf.
-UNPORTABLE = r"sigmoid.*1e18|edges\(\) \*\* 0.5|(conv|arctan|erf)\((f64|i32|i64)"
+UNPORTABLE = r"sigmoid.*1e18|edges\(\) \*\* 0.5|(conv|erf)\((f64|i32|i64)"
 
 
 def stepped(path, state, tokens, **fixed):
@@ -48,7 +49,7 @@ def test_every_array_operator_has_a_rule():
     families = ("dataflow.ops", "numpy", "dataflow.kernels")
     kernels = {name: op.kernel for name, op in OPERATORS.items() if op.kernel}
     ours = {n for n, k in kernels.items() if getattr(k, "__module__", "numpy").startswith(families)}
-    assert ours - set(RULES) == set()
+    assert ours - set(RULES) - set(DECOMPOSITIONS) == set()
 
 
 @pytest.mark.parametrize("family", NATIVE | FALLBACK)

@@ -274,15 +274,39 @@ NATIVE = {
         *(f"ops.{f}(f64(50{pair}), {n})" for n in (1, 9, 135, 256) for f, pair in FOURIER),
         "ops.rfft(f32(8192) / 99)",
     ],
+    "linear algebra": lines("""
+        ops.solve(f32(3, 3), f32(3)), ops.solve(f64(2, 1, 2, 2), i32(3, 2, 3))
+        ops.inv(f64(4, 4)), ops.inv(f32(1, 1)), ops.inv(f32(2, 2)[::-1] * np.eye(2)[::-1])
+        ops.cholesky(f32(2, 3, 3) + 9 * np.eye(3, dtype="float32"))
+        np.linalg.det(f32(3, 3)), *np.linalg.slogdet(f32(2, 2, 2))
+        np.linalg.det(f64(2) * [[1], [0]])
+        ops.norm(f32(3, 2)), ops.norm(i32(3, 2), 1), ops.norm(f64(3, 2), np.inf, 0, True)
+    """),
+    "einsum": lines("""
+        ops.einsum("ij,kj->ik", f32(3, 5), f32(4, 5)), ops.einsum("ii", i32(3, 3))
+        ops.einsum("...ij,...j", f32(2, 1, 3, 5), f64(4, 5)), ops.einsum("ba", f32(2, 3))
+        ops.einsum("i,ij,j", f32(3), w(3, 5), f32(5))
+        ops.einsum("bi,bj->jbi", f32(2, 3), f32(2, 4))
+        ops.einsum("iji,j->ij", f32(3, 2, 3), f32(2)), ops.einsum("ij,ij->i", f32(3, 1), f32(3, 4))
+    """),
+    "running totals": lines("""
+        ops.cumsum(f32(37)), ops.cumsum(i32(3, 5), 1), ops.cumsum(b(2, 3)), ops.cumsum(f64(0, 2), 0)
+        ops.cumprod(f32(3, 5), -2), np.maximum.accumulate(f32(9)), np.minimum.accumulate(i32(9))
+    """),
+    "angles": [
+        "ops.arctan2(edges()[:, None], edges()), ops.arctan2(f64(37), f64(37))",
+        *each("edges({dtype})[:, None] {f} w(7), edges({dtype})[:, None] {f} 0", "%", FLOATS),
+        "f32(37) // f32(37), np.fmod(f32(37), 0.3), np.hypot(edges()[:, None], edges())",
+        *each("ops.{f}({x}(19), abs({x}(19)))", "left_shift right_shift", INTS),
+    ],
 }
 
 FALLBACK = {
+    "large matrices": ["ops.solve(f64(17, 17) + 9 * np.eye(17), f64(17))"],
     "functions": [
         *each(UNARY, "sin cos", NUMBERS),
         *each(UNARY, f"{CURVES} softmax", "i32 f64"),
         *each(UNARY, "absolute square sqrt relu isnan isfinite", "b"),
-        *each(BINARY, "floor_divide remainder", NUMBERS),
-        *each("ops.{f}({x}(19), abs({x}(19)))", "left_shift right_shift", INTS),
         *each(BINARY, "add multiply", "b"),
         *each(BINARY, "power", FLOATS),
     ],

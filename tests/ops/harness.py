@@ -58,7 +58,7 @@ def evaluate(case, supply, **functions):
         "np": np,
         **functions,
     }
-    results = eval(case, names)
+    results = eval(f"({case})", names)
     return list(results) if isinstance(results, tuple | list) else [results]
 
 

@@ -52,6 +52,7 @@ def on_pairs(transform):
 
 _OWN = {
     **{name: on_pairs(getattr(np.fft, name)) for name in ("fft", "ifft", "rfft", "irfft")},
+    **{name: getattr(np.linalg, name) for name in ("solve", "inv", "cholesky", "norm")},
     "erf": lambda x: scipy.special.erf(x).astype(np.exp(x * 0).dtype),
     "astype": lambda x, dtype: x.astype(dtype),
     "clip": lambda x, min=None, max=None: x if min is max is None else np.clip(x, min, max),

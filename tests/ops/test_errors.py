@@ -1,6 +1,7 @@
 """A shape rule's error gives the place, the expected, the actual and a remedy."""
 
 import itertools
+import math
 import re
 
 import numpy as np
@@ -43,7 +44,13 @@ REFUSED = {
     "f32(3)[0.5]": "got 0.5",
     "f32(3)[::0]": "step is not 0",
     "f32(3)[i32():]": "x[start + np.arange(length)]",
-    "f32(3, 3)[[0], [1]]": "at most one array",
+    "f32(3, 3)[..., 0, ...]": "at most one `...`",
+    "ops.solve(f32(2, 3), f32(2))": "expected a square matrix",
+    "ops.solve(f32(2, 2), f32(3))": "of 2 rows",
+    "ops.inv(f32(2, 2).astype('float16'))": "expected float32 or float64",
+    "ops.norm(f32(2, 2), 2)": "compute other norms in a @df.operator",
+    "ops.einsum('ij,j->k', f32(2, 3), f32(3))": "does not fit operands of ranks [2, 1]",
+    "ops.einsum('ij,j', f32(2, 3), f32(2))": "one size for each letter",
     "ops.take(f32(2, 3), [6])": "which has size 6, got 6",
     "ops.concatenate([f32(2, 3), f32(2, 4)])": "equal except on axis 0, got (2, 3) and (2, 4)",
     "ops.concatenate([])": "a list of one or more values",
@@ -95,9 +102,23 @@ def test_the_message_names_the_node_and_the_line():
     ("use", "remedy"),
     [
         (bool, "ops.where"),
-        (list, "flow.pop"),
-        (np.fft.rfft, "@df.operator"),
-        (np.arcsinh, "@df.operator"),
+        (lambda x: list(x[0]), "flow.pop"),
+        (lambda x: list(np.tile(x, 300)), "flow.scan"),
+        (np.linalg.svd, r"numpy.linalg.svd \(.*test_errors.py.* Python node.*@df.operator"),
+        (np.spacing, "@df.operator"),
+        (lambda x: np.arange(4.0)[x.argmax()], r"ops.take\(array, value\)"),
+        (np.asarray, "np.stack"),
+        (lambda x: np.array([x[0], 1], "float32"), "np.stack"),
+        (lambda x: math.sin(x[0]), "in place of math's"),
+        (lambda x: np.where(x > 0), "size depends on the data.*@df.operator"),
+        (lambda x: np.sum(x, where=x > 0), "unexpected keyword argument 'where'.*@df.operator"),
+        (lambda x: np.add(x, 1, out=np.zeros(4)), "use its result"),
+        (lambda x: np.add.at(x, [0], 1), r"x.at\[index\].add"),
+        (lambda x: np.tile(x, x.argmax()), "depends on the tokens"),
+        (lambda x: x.astype("int32").at[0].set(0.5), "expected updates that fit int32"),
+        (lambda x: x.at[4].set(0), "expected an index from -4 to 3"),
+        (lambda x: x.at[:2].set(x), "broadcasts to"),
+        (lambda x: x.node.owner.graph.constant([x[0], 1]), "expected data"),
         (lambda x: x.__setitem__(0, 1), "tokens never change"),
     ],
 )

@@ -18,6 +18,7 @@ from dataflow.graph.node import Node
 from dataflow.graph.value import INDICES
 from dataflow.onnx.export.builder import LAST, OPSET, GraphBuilder, Wire
 from dataflow.ops import fourier, indexing, joining
+from dataflow.ops.einsum import parse
 from dataflow.ops.elementwise import working_dtype
 from dataflow.ops.rules import axes_in, is_integer
 
@@ -82,6 +83,16 @@ def _expm1(s: GraphBuilder, x: Wire) -> Wire:
     return s.choose(s.test("Less", s("Abs", x), 1), near, s("Sub", s("Exp", x), 1))
 
 
+def _arctan(s: GraphBuilder, x: Wire) -> Wire:
+    """Runtimes lack it for float64. What float32's angle lacks is as small as its own tangent."""
+    angle = s.cast(s("Atan", s.cast(x, np.float32)), x.dtype)
+    if x.dtype == np.float32:
+        return angle
+    finite, sine, cosine = s("Clip", x, -1e300, 1e300), s("Sin", angle), s("Cos", angle)
+    rise, run = s("Sub", s("Mul", finite, cosine), sine), s("Add", s("Mul", finite, sine), cosine)
+    return s("Add", angle, s("Div", rise, run))
+
+
 def _of_floats(operator: str) -> Rule:
     return lambda s, x: s(operator, x) if x.dtype.kind == "f" else x
 
@@ -100,13 +111,13 @@ _SAME = {
     **{f"bitwise_{name.lower()}": f"Bitwise{name}" for name in ("And", "Or", "Xor")},
     **{"subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max"},
     **{"minimum": "Min", "negative": "Neg", "absolute": "Abs", "positive": "Identity"},
-    "arctan": "Atan",
 }
 _TESTS = {
     **{name.lower(): name for name in ("Equal", "Less", "Greater")},
     **{"less_equal": "LessOrEqual", "greater_equal": "GreaterOrEqual"},
 }
 _FORMULAS: dict[str, Rule] = {
+    "arctan": _arctan,
     "ceil": _of_floats("Ceil"),
     "clip": lambda s, x, low, high: s("Min", s("Max", x, low), high),
     "expm1": _expm1,
@@ -289,6 +300,48 @@ def _pad(s: GraphBuilder, node: Node, x: Wire, *, pad_width: Any, mode: str, fil
 @_emits("matmul")
 def _matmul(s: GraphBuilder, node: Node, *operands: Wire) -> Wire:
     return s("MatMul", *_promoted(s, node, operands))
+
+
+@_emits("einsum")
+def _einsum(s: GraphBuilder, node: Node, *operands: Wire, equation: str) -> Wire:
+    explicit = parse(equation, tuple(value.ndim for value in node.inputs))
+    terms = list(zip(explicit.inputs, node.inputs, _promoted(s, node, operands), strict=True))
+    sizes = {
+        n: size
+        for labels, x, _ in terms
+        for n, size in zip(labels, x.shape, strict=True)
+        if size != 1
+    }
+    wires = []
+    for labels, x, wire in terms:  # ONNX's shape inference does not broadcast a named axis
+        full = [sizes.get(n) or 1 for n in labels]
+        is_stretched = any(own == 1 < size for own, size in zip(x.shape, full, strict=True))
+        wires.append(s("Expand", wire, full) if is_stretched else wire)
+    return s("Einsum", *wires, equation=str(explicit))
+
+
+@_emits("cumsum")
+def _cumsum(s: GraphBuilder, node: Node, x: Wire, *, axis: int) -> Wire:
+    return s("CumSum", *_promoted(s, node, [x]), s.constant(axis, np.int64))
+
+
+@_emits("cumprod", "cummax", "cummin")
+def _running(s: GraphBuilder, node: Node, x: Wire, *, axis: int) -> Wire:
+    """Each pass doubles how far back an element reaches, so n elements take log2(n) passes."""
+    size, (rows,) = node.inputs[0].shape[axis], _promoted(s, node, [x])
+    if size is None:
+        raise GraphError(f"expected a fixed size on axis {axis}; declare the input's shape")
+    combine = {"cumprod": "Mul", "cummax": "Max", "cummin": "Min"}[node.operator.name]
+    for reach in (2**power for power in range(max(size - 1, 0).bit_length())):
+        parts = slice(reach), slice(-reach), slice(reach, None)
+        done, earlier, later = (s.sliced(rows, axis, size, part) for part in parts)
+        rows = s("Concat", done, s(combine, earlier, later), axis=axis)
+    return rows
+
+
+@_emits("require")
+def _require(s: GraphBuilder, node: Node, x: Wire, passed: Wire, *, message: str) -> Wire:
+    return s.unless(s.anywhere(s.test("Not", passed)), x)
 
 
 @_emits("conv")

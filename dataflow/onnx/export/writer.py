@@ -25,6 +25,7 @@ from dataflow.onnx.export.rules import RULES
 from dataflow.onnx.model import type_proto
 from dataflow.onnx.naming import PRODUCER, STATE_IN, STATE_OUT
 from dataflow.onnx.storing import store, writing
+from dataflow.ops.decomposition import DECOMPOSITIONS, decomposition_of
 
 _IR_VERSION = 9
 _FLAG, _COUNT = TokenType((), np.dtype(bool)), TokenType((), np.dtype(np.int64))
@@ -79,7 +80,9 @@ class _Exporter:
         self.builder.path = node.path
         operands = [self.read(value) for value in node.inputs]
         try:
-            if node.bodies:
+            if node.operator.name in DECOMPOSITIONS:
+                results = _inlined(self.builder, decomposition_of(node), operands)
+            elif node.bodies:
                 results = _CONTROL[node.operator.name](self.builder, node, operands)
             else:
                 results = [
@@ -100,9 +103,8 @@ def _folded(value: Value) -> Array:
 
 def _check_exportable(node: Node) -> None:
     is_maths = not node.operator.binds_late and node.operator.kernel is not None
-    if not (
-        node.operator is CONSTANT or (is_maths and (node.bodies or node.operator.name in RULES))
-    ):
+    has_rule = node.bodies or node.operator.name in RULES or node.operator.name in DECOMPOSITIONS
+    if not (node.operator is CONSTANT or (is_maths and has_rule)):
         raise GraphError(
             f"{node} is {node.operator.name}, which is not array maths on one token at a time; "
             "export the part of the graph without it, or keep all of it with df.save"

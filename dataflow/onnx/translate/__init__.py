@@ -4,7 +4,6 @@ from dataflow.onnx.translate import (  # noqa: F401
     activations,
     control,
     convolution,
-    einsum,
     elementwise,
     indexing,
     linear,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,18 +13,25 @@ from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode, numpy_dtype
 from dataflow.onnx.translate.registry import cast, known, translates, unsupported, widened
+from dataflow.ops.ufuncs import FMOD
 
 _DIRECT: dict[str, Callable[..., Value]] = {
     "Abs": ops.absolute,
+    "Acos": np.arccos,
+    "Acosh": np.arccosh,
     "Add": ops.add,
     "And": ops.logical_and,
     "BitwiseAnd": ops.bitwise_and,
     "BitwiseNot": ops.invert,
     "BitwiseOr": ops.bitwise_or,
     "BitwiseXor": ops.bitwise_xor,
+    "Asin": np.arcsin,
+    "Asinh": np.arcsinh,
     "Atan": ops.arctan,
+    "Atanh": np.arctanh,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
+    "Cosh": np.cosh,
     "Equal": ops.equal,
     "Erf": ops.erf,
     "Exp": ops.exp,
@@ -48,70 +54,20 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "Sigmoid": ops.sigmoid,
     "Sign": ops.sign,
     "Sin": ops.sin,
+    "Sinh": np.sinh,
     "Sqrt": ops.sqrt,
     "Sub": ops.subtract,
+    "Tan": np.tan,
     "Tanh": ops.tanh,
     "Where": ops.where,
     "Xor": ops.logical_xor,
 }
 _FOLDS = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
-_HUGE = 1e9
-"""From here on, x * x + 1 and x * x - 1 round to x * x."""
 
 
 @translates(*_DIRECT)
 def _direct(node: OnnxNode, *operands: Value) -> Value:
     return _DIRECT[node.schema.name](*operands)
-
-
-def _negated_with(x: Value, y: Value) -> Value:
-    """`y`, negated where `x` is negative. Unlike `abs` and `sign`, it keeps the gradient at 0."""
-    return ops.where(x < 0, -y, y)
-
-
-def _arcsinh(x: Value) -> Value:
-    """Each formula is kept finite where the other is chosen, or the gradient would be NaN."""
-    size = _negated_with(x, x)
-    small, large = ops.minimum(size, 2 * _HUGE), ops.maximum(size, 1)
-    near = ops.log1p(small + small * small / (1 + ops.sqrt(1 + small * small)))
-    return _negated_with(x, ops.where(size < _HUGE, near, ops.log(large) + math.log(2)))
-
-
-def _arccosh(x: Value) -> Value:
-    near = ops.log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1))
-    return ops.where(x < _HUGE, near, ops.log(x) + math.log(2))
-
-
-def _half_exp(size: Value) -> Value:
-    root = ops.exp(size / 2)
-    return root / 2 * root  # finite for as long as exp(size) / 2 is
-
-
-def _sinh(x: Value) -> Value:
-    size = _negated_with(x, x)
-    return _negated_with(x, -ops.expm1(-2 * size) * _half_exp(size))
-
-
-def _cosh(x: Value) -> Value:
-    size = _negated_with(x, x)
-    return (1 + ops.exp(-2 * size)) * _half_exp(size)
-
-
-_COMPOSED: dict[str, Callable[[Value], Value]] = {
-    "Acos": lambda x: 2 * ops.arctan(ops.sqrt((1 - x) / (1 + x))),
-    "Acosh": _arccosh,
-    "Asin": lambda x: ops.arctan(x / ops.sqrt((1 - x) * (1 + x))),
-    "Asinh": _arcsinh,
-    "Atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
-    "Cosh": _cosh,
-    "Sinh": _sinh,
-    "Tan": lambda x: ops.sin(x) / ops.cos(x),
-}
-
-
-@translates(*_COMPOSED)
-def _composed(node: OnnxNode, x: Value) -> Value:
-    return cast(_COMPOSED[node.schema.name](widened(x)), x.dtype)
 
 
 @translates("BitShift")
@@ -135,20 +91,12 @@ def _mean(node: OnnxNode, *operands: Value) -> Value:
 def _divide(node: OnnxNode, a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
         return a / b
-    return (a - _truncated_remainder(a, b)) // b  # towards zero
+    return (a - FMOD(a, b)) // b  # towards zero
 
 
 @translates("Mod")
 def _mod(node: OnnxNode, a: Value, b: Value, *, fmod: int) -> Value:
-    return _truncated_remainder(a, b) if fmod else a % b
-
-
-def _truncated_remainder(a: Value, b: Value) -> Value:
-    """C's remainder, which has the sign of `a`."""
-    if a.dtype.kind == "f":
-        return _negated_with(a, _negated_with(a, a) % abs(b))
-    floored = a % b
-    return ops.where((floored != 0) & ((a < 0) != (b < 0)), floored - b, floored)
+    return FMOD(a, b) if fmod else a % b
 
 
 @translates("Pow")

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from dataflow import ops
 from dataflow.errors import GraphError
-from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.registry import known, translates, unsupported
+from dataflow.onnx.translate.registry import cast, translates, unsupported, widened
+from dataflow.ops.linalg import DET
 
 
 @translates("MatMul")
@@ -43,4 +41,9 @@ def _gemm(
 
 @translates("Det")
 def _determinant(node: OnnxNode, x: Value) -> Value:
-    return constant(np.linalg.det(known("input", x).astype(np.float64)), x.dtype)
+    return cast(DET(widened(x)), x.dtype)
+
+
+@translates("Einsum")
+def _einsum(node: OnnxNode, *operands: Value, equation: str) -> Value:
+    return cast(ops.einsum(equation, *map(widened, operands)), operands[0].dtype)

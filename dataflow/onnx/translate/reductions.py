@@ -113,12 +113,9 @@ def _global_lp_pool(node: OnnxNode, x: Value, *, p: int) -> Value:
 
 @translates("CumSum", "CumProd")
 def _cumulative(node: OnnxNode, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
-    """Each pass doubles how far back an element reaches, so n elements take log2(n) passes."""
     chosen, order = integer("axis", axis), slice(None, None, -1 if reverse else 1)
-    combine, neutral = (ops.add, 0) if node.operator == "CumSum" else (ops.multiply, 1)
-    rows, size = moved(widened(x), chosen, 0)[order], size_of(x, chosen)
+    accumulate, neutral = (ops.cumsum, 0) if node.operator == "CumSum" else (ops.cumprod, 1)
+    rows = moved(widened(x), chosen, 0)[order]
     if exclusive:
         rows = ops.pad(rows, [(1, 0)] + [(0, 0)] * (x.ndim - 1), constant_values=neutral)[:-1]
-    for reach in (2**power for power in range(max(size - 1, 0).bit_length())):
-        rows = ops.concatenate([rows[:reach], combine(rows[:-reach], rows[reach:])])
-    return cast(moved(rows[order], 0, chosen), x.dtype)
+    return cast(moved(accumulate(rows, 0)[order], 0, chosen), x.dtype)
