@@ -49,6 +49,15 @@ def _method(function: str) -> Callable[..., Value]:
     return method
 
 
+def _reduction(function: str) -> Callable[..., Value]:
+    def method(value: Value, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Value:
+        return reduce(value, axis, keepdims=keepdims, **options)
+
+    reduce = _method(function)
+    method.__doc__ = reduce.__doc__
+    return method
+
+
 @attrs.define(eq=False, repr=False)
 class Value:
     """The tokens that one output port of a node will carry, with their `shape` and `dtype`."""
@@ -113,9 +122,10 @@ class Value:
     __ne__ = _binary("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
-    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
-    max, min, argmax, argmin = map(_method, ("max", "min", "argmax", "argmin"))
-    any, all, cumsum, cumprod = map(_method, ("any", "all", "cumsum", "cumprod"))
+    sum, prod, mean, var, std = map(_reduction, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin = map(_reduction, ("max", "min", "argmax", "argmin"))
+    any, all = map(_reduction, ("any", "all"))
+    cumsum, cumprod = map(_method, ("cumsum", "cumprod"))
     dot, trace, diagonal, swapaxes = map(_method, ("dot", "trace", "diagonal", "swapaxes"))
     clip, round, take, repeat = map(_method, ("clip", "round", "take", "repeat"))
     argsort, searchsorted, copy = map(_method, ("argsort", "searchsorted", "copy"))
@@ -214,6 +224,7 @@ class Value:
         self._refuse("`if`, `and`, `or` or `not`", "use ops.where, &, | or ~")
 
     def __float__(self) -> NoReturn:
+        """Refused, since a value has no data while the graph is built."""
         self._refuse(
             "a conversion to a Python number",
             f"use .astype or NumPy's function in place of math's, or {PYTHON_NODE}",

@@ -15,6 +15,7 @@ from dataflow.graph.value import Value
 from dataflow.ops.decomposition import decomposed
 from dataflow.ops.elementwise import (
     arctan,
+    clip,
     cos,
     exp,
     expm1,
@@ -23,6 +24,7 @@ from dataflow.ops.elementwise import (
     log1p,
     maximum,
     minimum,
+    rint,
     sin,
     sqrt,
     where,
@@ -65,6 +67,11 @@ def _unary(
 ) -> Operator:
     """`slope` is the derivative, from the operand and the result."""
     return _define(kernel, formula, lambda g, y, x: (g * slope(x, y),))
+
+
+def _scaling(factor: float, *kernels: np.ufunc) -> None:
+    for kernel in kernels:
+        _unary(kernel, lambda x: x * factor, lambda x, y: factor)
 
 
 def _signbit(x: Value) -> Value:
@@ -180,21 +187,19 @@ _unary(np.arccosh, _arccosh, lambda x, y: 1 / (sqrt(x - 1) * sqrt(x + 1)))
 _unary(np.arctanh, lambda x: (log1p(x) - log1p(-x)) / 2, lambda x, y: 1 / ((1 - x) * (1 + x)))
 _unary(np.cbrt, _cbrt, lambda x, y: 1 / (3 * y * y))
 _unary(np.fabs, abs, lambda x, y: np.sign(x))
-for _ufunc in np.deg2rad, np.radians:
-    _unary(_ufunc, lambda x: x * (math.pi / 180), lambda x, y: math.pi / 180)
-for _ufunc in np.rad2deg, np.degrees:
-    _unary(_ufunc, lambda x: x * (180 / math.pi), lambda x, y: 180 / math.pi)
+_scaling(math.pi / 180, np.deg2rad, np.radians)
+_scaling(180 / math.pi, np.rad2deg, np.degrees)
 
 
 def _log2(x: Value) -> Value:
     """Exact at powers of two, since its floor is how one counts bits."""
     estimate = log(x) / _LN2
-    whole = np.clip(np.rint(estimate), _EXPONENTS[0], _EXPONENTS[-1])
+    whole = clip(rint(estimate), _EXPONENTS[0], _EXPONENTS[-1])
     return whole + log(x / _two_to(whole)) / _LN2
 
 
 def _exp2(x: Value) -> Value:
-    whole = np.clip(np.rint(x), _EXPONENTS[0], _EXPONENTS[-1])
+    whole = clip(rint(x), _EXPONENTS[0], _EXPONENTS[-1])
     return exp((x - whole) * _LN2) * _two_to(whole)
 
 

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from dataflow.graph.value import Value
 from dataflow.ops import linalg
 from dataflow.ops.dispatch.implementing import Unsupported, array, implements, length, sizes
+from dataflow.ops.dispatch.layout import moveaxis
 from dataflow.ops.einsum import einsum
 from dataflow.ops.joining import stack
 from dataflow.ops.shape import along, broadcast_to
@@ -28,10 +29,6 @@ implements(np.linalg.inv)(lambda a: linalg.inv(a))
 implements(np.linalg.det)(lambda a: linalg.DET(a))
 implements(np.linalg.slogdet)(lambda a: SlogdetResult(*(linalg.SLOGDET(a, part=n) for n in (0, 1))))
 implements(np.linalg.matmul)(lambda x1, x2: array(x1) @ array(x2))
-implements(np.linalg.multi_dot)(lambda arrays: functools.reduce(_dot, arrays))
-implements(np.linalg.trace)(lambda x, *, offset=0: _trace(x, offset, -2, -1))
-implements(np.matvec)(lambda x1, x2: _einsum("...ij,...j", x1, x2))
-implements(np.vecmat)(lambda x1, x2: _einsum("...i,...ij", array(x1).conj(), x2))
 implements(np.vdot)(lambda a, b: array(a).conj().ravel() @ array(b).ravel())
 implements(np.outer, np.linalg.outer)(lambda a, b: array(a).ravel()[:, None] * array(b).ravel())
 
@@ -110,7 +107,7 @@ def _inner(a: Any, b: Any) -> Value:
 
 @implements(np.vecdot, np.linalg.vecdot)
 def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Value:
-    left, right = (array(np.moveaxis(array(x), axis, -1)) for x in (x1, x2))
+    left, right = (moveaxis(array(x), axis, -1) for x in (x1, x2))
     return (left.conj()[..., None, :] @ right[..., None])[..., 0, 0]
 
 
@@ -124,7 +121,7 @@ def _kron(a: Any, b: Any) -> Value:
 
 @implements(np.cross, np.linalg.cross)
 def _cross(a: Any, b: Any, *, axis: int = -1) -> Value:
-    u, v = (array(np.moveaxis(array(x), axis, -1)) for x in (a, b))
+    u, v = (moveaxis(array(x), axis, -1) for x in (a, b))
     if (u.shape[-1], v.shape[-1]) != (3, 3):
         raise ValueError(f"expected vectors of 3 elements, got shapes {u.shape} and {v.shape}")
     parts = [u[..., i] * v[..., j] - u[..., j] * v[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
@@ -134,3 +131,9 @@ def _cross(a: Any, b: Any, *, axis: int = -1) -> Value:
 @implements(np.trace)
 def _trace(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     return a.diagonal(offset, axis1, axis2).sum(-1)
+
+
+implements(np.linalg.multi_dot)(lambda arrays: functools.reduce(_dot, arrays))
+implements(np.linalg.trace)(lambda x, *, offset=0: _trace(x, offset, -2, -1))
+implements(np.matvec)(lambda x1, x2: _einsum("...ij,...j", x1, x2))
+implements(np.vecmat)(lambda x1, x2: _einsum("...i,...ij", array(x1).conj(), x2))

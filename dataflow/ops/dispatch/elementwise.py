@@ -81,7 +81,7 @@ def _divmod(x1: Any, x2: Any) -> tuple[Value, Value]:
 @implements(np.modf)
 def _modf(x: Value) -> tuple[Value, Value]:
     whole = elementwise.trunc(floats(x))
-    return np.copysign(elementwise.where(np.isinf(x), 0, x - whole), x), whole
+    return array(np.copysign(elementwise.where(np.isinf(x), 0, x - whole), x)), whole
 
 
 @implements(np.float_power)

@@ -24,6 +24,7 @@ from dataflow.ops.dispatch.implementing import (
     setting,
     sizes,
 )
+from dataflow.ops.dispatch.layout import moveaxis
 from dataflow.ops.indexing import take
 from dataflow.ops.joining import concatenate
 from dataflow.ops.scatter import scatter
@@ -63,7 +64,8 @@ class _Index:
         if used > x.ndim or sum(entry is ... for entry in entries) > 1:
             raise IndexError(f"expected at most {x.ndim} indices and one `...`, got {key!r}")
         box: list[slice] = []
-        arrays, picking = {}, []
+        arrays: dict[int, Any] = {}
+        picking = []
         for number, entry in enumerate(entries):
             axis = len(box)
             if entry is ...:
@@ -112,7 +114,7 @@ def _positions(mask: Any, shape: tuple[int | None, ...]) -> tuple[Any, ...]:
 
 def _moved(x: Value, sources: Any, destinations: Any) -> Value:
     is_in_place = list(sources) == list(destinations)
-    return x if is_in_place else array(np.moveaxis(x, sources, destinations))
+    return x if is_in_place else moveaxis(x, sources, destinations)
 
 
 @implements("index")
@@ -226,8 +228,8 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
 def _choose(a: Any, choices: Any) -> Value:
     which, *options = np.broadcast_arrays(array(a), *choices)
     # A negative number is as far out of range as a large one.
-    which = elementwise.where(which < 0, len(options), which)
-    return take_along_axis(np.stack(options), which[None], 0)[0]
+    places = elementwise.where(which < 0, len(options), which)
+    return take_along_axis(np.stack(options), places[None], 0)[0]
 
 
 @implements(np.compress)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from dataflow.graph.value import Value, holds_values
-from dataflow.ops import elementwise, indexing, joining, shape
+from dataflow.ops import elementwise, indexing, joining
 from dataflow.ops.dispatch.implementing import (
     Unsupported,
     array,
@@ -20,6 +20,7 @@ from dataflow.ops.dispatch.implementing import (
     setting,
     sizes,
 )
+from dataflow.ops.shape import broadcast_to, expand_dims, squeeze, swapaxes, transpose
 
 implements(np.ndim)(lambda a: a.ndim)
 implements(np.shape)(lambda a: a.shape)
@@ -28,19 +29,15 @@ implements(np.isrealobj)(lambda x: x.dtype.kind != "c")
 implements(np.iscomplexobj)(lambda x: x.dtype.kind == "c")
 implements(np.reshape)(lambda a, shape: a.reshape(shape))
 implements(np.ravel)(lambda a: a.reshape(-1))
-implements(np.squeeze)(lambda a, axis=None: shape.squeeze(a, axis))
-implements(np.expand_dims)(lambda a, axis: shape.expand_dims(a, axis))
-implements(np.transpose)(lambda a, axes=None: shape.transpose(a, axes))
-implements(np.swapaxes)(lambda a, axis1, axis2: shape.swapaxes(a, axis1, axis2))
+implements(np.squeeze)(lambda a, axis=None: squeeze(a, axis))
+implements(np.expand_dims)(lambda a, axis: expand_dims(a, axis))
+implements(np.transpose)(lambda a, axes=None: transpose(a, axes))
+implements(np.swapaxes)(lambda a, axis1, axis2: swapaxes(a, axis1, axis2))
 implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x: x.mT)
 implements(np.flip)(lambda m, axis=None: indexing.flip(m, axis))
 implements(np.flipud)(lambda m: indexing.flip(m, 0))
 implements(np.fliplr)(lambda m: indexing.flip(m, 1))
-implements(np.unstack)(lambda x, *, axis=0: tuple(_moveaxis(x, axis, 0)))
-implements(np.hsplit)(lambda ary, sections: _split(ary, sections, min(ary.ndim - 1, 1)))
-implements(np.vsplit)(lambda ary, sections: _split(ary, sections, 0))
-_broadcast = shape.broadcast_to
-implements(np.broadcast_to)(lambda array, shape: _broadcast(array, shape))
+implements(np.broadcast_to)(lambda array, shape: broadcast_to(array, shape))
 
 
 @implements(np.result_type)
@@ -49,16 +46,16 @@ def _result_type(*operands: Any) -> np.dtype[Any]:
 
 
 @implements(np.moveaxis)
-def _moveaxis(a: Value, source: Any, destination: Any) -> Value:
+def moveaxis(a: Value, source: Any, destination: Any) -> Value:
     probe = np.moveaxis(np.empty(range(a.ndim)), source, destination)  # its axis n has size n
-    return shape.transpose(a, probe.shape)
+    return transpose(a, probe.shape)
 
 
 @implements(np.broadcast_arrays)
 def _broadcast_arrays(*args: Any) -> tuple[Value, ...]:
     values = list(map(array, args))
     common = np.broadcast_shapes(*map(sizes, values))
-    return tuple(shape.broadcast_to(x, common) for x in values)
+    return tuple(broadcast_to(x, common) for x in values)
 
 
 def _at_least(rank: int, operand: Any) -> Value:
@@ -234,3 +231,8 @@ def _triangle(function: Callable[..., Any]) -> Callable[..., Value]:
 
 implements(np.tril)(_triangle(np.tril))
 implements(np.triu)(_triangle(np.triu))
+
+
+implements(np.unstack)(lambda x, *, axis=0: tuple(moveaxis(x, axis, 0)))
+implements(np.hsplit)(lambda ary, sections: _split(ary, sections, min(ary.ndim - 1, 1)))
+implements(np.vsplit)(lambda ary, sections: _split(ary, sections, 0))

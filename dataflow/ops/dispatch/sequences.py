@@ -82,7 +82,7 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Value:
     else:
         widths = _diff(x, axis=axis)
     doubled = cut(heights, axis, _LATER) + cut(heights, axis, _EARLIER)
-    return (doubled * widths / 2.0).sum(axis)
+    return array(doubled * widths / 2.0).sum(axis)
 
 
 @implements(np.unwrap)
