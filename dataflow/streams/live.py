@@ -1,6 +1,8 @@
 """A stream under a supervisor, as its owner sees it, wherever its actors run.
 
 Each awaited call first tries its endpoint's call that does not wait, and waits only if it must.
+A sender with no room, or a reader whose tokens are on their way, first lets the loop turn once.
+In a busy stream that is enough, and it costs a third of what it does to wait and be woken.
 """
 
 from __future__ import annotations
@@ -102,7 +104,7 @@ class Stream(Controls):
             endpoint.give_warnings()
         is_bulky = self._may_be_bulky and _is_bulky(feeds)
         offer = await self._check_in_thread(feeds) if is_bulky else endpoint.check(feeds)
-        if endpoint.should_yield():
+        if endpoint.should_yield() or endpoint.lacks_room(offer):
             await self._loop.checkpoint()
             endpoint.keep_up()
             endpoint.check_open("send")
@@ -146,7 +148,7 @@ class Stream(Controls):
 
     def __anext__(self) -> Awaitable[tuple[str, Any]]:
         """The next output's name and token. Outputs that have tokens take turns."""
-        return self._next(self._shared_turns())
+        return self._next(self._turns or self._shared_turns())
 
     def _shared_turns(self) -> deque[str]:
         if self._turns is None:
@@ -168,9 +170,11 @@ class Stream(Controls):
             if is_ready and not endpoint.should_yield():
                 await self._loop.check_cancelled()
             else:
-                if is_ready:
+                if is_ready or endpoint.is_working():
                     await self._loop.checkpoint()
-                await endpoint.until(lambda: self._can_read(names))
+                    is_ready = not endpoint.closed and self._can_read(names)
+                if not is_ready:
+                    await endpoint.until(functools.partial(self._can_read, names))
         finally:
             self._readers -= 1
         for _ in range(len(names)):

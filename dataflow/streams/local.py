@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection
+from operator import attrgetter
 from typing import Any
 
 from dataflow.actors import control
@@ -14,12 +15,13 @@ from dataflow.actors.loop import Signal
 from dataflow.compiler.plan import Plan
 from dataflow.errors import StreamFailure
 from dataflow.streams.core import StreamCore
-from dataflow.streams.endpoint import Options
+from dataflow.streams.endpoint import Offer, Options
 from dataflow.streams.live import Stream, endpoint_of
 from dataflow.streams.waiting import LiveEndpoint
 
 _HASTEN_SECONDS = 0.003
 """The longest that a control event holds the event loop. It waits for the rest of its work."""
+_IS_LAZY = attrgetter("lazy")
 
 
 class LocalEndpoint(StreamCore, LiveEndpoint):
@@ -35,13 +37,23 @@ class LocalEndpoint(StreamCore, LiveEndpoint):
         self.changed, self._may_defer = Signal(dispatcher.loop), notify is None
         super().__init__(plan, dispatcher, notify or self.changed.notify, options, dispatcher.now)
         # What is made on demand, or dropped if unread, must know at once that all of it is wanted.
-        self.needs_collecting = any(channel.lazy for channel in self.network.channels)
+        self.needs_collecting = any(map(_IS_LAZY, self.network.channels))
         self.should_yield = functools.partial(dispatcher.should_yield, id(self))  # type: ignore[method-assign]
 
     def open_nowait(self) -> bool:
         self.start()
         self.dispatcher.kick()
         return True
+
+    def lacks_room(self, offer: Offer) -> bool:
+        for name in offer:
+            for channel in self.network.inlets[name].channels:
+                if len(channel.tokens) >= channel.limit:
+                    return True
+        return False
+
+    def is_working(self) -> bool:
+        return bool(self.network.working or self.network.pending)
 
     def kick(self) -> None:
         self.dispatcher.kick()
@@ -86,7 +98,7 @@ class LocalEndpoint(StreamCore, LiveEndpoint):
         for name in names:
             if outlets[name].channel.tokens:
                 return True
-        for name in names:
+        for name in names if self.needs_collecting else ():
             channel = outlets[name].channel
             if channel.lazy and not channel.closed:
                 channel.want()

@@ -40,6 +40,14 @@ class LiveEndpoint(Endpoint):
         """Whether the owner should let the loop turn before it goes on."""
         return True
 
+    def lacks_room(self, offer: Offer) -> bool:
+        """Whether an input is full, if a turn of the loop could change that."""
+        return False
+
+    def is_working(self) -> bool:
+        """Whether a turn of the loop could bring output."""
+        return False
+
     def kick(self) -> None:
         """See to it that what the last calls have made ready is worked on."""
 
