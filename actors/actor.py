@@ -222,17 +222,17 @@ class Actor:
             return None
         self.turn = IDLE
         sole = self._sole
-        if self.awaits_room or self.needs_liveness_check or sole is None or self.behavior.busy:
+        if sole is None or self.awaits_room or self.needs_liveness_check or self.behavior.busy:
             count = self._count_firings()
         else:
             count = len(sole.tokens) or self._count_firings()
         if count is None:
             self._pass()
             return None
-        room = MOST_PER_CLAIM
-        for channel in self.outgoing:
-            if (free := channel.limit - len(channel.tokens)) < room:
-                room = free
+        if (output := self._sole_output) is None:
+            room = self._least_room()
+        elif (room := output.limit - len(output.tokens)) > MOST_PER_CLAIM:
+            room = MOST_PER_CLAIM
         if count > 1 or room < 1:
             if room < 1 and not self.behavior.ignores_room:
                 self.network.blocked[self], self.awaits_room = None, True
@@ -254,11 +254,12 @@ class Actor:
             self._gather(claim)
         return claim
 
-    def claim_next(self) -> Claim | None:
+    def claim_next(self, tokens: list[Any]) -> Claim | None:
         """From the task that has just ended a firing: reserve the next, if nothing is in its way.
 
-        There must be room for the results of both, since one commit ends the one and starts the
-        other. So this is not for a network that anyone watches, or is waiting to change.
+        It puts one of each input in `tokens`. There must be room for the results of both firings,
+        since one commit ends the one and starts the other. So this is not for a network that
+        anyone watches, or is waiting to change.
         """
         network = self.network
         if self.turn is not AWAY or network.observers or network.holding or network.deferred:
@@ -266,13 +267,11 @@ class Actor:
         for channel in self.outgoing:
             if len(channel.tokens) + 1 >= channel.limit:
                 return None
-        tokens = []
         for channel in self.inputs:
             if not channel.tokens:
                 return None
-            tokens.append(channel.tokens[:1])
+            tokens.append(channel.tokens[0])
         network.pending += 1
-        self._claim.tokens = tokens
         return self._claim
 
     def commit(self, claim: Claim, reviews: bool = True) -> None:
@@ -302,8 +301,9 @@ class Actor:
         behavior = self.behavior
         if claim.error is not None:
             network.fail(self, claim.error, node=claim.culprit)
-        elif behavior.busy or behavior.in_flight:
-            self.wake()
+        elif behavior.in_flight or behavior.busy:
+            if self.turn is IDLE:
+                self.wake()
         elif behavior.done or self.flushed:
             self.finish()
         elif again or self.poll_after_commit:
@@ -313,8 +313,8 @@ class Actor:
             claim.taken = claim.fired = claim.advances = 0
         if network.observers or network.deferred:
             network.after_turn()
-        network.pending = pending = network.pending - 1
-        if not pending and reviews:
+        network.pending -= 1
+        if not network.pending and reviews:
             network.review()
 
     def suspend(self) -> None:
@@ -448,6 +448,13 @@ class Actor:
         else:
             self.end()
 
+    def _least_room(self) -> int:
+        room = MOST_PER_CLAIM
+        for channel in self.outgoing:
+            if (free := channel.limit - len(channel.tokens)) < room:
+                room = free
+        return room
+
     def _count_firings(self) -> int | None:
         """As many as its inputs allow, which is 0 if it is busy. None if it has nothing to do."""
         behavior = self.behavior
@@ -484,10 +491,10 @@ class Actor:
         return max(0, min(count, claim.budget, count if behavior.traits.regular else 1))
 
     def _gather(self, claim: Claim) -> None:
-        count, port, claim.needs = claim.count, self.behavior.only_port, self.behavior.needs
+        count, claim.needs = claim.count, self.behavior.needs
         if len(self.inputs) == 1:
             claim.tokens = (self.inputs[0].tokens[: count * claim.needs[0]],)
-        elif port is None:
+        elif (port := self.behavior.only_port) is None:
             pairs = zip(self.inputs, claim.needs, strict=True)
             claim.tokens = [channel.tokens[: count * need] for channel, need in pairs]
         else:

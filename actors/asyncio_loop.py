@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+import types
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from typing import Any, Self
 
 from dataflow.actors.clocks import SYSTEM_CLOCK, Clock
@@ -29,6 +30,8 @@ class _AsyncioScope:
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
         self._inside = False
+        if error is None and self._timer is None:
+            return False
         was_cancelled = self.renew()
         if not isinstance(error, asyncio.CancelledError) or self._task.cancelling() > self._level:
             return False
@@ -135,6 +138,7 @@ class AsyncioLoop:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
+        self.last_to_fire: object = None
         is_real = getattr(self.now, "__module__", None) in ("asyncio.base_events", "uvloop.loop")
         self.clock = SYSTEM_CLOCK if is_real else Clock(self._loop, self.now)
 
@@ -144,8 +148,9 @@ class AsyncioLoop:
     def sleep(self, seconds: float) -> Awaitable[None]:
         return asyncio.sleep(seconds)
 
-    def checkpoint(self) -> Awaitable[None]:
-        return asyncio.sleep(0)
+    @types.coroutine
+    def checkpoint(self) -> Generator[None, None, None]:
+        yield  # which is all that `asyncio.sleep(0)` does, two calls further down
 
     async def check_cancelled(self) -> None:
         """asyncio has nothing to check: it cancels a task only where that is suspended."""

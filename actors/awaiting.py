@@ -150,16 +150,16 @@ class Awaiting(Calling):
         actor = self.actor
         if job.cancelled or job.wants_restart or job.yielded:
             return False
-        if self._stale or self._to_load is not None or (claim := actor.claim_next()) is None:
+        tokens: list[Any] = []
+        if self._stale or self._to_load is not None or (claim := actor.claim_next(tokens)) is None:
             return False
         now = job.now()
-        actor.seconds, job.running_since = actor.seconds + now - job.running_since, now
-        job.tokens, job.state, outputs = [], None, []
-        for (token,) in claim.tokens:
-            job.tokens.append(token)
-        for token in job.row or ():
-            outputs.append(() if token is NOTHING else (token,))
-        claim.needs, claim.outputs, claim.taken, claim.fired = self._one_each, outputs, 1, 1
+        actor.seconds += now - job.running_since
+        job.tokens, job.state, job.running_since = tokens, None, now
+        row = job.row or ()
+        claim.outputs = (row,) if len(row) == 1 and row[0] is not NOTHING else by_port([row])
+        claim.needs = self._one_each
+        claim.taken = claim.fired = 1
         actor.commit(claim, actor.spec.is_sink)  # an owner that is leaving watches its sinks
         if actor.network.pending:
             self._host.to_actors(actor, _nothing)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine, Generato
 from typing import Any
 
 from dataflow.actors.actor import Actor
-from dataflow.actors.behavior import NOTHING, Behavior, Claim, Row, Tally, Traits, by_port
+from dataflow.actors.behavior import Behavior, Claim, Row, Tally, Traits, by_port
 from dataflow.actors.channel import Channel
 from dataflow.actors.failures import as_error
 from dataflow.actors.loop import Waiter
@@ -64,7 +64,7 @@ class Calling(Behavior):
         return None if tokens is None and not self.code.flushes else self.runner
 
     def conclude(self, claim: Claim, firing: Firing, row: Row | None, *, flush: bool) -> None:
-        claim.outputs = () if row is None else [() if t is NOTHING else (t,) for t in row]
+        claim.outputs = () if row is None else by_port([row])
         claim.fired, claim.advances = int(not flush), int(self.traits.stepwise)
         if firing.wants_restart:
             self._restarts += 1

@@ -31,6 +31,8 @@ class Drain:
 
     @classmethod
     def of(cls, network: Network) -> Drain | None:
+        if not network.wiring.has_sinks:
+            return None
         sinks = [actor for actor in network.actors if actor.spec.is_sink and not actor.finished]
         return cls(network, sinks) if sinks else None
 

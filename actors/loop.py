@@ -70,6 +70,8 @@ class Waiter(Protocol):
 
 class Loop(Waiter, Protocol):
     name: str
+    last_to_fire: object
+    """Stands for the task that began a node's firing last."""
 
     def now(self) -> float: ...
 
@@ -181,6 +183,7 @@ class TrioLoop:
 
     def __init__(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
+        self.last_to_fire: object = None
         clock = trio.lowlevel.current_clock()
         is_real = type(clock).__name__ == "SystemClock"  # trio does not export the class
         self.clock = SYSTEM_CLOCK if is_real else Clock(self._token, clock.current_time)

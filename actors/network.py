@@ -53,16 +53,20 @@ class Network(Ledger):
             Channel(spec) if spec.producer is None else self._new_supply(spec)
             for spec in wiring.channels
         ]
-        self.inlets = {name: self._new_inlet(name, ids) for name, ids in wiring.inputs.items()}
-        self.outlets = {name: self._new_outlet(name, id_) for name, id_ in wiring.outputs.items()}
+        self.inlets: dict[str, Inlet] = {}
+        for name, numbers in wiring.inputs.items():
+            self.inlets[name] = Inlet(name, notify, list(map(channels.__getitem__, numbers)))
+        self.outlets: dict[str, Outlet] = {}
+        for name, number in wiring.outputs.items():
+            self.outlets[name] = Outlet(name, notify, channels[number])
         self.open_inlets = len(self.inlets)
         self._outlets = list(self.outlets.values())
-        self._outgoing = [outlet.channel for outlet in self._outlets]
+        self._outgoing = list(map(channels.__getitem__, wiring.outputs.values()))
         self.actors = [
             Actor(self, channels, rank, spec, make(spec, environment))
             for rank, spec in enumerate(wiring.actors)
         ]
-        self.starvable = [actor for actor in self.actors if actor.spec.may_starve]
+        self.starvable = list(map(self.actors.__getitem__, wiring.starvable))
 
     def attach(self, moved: Collection[Actor] = ()) -> None:
         """The behaviors of those that have `moved` here are open already."""
@@ -265,17 +269,6 @@ class Network(Ledger):
         supply = Supply(spec)
         supply.fill(self.environment.token(spec.producer))
         return supply
-
-    def _new_inlet(self, name: str, numbers: Sequence[int]) -> Inlet:
-        inlet = Inlet(name, self.notify, channels=[self.channels[number] for number in numbers])
-        for channel in inlet.channels:
-            channel.producer, channel.is_private = inlet, len(numbers) == 1
-        return inlet
-
-    def _new_outlet(self, name: str, number: int) -> Outlet:
-        outlet = Outlet(name, self.notify, channel=self.channels[number])
-        outlet.channel.consumer = outlet
-        return outlet
 
 
 def _has_input(actor: Actor) -> bool:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import attrs
-
 from dataflow.actors.channel import Channel
 
 
-@attrs.define(eq=False)
 class Port:
+    __slots__ = ("awaits_room", "name", "wake")
+
     name: str
     wake: Callable[[], None]
-    awaits_room: bool = False
+    awaits_room: bool
 
     def lose_producer(self) -> None:
         self.wake()
@@ -22,15 +21,20 @@ class Port:
         self.wake()
 
 
-@attrs.define(eq=False, kw_only=True)
 class Inlet(Port):
     """A graph input."""
 
-    channels: list[Channel]
-    accepted: int = 0
-    closed: bool = False
-    has_feeder: bool = False
+    __slots__ = ("accepted", "channels", "closed", "has_feeder")
+
+    has_feeder: bool
     """Something is sure to fill it, or close it, whenever it has room."""
+
+    def __init__(self, name: str, wake: Callable[[], None], channels: list[Channel]) -> None:
+        self.name, self.wake, self.channels = name, wake, channels
+        self.awaits_room = self.closed = self.has_feeder = False
+        self.accepted, is_private = 0, len(channels) == 1
+        for channel in channels:
+            channel.producer, channel.is_private = self, is_private
 
     @property
     def room(self) -> int:
@@ -46,9 +50,12 @@ class Inlet(Port):
             channel.close()
 
 
-@attrs.define(eq=False, kw_only=True)
 class Outlet(Port):
     """A graph output."""
 
-    channel: Channel
-    delivered: int = 0
+    __slots__ = ("channel", "delivered")
+
+    def __init__(self, name: str, wake: Callable[[], None], channel: Channel) -> None:
+        self.name, self.wake, self.channel = name, wake, channel
+        self.awaits_room, self.delivered = False, 0
+        channel.consumer = self

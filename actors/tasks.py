@@ -22,7 +22,8 @@ from dataflow.actors.loop import Event, Loop, RenewableScope, Scope, Signal, is_
 from dataflow.actors.policy import CLOSE_SECONDS, Attempt, Firing, OutputError, Runner, timed_out
 
 _LONGEST_RUN_SECONDS = 0.001
-"""Firings that never really wait must still let the loop turn."""
+"""Firings that never really wait must still let the loop turn. Those that do are spared it: a turn
+lost in a pipeline would leave the next node with no token, and so end its task."""
 _MOST_ROWS_AHEAD = 65_536
 _OTHER_LOOP = {
     "trio": ("asyncio", ("no running event loop", "unrecognized yield")),
@@ -152,7 +153,8 @@ class JobQueue:
                 job.cancel()
 
     async def run(self) -> None:
-        loop, jobs, yield_by = self._loop, self.jobs, perf_counter() + _LONGEST_RUN_SECONDS
+        loop, jobs, mark = self._loop, self.jobs, object()
+        yield_by: float | None = None
         context = contextvars.copy_context() if self._isolates else None
         while jobs:
             job = self._running = jobs.popleft()
@@ -160,9 +162,13 @@ class JobQueue:
             try:
                 with loop.scope() as job.scope:
                     while not job.cancelled:
-                        if perf_counter() > yield_by:
-                            await loop.checkpoint()
+                        if loop.last_to_fire is not mark:  # so this task has let another run
+                            loop.last_to_fire, yield_by = mark, None
+                        elif yield_by is None:
                             yield_by = perf_counter() + _LONGEST_RUN_SECONDS
+                        elif perf_counter() > yield_by:
+                            await loop.checkpoint()
+                            yield_by = None
                         job.row = await runner.run(job.tokens, job.state, job)
                         job.is_over = job.go_on is None or not (
                             (context is None or _is_unchanged(context)) and job.go_on(job)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -68,10 +69,19 @@ class Bounds:
     max_capacity_bytes: int = 1 << 30
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Wiring:
     actors: tuple[ActorSpec, ...]
     channels: tuple[ChannelSpec, ...]
     inputs: Mapping[str, tuple[int, ...]]
     outputs: Mapping[str, int]
     bounds: Bounds
+
+    @functools.cached_property
+    def has_sinks(self) -> bool:
+        return any(actor.is_sink for actor in self.actors)
+
+    @functools.cached_property
+    def starvable(self) -> tuple[int, ...]:
+        """The ranks of the actors that may starve."""
+        return tuple(rank for rank, actor in enumerate(self.actors) if actor.may_starve)

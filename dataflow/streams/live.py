@@ -99,15 +99,16 @@ class Stream(Controls):
     async def send(self, feeds: Mapping[str, Any]) -> None:
         """Send one token to each input named, waiting for room. If cancelled, it accepts none."""
         endpoint = self._endpoint
-        endpoint.check_open("send")
-        if endpoint.warnings:
+        if endpoint.closed or endpoint.warnings or get_ident() != endpoint.thread:
+            endpoint.check_open("send")
             endpoint.give_warnings()
         is_bulky = self._may_be_bulky and _is_bulky(feeds)
         offer = await self._check_in_thread(feeds) if is_bulky else endpoint.check(feeds)
         if endpoint.should_yield() or endpoint.lacks_room(offer):
             await self._loop.checkpoint()
             endpoint.keep_up()
-            endpoint.check_open("send")
+            if endpoint.closed:
+                raise usage_errors.closed("send")
         else:
             await self._loop.check_cancelled()
         if not endpoint.send_nowait(offer):
@@ -158,29 +159,27 @@ class Stream(Controls):
     @enable_ki_protection
     async def _next(self, names: deque[str]) -> tuple[str, Any]:
         endpoint = self._endpoint
-        endpoint.check_open("read")
-        if self._stepped:
-            raise usage_errors.step_and_iteration()
-        if endpoint.warnings:
+        if endpoint.closed or self._stepped or endpoint.warnings or get_ident() != endpoint.thread:
+            endpoint.check_open("read")
+            if self._stepped:
+                raise usage_errors.step_and_iteration()
             endpoint.give_warnings()
         self._iterated = True
         self._readers += 1
         try:
-            is_ready = self._can_read(names)
-            if is_ready and not endpoint.should_yield():
+            has_token = endpoint.can_receive(names)
+            if has_token and not endpoint.should_yield():
                 await self._loop.check_cancelled()
             else:
-                if is_ready or endpoint.is_working():
+                if has_token or endpoint.is_working() or endpoint.has_ended(names):
                     await self._loop.checkpoint()
-                    is_ready = not endpoint.closed and self._can_read(names)
-                if not is_ready:
+                if endpoint.closed or not endpoint.can_receive(names):
                     await endpoint.until(functools.partial(self._can_read, names))
         finally:
             self._readers -= 1
-        for _ in range(len(names)):
-            name = names[0]
-            names.rotate(-1)
+        for place, name in enumerate(names):
             for token in endpoint.receive_nowait(name):
+                names.rotate(-1 - place)
                 return name, token
         if endpoint.is_over:
             endpoint.conclude()

@@ -56,7 +56,8 @@ class LocalEndpoint(StreamCore, LiveEndpoint):
         return bool(self.network.working or self.network.pending)
 
     def kick(self) -> None:
-        self.dispatcher.kick()
+        if self.dispatcher.ready:
+            self.dispatcher.kick()
 
     def keep_up(self) -> None:
         """The background task gets one slice for each turn of the loop, however many sent in it."""
