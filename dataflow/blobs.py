@@ -97,7 +97,7 @@ def digest_of(constant: npt.NDArray[Any]) -> str:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc, number = ctypes.CDLL(None, use_errno=True), ctypes.c_int
-    span = [ctypes.c_void_p, ctypes.c_size_t]
+    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     libc.mmap.argtypes = [*span, number, number, number, ctypes.c_long]
     libc.mmap.restype = ctypes.c_void_p
     libc.munmap.argtypes, libc.madvise.argtypes = span, [*span, number]

@@ -143,7 +143,7 @@ def mapped(key: str | None, build: Callable[[], npt.NDArray[Any]]) -> npt.NDArra
     if key and (entry := read(key)) is not None:
         digest, dtype, shape = json.loads(bytes(entry))
         if (stored := fetch(digest)) is not None:
-            return stored.view(dtype).reshape(shape)
+            return stored.view(np.dtype(str(dtype))).reshape(shape)
     array = store(build())
     if key:
         write(key, json.dumps([digest_of(array), array.dtype.str, array.shape]).encode())

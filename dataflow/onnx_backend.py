@@ -14,11 +14,11 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
-from dataflow.errors import GraphError, InputError, UsageError, choices
-from dataflow.graph.generic import BACKENDS
+from dataflow.errors import GraphError, InputError, UsageError
 from dataflow.graph.graph import Graph
 from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.graph.value import Value
+from dataflow.kernels.backend import backend_named
 from dataflow.onnx.instantiate import add_step
 from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.model import type_proto
@@ -135,8 +135,7 @@ def prepare(
     """A model whose `run` takes arrays, in port order or by name."""
     if not supports_device(device):
         raise UsageError(f"there is no device {device!r}; use 'CPU'")
-    if backend not in BACKENDS:
-        raise GraphError(f"there is no back end {backend!r}; {choices(backend, BACKENDS)}")
+    backend_named(backend, "prepare")
     return PreparedModel(model, backend)
 
 

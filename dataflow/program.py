@@ -9,18 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, Unpack
 
+import attrs
 import trio
 
 from dataflow.actors.loop import Loop, TrioLoop
 from dataflow.actors.observer import Observer
 from dataflow.actors.wiring import Bounds
 from dataflow.actors.workers import Workers
-from dataflow.compiler.plan import Plan, make_plan
+from dataflow.compiler.pipeline import make_plan
+from dataflow.compiler.plan import Plan
 from dataflow.compiler.report import Report, describe
-from dataflow.errors import UsageError, choices
-from dataflow.gc_pause import gc_paused
+from dataflow.errors import GraphError, UsageError, choices
 from dataflow.graph.graph import Graph
-from dataflow.graph.types import TokenType
+from dataflow.graph.types import TokenType, declare_count
+from dataflow.kernels.backend import Backend, backend_named
 from dataflow.recording.recorder import Recorder
 from dataflow.recording.trace import TraceWriter
 from dataflow.streams import feeding, static
@@ -47,19 +49,22 @@ def compile(
     A channel holds `capacity` tokens, or fewer if they come to `capacity_bytes`. One that would
     cause a deadlock grows, up to `max_capacity` and `max_capacity_bytes`.
     """
-    return _compile(
-        graph, backend, Bounds(capacity, max_capacity, capacity_bytes, max_capacity_bytes)
-    )
+    if not isinstance(graph, Graph):
+        raise GraphError(f"compile takes a df.Graph, got {type(graph).__name__}")
+    chosen = backend_named(backend, "compile")
+    bounds = Bounds(capacity, max_capacity, capacity_bytes, max_capacity_bytes)
+    for name, count in attrs.asdict(bounds).items():
+        declare_count(f"compile: {name}=", count)
+    return _compile(graph, chosen, bounds)
 
 
-def _compile(graph: Graph, backend: str, bounds: Bounds) -> Program:
-    with gc_paused():
-        plan = make_plan(graph, backend, bounds)
+def _compile(graph: Graph, backend: Backend, bounds: Bounds) -> Program:
+    plan = make_plan(graph, backend, bounds)
     check_interrupts(plan)
     return Program(plan)
 
 
-def _from_pickle(graph: bytes, backend: str, bounds: Bounds) -> Program:
+def _from_pickle(graph: bytes, backend: Backend, bounds: Bounds) -> Program:
     return _compile(pickle.loads(graph), backend, bounds)
 
 
@@ -89,7 +94,7 @@ class Program:
     @property
     def backend(self) -> str:
         """The back end that it was compiled for."""
-        return self._plan.backend
+        return self._plan.backend.name
 
     @property
     def inputs(self) -> dict[str, TokenType]:
@@ -160,7 +165,7 @@ def supervise_on(
         raise UsageError(
             f"open_supervisor takes a program, got {type(program).__name__}; pass df.compile(graph)"
         )
-    return supervise(program._plan, loop, limits, workers, interpret_options)
+    return supervise(plan_of(program), loop, limits, workers, interpret_options)
 
 
 def interpret_options(options: StreamOptions, defaults: Mapping[str, Any]) -> Options:

@@ -28,6 +28,7 @@ from dataflow.graph.gradient import Declared, Expansion
 from dataflow.graph.node import Node
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
+from dataflow.kernels.backend import NUMPY
 
 Note = Callable[[History, Sequence[Any], Sequence[Any]], None]
 _UNSETTLED = (
@@ -113,7 +114,7 @@ class TapeRecorder:
         """Evaluate an array node, which may be a branch or a loop, outside any actor."""
         if not node.bodies:
             return self.note(node, inputs, node.operator.evaluate(inputs, node.attributes))
-        control = TapedControl(node, compile_subgraphs(node, "numpy"), Environment({}, {}), self)
+        control = TapedControl(node, compile_subgraphs(node, NUMPY), Environment({}, {}), self)
         firing = control.fire(inputs)
         while True:
             try:

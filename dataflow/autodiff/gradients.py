@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
-
-import attrs
 
 from dataflow.autodiff.grouping import grouped
 from dataflow.autodiff.seeds import check_outputs
 from dataflow.autodiff.tape import Gradients, Names, Tape, listed
+from dataflow.compiler.pipeline import make_plan
+from dataflow.compiler.plan import Plan
 from dataflow.errors import UsageError
-from dataflow.program import Program, compile, plan_of
+from dataflow.kernels.backend import NUMPY
+from dataflow.program import Program, plan_of
 from dataflow.streams.options import StreamOptions
 
-_GROUPED: weakref.WeakKeyDictionary[Program, Program] = weakref.WeakKeyDictionary()
 _BLIND_TO_NODES = {"parameters", "context"}
 """The options that work the same whichever nodes are actors."""
 
@@ -44,16 +43,12 @@ def gradients(
     if not isinstance(others, Sequence):
         raise UsageError(f"tapes= takes a list of df.Tape, got {others!r}")
     if options.keys() <= _BLIND_TO_NODES:
-        program = _with_groups(program)
+        program = Program(plan_of(program).derive(_with_groups))
     tape = Tape(wrt)
     options["tapes"] = [tape, *others]
     program.run_static(feeds, **options)
     return tape.backward(names, seed=seed)
 
 
-def _with_groups(program: Program) -> Program:
-    if program not in _GROUPED:
-        plan = plan_of(program)
-        sizes = attrs.asdict(plan.wiring.bounds)
-        _GROUPED[program] = compile(grouped(plan.graph), "numpy", **sizes)
-    return _GROUPED[program]
+def _with_groups(plan: Plan) -> Plan:
+    return make_plan(grouped(plan.graph), NUMPY, plan.wiring.bounds)

@@ -1,8 +1,6 @@
 """Array nodes that always fire together become one node, which leaves one record.
 
-A node's *sources* are the nearest counted values above it that no such array node makes. Nodes with
-the same sources fire equally often, and so form a group. A node that only one group reads joins it.
-An edge between groups always leads to more sources, so grouping makes no cycle.
+The groups are chosen as a stream's regions are.
 
 A group's rule is its members' rules, chained. Besides what others read, it gives the values that
 those rules need, so nothing is computed twice.
@@ -16,6 +14,7 @@ from typing import Any
 
 from dataflow.autodiff.arrays import input_gradients
 from dataflow.autodiff.formulas import GradientFormula, straight_line
+from dataflow.compiler.partition import Lockstep, partition
 from dataflow.flow.timing import DROP_OLDEST, INTERRUPT, LATEST, MERGE
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.graph import Graph
@@ -58,30 +57,12 @@ def _may_join(node: Node) -> bool:
     )
 
 
-def _groups(nodes: Sequence[Node], delivered: set[Value]) -> list[_Group]:
-    sources: dict[Node, frozenset[Value]] = {}
-    readers: dict[Node, list[Node]] = {node: [] for node in nodes}
-    for node in nodes:
-        for value in node.inputs:
-            readers[value.node].append(node)
-        if _may_join(node):
-            counted = (value for value in node.inputs if not value.node.is_static)
-            sources[node] = frozenset().union(*(sources.get(v.node, {v}) for v in counted))
-    homes: dict[Node, frozenset[Value]] = {}
-    shared = set(delivered)
-    for node in reversed(sources):
-        theirs = {homes.get(reader) for reader in readers[node]}
-        only = None if len(theirs) != 1 or node.outputs[0] in delivered else next(iter(theirs))
-        homes[node] = only or sources[node]
-        if theirs - {homes[node]}:
-            shared.update(node.outputs)
-    members: dict[frozenset[Value], list[Node]] = {}
-    for node in sources:
-        members.setdefault(homes[node], []).append(node)
-    return [_Group(each, shared) for each in members.values() if len(each) > 1]
+def _groups(nodes: Sequence[Node], delivered: set[Value]) -> list[_TapedGroup]:
+    parts = partition(nodes, delivered, Lockstep(_may_join))
+    return [_TapedGroup(part.members, part.leaving) for part in parts if part.members[1:]]
 
 
-class _Group:
+class _TapedGroup:
     def __init__(self, members: Sequence[Node], shared: set[Value]) -> None:
         self.members = members
         self._made = [node.outputs[0] for node in members]

@@ -19,6 +19,7 @@ import numpy as np
 
 from dataflow.errors import GraphError, UsageError
 from dataflow.graph.node import Node
+from dataflow.reach import reachable
 
 Link: TypeAlias = tuple["Record", int]
 Layout: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
@@ -164,13 +165,10 @@ def wanted_inputs(record: Record, goals: int) -> int:
 
 def check_way_back(starts: Iterable[Record], goals: int) -> None:
     """Meet any barrier before the pass frees anything, so that the tape stays usable."""
-    frontier = [record for record in starts if record.reach & goals]
-    seen = set(frontier)
-    while frontier:
-        record = frontier.pop()
+
+    def sources(record: Record) -> list[Record]:
+        return [link[0] for link in record.sources or () if link and link[0].reach & goals]
+
+    for record in reachable((each for each in starts if each.reach & goals), sources):
         if isinstance(record.entries, Barrier):
             raise record.entries.error()
-        for link in record.sources or ():
-            if link is not None and link[0].reach & goals and link[0] not in seen:
-                seen.add(link[0])
-                frontier.append(link[0])

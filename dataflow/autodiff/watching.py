@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -23,8 +22,11 @@ from dataflow.graph.graph import PARAMETER
 from dataflow.graph.node import Node
 from dataflow.streams.core import StreamCore
 
-_NOTES: weakref.WeakKeyDictionary[Plan, TapeRules] = weakref.WeakKeyDictionary()
 _NOT_AN_ARRAY = "which got a token that is no array of floats; declare shape= and dtype= for it"
+
+
+def _tape_rules(plan: Plan) -> TapeRules:
+    return TapeRules()
 
 
 class Watch(Observer):
@@ -32,7 +34,7 @@ class Watch(Observer):
         self._core = core
         self._tapes: list[Ends] = []
         self._histories: list[History] = []
-        self._recorder = TapeRecorder(_NOTES.setdefault(core.plan, TapeRules()), self._histories)
+        self._recorder = TapeRecorder(core.plan.derive(_tape_rules), self._histories)
         self._stale: set[History] = set()
         """The histories that lack the parameters as they are now."""
         self._opaque: list[_NoRule] = []
@@ -86,7 +88,7 @@ class Watch(Observer):
         tapes = [tape for tape in self._tapes if tape.history in stale]
         recorder = TapeRecorder(self._recorder.notes, [tape.history for tape in tapes])
         token = self._core.network.environment.token
-        for node in self._core.plan.producers.derived:
+        for node in self._core.plan.statics.derived:
             inputs, outputs = list(map(token, node.inputs)), list(map(token, node.outputs))
             if node.operator is PARAMETER:
                 for tape in tapes:

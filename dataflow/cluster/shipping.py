@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from ray import cloudpickle
 
-from dataflow.compiler.plan import Plan, make_plan
+from dataflow.compiler.pipeline import make_plan
+from dataflow.compiler.plan import Plan
 from dataflow.errors import GraphError, InputError
 from dataflow.flow.definition import PythonOperator
 from dataflow.graph import pickling

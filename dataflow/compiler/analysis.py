@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from dataflow.compiler.units import Unit
+from dataflow.compiler.plan import Unit
 from dataflow.errors import GraphError
 from dataflow.graph.graph import Graph
 from dataflow.graph.value import Value
+from dataflow.reach import reachable
 
 
 class Analysis:
@@ -24,7 +25,7 @@ class Analysis:
         self.from_input = self._downstream(inputs, cross_previous=False)
         """Values whose unconsumed tokens are leftovers."""
         self.lazy = self._find_lazy()
-        """Units that depend only on `previous` and producers, and only serve to be joined."""
+        """Units that depend only on `previous` and static values, and only serve to be joined."""
 
     def is_driven(self, unit: Unit) -> bool:
         return (all if unit.rates.merging and unit.pacing else any)(
@@ -48,17 +49,15 @@ class Analysis:
         self, starts: Iterable[Value], *, cross_previous: bool = True, surely: bool = False
     ) -> set[Value]:
         """With `surely`, a merge counts only if all its inputs do."""
-        frontier = list(starts)
-        reached = set(frontier)
-        while frontier:
-            for unit in self._readers.get(frontier.pop(), ()):
-                if surely and unit.rates.merging and not reached.issuperset(unit.pacing):
-                    continue
-                for value in unit.outputs:
-                    if value not in reached and (cross_previous or not value.is_delayed):
-                        reached.add(value)
-                        frontier.append(value)
-        return reached
+        reached: set[Value] = set()
+
+        def following(value: Value) -> Iterator[Value]:
+            reached.add(value)
+            for unit in self._readers.get(value, ()):
+                if not (surely and unit.rates.merging) or reached.issuperset(unit.pacing):
+                    yield from (v for v in unit.outputs if cross_previous or not v.is_delayed)
+
+        return set(reachable(starts, following))
 
     def _find_lazy(self) -> set[Unit]:
         sources = [unit for unit in self._units if not unit.pacing and unit.rates.finite]
@@ -70,14 +69,13 @@ class Analysis:
             if not any(value in anchored for value in (*unit.pacing, *unit.outputs))
         }
         # Nothing joins an output or a sink to a later token, so what leads to one must not wait.
-        makers = {value: unit for unit in self._units for value in unit.outputs}
-        eager = [makers.get(value) for value in self._graph.outputs.values()]
-        eager += (unit for unit in self._units if self._is_sink(unit))
-        while eager:
-            if (unit := eager.pop()) in lazy:
-                lazy.remove(unit)
-                eager += (makers.get(value) for value in unit.inputs)
-        return lazy
+        makers = {value: unit for unit in lazy for value in unit.outputs}
+
+        def making(values: Iterable[Value]) -> list[Unit]:
+            return [makers[value] for value in values if value in makers]
+
+        ends = [*making(self._graph.outputs.values()), *filter(self._is_sink, lazy)]
+        return lazy.difference(reachable(ends, lambda unit: making(unit.inputs)))
 
 
 def _endless(what: str) -> GraphError:

@@ -18,9 +18,10 @@ from dataflow.graph.node import Node
 from dataflow.graph.tokens import conform
 from dataflow.graph.tracing import traced_by
 from dataflow.graph.value import Value
+from dataflow.kernels.backend import NATIVE, NUMPY, Backend
 
 
-def bind_kernels(nodes: Sequence[Node], backend: str) -> None:
+def bind_kernels(nodes: Sequence[Node], backend: Backend) -> None:
     """Bind `nodes`, which belong to a private copy, and the nodes in their bodies."""
     missing: dict[str, list[Node]] = {}
     with traced_by(None):
@@ -28,7 +29,7 @@ def bind_kernels(nodes: Sequence[Node], backend: str) -> None:
     if missing:
         lines = [_describe_missing(name, users) for name, users in missing.items()]
         raise GraphError(
-            "\n  ".join([f"no kernel is registered for the {backend} back end for:", *lines])
+            "\n  ".join([f"no kernel is registered for the {backend.name} back end for:", *lines])
             + '\nAdd each with df.register_kernel("numpy", type_name, function), '
             "which serves both back ends."
         )
@@ -36,12 +37,15 @@ def bind_kernels(nodes: Sequence[Node], backend: str) -> None:
 
 def _describe_missing(type_name: str, users: list[Node]) -> str:
     more = f" and {len(users) - 1} more" if users[1:] else ""
-    only = "; it has only a native kernel" if ("native", type_name) in KERNELS else ""
+    only = "; it has only a native kernel" if (NATIVE.name, type_name) in KERNELS else ""
     return f"{type_name!r}, used by {users[0]}{more}{only}"
 
 
 def _bind_all(
-    nodes: Sequence[Node], backend: str, expanding: tuple[str, ...], missing: dict[str, list[Node]]
+    nodes: Sequence[Node],
+    backend: Backend,
+    expanding: tuple[str, ...],
+    missing: dict[str, list[Node]],
 ) -> None:
     """A native kernel may use its own type, which then means the NumPy kernel."""
     for node in nodes:
@@ -50,12 +54,12 @@ def _bind_all(
         if not isinstance(record := node.operator, GenericRecord) or _is_bound(record):
             continue
         name = record.declared.type_name
-        if backend == "native" and ("native", name) in KERNELS and name not in expanding:
-            body = _expand(node, record, KERNELS["native", name])
+        if backend.expands_kernels and (backend.name, name) in KERNELS and name not in expanding:
+            body = _expand(node, record, KERNELS[backend.name, name])
             _bind_all(live_nodes(body), backend, (*expanding, name), missing)
             _bind_expansion(node, record, body)
-        elif ("numpy", name) in KERNELS:
-            _bind_function(node, record, KERNELS["numpy", name])
+        elif (NUMPY.name, name) in KERNELS:
+            _bind_function(node, record, KERNELS[NUMPY.name, name])
         else:
             missing.setdefault(name, []).append(node)
 

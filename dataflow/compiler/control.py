@@ -11,15 +11,16 @@ import attrs
 from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.wiring import Environment
 from dataflow.compiler.cost import off_the_loop
+from dataflow.compiler.plan import Unit
 from dataflow.compiler.subgraph import CompiledSubgraph, compile_subgraphs, start_control
-from dataflow.compiler.units import Unit
 from dataflow.compiler.workers import BodyFailure, Control
 from dataflow.flow.control.runs import Firing
 from dataflow.graph.node import Node
+from dataflow.kernels.backend import Backend
 from dataflow.kernels.cpu.kernel import Kernel
 
 
-def compile_bodies(unit: Unit, backend: str) -> Unit:
+def compile_bodies(unit: Unit, backend: Backend) -> Unit:
     """The unit itself, unless it is a branch or a loop that no region took in."""
     node = unit.node
     if node is None or not node.bodies or unit.plan is not None:

@@ -14,8 +14,9 @@ from dataflow.compiler.cost import kernel_seconds
 from dataflow.compiler.lanes import RegionLanes
 from dataflow.compiler.lower import RegionSpec
 from dataflow.compiler.native import kernel_of
-from dataflow.compiler.partition import find_regions
-from dataflow.compiler.units import Unit, node_unit
+from dataflow.compiler.partition import Lockstep, partition
+from dataflow.compiler.plan import Unit
+from dataflow.compiler.units import node_unit
 from dataflow.errors import NaNWarning
 from dataflow.flow.memory import FED, INITIAL, MEMORIZE, PREVIOUS
 from dataflow.graph.lowering import can_hold, can_lower
@@ -31,15 +32,11 @@ WORK_PER_CALL = 48_000_000
 def fuse(
     nodes: Sequence[Node], outputs: Sequence[Value], constants: Mapping[Value, Any]
 ) -> list[Unit]:
-    regions = find_regions(nodes, outputs, _is_fusable)
-    home = {node: region for region in regions for node in region}
-    leaving = set(outputs)
-    for node in nodes:
-        leaving.update(v for v in node.inputs if home.get(v.node) is not home.get(node))
     return [
-        _Region(home[node], leaving, constants).unit() if node in home else node_unit(node)
-        for node in nodes
-        if node not in home or node is home[node][-1]
+        _Region(part.members, part.leaving, constants).unit()
+        if part.is_fused
+        else node_unit(*part.members)
+        for part in partition(nodes, outputs, Lockstep(_is_fusable))
     ]
 
 

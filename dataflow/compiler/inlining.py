@@ -17,7 +17,8 @@ from typing import Any, TypeAlias
 import attrs
 
 from dataflow.actors import behavior
-from dataflow.compiler.units import Unit, node_unit
+from dataflow.compiler.plan import Unit
+from dataflow.compiler.units import node_unit
 from dataflow.flow.control import inlined
 from dataflow.flow.control.operators import ControlOperator, needs_actors, varying_inputs
 from dataflow.flow.control.runs import CaseRun, WhileRun

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import attrs
 
-from dataflow.compiler.units import Unit
+from dataflow.compiler.plan import Plan, Unit
 from dataflow.flow.keys.building import KEYED, first_operand, waits
 from dataflow.flow.keys.lanes import KeyedLanes, KeyedRegion
 from dataflow.flow.keys.queueing import KeyedNetwork, KeyedQueues
 from dataflow.flow.keys.table import KeyedFunction
 from dataflow.graph.bodies import as_graph
 from dataflow.graph.graph import Graph
-
-if TYPE_CHECKING:
-    from dataflow.compiler.plan import Plan
 
 
 def compile_keyed(unit: Unit, plan_of: Callable[[Graph], Plan]) -> Unit:
@@ -30,8 +26,8 @@ def compile_keyed(unit: Unit, plan_of: Callable[[Graph], Plan]) -> Unit:
     static = {name: port for name, port in ports.items() if node.inputs[port].node.is_static}
     plan = plan_of(as_graph(body, parameters=static))
     counted = {name: ports[name] for name in plan.inputs}
-    producers = plan.producers
-    function = KeyedFunction(node, counted, static, producers.constants, producers.evaluate)
+    statics = plan.statics
+    function = KeyedFunction(node, counted, static, statics.constants, statics.evaluate)
     if (region := _as_region(plan, function)) is not None:
         make = functools.partial(KeyedLanes, function, region)
         return attrs.evolve(unit, make=make, plan=plan)

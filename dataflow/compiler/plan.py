@@ -1,46 +1,99 @@
-"""The compiler: a list of passes from a graph to a frozen plan."""
+"""The plan: all that the compiler hands to streams, recordings, tapes and servers."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import attrs
 
+from dataflow.actors.behavior import Behavior
+from dataflow.actors.lanes import Lanes
 from dataflow.actors.rates import Schedule
-from dataflow.actors.wiring import Bounds, Wiring
-from dataflow.compiler import passes
-from dataflow.compiler.binding import bind_kernels
-from dataflow.compiler.control import compile_bodies
-from dataflow.compiler.fusion import fuse
-from dataflow.compiler.inlining import inline_waiting_bodies
-from dataflow.compiler.keyed import compile_keyed
-from dataflow.compiler.units import Unit, node_unit
-from dataflow.compiler.wire import Topology, most_bytes
-from dataflow.errors import GraphError, choices
-from dataflow.graph.bodies import live_nodes
-from dataflow.graph.generic import BACKENDS
-from dataflow.graph.graph import INPUT, Graph
+from dataflow.actors.wiring import Environment, Wiring
+from dataflow.compiler.fold import Statics
+from dataflow.compiler.subgraph import CompiledSubgraph
+from dataflow.graph.graph import Graph
 from dataflow.graph.node import Node
-from dataflow.graph.ports import declare_inferred_rates
-from dataflow.graph.types import TokenType, declare_count
-from dataflow.kernels.subnormals import keeps_subnormals
+from dataflow.graph.operator import Rates
+from dataflow.graph.types import TokenType
+from dataflow.graph.value import Value
+from dataflow.kernels.backend import Backend
+from dataflow.kernels.cpu.kernel import Kernel
+
+_T = TypeVar("_T")
+
+
+@attrs.frozen(eq=False)
+class Unit:
+    """What becomes one actor in each stream: a node, or a region of nodes."""
+
+    name: str
+    nodes: Sequence[Node]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    rates: Rates
+    make: Callable[[Environment], Behavior]
+    node: Node | None = attrs.field(default=None, kw_only=True)
+    """Its one node, unless it is a region."""
+    kernel: Kernel | None = attrs.field(default=None, kw_only=True)
+    """A region's machine code."""
+    lanes: Callable[[Environment], Lanes] | None = attrs.field(default=None, kw_only=True)
+    """Makes a table of a region's states, if its calls are always short."""
+    plan: Plan | None = attrs.field(default=None, kw_only=True)
+    """That of a `keyed` node's function."""
+    bodies: Sequence[CompiledSubgraph] = attrs.field(default=(), kw_only=True)
+    """The compiled bodies of a branch or a loop."""
+    holder: Node | None = attrs.field(default=None, kw_only=True)
+    """The branch or loop whose results it gives, if the nodes of the bodies are units too."""
+
+    @property
+    def results(self) -> Sequence[Value]:
+        """Its outputs, but for those that go to its own bodies."""
+        return self.outputs if self.holder is None else self.holder.outputs
+
+    @property
+    def pacing(self) -> list[Value]:
+        """The inputs whose tokens decide when it fires and when it ends."""
+        return [
+            value
+            for port, value in enumerate(self.inputs)
+            if not (value.node.is_static or port in self.rates.sampled)
+        ]
 
 
 @attrs.frozen(eq=False, slots=False)
 class Plan:
+    """It holds no stream's state, and nothing may change it or what it refers to."""
+
     graph: Graph
-    """A private copy, which later edits cannot reach."""
-    backend: str
+    """A private copy, with its kernels bound. Stored data speaks of these nodes, by path."""
+    backend: Backend
     units: tuple[Unit, ...]
     schedule: Schedule
-    """It numbers the units first, and then the inputs."""
+    """The static schedule. It numbers the units first, and then the inputs."""
     wiring: Wiring
+    """A stream's actors and channels."""
     static_wiring: Wiring
-    producers: passes.Producers
+    """The same, with room in each channel for a whole period of the schedule."""
+    statics: Statics
+    """The constants, and how to compute what follows from the parameters."""
     inputs: Mapping[str, TokenType]
     defaults: Mapping[str, Any]
+    """The value of each parameter that a stream does not set."""
+    _derived: dict[Hashable, Any] = attrs.field(factory=dict, init=False, repr=False)
+
+    def derive(self, function: Callable[..., _T], *arguments: Hashable) -> _T:
+        """`function(plan, *arguments)`, computed once. It must depend on nothing else.
+
+        This is how a layer above keeps what it has worked out about a plan, for all its streams.
+        """
+        key = function, *arguments
+        if key not in self._derived:
+            self._derived.setdefault(key, function(self, *arguments))
+        return cast(_T, self._derived[key])
 
     @functools.cached_property
     def input_places(self) -> dict[str, tuple[str, TokenType]]:
@@ -53,66 +106,6 @@ class Plan:
         types = [type_ for type_ in self.inputs.values() if type_.dtype is not bytes]
         return max(map(most_bytes, types), default=0)
 
-    @functools.cached_property
-    def unfused(self) -> Plan:
-        """The same program on NumPy, with the kernels that this one has bound."""
-        if self.backend == "numpy":
-            return self
-        return _lay_out(
-            self.graph, live_nodes(self.graph), "numpy", self.producers, self.wiring.bounds
-        )
 
-
-@keeps_subnormals
-def make_plan(graph: Graph, backend: str, bounds: Bounds) -> Plan:
-    _check_arguments(graph, backend, bounds)
-    graph = graph.copy()
-    passes.check_complete(graph)
-    declare_inferred_rates(graph)
-    nodes = live_nodes(graph)
-    bind_kernels(nodes, backend)
-    producers = passes.fold_producers(nodes)
-    passes.fold_bodies(nodes, producers.constants)
-    producers.evaluate(graph.defaults)
-    return _lay_out(graph, nodes, backend, producers, bounds)
-
-
-def _lay_out(
-    graph: Graph, nodes: Sequence[Node], backend: str, producers: passes.Producers, bounds: Bounds
-) -> Plan:
-    counted = [node for node in nodes if not (node.is_static or node.operator is INPUT)]
-    # The unfused layout is always checked, so that errors name the same nodes on both back ends.
-    if backend == "native":
-        Topology(graph, [node_unit(node) for node in counted])
-    partition = fuse if backend == "native" else lambda nodes, *_: list(map(node_unit, nodes))
-    units = partition(counted, list(graph.outputs.values()), producers.constants)
-    units, constants = inline_waiting_bodies(units, producers.constants, partition)
-    producers = attrs.evolve(producers, constants=constants)
-    plan_of = functools.partial(_plan_function, backend, bounds)
-    units = [compile_bodies(compile_keyed(unit, plan_of), backend) for unit in units]
-    layout = Topology(graph, units)
-    return Plan(
-        graph=graph,
-        backend=backend,
-        units=tuple(units),
-        schedule=layout.schedule,
-        wiring=layout.wiring(bounds, for_a_period=False),
-        static_wiring=layout.wiring(bounds, for_a_period=True),
-        producers=producers,
-        inputs={name: value.type for name, value in graph.inputs.items()},
-        defaults=graph.defaults,
-    )
-
-
-def _plan_function(backend: str, bounds: Bounds, graph: Graph) -> Plan:
-    nodes = live_nodes(graph)
-    return _lay_out(graph, nodes, backend, passes.fold_producers(nodes), bounds)
-
-
-def _check_arguments(graph: Graph, backend: str, bounds: Bounds) -> None:
-    if not isinstance(graph, Graph):
-        raise GraphError(f"compile takes a df.Graph, got {type(graph).__name__}")
-    if backend not in BACKENDS:
-        raise GraphError(f"compile: there is no back end {backend!r}; {choices(backend, BACKENDS)}")
-    for name, count in attrs.asdict(bounds).items():
-        declare_count(f"compile: {name}=", count)
+def most_bytes(type_: TokenType) -> float:
+    return math.prod(type_.sizes) * type_.dtype.itemsize if type_.is_fixed else math.inf

@@ -9,13 +9,13 @@ from typing import Any
 
 import attrs
 
-from dataflow.compiler.plan import Plan
+from dataflow.compiler.plan import Plan, Unit
 from dataflow.compiler.reasons import why_unfused
 from dataflow.compiler.subgraph import CompiledSubgraph, SubgraphStep
-from dataflow.compiler.units import Unit
 from dataflow.graph.names import printable
 from dataflow.graph.node import Node
 from dataflow.graph.types import TokenType
+from dataflow.kernels.backend import Backend, backend_named
 
 _WIDTH = 100
 
@@ -112,8 +112,8 @@ class Report:
         return "\n\n".join([title, *(section(*each) for each in sections.items())])
 
     def _unfused_lines(self) -> list[str]:
-        if self.backend == "numpy":
-            return ["every node: the numpy back end makes no regions"]
+        if not backend_named(self.backend, "report").makes_regions:
+            return [f"every node: the {self.backend} back end makes no regions"]
         return table(("node", "why"), self.unfused.items())
 
     def _memory_lines(self) -> Iterator[str]:
@@ -146,7 +146,7 @@ def describe(plan: Plan) -> Report:
     turns = (ScheduleEntry(units[number].name, schedule.repetitions[number]) for number in order)
     return Report(
         graph=plan.graph.name,
-        backend=plan.backend,
+        backend=plan.backend.name,
         schedule=tuple(turn for turn in turns if turn.actor in actors),
         buffers=tuple(
             ChannelEntry(value.path, unit.name, value.type, bound)
@@ -165,8 +165,10 @@ def _pieces(outermost: Iterable[Unit | SubgraphStep]) -> Iterator[Unit | Subgrap
         yield from _pieces(step for body in piece.bodies for step in body.steps)
 
 
-def _reason(node: Node, backend: str) -> str:
-    return "the numpy back end makes no regions" if backend == "numpy" else why_unfused(node)
+def _reason(node: Node, backend: Backend) -> str:
+    if backend.makes_regions:
+        return why_unfused(node)
+    return f"the {backend.name} back end makes no regions"
 
 
 def _region(piece: Unit | SubgraphStep) -> RegionEntry:
@@ -195,7 +197,7 @@ def _loop(node: Node, compiled: CompiledSubgraph) -> LoopEntry:
 def _constant_bytes(plan: Plan, pieces: Sequence[Unit | SubgraphStep]) -> int:
     """Of the constants that actors read, as opposed to those that they were folded from."""
     read = (value for piece in pieces for node in piece.nodes for value in node.inputs)
-    tokens = (plan.producers.constants.get(value, value.known) for value in read)
+    tokens = (plan.statics.constants.get(value, value.known) for value in read)
     return sum({id(token): getattr(token, "nbytes", 0) for token in tokens}.values())
 
 

@@ -1,9 +1,5 @@
 """A body, compiled to a straight line of steps over numbered slots.
 
-All of a body's inputs arrive together, so its regions need no rule about token counts. Nodes are
-put in levels, with fusable ones on the odd levels and the rest on the even ones, each as early as
-it can be. Every odd level is one region.
-
 Tokens pass between steps by reference, and are copied only into and out of a region. The memory
 plan spares even that for a loop: a value that no iteration changes is bound to its region once,
 and a carried value whose aliases all live within one region stays there until the loop ends.
@@ -23,6 +19,7 @@ from dataflow.actors.wiring import Environment
 from dataflow.compiler import workers
 from dataflow.compiler.lower import RegionSpec
 from dataflow.compiler.native import kernel_of
+from dataflow.compiler.partition import Levels, partition
 from dataflow.flow.control.operators import varying_inputs
 from dataflow.flow.control.runs import Firing
 from dataflow.flow.memory import CURRENT, FED, INITIAL, MEMORIZE, PREVIOUS
@@ -33,6 +30,7 @@ from dataflow.graph.lowering import can_lower
 from dataflow.graph.node import Node
 from dataflow.graph.order import topological
 from dataflow.graph.value import Value
+from dataflow.kernels.backend import Backend
 from dataflow.kernels.cpu.kernel import Kernel
 
 Make = Callable[[Environment, dict[Node, workers.Memory]], workers.StepRunner]
@@ -73,7 +71,7 @@ class CompiledSubgraph:
         return slots | {results[place]: place for step in self.steps for place in step.resident}
 
 
-def compile_subgraphs(node: Node, backend: str) -> list[CompiledSubgraph]:
+def compile_subgraphs(node: Node, backend: Backend) -> list[CompiledSubgraph]:
     """One subgraph for each body of a branch or a loop."""
     return [_Compiler(node, body, backend).subgraph() for body in node.bodies]
 
@@ -85,7 +83,7 @@ def start_control(
 
 
 class _Compiler:
-    def __init__(self, holder: Node, body: Graph, backend: str) -> None:
+    def __init__(self, holder: Node, body: Graph, backend: Backend) -> None:
         self._holder, self._body, self._backend = holder, body, backend
         self._fixed = fixed_tokens(body)
         self._inputs, self._results = list(body.inputs.values()), list(body.outputs.values())
@@ -98,11 +96,11 @@ class _Compiler:
         self._private = self._find_private()
 
     def subgraph(self) -> CompiledSubgraph:
-        levels = self._levels()
-        steps: list[SubgraphStep] = []
-        for level, group in itertools.groupby(sorted(levels, key=levels.__getitem__), levels.get):
-            members = list(group)
-            steps += [self._region(members)] if level and level % 2 else map(self._alone, members)
+        parts = partition(self._sorted_steps(), self._results, Levels(self._is_fusable))
+        steps = [
+            self._region(part.members) if part.is_fused else self._alone(*part.members)
+            for part in sorted(parts, key=lambda part: part.mark)
+        ]
         return CompiledSubgraph(self._body, steps, self._fixed, self._steady)
 
     def _node_steps(self, node: Node) -> Iterator[SubgraphStep]:
@@ -116,18 +114,12 @@ class _Compiler:
         yield SubgraphStep([node], [node.inputs[INITIAL]], [previous], recall)
         yield SubgraphStep([node], [previous, node.inputs[FED]], [current], store)
 
-    def _levels(self) -> dict[SubgraphStep, int]:
+    def _sorted_steps(self) -> list[SubgraphStep]:
         makers = {value: step for step in self._steps for value in step.outputs}
+        return topological(self._steps, lambda s: [makers[v] for v in s.inputs if v in makers])
 
-        def sources(step: SubgraphStep) -> list[SubgraphStep]:
-            return [makers[value] for value in step.inputs if value in makers]
-
-        levels: dict[SubgraphStep, int] = {}
-        for step in topological(self._steps, sources):
-            level = max((levels[source] for source in sources(step)), default=0)
-            fusable = self._backend == "native" and any(map(can_lower, step.nodes))
-            levels[step] = level + (level % 2 != fusable)
-        return levels
+    def _is_fusable(self, step: SubgraphStep) -> bool:
+        return self._backend.makes_regions and any(map(can_lower, step.nodes))
 
     def _alone(self, step: SubgraphStep) -> SubgraphStep:
         if not any(node.bodies for node in step.nodes):

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from dataflow.actors.channel import HEAVY_BYTES, ChannelSpec
 from dataflow.actors.rates import Edge, Schedule, solve
 from dataflow.actors.wiring import ActorSpec, Bounds, Wiring
 from dataflow.compiler.analysis import Analysis
-from dataflow.compiler.units import Unit
+from dataflow.compiler.plan import Unit, most_bytes
 from dataflow.flow.steering import BUFFER
 from dataflow.flow.timing import INTERRUPT
 from dataflow.graph.graph import Graph
 from dataflow.graph.node import nested_nodes
-from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
 
 
@@ -160,10 +158,6 @@ class Topology:
             nodes=tuple(node.path for node in nested_nodes(unit.nodes)),
             values=tuple(unit.outputs),
         )
-
-
-def most_bytes(type_: TokenType) -> float:
-    return math.prod(type_.sizes) * type_.dtype.itemsize if type_.is_fixed else math.inf
 
 
 def _is_sink(unit: Unit, carrying: dict[Value, list[int]]) -> bool:

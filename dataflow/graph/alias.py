@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.graph.value import Value
+from dataflow.reach import reachable
 
 Link = tuple[Value, Value]
 
@@ -68,10 +69,6 @@ def _components(links: Iterable[Link]) -> dict[Value, frozenset[Value]]:
     components: dict[Value, frozenset[Value]] = {}
     for start in neighbours:
         if start not in components:
-            reached, frontier = {start}, [start]
-            while frontier:
-                fresh = set(neighbours[frontier.pop()]) - reached
-                reached |= fresh
-                frontier += fresh
-            components.update(dict.fromkeys(reached, frozenset(reached)))
+            component = frozenset(reachable([start], neighbours.__getitem__))
+            components.update(dict.fromkeys(component, component))
     return components

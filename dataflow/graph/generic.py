@@ -19,8 +19,8 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.shape_rules import FixedTypes, SameAsInput, SameAsInputs, ShapeRule, TypeRule
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
+from dataflow.kernels.backend import backend_named
 
-BACKENDS = ("native", "numpy")
 KERNELS: dict[tuple[str, str], Callable[..., Any]] = {}
 """By back end and type name."""
 
@@ -31,11 +31,7 @@ def register_kernel(backend: str, type_name: str, kernel: Callable[..., Any] | N
     A kernel takes the inputs by position and the attributes by keyword. A `"numpy"` one works on
     tokens, and serves both back ends. A `"native"` one works on values, with `ops`.
     """
-    if backend not in BACKENDS:
-        raise GraphError(
-            f"register_kernel ({user_line()}): there is no back end {backend!r}; "
-            + choices(backend, BACKENDS)
-        )
+    backend_named(backend, f"register_kernel ({user_line()})")
     _check_type_name("register_kernel", type_name)
     if kernel is None:
         return functools.partial(register_kernel, backend, type_name)

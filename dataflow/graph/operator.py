@@ -14,6 +14,7 @@ import numpy as np
 from dataflow.actors.values import seal
 from dataflow.errors import GraphError
 from dataflow.graph.conversion import MASK_REMEDY, converted
+from dataflow.graph.folding import fold_node
 from dataflow.graph.gradient import Movement
 from dataflow.graph.names import new_label, user_line
 from dataflow.graph.node import Node, NodeSet, unite
@@ -189,11 +190,12 @@ class Operator:
             and all(value.known is not None for value in node.inputs)
             and all(size is not None and size <= KNOWN_SIZE_LIMIT for size in sizes)
         ):
+            results: dict[Value, Array] = {}
             try:
-                results = self.evaluate([value.known for value in node.inputs], node.attributes)
+                fold_node(node, results)
             except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
                 raise GraphError(f"its constant inputs are not valid: {error}") from None
-            for value, result in zip(node.outputs, results, strict=True):
+            for value, result in results.items():
                 value.known = result
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from dataflow.errors import GraphError
 from dataflow.graph.node import Node
 from dataflow.graph.value import Value
+from dataflow.reach import reachable
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -56,14 +57,14 @@ def sort_nodes(nodes: Sequence[Node]) -> list[Node]:
 
 def needed_nodes(nodes: Iterable[Node], results: Iterable[Value]) -> set[Node]:
     """The nodes that run a user's code or make one of `results`, and all that these depend on."""
-    frontier = [value.node for value in results]
-    frontier += (node for node in nodes if node.operator.runs_user_code)
-    used: set[Node] = set()
-    while frontier:
-        if (node := frontier.pop()) not in used:
-            used.add(node)
-            frontier += (value.node for value in node.inputs)
-    return used
+    starts = [value.node for value in results]
+    starts += (node for node in nodes if node.operator.runs_user_code)
+    return set(upstream(starts))
+
+
+def upstream(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, and all that they read from, across back edges too."""
+    return reachable(nodes, lambda node: [value.node for value in node.inputs])
 
 
 def _illegal_cycle(stuck: dict[Node, None]) -> GraphError:

@@ -27,6 +27,7 @@ from dataflow.onnx.naming import node_name
 from dataflow.onnx.ports import PortBindings
 from dataflow.onnx.translation_cache import ModelSource
 from dataflow.ops.shape import along
+from dataflow.reach import reachable
 
 if TYPE_CHECKING:
     from dataflow.onnx import translate, weights
@@ -201,13 +202,10 @@ def _held(previous: Value, inputs: Iterable[Value]) -> Value:
 
 def _once_per_step(result: Value, inputs: Sequence[Value]) -> Value:
     """Tie a result to the inputs that it does not read, so that all ports keep in step."""
-    reached, pending, boundary = {result}, [result], set(inputs)
-    while pending:
-        value = pending.pop()
-        if value not in boundary and not value.is_delayed:
-            fresh = set(value.node.inputs) - reached
-            reached |= fresh
-            pending += fresh
+    boundary = set(inputs)
+    reached = set(
+        reachable([result], lambda v: () if v in boundary or v.is_delayed else v.node.inputs)
+    )
     unread = [
         value
         for value in inputs

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import inspect
 import platform
-import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -30,8 +29,6 @@ from dataflow.recording.signatures import (
 from dataflow.streams import codec
 from dataflow.streams.core import StreamCore
 from dataflow.version import NUMERICS, VERSION
-
-_FINGERPRINTS: weakref.WeakKeyDictionary[Plan, dict[Digest, str]] = weakref.WeakKeyDictionary()
 
 
 @attrs.frozen
@@ -100,7 +97,7 @@ def header_of(core: StreamCore, snapshot: bytes | None, recorded: Collection[Act
     plan, network = core.plan, core.network
     return Header(
         graph=str(plan.graph.name),
-        backend=plan.backend,
+        backend=plan.backend.name,
         numerics=NUMERICS,
         fingerprint=fingerprint(plan),
         versions=versions(),
@@ -135,12 +132,12 @@ def fingerprint(plan: Plan, digest: Digest = codec.digest) -> str:
 
     The order in which nodes were added is no part of it, since that changes no result.
     """
-    known = _FINGERPRINTS.setdefault(plan, {})
-    if digest not in known:
-        nodes = sorted(describe(node, digest, _source) for node in nested_nodes(plan.graph.nodes))
-        text = repr((nodes, output_paths(plan.graph)))
-        known[digest] = hashlib.sha256(text.encode()).hexdigest()[:16]
-    return known[digest]
+    return plan.derive(_fingerprint, digest)
+
+
+def _fingerprint(plan: Plan, digest: Digest) -> str:
+    nodes = sorted(describe(node, digest, _source) for node in nested_nodes(plan.graph.nodes))
+    return hashlib.sha256(repr((nodes, output_paths(plan.graph))).encode()).hexdigest()[:16]
 
 
 def _source(code: Callable[..., Any]) -> str:

@@ -222,7 +222,7 @@ class Journal(Witness):
 
     def _request(self, actor: Actor, claim: Claim) -> list[list[Any]]:
         """Constants are left out, since the header tells of them."""
-        constants = self.core.plan.producers.constants
+        constants = self.core.plan.statics.constants
         taken = zip(actor.inputs, taken_tokens(claim), strict=True)
         return [[] if channel.spec.value in constants else each for channel, each in taken]
 

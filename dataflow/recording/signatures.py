@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import inspect
 import types
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -31,7 +30,6 @@ from dataflow.streams import codec
 Digest: TypeAlias = Callable[[Any], int]
 
 _SCALARS = (str, bytes, int, float, complex, type(None))
-_SIGNATURES: weakref.WeakKeyDictionary[Plan, dict[str, Signature]] = weakref.WeakKeyDictionary()
 
 
 @attrs.frozen
@@ -57,13 +55,15 @@ class Signature:
 
 def signatures(plan: Plan) -> dict[str, Signature]:
     """By path, for the nodes that are recorded, that depend on timing, or that interrupt."""
-    if plan not in _SIGNATURES:
-        _SIGNATURES[plan] = {
-            node.path: _signature(node, plan.producers.constants)
-            for node in single_nodes(plan).values()
-            if is_recorded(node) or node.operator in (MERGE, LATEST, DROP_OLDEST, INTERRUPT)
-        }
-    return _SIGNATURES[plan]
+    return plan.derive(_signatures)
+
+
+def _signatures(plan: Plan) -> dict[str, Signature]:
+    return {
+        node.path: _signature(node, plan.statics.constants)
+        for node in single_nodes(plan).values()
+        if is_recorded(node) or node.operator in (MERGE, LATEST, DROP_OLDEST, INTERRUPT)
+    }
 
 
 def single_nodes(plan: Plan) -> dict[str, Node]:

@@ -13,6 +13,7 @@ import attrs
 from dataflow.compiler.plan import Plan
 from dataflow.errors import InputError, UsageError
 from dataflow.graph.node import nested_nodes
+from dataflow.kernels.backend import NUMPY
 from dataflow.program import Program, plan_of, watchers_for
 from dataflow.recording.header import Header, fingerprint
 from dataflow.recording.reader import Recording
@@ -174,7 +175,7 @@ def _standard(
             "it ran on the numpy back end, since the recorded stream had tokens between nodes "
             "that this program fuses"
         )
-    has_moved = header.backend != ("numpy" if unfused else plan.backend)
+    has_moved = header.backend != (NUMPY if unfused else plan.backend).name
     is_forced = (header.numerics != NUMERICS or (unfused and has_moved)) and _rounds(plan)
     if is_forced and tolerance is None:
         tolerance = ROUNDING

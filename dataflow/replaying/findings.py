@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from dataflow.actors.actor import Actor
+from dataflow.reach import reachable
 from dataflow.replaying.firings import ReplayedFiring
 from dataflow.replaying.report import Divergence
 from dataflow.replaying.tokens import largest_difference
@@ -41,12 +42,11 @@ class Finding:
 
 def below(actor: Actor) -> set[Actor]:
     """It, and the actors that its tokens may reach."""
-    reached, frontier = {actor}, [actor]
-    for each in frontier:
-        consumers = {channel.consumer for channel in each.outgoing} - reached
-        frontier += (fresh := [consumer for consumer in consumers if isinstance(consumer, Actor)])
-        reached.update(fresh)
-    return reached
+
+    def consumers(each: Actor) -> list[Actor]:
+        return [c.consumer for c in each.outgoing if isinstance(c.consumer, Actor)]
+
+    return set(reachable([actor], consumers))
 
 
 def divergence(effects: list[Finding], inner: Iterable[Finding]) -> Divergence | None:

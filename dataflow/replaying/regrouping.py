@@ -18,7 +18,7 @@ from dataflow.replaying.matching import Matching
 
 def is_regrouped(plan: Plan, header: Header, *, is_same_program: bool) -> bool:
     """Whether the compiler, and no change to the graph, has grouped the nodes otherwise."""
-    if header.backend != plan.backend:
+    if header.backend != plan.backend.name:
         return True
     then = {frozenset(track.nodes) for track in header.tracks}
     return is_same_program and then != {frozenset(spec.nodes) for spec in plan.wiring.actors}

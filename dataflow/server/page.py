@@ -15,8 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from dataflow.compiler.plan import Plan
-from dataflow.compiler.units import Unit
+from dataflow.compiler.plan import Plan, Unit
 from dataflow.graph.drawing.layout import LINE_HEIGHT, Arrangement
 from dataflow.graph.drawing.picture import Arrow, Box, Kind, Picture, Vertex
 from dataflow.graph.drawing.svg import to_svg

@@ -11,11 +11,13 @@ import numpy as np
 
 from dataflow import flow, ops
 from dataflow.errors import GraphError
+from dataflow.graph.node import Node
 from dataflow.graph.operator import constant
 from dataflow.graph.sample_rates import expect_rate
 from dataflow.graph.types import Array, declare_count
 from dataflow.graph.value import Value
 from dataflow.ops.fourier import RFFT
+from dataflow.reach import reachable
 from dataflow.signal import design
 from dataflow.signal.blocks import HOPS, windows
 from dataflow.signal.chunks import declare_number, float_chunk_of, real_array, scope, silence
@@ -159,14 +161,15 @@ def _usual_size(spectra: Value) -> int:
 
 def _transform_sizes(spectra: Value) -> set[int]:
     """Those of the nearest transforms that it comes from. Sizes 2k and 2k + 1 give equal bins."""
-    bins, sizes, seen, pending = _bins(spectra), set(), set(), [spectra.node]
-    while pending:
-        if (node := pending.pop()) in seen:
-            continue
-        seen.add(node)
+
+    def sources(node: Node) -> list[Node]:
+        return [] if node.operator is RFFT else [value.node for value in node.inputs]
+
+    bins, sizes = _bins(spectra), set()
+    for node in reachable([spectra.node], sources):
         if node.operator is not RFFT:
-            pending += (value.node for value in node.inputs)
-        elif (shape := node.inputs[0].type.shape) and not node.is_static:
+            continue
+        if (shape := node.inputs[0].type.shape) and not node.is_static:
             sizes.add(node.attributes["n"] or shape[-1] or 0)
     return {size for size in sizes if size // 2 + 1 == bins}
 

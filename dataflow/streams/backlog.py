@@ -20,11 +20,12 @@ from typing import Any, TypeAlias
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.channel import Channel
-from dataflow.compiler.units import Unit
+from dataflow.compiler.plan import Unit
 from dataflow.flow.memory import MEMORIZE, PREVIOUS
 from dataflow.graph.node import Node
 from dataflow.graph.tokens import conform
 from dataflow.graph.value import Value
+from dataflow.reach import reachable
 
 _Source: TypeAlias = Node | Value
 """A node of the region, or a value that enters it."""
@@ -172,13 +173,10 @@ class Backlog(Behavior):
     def _find_needed(self) -> set[Node]:
         """A node that feeds only ended ones must not hold up the others for want of a token."""
         left = set(self._unit.nodes) - self._ended
-        needed: set[Node] = set()
-        frontier = [value.node for value in self._unit.outputs]
-        for node in frontier:
-            if node in left and node not in needed:
-                needed.add(node)
-                frontier += (value.node for value in node.inputs)
-        return needed
+        ends = (value.node for value in self._unit.outputs)
+        return left.intersection(
+            reachable(ends, lambda node: [v.node for v in node.inputs] if node in left else ())
+        )
 
     def _find_leads(self) -> dict[_Source, int]:
         """A writer is ahead of its reader by the tokens between them, less any initial ones."""

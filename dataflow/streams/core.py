@@ -16,6 +16,7 @@ from dataflow.actors.network import Network
 from dataflow.actors.observer import Observer
 from dataflow.actors.statistics import Counts
 from dataflow.actors.wiring import ActorSpec, Environment
+from dataflow.compiler.pipeline import unfused
 from dataflow.compiler.plan import Plan
 from dataflow.errors import StreamFailure
 from dataflow.gc_pause import gc_paused
@@ -42,10 +43,10 @@ class StreamCore(Endpoint):
         options: Options,
         now: Callable[[], float],
     ) -> None:
-        Endpoint.__init__(self, plan := plan.unfused if options.unfused else plan, options)
+        Endpoint.__init__(self, plan := unfused(plan) if options.unfused else plan, options)
         self.now = now
         environment = Environment(
-            plan.producers.constants,
+            plan.statics.constants,
             derive(plan, self.parameters),
             options.context,
             scheduler.host,

@@ -221,8 +221,8 @@ class Endpoint:
 
 
 def derive(plan: Plan, parameters: Mapping[str, Any]) -> dict[Any, Any]:
-    """The producers' tokens that follow from a value for every parameter."""
+    """The static values' tokens that follow from a value for every parameter."""
     try:
-        return plan.producers.evaluate(parameters)
+        return plan.statics.evaluate(parameters)
     except GraphError as error:
         raise InputError(f"these parameter values do not work: {error}") from error

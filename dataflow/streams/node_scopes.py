@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
-
-import attrs
 
 from dataflow.compiler.plan import Plan
 from dataflow.errors import GraphError, choices
@@ -14,17 +11,7 @@ from dataflow.graph.bodies import live_nodes
 from dataflow.graph.graph import INPUT
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.graph.value import Value
-
-
-@attrs.define
-class _Known:
-    """A graph may interrupt at every token, so each search of its plan is made once."""
-
-    parts: dict[str, frozenset[str]] = attrs.Factory(dict)
-    targets: dict[str, str] = attrs.Factory(dict)
-
-
-_KNOWN: weakref.WeakKeyDictionary[Plan, _Known] = weakref.WeakKeyDictionary()
+from dataflow.reach import reachable
 
 
 def named_paths(plan: Plan, path: str | None) -> set[str]:
@@ -48,21 +35,19 @@ def interrupted_paths(plan: Plan, path: str) -> frozenset[str]:
     """The nodes at `path` and all below them, if these can be interrupted alone."""
     if not isinstance(path, str):
         raise GraphError(f"cannot interrupt {path!r}: expected the path of a node, as text")
-    parts = _KNOWN.setdefault(plan, _Known()).parts
-    if path not in parts:
-        parts[path] = _find_part(plan, path)
-    return parts[path]
+    return plan.derive(_find_part, path)  # a graph may interrupt at every token
 
 
 def target_of(plan: Plan, interrupter: str) -> str:
     """The full path that an interrupt node names, sought from its own meta-operator outwards."""
-    targets = _KNOWN.setdefault(plan, _Known()).targets
-    if interrupter not in targets:
-        (named,) = (node.attributes["node"] for node in _nodes(plan) if node.path == interrupter)
-        scopes = interrupter.split("/")[:-1]
-        nearby = ("/".join([*scopes[:depth], named]) for depth in range(len(scopes), 0, -1))
-        targets[interrupter] = next((path for path in nearby if has_node(plan, path)), named)
-    return targets[interrupter]
+    return plan.derive(_find_target, interrupter)
+
+
+def _find_target(plan: Plan, interrupter: str) -> str:
+    (named,) = (node.attributes["node"] for node in _nodes(plan) if node.path == interrupter)
+    scopes = interrupter.split("/")[:-1]
+    nearby = ("/".join([*scopes[:depth], named]) for depth in range(len(scopes), 0, -1))
+    return next((path for path in nearby if has_node(plan, path)), str(named))
 
 
 def check_interrupts(plan: Plan) -> None:
@@ -114,14 +99,7 @@ def _descendants(starts: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
     for node in nodes:
         for value in node.inputs:
             readers.setdefault(value.node, []).append(node)
-    frontier = list(starts)
-    reached = set(frontier)
-    while frontier:
-        for reader in readers.get(frontier.pop(), ()):
-            if reader not in reached:
-                reached.add(reader)
-                frontier.append(reader)
-    return reached
+    return set(reachable(starts, lambda node: readers.get(node, ())))
 
 
 def _counted(node: Node, part: set[Node]) -> list[Value]:

@@ -11,8 +11,7 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.calling import Calling
 from dataflow.actors.channel import Channel
 from dataflow.actors.network import Network
-from dataflow.compiler.plan import Plan
-from dataflow.compiler.units import Unit
+from dataflow.compiler.plan import Plan, Unit
 from dataflow.errors import GraphError, InputError, UsageError
 from dataflow.flow.keys.table import StoredKey
 from dataflow.graph.node import Node, nested_nodes

@@ -14,6 +14,7 @@ import pytest
 import dataflow as df
 from dataflow.cluster.shipping import dumps, pack_program
 from dataflow.graph.registry import OPERATORS
+from dataflow.program import plan_of
 from tests.onnx.models import node, port, save_model
 from tests.random_graphs import random_recipe
 from tests.running import bits, graph_of, with_leftovers
@@ -42,7 +43,7 @@ def test_a_fresh_worker_finds_every_built_in_operator(tmp_path):
         if not module.name.endswith("__main__"):
             importlib.import_module(module.name)
 
-    shipped = pack_program(df.compile(graph, "numpy")._plan), dumps(list(OPERATORS.values()))
+    shipped = pack_program(plan_of(df.compile(graph, "numpy"))), dumps(list(OPERATORS.values()))
     command = [sys.executable, "-c", WORKER]
     done = subprocess.run(command, input=pickle.dumps(shipped), capture_output=True)
     assert done.stdout.decode().strip() == f"[4.0, 3.0] {len(OPERATORS)}", done.stderr.decode()

@@ -12,6 +12,7 @@ import dataflow as df
 from dataflow import cluster, flow, ops
 from dataflow.cluster.shipping import pack_program, unpack_program
 from dataflow.flow.memory import MEMORIZE
+from dataflow.program import plan_of
 from tests.cluster.simulation import simulated
 from tests.running import bits, graph_of, listed, objects
 from tests.test_memorize_in_meta_operator import accumulate
@@ -287,7 +288,7 @@ def test_a_deep_graph_travels_with_its_operators_and_kernels(backend, monkeypatc
         return flow.cond(x > 1, lambda: halve(x), lambda: x) + memory.feed(total)
 
     program = df.compile(graph_of(build), backend)
-    packed = pack_program(program._plan)
+    packed = pack_program(plan_of(program))
     kernels.clear()
     plan = unpack_program(packed)
     assert sum(node.operator is MEMORIZE for node in plan.graph.nodes) == 1

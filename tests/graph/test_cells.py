@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import dataflow as df
 from dataflow import flow, ops
+from dataflow.program import plan_of
 from tests.running import graph_of, listed
 
 STEPS, BATCH, WIDTH, HIDDEN = 7, 2, 3, 5
@@ -85,7 +86,7 @@ def test_a_cells_outputs_are_its_memorize_nodes_and_it_is_one_region():
         ("lstm/hidden", "memorize"),
         ("lstm/cell", "memorize"),
     ]
-    assert len(df.compile(graph)._plan.units) == 1
+    assert len(plan_of(df.compile(graph)).units) == 1
 
 
 def test_a_cell_in_a_scan_keeps_its_state_from_token_to_token(backend):

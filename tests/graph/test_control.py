@@ -6,6 +6,7 @@ import trio
 
 import dataflow as df
 from dataflow import flow, ops
+from dataflow.program import plan_of
 from tests.running import bits, graph_of, listed, open_stream
 
 
@@ -104,14 +105,14 @@ def test_a_scan_of_fixed_length_joins_the_region_around_it():
         return ys + 1
 
     program = df.compile(graph_of(build, (3,)))
-    (unit,) = program._plan.units
+    (unit,) = plan_of(program).units
     assert unit.node is None
     assert listed(program.run_static({"x": [[1, 2, 3]] * 2})) == {"y": [[3, 7, 13], [15, 19, 25]]}
 
 
 def test_a_branch_on_a_constant_is_resolved_into_the_region():
     program = df.compile(graph_of(lambda x: flow.cond(False, ops.exp, ops.square, x) + 1))
-    assert [unit.node for unit in program._plan.units] == [None]
+    assert [unit.node for unit in plan_of(program).units] == [None]
     assert listed(program.run_static({"x": [3]})) == {"y": [10]}
 
 

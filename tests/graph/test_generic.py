@@ -4,6 +4,7 @@ import pytest
 import dataflow as df
 from dataflow import flow, ops
 from dataflow.graph import generic
+from dataflow.program import plan_of
 from tests.running import graph_of, listed
 
 Generic = df.GenericOperator
@@ -48,7 +49,7 @@ def test_a_numpy_kernel_serves_both_back_ends_and_may_come_late(backend, run):
 def test_a_native_kernel_joins_the_region(run):
     df.register_kernel("native", "Affine")(affine_kernel)
     program = df.compile(affine_graph())
-    assert all(unit.node is None for unit in program._plan.units)
+    assert all(unit.node is None for unit in plan_of(program).units)
     assert listed(run(program, {"x": [[1, 2]]})) == {"plain": [[6]], "biased": [[7]]}
     with pytest.raises(df.GraphError, match="only a native kernel"):
         df.compile(affine_graph(), "numpy")

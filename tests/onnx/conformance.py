@@ -21,6 +21,7 @@ from dataflow import onnx_backend
 from dataflow.graph.types import type_of
 from dataflow.onnx.functions import has_function
 from dataflow.onnx.translate import TRANSLATORS
+from dataflow.program import plan_of
 from tests.shared import ROOT
 
 REFUSED = Path(__file__).with_name("refused.txt")
@@ -124,7 +125,9 @@ def runs_natively(case):
     inputs, expected = map(arrays, case.data_sets[0])
     Runner.assert_similar_outputs(expected, prepared.run(inputs[:1]), case.rtol, case.atol)
     first = zip(case.model.graph.input, inputs[:1], strict=False)
-    plan = prepared._program(tuple((port.name, type_of(np.asarray(x))) for port, x in first))._plan
+    plan = plan_of(
+        prepared._program(tuple((port.name, type_of(np.asarray(x))) for port, x in first))
+    )
     return all(unit.node is None for unit in plan.units)
 
 

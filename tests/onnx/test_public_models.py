@@ -7,6 +7,7 @@ import pytest
 import soundfile
 
 import dataflow as df
+from dataflow.program import plan_of
 from tests.onnx.models import graph_of, session, windows
 from tests.shared import CLIP, PUBLIC_MODELS, needs_shared, public_model
 
@@ -67,4 +68,4 @@ def test_it_agrees_with_onnxruntime(name, backend):
     assert found.shape == expected.shape
     assert abs(found - expected).max() <= 1e-4 * abs(expected).max()
     if backend == "native":
-        assert len(program._plan.units) == 1
+        assert len(plan_of(program).units) == 1

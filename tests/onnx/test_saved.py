@@ -12,6 +12,7 @@ from dataflow.graph.generic import KERNELS
 from dataflow.graph.node import nested_nodes
 from dataflow.onnx import limits
 from dataflow.onnx.saved import FORMAT_VERSION, is_saved_graph
+from dataflow.program import plan_of
 from dataflow.recording.header import fingerprint
 from tests.onnx import fuzzing
 from tests.onnx.models import graph_of
@@ -61,7 +62,7 @@ def assert_survives(graph, path, feeds, backend, operators=(), parameters=None):
     loaded = df.load(path, operators)
     assert outline(loaded) == outline(graph)
     programs = [df.compile(each, backend) for each in (graph, loaded)]
-    assert fingerprint(programs[0]._plan) == fingerprint(programs[1]._plan)
+    assert fingerprint(plan_of(programs[0])) == fingerprint(plan_of(programs[1]))
     before, after = (with_leftovers(run_static, p, feeds, parameters) for p in programs)
     assert (bits(before[0]), before[1]) == (bits(after[0]), after[1])
 

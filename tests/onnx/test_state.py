@@ -6,6 +6,7 @@ import pytest
 import dataflow as df
 from dataflow.graph.types import TokenType
 from dataflow.onnx.state_detection import find_state
+from dataflow.program import plan_of
 from tests.onnx.models import graph_of, save_accumulator, save_text
 from tests.running import listed
 from tests.shared import packaged_silero
@@ -88,7 +89,7 @@ RING = """ring (float[1] x, float[3] ring, int64[1] step)
 def test_an_integer_state_indexes_a_ring_buffer(tmp_path, backend):
     model = df.load_onnx(save_text(tmp_path / "m.onnx", RING), state="auto")
     assert results(model, backend, [[n] for n in range(1, 6)]) == [[0], [0], [0], [1], [2]]
-    assert len(df.compile(graph_of(model))._plan.units) == 1
+    assert len(plan_of(df.compile(graph_of(model))).units) == 1
 
 
 GROWING = """mean (float[1, 2] x, float[n, 2] past) => (float[2] y, float[m, 2] present)

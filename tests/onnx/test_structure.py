@@ -5,6 +5,7 @@ import pytest
 
 import dataflow as df
 from dataflow.graph.generic import KERNELS
+from dataflow.program import plan_of
 from tests.onnx.models import graph_of, save_text, session
 
 TOKENS = list(np.random.default_rng(0).uniform(-1, 2, (4, 3, 2)).astype(np.float32))
@@ -63,7 +64,7 @@ def test_it_agrees_with_onnxruntime(name, tmp_path, backend):
     for x, y in zip(TOKENS, program.run_static({"x": TOKENS})["y"], strict=True):
         np.testing.assert_allclose(y, session(path).run(None, {"x": x})[0], atol=1e-5, strict=True)
     if name in NATIVE and backend == "native":
-        assert [unit.node for unit in program._plan.units] == [None]
+        assert [unit.node for unit in plan_of(program).units] == [None]
 
 
 def test_an_unknown_operator_takes_a_registered_kernel(tmp_path, backend, monkeypatch):

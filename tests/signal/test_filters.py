@@ -10,6 +10,7 @@ import soxr
 import dataflow as df
 from benchmarks.resampler import measure, ours
 from dataflow import signal
+from dataflow.program import plan_of
 from dataflow.signal.design import kaiser_low_pass, kaiser_reach
 from tests.running import graph_of
 from tests.signal.streaming import noise, streamer
@@ -46,7 +47,7 @@ def test_fixed_chunks_fuse_and_take_a_parameter(filter_, given):
     graph, x = df.Graph(), noise(30, 7)
     graph.output("y", filter_(graph.input("x", (7,)), graph.parameter("h", np.ones_like(given))))
     program = df.compile(graph)
-    assert len(program._plan.wiring.actors) == 1
+    assert len(plan_of(program).wiring.actors) == 1
     y = program.run_static({"x": list(x)}, parameters={"h": given})["y"]
     np.testing.assert_array_equal(np.ravel(y), streamer(lambda x: filter_(x, given))(x.ravel()))
 
