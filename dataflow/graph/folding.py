@@ -8,18 +8,24 @@ follow from its parameters.
 from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow import blobs, cache
+from dataflow import blobs
 from dataflow.graph import attribute_json
 from dataflow.graph.node import Node
 from dataflow.graph.order import sort_nodes
 from dataflow.graph.registry import is_built_in
 from dataflow.graph.types import Array
 from dataflow.graph.value import Value
+from dataflow.lazy import LazyModule
 from dataflow.reach import reachable
+
+if TYPE_CHECKING:
+    from dataflow import cache
+else:
+    cache = LazyModule("dataflow.cache")  # it asks LLVM about the processor
 
 _REARRANGING = frozenset(
     ("getitem", "take", "concatenate", "stack", "split", "reshape", "squeeze", "expand_dims")
