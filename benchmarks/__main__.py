@@ -36,6 +36,7 @@ ROWS = {
     "start": ("start", "every_model"),
     "length": ("growth", "clips"),
     "streams": ("growth", "streams"),
+    "windows": ("windows", "sliding_sums"),
     "snapshot": ("snapshots", "small_dicts"),
 }
 _CORES = {"threads": 2, "long": 2}

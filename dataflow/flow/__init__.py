@@ -7,9 +7,11 @@ from dataflow.flow.keys.building import keyed
 from dataflow.flow.memory import memorize
 from dataflow.flow.regroup import pop, stack
 from dataflow.flow.steering import buffer, drop, keep, repeat, route, select, take
+from dataflow.flow.time_windows import Window, time_window
 from dataflow.flow.timing import drop_oldest, interrupt, latest, merge
 
 __all__ = [
+    "Window",
     "buffer",
     "case",
     "collect",
@@ -32,6 +34,7 @@ __all__ = [
     "select",
     "stack",
     "take",
+    "time_window",
     "while_loop",
     "window",
 ]

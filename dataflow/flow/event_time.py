@@ -96,7 +96,9 @@ class Watermark:
 
     def advance(self, tick: Tick) -> None:
         if tick > self.greatest:
-            self.greatest, self.level = tick, tick - self.lateness
+            self.greatest, level = tick, tick - self.lateness
+            if level > self.level:
+                self.level = level
 
     def tick(self, token: Any) -> Tick:
         """Check a time and convert it. This does not move the watermark."""
@@ -134,13 +136,11 @@ class Watermark:
         return _MICROSECOND * ticks if self.dated else ticks
 
     def export_state(self) -> dict[str, Any]:
-        greatest = None if self.greatest == -math.inf else self.greatest
-        return {"greatest": greatest, "zoned": self.zoned}
+        return {"greatest": self.greatest, "level": self.level, "zoned": self.zoned}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.zoned, self.greatest, self.level = state["zoned"], -math.inf, -math.inf
-        if state["greatest"] is not None:
-            self.advance(state["greatest"])
+        """The level never falls, so a greater `lateness` opens nothing that has been closed."""
+        self.greatest, self.level, self.zoned = state["greatest"], state["level"], state["zoned"]
 
     def _microseconds(self, time: datetime) -> int:
         zoned = time.utcoffset() is not None
@@ -183,7 +183,8 @@ def _duration(given: Any) -> tuple[bool, Tick | None]:
         return True, None if given % _MICROSECOND else given // _MICROSECOND
     if isinstance(given, bool) or not isinstance(given, numbers.Real):
         return False, None
-    return False, int(given) if isinstance(given, numbers.Integral) else float(given)
+    is_whole = isinstance(given, numbers.Integral) or float(given).is_integer()
+    return False, math.floor(given) if is_whole else float(given)
 
 
 def _described(token: Any) -> str:

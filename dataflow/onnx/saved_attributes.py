@@ -60,6 +60,13 @@ _ATTRIBUTES: dict[str, dict[str, Check]] = {
     "scan": {"carried": _WHOLE, "scanned": _WHOLE, "length": _or_none(_WHOLE), "reverse": _FLAG},
     "stack_tokens": {"n": _POSITIVE},
     "take_tokens": {"n": _WHOLE},
+    "time_window": {
+        **dict.fromkeys(("size", "hop", "gap", "max_jump"), _or_none(_is_duration)),
+        "lateness": lambda given: _WHOLE(given) or _is_duration(given),
+        "max_windows": _POSITIVE,
+        "dated": _FLAG,
+        "reduces": _FLAG,
+    },
     "trim_samples": {"skip": _WHOLE},
     "while_loop": {"carried": _WHOLE, "max_iterations": _WHOLE},
     "window_tokens": {"size": _POSITIVE, "hop": _POSITIVE},

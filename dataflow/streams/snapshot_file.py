@@ -20,6 +20,10 @@ VERSION = 2
 _MAGIC = b"\x89DFSNAP\n"
 _HEAD = struct.Struct("<8sII")
 _PYTHON = "python"
+_TUNING = frozenset({"lateness", "max_jump", "max_keys", "max_windows"})
+"""Settings that give a state no other meaning. An error may advise changing one, and going on."""
+_BOOKKEEPING = frozenset({"arrivals", "finished", "layout"})
+"""Entries of a state that hold nothing of the user's."""
 
 
 def _by_name(kind: Any) -> Any:
@@ -35,7 +39,7 @@ class Kind:
     """What gives a node's state its meaning."""
 
     operator: str = attrs.field(validator=instance_of(str))
-    settings: dict[str, Any] = attrs.field(validator=_by_name(int | str | None))
+    settings: dict[str, Any] = attrs.field(validator=_by_name(int | float | str | None))
     dtype: str | None = attrs.field(default=None, validator=optional(instance_of(str)))
     """Of its first output, as `shape` is, if that is an array."""
     shape: list[int | None] | None = attrs.field(
@@ -48,7 +52,11 @@ class Kind:
             return cls(_PYTHON, {"state": " ".join(sorted(node.operator.definition.state or ()))})
         if node.bodies:  # any state of its own is no array, and outlasts a change of its limits
             return cls(node.operator.name, {})
-        settings = {k: v for k, v in node.attributes.items() if isinstance(v, int | str | None)}
+        settings = {
+            name: given
+            for name, given in node.attributes.items()
+            if isinstance(given, int | float | str | None) and name not in _TUNING
+        }
         if not (node.outputs and (given := node.outputs[0].type).is_array):
             return cls(node.operator.name, settings)
         shape = None if given.shape is None else list(given.shape)
@@ -107,15 +115,12 @@ def map_tokens(snapshot: Snapshot, function: Callable[[Any], Any]) -> Snapshot:
 
 
 def map_state(state: dict[str, Any], function: Callable[[Any], Any]) -> dict[str, Any]:
-    """Each entry of a state is a count, a list of tokens, one value, or a state for each key.
-
-    A merge's `arrivals` and the keys' `finished` nodes are no values of the user's.
-    """
+    """Each entry of a state is a count, bookkeeping, tokens, one value, or each key's state."""
     mapped = dict(state)
     for key, held in state.items():
         if key == "by_key":
             mapped[key] = [each and map_state(each, function) for each in held]
-        elif not (key in ("arrivals", "finished") or isinstance(held, int | None)):
+        elif not (key in _BOOKKEEPING or isinstance(held, int | None)):
             mapped[key] = list(map(function, held)) if isinstance(held, list) else function(held)
     return mapped
 

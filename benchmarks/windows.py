@@ -1,0 +1,103 @@
+"""Sliding windows of event time, beside Bytewax: python -m benchmarks windows
+
+Both sides get the same list of dicts, and take the key, time and value from each with Python
+functions. Bytewax keeps a watermark for each key and moves it with the system's clock, so that
+clock is stopped, and no event is late on either side.
+"""
+
+from __future__ import annotations
+
+import operator
+import random
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import bytewax.operators as op
+from bytewax.dataflow import Dataflow
+from bytewax.operators.windowing import EventClock, SlidingWindower, fold_window
+from bytewax.testing import TestingSink, TestingSource, run_main
+
+import dataflow as df
+from benchmarks.measure import compare, settle
+from dataflow import flow
+
+KEYS, EVENTS, PER_SECOND = 2_000, 60_000, 250
+SIZE, HOP, LATENESS = timedelta(seconds=60), timedelta(seconds=30), timedelta(seconds=10)
+_START = datetime(2026, 1, 1, tzinfo=UTC)
+
+Event = dict[str, Any]
+Sums = dict[tuple[str, datetime], int]
+
+
+def _events() -> list[Event]:
+    rng = random.Random(0)
+    return [
+        {
+            "device": f"device {rng.randrange(KEYS)}",
+            "at": _START + timedelta(seconds=number / PER_SECOND) - LATENESS * rng.random(),
+            "value": rng.randrange(100),
+        }
+        for number in range(EVENTS)
+    ]
+
+
+def _brute_force(events: list[Event]) -> Sums:
+    sums: Counter[tuple[str, datetime]] = Counter()
+    for event in events:
+        last = (event["at"] - _START) // HOP
+        for number in range(last - SIZE // HOP + 1, last + 1):
+            sums[event["device"], _START + number * HOP] += event["value"]
+    return dict(sums)
+
+
+@df.operator(outputs=("device", "at", "value"))
+def fields(event: Event) -> tuple[str, datetime, int]:
+    return event["device"], event["at"], event["value"]
+
+
+def _program() -> df.Program:
+    graph = df.Graph()
+    device, at, value = fields(graph.input("events", dtype=object))
+    windows, _ = flow.time_window(
+        value, time=at, key=device, size=SIZE, hop=HOP, lateness=LATENESS, reduce=operator.add
+    )
+    graph.output("windows", windows)
+    return df.compile(graph)
+
+
+def _bytewax(events: list[Event]) -> list[Any]:
+    """`fold_window` with no ordering is its quickest way to a sum, and large batches suit it."""
+    found: list[Any] = []
+    dataflow = Dataflow("windows")
+    source = op.input("events", dataflow, TestingSource(events, batch_size=20_000))
+    clock = EventClock(
+        operator.itemgetter("at"), LATENESS, now_getter=lambda: _START, to_system_utc=lambda _: None
+    )
+    windows = fold_window(
+        "sum",
+        op.key_on("device", source, operator.itemgetter("device")),
+        clock,
+        SlidingWindower(SIZE, HOP, _START),
+        int,
+        lambda total, event: total + event["value"],
+        operator.add,
+        ordered=False,
+    )
+    op.output("windows", windows.down, TestingSink(found))
+    run_main(dataflow)
+    return found
+
+
+def sliding_sums() -> None:
+    events, program = _events(), _program()
+
+    def ours() -> list[flow.Window]:
+        return program.run_static({"events": events})["windows"]
+
+    expected = _brute_force(events)
+    assert {(each.key, each.start): each.value for each in ours()} == expected
+    assert {(key, _START + n * HOP): total for key, (n, total) in _bytewax(events)} == expected
+    settle()
+    found = compare(ours, lambda: _bytewax(events), rounds=7)
+    print(found.line(f"Sliding sums, {KEYS:,} keys, an event; Bytewax", EVENTS))
