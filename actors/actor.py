@@ -81,6 +81,8 @@ class Ledger:
         notify: Callable[[], None],
     ) -> None:
         self.environment, self.context = environment, stream_context()
+        if environment.spans is not None:
+            self.context.run(environment.spans.make_current)
         self.queue_for = queue_for
         """From a behavior to the function that gives its actor a place in the scheduler's queue."""
         self.notify = notify

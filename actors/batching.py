@@ -2,7 +2,8 @@
 
 Behaviors that name the same `BatchFunction` share a `Batcher`, which has one place in the
 dispatcher's queue. Those that are waiting when it comes up are claimed, executed in one call, and
-committed. Nobody waits for company.
+committed. Nobody waits for company there. An execution that ends later may, in a `BatchQueue`: that
+of a long call, or of a Python node with `batch=` (`batched.py`).
 
 A call that would hold the event loop for long runs on a thread, one at a time for each function,
 while the next batch gathers. The thread works on copies of the behaviors, which their actors adopt
@@ -17,9 +18,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter, thread_time
+from typing import Generic, TypeVar
 
 import attrs
 
@@ -29,9 +31,40 @@ from dataflow.actors.channel import Channel
 from dataflow.actors.failures import as_error
 from dataflow.actors.workers import Workers
 
+T = TypeVar("T", bound=Hashable)
+
 LONG_SECONDS = 0.002
 """Ten times what it costs to hand a call to a thread and back."""
 _LONG_BATCH_SECONDS = 0.025
+
+
+class BatchQueue(Generic[T]):
+    """What gathers for a call that cannot start yet, oldest first, each with its cost."""
+
+    def __init__(self) -> None:
+        self._costs: OrderedDict[T, float] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._costs)
+
+    def add(self, member: T, cost: float = 1) -> None:
+        self._costs[member] = cost
+
+    def discard(self, member: T) -> bool:
+        """Whether it was here."""
+        return self._costs.pop(member, None) is not None
+
+    def first(self) -> T:
+        return next(iter(self._costs))
+
+    def take(self, budget: float, is_wanted: Callable[[T], bool] | None = None) -> dict[T, float]:
+        """The oldest, until their costs reach the budget. Those no longer wanted are dropped."""
+        batch = {}
+        while self._costs and budget > 0:
+            member, cost = self._costs.popitem(last=False)
+            if is_wanted is None or is_wanted(member):
+                batch[member], budget = cost, budget - cost
+        return batch
 
 
 class Batcher:
@@ -48,7 +81,7 @@ class Batcher:
         self._schedule, self._post = schedule, post
         self._limit = function.limit * workers.batch_factor
         self._waiting: deque[Actor] = deque()
-        self._detached: deque[tuple[Actor, Claim, float]] = deque()
+        self._detached = BatchQueue[tuple[Actor, Claim]]()
         self._is_calling = False
         self._correction = 1.0
         """The last measured time, over its estimate."""
@@ -94,7 +127,7 @@ class Batcher:
             for actor, claim in zip(actors, claims, strict=True):
                 actor.seconds += seconds
                 actor.commit(claim)
-        if self._detached and not self._is_calling:
+        if may_be_long and self._detached and not self._is_calling:
             self._start_long_call()
         return None
 
@@ -109,7 +142,7 @@ class Batcher:
             is_long = self._predict(seconds) >= LONG_SECONDS
             if is_long and not count:
                 claim.count, claim.tokens = 1, [tokens[:1] for tokens in claim.tokens]
-                self._detached.append((actor, claim, seconds))
+                self._detached.add((actor, claim), seconds)
                 actor.detach(claim)
                 return seconds
             if is_long or self._predict(total) >= LONG_SECONDS / 2:
@@ -128,14 +161,11 @@ class Batcher:
             self._correction = min(1.0, (thread_time() - start) / estimate)
 
     def _start_long_call(self) -> None:
-        batch: list[tuple[Actor, Claim]] = []
-        total = 0.0
-        while self._detached and self._predict(total) < _LONG_BATCH_SECONDS * self._workers.count:
-            actor, claim, estimate = self._detached.popleft()
-            if actor.detached is claim:
-                claim.deadline = math.inf
-                batch.append((actor, claim))
-                total += estimate
+        budget = _LONG_BATCH_SECONDS * self._workers.count / (self._correction or math.ulp(1))
+        estimates = self._detached.take(budget, lambda each: each[0].detached is each[1])
+        batch, total = list(estimates), sum(estimates.values())
+        for _, claim in batch:
+            claim.deadline = math.inf
         if batch:
             self._is_calling = True
             end = functools.partial(self._end_long_call, batch, perf_counter())

@@ -54,7 +54,11 @@ class Calling(Behavior):
         code, actor = self.code, self.actor
         if actor is None:
             return Runner(code, waiter, self.threads, Tally(), code.mutable)
-        return Runner(code, waiter, self.threads, actor.tally, actor.shared_among(code.mutable))
+        spans = actor.network.environment.spans
+        make = (
+            spans.runner if spans and (self._waits or self.threads or code.policy.limit) else Runner
+        )
+        return make(code, waiter, self.threads, actor.tally, actor.shared_among(code.mutable))
 
     def runner_for(self, tokens: Sequence[Any] | None) -> Runner | None:
         """What runs a firing on these tokens, or else the flush, if there is any to run."""

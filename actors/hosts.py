@@ -9,16 +9,16 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from queue import SimpleQueue
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import trio
 
 from dataflow.actors.asyncio_loop import AsyncioLoop
 from dataflow.actors.loop import Loop, Spawn, TrioLoop, Work
-from dataflow.actors.threads import Threads
 
+T = TypeVar("T")
 Callback: TypeAlias = Callable[[], None]
 Post: TypeAlias = Callable[[Any, Callback], None]
 """Has a scheduler run a callback that concerns an actor."""
@@ -33,7 +33,7 @@ class Host:
 
     def __init__(self, post: Post) -> None:
         self.to_actors = post
-        self._threads: dict[str, Threads] = {}
+        self._shared: dict[Hashable, Any] = {}
 
     def bind(self, loop: Loop, spawn: Spawn) -> None:
         self._loop, self._spawn = loop, spawn
@@ -49,10 +49,12 @@ class Host:
         """Start a task in a copy of `context`. `stop` would make it end, with its cleanup."""
         context.copy().run(self._spawn, work, self_ending=True)
 
-    def threads(self, node: str, limit: int) -> Threads:
-        if node not in self._threads:
-            self._threads[node] = Threads(limit)
-        return self._threads[node]
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What a node has one of for all the streams, such as its threads."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        found: T = self._shared[key]
+        return found
 
     def stop(self, *, wait: bool = True) -> None:
         """End the tasks that are left, and the thread if there is one."""

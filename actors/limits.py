@@ -133,6 +133,8 @@ class Place:
     def __init__(self, gate: Gate, waiter: Waiter, party: Hashable, order: int) -> None:
         self.gate, self.waiter, self.party, self.now = gate, waiter, party, waiter.clock.now
         self.order = order
+        self.waited: float | None = None
+        """For how many seconds, if it was not granted at once."""
         self.is_granted = self.has_begun = self.has_timer = False
         self.holders = 1
         """The attempt, and any thread that runs its call. An abandoned thread stays on."""

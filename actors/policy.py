@@ -15,7 +15,7 @@ import random
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Hashable, Sequence
 from types import GeneratorType
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import attrs
 from trio.lowlevel import disable_ki_protection
@@ -58,6 +58,8 @@ class Policy:
     restarts: int = 0
     retry_if: Callable[[Exception], Any] | None = None
     limit: Limit | None = None
+    batch: int | None = None
+    batch_wait: float = 0.005
 
 
 @attrs.define
@@ -111,6 +113,19 @@ class Attempt(NamedTuple):
     """How many the node had used before this firing."""
 
 
+class FiringTelemetry(Protocol):
+    """A firing's span. `spans.py` has OpenTelemetry's."""
+
+    def note_wait(self, kind: str, seconds: float) -> None: ...
+
+    def shared_call(
+        self, members: Sequence[Any], size: int
+    ) -> contextlib.AbstractContextManager[None]:
+        """Around a call for a batch of this size, whose firings have these spans."""
+
+    def end(self, error: BaseException | None, *, is_cancelled: bool = False) -> None: ...
+
+
 class Firing:
     """What the rules know of the firing that they run."""
 
@@ -118,6 +133,7 @@ class Firing:
     """At the node's limit, for the attempt that is about to be made or is under way."""
     order: int = 0
     """The lowest of a stream's firings is the first to get a place."""
+    span: FiringTelemetry | None = None
 
     def __init__(self, restarts: int, now: Callable[[], float] = time.monotonic) -> None:
         self.restarts, self.now = restarts, now
@@ -137,6 +153,10 @@ class Firing:
     def note(self, error: Exception | None = None, remedy: Remedy | None = None) -> None:
         if self.keeps_attempts:
             self._attempts.append(Attempt(self.now() - self.since, error, remedy, self.restarts))
+
+    def add_attempt(self, attempt: Attempt) -> None:
+        """One that was made for it, as a batch's call is."""
+        self._attempts.append(attempt)
 
     def take_attempts(self) -> list[Attempt]:
         """Those since its last commit."""
@@ -338,7 +358,8 @@ class Runner:
             raise
         finally:
             self._counts.limit_waits += 1
-            self._counts.limit_seconds += place.now() - start
+            place.waited = place.now() - start
+            self._counts.limit_seconds += place.waited
 
     async def _attempt_in_turn(self, call: Callable[[], Any], firing: Firing) -> Any:
         if firing.place is None:

@@ -179,7 +179,7 @@ class JobQueue:
                 if is_cancellation(raised, loop):
                     raise
                 job.row, job.is_over = None, True
-                job.error = _with_loop_hint(as_error(raised), loop)
+                job.error = with_loop_hint(as_error(raised), loop)
             if job.is_over:
                 job.seconds = job.now() - job.running_since
                 self.is_reporting = context is None or _is_unchanged(context)
@@ -278,7 +278,7 @@ class InstanceTask:
         try:
             self._opened = await self._completes(self._call_open())
         except Exception as error:
-            self._tell(_with_loop_hint(error, self._loop), "open")
+            self._tell(with_loop_hint(error, self._loop), "open")
             return False
         finally:
             self._opening, was_cancelled = None, scope.renew()
@@ -316,7 +316,7 @@ def _lone(error: Exception) -> Exception:
     return error
 
 
-def _with_loop_hint(error: Exception, loop: Loop) -> Exception:
+def with_loop_hint(error: Exception, loop: Loop) -> Exception:
     other, signs = _OTHER_LOOP[loop.name]
     if isinstance(error, RuntimeError | TypeError) and any(sign in str(error) for sign in signs):
         error.add_note(

@@ -193,6 +193,8 @@ class BlockingWaiter:
     def event(self) -> Event:
         return _BlockingEvent(self)
 
+    now = staticmethod(time.monotonic)
+
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 

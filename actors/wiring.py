@@ -3,14 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
 
 import attrs
 
-from dataflow.actors.behavior import Behavior
+from dataflow.actors.behavior import Behavior, Tally
 from dataflow.actors.channel import ChannelSpec
 from dataflow.actors.hosts import Host
+from dataflow.actors.loop import Waiter
+from dataflow.actors.policy import Code, FiringTelemetry, Runner
+from dataflow.actors.threads import Threads
+
+
+class Telemetry(Protocol):
+    """What makes a stream's spans. `spans.py` has OpenTelemetry's."""
+
+    def make_current(self) -> None:
+        """Make the stream's span the parent of those that begin in this context."""
+
+    def begin_firing(self, node: str) -> FiringTelemetry: ...
+
+    def runner(
+        self,
+        code: Code,
+        waiter: Waiter,
+        threads: Threads | None,
+        counts: Tally,
+        shared: Sequence[int],
+    ) -> Runner:
+        """One that gives each firing a span."""
 
 
 @attrs.define
@@ -28,6 +50,7 @@ class Environment:
     warn: Callable[[Warning], None] = lambda warning: None
     storage: Any = None
     """Has `capture` and `restore` for a nested network, which only the layers above can store."""
+    spans: Telemetry | None = None
     stream: Hashable = attrs.Factory(object)
     """Stands for the stream where streams take turns, as at a limit."""
 

@@ -170,7 +170,7 @@ def supervise_on(
 
 def interpret_options(options: StreamOptions, defaults: Mapping[str, Any]) -> Options:
     if not options:
-        return Options(defaults=defaults)
+        return Options(defaults=defaults, traced=True)
     for name in options.keys() - StreamOptions.__optional_keys__:
         known = sorted(StreamOptions.__optional_keys__)
         raise UsageError(f"a stream has no option {name!r}; {choices(name, known)}")
@@ -182,7 +182,7 @@ def interpret_options(options: StreamOptions, defaults: Mapping[str, Any]) -> Op
     ):
         raise UsageError(f"tapes= takes a list of df.Tape, got {tapes!r}")
     watchers += (tape.__watch_stream__ for tape in tapes)
-    return Options(*given, watchers=watchers, unfused=bool(tapes), defaults=defaults)
+    return Options(*given, watchers=watchers, unfused=bool(tapes), defaults=defaults, traced=True)
 
 
 def watchers_for(record: Any, trace: Any) -> list[Callable[[StreamCore], Observer]]:

@@ -42,7 +42,9 @@ class Hosted(Observer):
             parameters, restore = unpack_all(opening.parameters), opening.restore
         else:
             parameters, restore = self._resumed.header.parameters, self._resumed.header.snapshot
-        options = Options(parameters, pickle.loads(opening.context), restore)
+        options = Options(
+            parameters, pickle.loads(opening.context), restore, traced=opening.span_headers or False
+        )
         self.core = LocalEndpoint(plan, dispatcher, options, notify)
         self.network = self.core.network
         self.is_gone = False

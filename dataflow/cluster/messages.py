@@ -68,6 +68,7 @@ class Opening(NamedTuple):
     counts: bytes | None = None
     failure: bytes | None = None
     watching: Watching | None = None
+    span_headers: dict[str, str] | None = None
 
 
 class Order(NamedTuple):

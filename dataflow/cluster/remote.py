@@ -51,7 +51,10 @@ class RemoteEndpoint(LiveEndpoint):
         derive(plan, self.parameters)
         parameters = pack_all("parameter", {**options.defaults, **self.chosen})
         restore = None if options.restore is None else bytes(options.restore)
-        opening = Opening(_packed_context(options.context), parameters, restore)
+        headers = self.spans and self.spans.headers()
+        opening = Opening(
+            _packed_context(options.context), parameters, restore, span_headers=headers
+        )
         self.state = RemoteStreamState(number, loop, opening, plan.inputs, plan.graph.outputs)
         self.loop, self.changed, self.thread = loop, self.state.changed, get_ident()
         self.warnings = self.state.warnings
@@ -253,6 +256,7 @@ class RemoteEndpoint(LiveEndpoint):
         return self.state.is_done or self.state.needs_opening
 
     def release(self) -> None:
+        self._end_span()
         if self.state.needs_opening:
             self._fleet.withdraw(self.state)
         if self.state.archive is not None:

@@ -14,11 +14,13 @@ from trio.lowlevel import disable_ki_protection
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.awaiting import Awaiting, Streaming
+from dataflow.actors.batched import Batched, SharedCalls
 from dataflow.actors.behavior import NOTHING, Behavior, Claim, Filtering, Row, Traits
 from dataflow.actors.calling import Inline
 from dataflow.actors.limits import Limit
 from dataflow.actors.policy import Code, Methods, OutputError, Policy, own_tokens
 from dataflow.actors.state import DeclaredState
+from dataflow.actors.threads import Threads
 from dataflow.actors.values import ATOMS, seal, unshare
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError, InputError
@@ -119,12 +121,12 @@ class Definition:
         """Whether a firing may have to wait: for its own code, its turn, or between retries."""
         policy = self.policy
         pauses = policy.retries and (policy.backoff or policy.retry_if)
-        return self.is_async or policy.blocking or bool(pauses or policy.limit)
+        return self.is_async or policy.blocking or bool(pauses or policy.limit or policy.batch)
 
     def is_pure(self, *, as_source: bool) -> bool:
         """Whether replay may call it, and needs no record of what it gave."""
         policy = self.policy
-        is_timed = policy.timeout or policy.retries or policy.limit
+        is_timed = policy.timeout or policy.retries or policy.limit or policy.batch
         if self.streaming or is_timed or policy.concurrency > 1:
             return False  # timing enters, whatever it declares
         if self.pure is not None:
@@ -134,7 +136,11 @@ class Definition:
     def check(self, where: str) -> None:
         if self.is_class and not inspection.has_call_method(self.code):
             raise GraphError(f"{where}: a class needs a __call__ method that takes its inputs")
-        for is_wrong, problem in (*self._code_problems(), *self._option_problems()):
+        for is_wrong, problem in (
+            *self._code_problems(),
+            *self._batch_problems(),
+            *self._option_problems(),
+        ):
             if is_wrong:
                 raise GraphError(f"{where}: {problem}")
 
@@ -154,6 +160,27 @@ class Definition:
                 self.streaming and "flush" in functions,
                 "a streaming node is never flushed; yield the rest after its loop over the input",
             ),
+        ]
+
+    def _batch_problems(self) -> list[tuple[Any, str]]:
+        if self.policy.batch is None:
+            return []
+        shared = "with batch=, one call serves many streams, so"
+        return [
+            (
+                self.is_class,
+                f"{shared} it cannot be a class, which is made for each; use a function",
+            ),
+            (
+                self.with_context,
+                f"{shared} it takes no `context`; give it a client as a global or in a closure",
+            ),
+            (
+                self.is_generator or self.streaming,
+                f"{shared} it cannot yield or stream; return a list, with an item for each token",
+            ),
+            (self.policy.restarts, f"{shared} it has nothing to restart; use fallback="),
+            (not self.ports.parameters, "batch= gathers a node's inputs, and it has none"),
         ]
 
     def _option_problems(self) -> list[tuple[Any, str]]:
@@ -236,10 +263,18 @@ class Definition:
         policy, host, code = self.policy, environment.host, self.code_for(node, environment)
         if host is None:  # in a body that runs within one actor, so the node does not wait
             return Inline(code, None)
-        threads = host.threads(node.path, policy.threads) if policy.blocking else None
+        threads = (
+            host.shared(node.path, functools.partial(Threads, policy.threads))
+            if policy.blocking
+            else None
+        )
         if self.streaming:
             return Streaming(code, threads, host, [not v.node.is_static for v in node.inputs])
         needs_task = self.is_async or policy.concurrency > 1 or (self.yields and policy.limit)
+        if policy.batch:
+            parts = code, len(self.outputs), threads, host
+            make = functools.partial(SharedCalls, *parts, needs_task=bool(needs_task))
+            return Batched(code, threads, host, host.shared((node.path, id(self.code)), make))
         if needs_task or (self.waits and not host.is_static):
             return Awaiting(code, threads, host)
         return Inline(code, threads)

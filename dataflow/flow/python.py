@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ def operator(
     blocking: bool = False,
     threads: int = 16,
     concurrency: int = 1,
+    batch: int | None = None,
+    batch_wait: float | None = None,
     limit: Limit | None = None,
     timeout: float | None = None,
     retries: int = 0,
@@ -59,6 +62,9 @@ def operator(
     is their classes, or a function of the error that returns True, False or the seconds to wait.
     Then it gives `fallback(error, *inputs)`, and the node is remade up to `restarts` times.
 
+    With `batch`, a function gets a list for each input and returns a list. Up to that many firings
+    of any streams share a call, and wait at most `batch_wait` seconds (0.005) for company.
+
     `gradient` takes a gradient for each output, then any inputs and outputs that it needs, by their
     port names, and returns a gradient for each input. It may be a dict of such functions by input.
     """
@@ -82,6 +88,7 @@ def operator(
             restarts=declare_count(f"{where}: restarts=", restarts, least=0),
             retry_if=None if retry_if is None else _error_test(f"{where}: retry_if=", retry_if),
             limit=limit,
+            **_batch_options(where, batch, batch_wait),
         )
         types = _output_types(where, outputs, shape, dtype)
         names = None if state is None else _names(f"{where}: state=", state)
@@ -172,6 +179,21 @@ def _seconds(where: str, seconds: object) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
         raise GraphError(f"{where} must be a positive number of seconds, got {seconds!r}")
     return seconds
+
+
+def _batch_options(where: str, batch: int | None, wait: float | None) -> dict[str, Any]:
+    if batch is None and wait is not None:
+        raise GraphError(f"{where}: batch_wait= is how long a batch gathers; give batch= too")
+    options: dict[str, Any] = {}
+    if batch is not None:
+        options["batch"] = declare_count(f"{where}: batch=", batch)
+    if wait is not None:
+        if isinstance(wait, bool) or not (isinstance(wait, int | float) and 0 <= wait < math.inf):
+            raise GraphError(
+                f"{where}: batch_wait= must be 0 or more seconds, and finite, got {wait!r}"
+            )
+        options["batch_wait"] = wait
+    return options
 
 
 def _error_test(where: str, given: Any) -> Callable[[Exception], Any]:

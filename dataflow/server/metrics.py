@@ -6,11 +6,18 @@ No label holds a client's text.
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -23,7 +30,10 @@ _NODE_COUNTS = {
     "errors": (CounterMetricFamily, "Errors, also those that a retry or a fallback dealt with."),
     "dropped": (CounterMetricFamily, "Tokens given up on purpose."),
     "queued": (GaugeMetricFamily, "Tokens that wait on a node's inputs."),
+    "limit_waits": (CounterMetricFamily, "Attempts that had to wait for a node's limit."),
+    "limit_seconds": (CounterMetricFamily, "The time that they waited."),
 }
+_BATCH_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, math.inf)
 
 
 class Metrics(Collector):
@@ -87,3 +97,19 @@ class Metrics(Collector):
                 for node, counts in nodes.items():
                     family.add_metric([model, node], getattr(counts, field))
             yield family
+        sizes = HistogramMetricFamily(
+            "dataflow_node_batch_size", "Calls of a node with batch=.", labels=["model", "node"]
+        )
+        for model, nodes in found.items():
+            for node, counts in nodes.items():
+                if tokens := counts.batch_sizes:
+                    sizes.add_metric([model, node], _calls_up_to(tokens), sum(tokens.values()))
+        yield sizes
+
+
+def _calls_up_to(tokens: Mapping[int, int]) -> list[tuple[str, float]]:
+    """A histogram's buckets, from the tokens that went into calls of each size."""
+    return [
+        (floatToGoString(most), sum(n // size for size, n in tokens.items() if size <= most))
+        for most in _BATCH_BUCKETS
+    ]

@@ -53,6 +53,7 @@ class StreamCore(Endpoint):
             self._interrupt_from_graph,
             self.warn,
             storage=snapshot.KeyStorage,
+            spans=self.spans,
         )
         wiring = plan.static_wiring if scheduler.host.is_static else plan.wiring
         parts = wiring, environment, scheduler.queue_for, notify, self._behavior, deadlock.relieve
@@ -175,6 +176,7 @@ class StreamCore(Endpoint):
 
     def release(self) -> None:
         """The last step, once the nodes have closed."""
+        self._end_span()
         while self._closing:
             self._closing.pop().on_close()
 

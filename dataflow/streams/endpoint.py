@@ -31,7 +31,7 @@ from dataflow.errors import (
 from dataflow.graph.names import frames_to_user
 from dataflow.graph.ports import check_parameters
 from dataflow.graph.tokens import conform
-from dataflow.streams import snapshot, usage_errors
+from dataflow.streams import snapshot, telemetry, usage_errors
 
 Outputs: TypeAlias = dict[str, list[Any]]
 Offer: TypeAlias = dict[str, Any]
@@ -51,6 +51,8 @@ class Options:
     """Each node must be an actor of its own, whatever the program's back end."""
     defaults: Mapping[str, Any] = {}
     """Checked parameter values that stand in for the graph's own defaults."""
+    traced: bool | Mapping[str, str] = False
+    """It has OpenTelemetry spans if that is in use. On a worker, these headers name their parent."""
 
 
 class Endpoint:
@@ -72,6 +74,7 @@ class Endpoint:
         self._concluded = self._warned_of_nan = False
         self._snapshot_at: dict[str, int] | None = None
         """The inputs' counts at the last snapshot."""
+        self.spans = telemetry.spans_for(plan, options.traced)
 
     @property
     def accepted(self) -> dict[str, int]:
@@ -211,6 +214,10 @@ class Endpoint:
                 "Give joined inputs equal lengths, and each Stack a multiple of its size."
             )
             warnings.warn(LeftoverWarning(message), stacklevel=frames_to_user())
+
+    def _end_span(self) -> None:
+        if self.spans is not None:
+            self.spans.end(self.failure)
 
     def _flushes_on_leaving(self) -> bool:
         """Not if a snapshot holds all that was accepted, since the stream may go on elsewhere."""
