@@ -61,7 +61,7 @@ class Batched(Awaiting):
     """One stream's part. It may have a whole batch of its own tokens in flight."""
 
     def __init__(self, code: Code, threads: Threads | None, host: Host, calls: SharedCalls) -> None:
-        super().__init__(code, threads, host)
+        super().__init__(attrs.evolve(code, bind=calls.bind_for_one), threads, host)
         self.batch = self._calls = calls
         self._most_jobs = calls.size * code.policy.concurrency
 
@@ -71,7 +71,6 @@ class Batched(Awaiting):
         except Exception as error:
             self.fault(error, "open")
             return
-        self.code.bind = self._calls.bind_for_one
         self.runner = self.new_runner(self._loop)
 
     def ready(self, inputs: Sequence[Channel]) -> int:
@@ -216,6 +215,8 @@ class SharedCalls:
 
     def _send(self, count: int) -> None:
         jobs, self.unsent = self.unsent[:count], self.unsent[count:]
+        partial = self._host.partial_batches
+        (partial.add if self.unsent else partial.discard)(self)
         if jobs and self._is_inline:
             self._admit(jobs)
         elif jobs:

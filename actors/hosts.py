@@ -34,6 +34,8 @@ class Host:
     def __init__(self, post: Post) -> None:
         self.to_actors = post
         self._shared: dict[Hashable, Any] = {}
+        self.partial_batches: set[object] = set()
+        """Under the static scheduler, the nodes whose batch waits until nothing else can fire."""
 
     def bind(self, loop: Loop, spawn: Spawn) -> None:
         self._loop, self._spawn = loop, spawn

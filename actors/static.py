@@ -48,10 +48,12 @@ class StaticScheduler:
         else:
             self._nested.append(actor)
 
-    def run(self, network: Network) -> None:
-        """Fire until nothing can, and no firing is pending."""
+    def run(self, network: Network, can_feed: Callable[[], bool] | None = None) -> None:
+        """Fire until nothing can and no firing is pending, or until a batch could be fed more."""
         self._fire_all(network.actors)
         while network.working or self._has_mail() or (network.tasks and _is_ending(network)):
+            if self.host.partial_batches and can_feed is not None and can_feed():
+                return
             first = min(network.working, key=lambda a: (a.spec.is_source, a.rank), default=None)
             self._await_mail(first)()
             self._fire_all(network.actors)

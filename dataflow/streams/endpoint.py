@@ -52,7 +52,7 @@ class Options:
     defaults: Mapping[str, Any] = {}
     """Checked parameter values that stand in for the graph's own defaults."""
     traced: bool | Mapping[str, str] = False
-    """It has OpenTelemetry spans if that is in use. On a worker, these headers name their parent."""
+    """It has spans if OpenTelemetry is in use. On a worker, these headers name their parent."""
 
 
 class Endpoint:

@@ -109,8 +109,8 @@ class StaticStream(Controls):
             if self._endpoint.network.is_over:
                 self._endpoint.warn_of_leftovers()
 
-    def _work(self) -> None:
-        self._scheduler.run(self._endpoint.network)
+    def _work(self, can_feed: Callable[[], bool] | None = None) -> None:
+        self._scheduler.run(self._endpoint.network, can_feed)
 
     def _close(self, *, cleanly: bool) -> None:
         self._is_released = True
@@ -167,5 +167,5 @@ def run_whole(
         )
     while stream._endpoint.network.open_inlets:
         feeder.feed()
-        stream._work()
+        stream._work(lambda: feeder.can_feed)
     return feeder.conclude(stream.finish)

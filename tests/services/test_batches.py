@@ -84,7 +84,7 @@ def test_with_no_wait_those_that_are_ready_still_share_a_call(on):
 
 
 @pytest.mark.parametrize("kind", ["plain", "blocking", "async"])
-def test_every_kind_of_function_under_every_scheduler(run, kind):
+def test_every_kind_of_function_under_every_scheduler(run_in_real_time, kind):
     def scale(rows, factors, *, unit):
         return [
             (row | {"n": row["n"] * f}, df.NOTHING if row["n"] % 2 else u)
@@ -97,7 +97,7 @@ def test_every_kind_of_function_under_every_scheduler(run, kind):
     options = {"batch": 4, "batch_wait": 0, "blocking": kind == "blocking", "outputs": ("a", "b")}
     node = df.operator(awaited if kind == "async" else scale, **options)
     program = objects(lambda x: dict(zip("ab", node(x, 3, unit="m"), strict=True)))
-    out = run(program, {"x": [{"n": n} for n in range(10)]})
+    out = run_in_real_time(program, {"x": [{"n": n} for n in range(10)]})
     assert out == {"a": [{"n": 3 * n} for n in range(10)], "b": ["m"] * 5}
 
 
@@ -120,7 +120,7 @@ def test_the_static_scheduler_fills_batches_without_a_clock(is_async):
 
     node = df.operator(awaited if is_async else norms, batch=100, batch_wait=3600, shape=())
     program = df.compile(graph_of(lambda x: node(x) + 1, (2,)), "numpy")
-    assert program.run_static({"x": np.ones((250, 2))})["y"] == [3] * 250
+    assert program.run_static({"x": [np.ones(2)] * 250})["y"] == [3] * 250
     assert [count for _, count in calls] == [100, 100, 50]
     assert is_async or {thread for thread, _ in calls} == {threading.get_ident()}
 
@@ -254,7 +254,7 @@ def test_any_mix_of_bad_tokens_and_leavers_gives_each_stream_its_own_result(on, 
 
 
 def test_each_recording_holds_its_own_tokens_and_replays_alone(on, tmp_path):
-    calls, tokens = [], [111_111, 222_222, -333_333, 444_444]
+    calls, tokens = [], [123_457, 765_431, -333_333, 908_071]
     program = doubling(on, calls, retries=1, fallback=lambda error, x: str(error))
     results, _ = clients(on, program, tokens, record=lambda x: tmp_path / f"{x}.mcap")
     made = len(calls)

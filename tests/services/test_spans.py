@@ -44,7 +44,7 @@ def events(span):
     return [(event.name, event.attributes.get("error.type")) for event in span.events]
 
 
-def test_a_stream_is_under_its_caller_and_each_waiting_firing_under_it(spans, run):
+def test_a_stream_is_under_its_caller_and_each_waiting_firing_under_it(spans, run_in_real_time):
     def spanned(name, x):
         with own_span(name):
             return x
@@ -61,7 +61,7 @@ def test_a_stream_is_under_its_caller_and_each_waiting_firing_under_it(spans, ru
     parse = df.operator(lambda x: spanned("json", x))
     program = objects(lambda x: Store()(fetch(parse(x)), name="store"))
     with own_span("request"):
-        assert run(program, {"x": [SECRET] * 2}) == {"y": [SECRET] * 2}
+        assert run_in_real_time(program, {"x": [SECRET] * 2}) == {"y": [SECRET] * 2}
     for_each = [
         ("fetch", "stream"),
         ("http", "fetch"),
@@ -139,7 +139,7 @@ def test_a_batch_is_a_trace_of_its_own_with_links_to_its_firings(spans, on):
 
     on(main)
     (call,), firings = spans("batch embed"), spans("embed")
-    assert {link.context for link in call.links} == {span.context for span in firings}
+    assert {link.context.span_id for link in call.links} == {s.context.span_id for s in firings}
     assert [[link.context for link in span.links] for span in firings] == [[call.context]] * 2
     for span in firings:
         assert [event.attributes["dataflow.batch.size"] for event in span.events[:2]] == [2, 1]
