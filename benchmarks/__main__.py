@@ -22,6 +22,8 @@ ROWS = {
     "packets": ("runtime", "packets"),
     "async": ("runtime", "async_nodes"),
     "requests": ("runtime", "requests"),
+    "agent": ("agents", "plain"),
+    "agent-recorded": ("agents", "recorded"),
     "long": ("runtime", "beside_a_long_call"),
     "live": ("live", "under_trio"),
     "batch": ("live", "against_one_batch"),
