@@ -107,6 +107,8 @@ class Traits:
     """It ignores input by design, so what it leaves is no leftover."""
     gives_own_tokens: bool = False
     """It keeps no hold on a token that it gives, and never gives one twice."""
+    forwards: bool = False
+    """It only steers the tokens of other nodes, so a recording needs no digests of its own."""
     asynchronous: bool = False
     """Its firings run outside the scheduler."""
 

@@ -44,6 +44,7 @@ _Memo: TypeAlias = dict[int, Any]
 _SEALS, _OTHERS = -1, -2
 _ITEM_BYTES = 32
 _FEW = 8
+_DICT = frozenset((dict,))
 _Copier: TypeAlias = Callable[[Any, _Memo], Any]
 
 
@@ -155,7 +156,12 @@ def _dict(value: dict[Any, Any], memo: _Memo) -> Any:
 
 def _list(value: list[Any], memo: _Memo) -> Any:
     made = memo[id(value)] = value.copy()
-    if not ATOMS.issuperset(map(type, value)):
+    if ATOMS.issuperset(map(type, value)):
+        return made
+    if _DICT.issuperset(map(type, value)) and ATOMS.issuperset(map(type, gc.get_referents(*value))):
+        # Flat records, as in a table or a chat's history, need no line of Python for each.
+        made[:] = map(memo.setdefault, map(id, value), map(dict.copy, value))
+    else:
         made[:] = [item if type(item) in ATOMS else _copy(item, memo) for item in value]
     return made
 

@@ -58,7 +58,9 @@ async def run_ours(program: df.Program, watch: Stopwatch, folder: Path | None) -
     async def one(number: int) -> list[Message]:
         record = folder and folder / f"{number}.mcap"
         async with supervisor.open_stream(record=record) as stream:
-            history: list[Message] = (await stream.step({"history": question(number)}))["history"][0]
+            history: list[Message] = (await stream.step({"history": question(number)}))["history"][
+                0
+            ]
         return history
 
     async with aio.open_supervisor(program) as supervisor:

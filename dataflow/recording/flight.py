@@ -241,7 +241,7 @@ class Flight(Journal):
         self.flush()
         try:
             state = snapshot.capture(core.plan, core.network, {}, self.recorded)
-            state = snapshot.map_tokens(state, lambda token: self._keep([token])[0])
+            state = snapshot.map_tokens(state, self._encoded)
         except Exception as error:  # a node's state must not fail its stream
             self._begin_segment()
             core.warn(RecordingWarning(f"the flight recorder cannot renew its window: {error}"))

@@ -107,7 +107,7 @@ def header_of(core: StreamCore, snapshot: bytes | None, recorded: Collection[Act
         tracks=[
             Track(
                 list(actor.spec.nodes),
-                [value.path for value in actor.spec.values],
+                [] if actor.behavior.traits.forwards else [v.path for v in actor.spec.values],
                 actor in recorded,
                 actor.behavior.traits.stepwise,
                 actor.firings,

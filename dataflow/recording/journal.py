@@ -7,6 +7,7 @@ digests when their batch is sealed, many at a time. Any other token is encoded a
 from __future__ import annotations
 
 import math
+import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +30,8 @@ from dataflow.streams import codec, node_scopes
 from dataflow.streams.core import StreamCore
 
 _EVENT_BYTES = 32
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_RECENT_TOKENS, _LARGEST_RECENT_BYTES = 4, 64 << 10
 
 
 def begun(claim: Claim) -> int:
@@ -106,12 +109,15 @@ class Witness(Observer):
         outputs, moves = claim.outputs, claim.moves
         if claim.released or not (moves or claim.fired or any(outputs)):
             return []
-        event = ["fire", actor.rank, firing, claim.fired, moves, list(map(len, outputs))]
-        group: list[Entry] = [(event, (), self._digests(outputs))]
-        if isinstance(claim.behavior, Choosing):
-            group.insert(0, (["choice", actor.rank, claim.behavior.choice], (), ()))
-        elif actor in self.recorded:
-            group[:0] = self._call(actor, claim)
+        event, group = ["fire", actor.rank, firing, claim.fired, moves, ()], []
+        digests: Sequence[int] = ()
+        if actor in self.recorded:
+            group = self._call(actor, claim)
+        elif not claim.behavior.traits.forwards:
+            event[-1], digests = list(map(len, outputs)), self._digests(outputs)
+            if isinstance(claim.behavior, Choosing):
+                group.append((["choice", actor.rank, claim.behavior.choice], (), ()))
+        group.append((event, (), digests))
         if claim.error is not None:
             node, error = claim.culprit or actor.name, errors.summary(claim.error)
             group.append((["fail", node, firing + claim.fired, error], (), ()))
@@ -151,6 +157,7 @@ class Journal(Witness):
         self._input_bytes = {name: _size(type_) for name, type_ in core.plan.inputs.items()}
         self._output_bytes = {name: _size(v.type) for name, v in core.plan.graph.outputs.items()}
         self._opaque: set[str] = set()
+        self._recent: deque[tuple[Any, codec.PlainTree]] = deque(maxlen=_RECENT_TOKENS)
 
     def flush(self) -> None:
         """Seal a batch, and store it."""
@@ -235,16 +242,36 @@ class Journal(Witness):
         return [*event, errors.summary(error)], self._keep([errors.details(error)]), ()
 
     def _keep(self, tokens: Sequence[Any]) -> list[Any]:
-        size, kept = _EVENT_BYTES, []
-        for token in tokens:
-            if type(token) is np.ndarray and not (token.dtype.hasobject or token.flags.writeable):
-                size += token.nbytes
-            else:
-                token = codec.Packed(codec.encode(token, on_opaque=self.note_opaque))
-                size += len(token.data)
-            kept.append(token)
-        self._bytes += size
-        return kept
+        self._bytes += _EVENT_BYTES
+        return [self._tree(token) or self._encoded(token) for token in tokens]
+
+    def _tree(self, token: Any) -> codec.PlainTree | None:
+        """A token is often one node's result and then others' requests, and is packed only once.
+
+        Nobody can have changed it meanwhile: in a stream that is watched, every reader gets a copy.
+        """
+        if type(token) is not list and type(token) is not dict:
+            return None
+        for earlier, tree in self._recent:
+            if earlier is token:
+                self._bytes += len(tree.data)
+                return tree
+        if (packed := codec.pack_tree(token)) is not None:
+            self._bytes += len(packed.data)
+            if len(packed.data) <= _LARGEST_RECENT_BYTES:
+                self._recent.appendleft((token, packed))
+        return packed
+
+    def _encoded(self, token: Any) -> Any:
+        """The token itself if it cannot change, and otherwise its bytes."""
+        if type(token) is np.ndarray and not (token.dtype.hasobject or token.flags.writeable):
+            self._bytes += token.nbytes
+        elif type(token) in _SCALARS:
+            self._bytes += sys.getsizeof(token)
+        else:
+            token = codec.Packed(codec.encode(token, on_opaque=self.note_opaque))
+            self._bytes += len(token.data)
+        return token
 
     def _unread(self) -> list[Entry]:
         outlets = self.core.network.outlets.items()

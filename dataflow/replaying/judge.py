@@ -119,6 +119,8 @@ class Judge(Observer):
     def expect(self, event: RecordedEvent) -> None:
         self._has_input |= event.kind == "input"
         self._has_content |= event.kind in ("output", "request", "result", "fail")
+        if event.kind == "result":
+            self._locator.expect_result(event)
         match event.kind, event.fields:
             case "fire", _ if not self._standard.ignores_content:
                 self._locator.expect(event)

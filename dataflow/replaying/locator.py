@@ -74,12 +74,19 @@ class Locator:
             for value in actor.spec.values
             if value.path in known
         }
+        self._results: dict[int, RecordedEvent] = {}
         self.unchecked: dict[str, None] = {}
         """The values with a token of which its digest tells nothing."""
+
+    def expect_result(self, event: RecordedEvent) -> None:
+        """Its tokens are stored whole, so the `fire` that follows has no digests of them."""
+        self._results[event.fields[0]] = event
 
     def expect(self, event: RecordedEvent) -> None:
         number, first, fired, _, counts = event.fields
         digests, paths = iter(event.digests), self._header.tracks[number].values
+        if (result := self._results.pop(number, None)) is not None and not counts:
+            counts, digests = result.fields[3], map(self._digest, result.tokens)
         for path, count in itertools.zip_longest(paths, counts, fillvalue=0):
             mine = list(itertools.islice(digests, count))
             if (value := self._values.get(path)) is not None:

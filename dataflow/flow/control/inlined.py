@@ -22,7 +22,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dataflow.actors.behavior import Behavior, Claim
+from dataflow.actors.behavior import Behavior, Claim, Traits
 from dataflow.actors.channel import Channel
 from dataflow.flow.control.runs import past_limit, scan_length, stacked_ys, truth
 from dataflow.graph.node import Node
@@ -58,6 +58,7 @@ class BodyPorts:
 class Route(Behavior):
     """Starts the chosen branch, and gives its number on port 0."""
 
+    traits = Traits(forwards=True)
     most_firings = 1
 
     def __init__(
@@ -77,6 +78,7 @@ class Route(Behavior):
 class Select(Behavior):
     """For each number on port 0, gives the results of that branch."""
 
+    traits = Traits(forwards=True)
     most_firings = 1
 
     def __init__(self, node: Node, bodies: Sequence[BodyPorts]) -> None:
@@ -178,6 +180,8 @@ class _Loop(Behavior):
 
 
 class While(_Loop):
+    traits = Traits(forwards=True)
+
     def _begin(self, claim: Claim) -> None:
         self._start(claim, _CONDITION, self._operands)
 

@@ -14,7 +14,7 @@ from dataflow.streams.codec.reading import decode
 from dataflow.streams.codec.registry import CODECS, register_codec
 from dataflow.streams.codec.version1 import digest_v1
 from dataflow.streams.codec.walking import brief, count_parts, find_opaque, transform
-from dataflow.streams.codec.writing import Packed, Plain, encode
+from dataflow.streams.codec.writing import Packed, Plain, PlainTree, encode, pack_tree
 
 __all__ = [
     "CODECS",
@@ -24,6 +24,7 @@ __all__ = [
     "Opaque",
     "Packed",
     "Plain",
+    "PlainTree",
     "Unstorable",
     "brief",
     "classes_named",
@@ -34,6 +35,7 @@ __all__ = [
     "digest_v1",
     "encode",
     "find_opaque",
+    "pack_tree",
     "register_codec",
     "transform",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -94,6 +95,11 @@ class _TreeReader:
                 inner = _TreeReader(self._blob(*body), self._classes, self._opaque)
                 self._has_shared |= inner._has_shared
                 return inner.value
+            case "tree":
+                run = runs.unpack(self._blob(*body), self._join)
+                deque(runs.levels(run, MAX_DEPTH), 0)  # which refuses a deeper one
+                (value,) = run
+                return value
             case "missing":
                 return self._opaque(Opaque(*map(str, body)))
         raise ValueError(f"it has a value of the unknown kind {tag!r:.40}")

@@ -26,6 +26,7 @@ _OPEN = -1
 """In place of a number: its parts are being written."""
 _SHORTEST_RUN, _LONGEST_RUN = 16, 512
 """An item that is not plain slows its own run alone."""
+_DEEPEST_TREE = 16
 _LARGEST_INT = 1 << 2000
 """Python may refuse to write a longer one in decimal."""
 _TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep; flatten it"
@@ -46,6 +47,27 @@ class Packed:
     """A value that was encoded earlier, before anyone could change it."""
 
     data: bytes
+
+
+@attrs.frozen
+class PlainTree:
+    """Like `Packed`, for lists and dicts of leaves that cannot change, as a run of one item."""
+
+    data: bytes
+
+
+def pack_tree(value: Any) -> PlainTree | None:
+    """Many times as quick as `encode`. None if the value has other parts, or has one twice."""
+    seen: set[int] = set()
+    try:
+        for level in runs.levels([value], _DEEPEST_TREE):
+            expected = len(seen) + len(level)
+            seen.update(map(id, level))
+            if len(seen) < expected:
+                return None
+        return PlainTree(runs.pack([value]))
+    except (runs.NotPlain, RuntimeError):
+        return None
 
 
 def encode(value: Any, *, on_opaque: Callable[[Unstorable], None] | None = None) -> bytes:
@@ -95,6 +117,8 @@ class _TreeWriter:
             return {"bytes": self._blob(value)}
         if kind is Packed:
             return {"packed": self._blob(value.data)}
+        if kind is PlainTree:
+            return {"tree": self._blob(value.data)}
         if kind is Plain:
             return {"json": value.data}
         if kind is Opaque:
