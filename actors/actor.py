@@ -73,6 +73,8 @@ class Ledger:
 
     observers: tuple[Any, ...]
     """Each is an `Observer`."""
+    free_task: Any = None
+    """The `JobQueue` of a task that is reporting its last firing, and can take another."""
 
     def __init__(
         self,

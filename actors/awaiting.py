@@ -50,8 +50,6 @@ class Awaiting(Calling):
         self._early = self._early_bytes = 0
         """The jobs that have ended behind an earlier one, and the size of their results."""
         self._instance: InstanceTask | None = None
-        self._queues: list[JobQueue] = []
-        """One for each task that runs jobs, but for the instance's. They are the tasks' side's."""
         self._opening = False
         self._most_jobs = 1 if code.once else code.policy.concurrency
         self._one_each, self._none = self.needs, (0,) * code.inputs
@@ -187,14 +185,15 @@ class Awaiting(Calling):
         if instance is not None and self._most_jobs == 1:
             self._host.to_tasks(functools.partial(instance.submit, job))
             return
-        for queue in self._queues if self._host.shares_thread else ():
-            if queue.is_reporting and not queue.jobs:
-                queue.jobs.append(job)
-                return
+        if (queue := network.free_task) is not None and queue.instance is instance:
+            network.free_task = None
+            queue.jobs.append(job)
+            return
         queue = JobQueue(self._loop, isolates=True)
+        queue.instance, queue.network = instance, network if self._host.shares_thread else None
         queue.jobs.append(job)
         work = queue.run if instance is None else functools.partial(instance.run_beside, queue)
-        self._spawn(work, queue.cancel, queue)
+        self._spawn(work, queue.cancel)
 
     def _deliver(self, claim: Claim) -> None:
         job = self._jobs[0]
@@ -232,23 +231,19 @@ class Awaiting(Calling):
             self._host.to_tasks(instance.stop)
         return instance
 
-    def _spawn(self, work: Work, stop: Callable[[], None], queue: JobQueue | None = None) -> None:
+    def _spawn(self, work: Work, stop: Callable[[], None]) -> None:
         self.actor.network.tasks += 1
-        self._host.spawn(functools.partial(self._run_task, work, queue), stop, self.actor.context)
+        self._host.spawn(functools.partial(self._run_task, work), stop, self.actor.context)
 
     @enable_ki_protection
-    async def _run_task(self, work: Work, queue: JobQueue | None) -> None:
+    async def _run_task(self, work: Work) -> None:
         try:
-            if queue is not None:
-                self._queues.append(queue)
             await work()
         except BaseException as error:
             if self._host.shares_thread:
                 raise
             self._post(self.fault, error, "task")  # nobody would hear of it in that thread
         finally:
-            if queue is not None:
-                self._queues.remove(queue)
             self._host.to_actors(self.actor, self._hear_of_task_end)
 
     def _post(self, handler: Callable[..., None], *arguments: Any) -> None:

@@ -1,7 +1,7 @@
 """The tasks' side of a node that waits: its firings, and the life of a class's instance.
 
-A task runs firings one after another. As it reports the end of one, its actor may take a turn on
-the spot and hand it the next, so a busy node costs no new task and no switch for each token. Each
+A task runs firings one after another. As it reports the end of one, its stream's actors take turns
+on the spot, and one may hand it the next. So a busy node, a chain or a loop needs no new task. Each
 firing of a function starts from its stream's context variables, so a task whose firing has changed
 them takes no more.
 """
@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from trio.lowlevel import enable_ki_protection
 
+from dataflow.actors.actor import Ledger
 from dataflow.actors.behavior import Row
 from dataflow.actors.failures import as_error
 from dataflow.actors.loop import Event, Loop, RenewableScope, Scope, Signal, is_cancellation
@@ -139,12 +140,15 @@ class LimitedJob(Job):
 class JobQueue:
     """The jobs that one task runs in turn."""
 
+    network: Ledger | None = None
+    """As a job ends, the task is offered to this stream, which may add one without waking it."""
+    instance: InstanceTask | None = None
+    """The one whose jobs it runs. With none, it may run those of any function of the stream."""
+
     def __init__(self, loop: Loop, *, isolates: bool) -> None:
         """With `isolates`, it takes no more jobs once one has changed the task's context."""
         self._loop, self._isolates = loop, isolates
         self.jobs: deque[Job] = deque()
-        self.is_reporting = False
-        """Its job is over, so the next one may be added without waking it."""
         self._running: Job | None = None
 
     def cancel(self) -> None:
@@ -182,9 +186,18 @@ class JobQueue:
                 job.error = with_loop_hint(as_error(raised), loop)
             if job.is_over:
                 job.seconds = job.now() - job.running_since
-                self.is_reporting = context is None or _is_unchanged(context)
-                job.report(job)
-                self.is_reporting = False
+                if (
+                    (network := self.network) is not None
+                    and context is not None
+                    and _is_unchanged(context)
+                ):
+                    network.free_task = self
+                    try:
+                        job.report(job)
+                    finally:
+                        network.free_task = None
+                else:
+                    job.report(job)
         self._running = None
 
 
