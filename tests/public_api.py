@@ -53,6 +53,7 @@ RESULTS = {
 """Classes that users meet, and never import or construct."""
 NOT_CONSTRUCTED = {"Node", "Program", "StaticStream", "Stream", "Supervisor", "Value", "WorkerInfo"}
 INTERNAL = {
+    "Graph": {"contents"},
     "Node": {"operator", "label", "owner", "is_static", "hold_bodies", "rewire", "sample_rate"},
     "NaNWarning": {"at"},
     "Value": {"index", "type", "known", "is_delayed", "widen", "__iter__"},

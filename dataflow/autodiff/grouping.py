@@ -42,8 +42,8 @@ def grouped(graph: Graph) -> Graph:
         moved.update(zip(map(copies.__getitem__, group.outputs), host.outputs, strict=True))
     for node in twin.nodes:
         node.rewire(moved.get(value, value) for value in node.inputs)
-    twin._outputs = {name: moved.get(value, value) for name, value in twin.outputs.items()}
-    twin._merge_points = {}
+    twin.contents.outputs = {name: moved.get(value, value) for name, value in twin.outputs.items()}
+    twin.contents.merge_points = {}
     return twin
 
 

@@ -96,7 +96,7 @@ def _expand(node: Node, record: GenericRecord, function: Callable[..., Any]) -> 
             f"{node}: its native kernel uses {culprits[0]}; "
             "it may use only `ops`, on its own inputs and on arrays"
         )
-    body._members.holder = node
+    body.contents.members.holder = node
     return body
 
 

@@ -32,12 +32,14 @@ class BodySet:
     def trace(self, name: str, build: Callable[[list[Value]], Iterable[Any]]) -> Graph:
         """Add the body that `build` makes, from its operands to its results."""
         body = Graph(name)
-        body._members.is_body = True
+        body.contents.members.is_body = True
         given = [operand for operand in self.operands if isinstance(operand, Value)]
-        tracer = Tracer(body._members, TRACER.get(), lambda outer: _add_input(body, outer), given)
+        tracer = Tracer(
+            body.contents.members, TRACER.get(), lambda outer: _add_input(body, outer), given
+        )
         with traced_by(tracer):
             results = build([_add_input(body, operand) for operand in self.operands])
-            body._outputs = {f"result{n}": as_value(each) for n, each in enumerate(results)}
+            body.contents.outputs = {f"result{n}": as_value(each) for n, each in enumerate(results)}
         self._traced.append((body, tracer))
         return body
 
@@ -53,16 +55,16 @@ class BodySet:
 
 def _add_input(body: Graph, outer: Value | TokenType) -> Value:
     name = f"operand{len(body.inputs)}"
-    inner = body._add_port(INPUT, name, outer.type if isinstance(outer, Value) else outer)
+    inner = body.contents.add_port(INPUT, name, outer.type if isinstance(outer, Value) else outer)
     if isinstance(outer, Value):
         inner.known, inner.node.is_static = outer.known, outer.node.is_static
         stand_for(inner, outer)
-    body._inputs[name] = inner
+    body.contents.inputs[name] = inner
     return inner
 
 
 def _order_inputs(body: Graph, ordered: Sequence[Value]) -> None:
-    body._inputs = dict(zip(body.inputs, ordered, strict=True))
+    body.contents.inputs = dict(zip(body.inputs, ordered, strict=True))
     for name, value in body.inputs.items():
         value.node.label.name = f"{INPUT.name}:{name}"
         value.node.attributes = {"port": name, "type": value.type}
@@ -81,10 +83,10 @@ def _forget_outer_knowledge(body: Graph) -> None:
 def as_graph(body: Graph, parameters: Collection[str]) -> Graph:
     """A copy that can be compiled by itself, with the same paths. Some inputs become parameters."""
     graph = body.copy()
-    graph._members.holder = body._members.holder
+    graph.contents.members.holder = body.contents.members.holder
     for name in parameters:
-        node = (value := graph._inputs.pop(name)).node
-        graph._parameters[name], node.operator = value, PARAMETER
+        node = (value := graph.contents.inputs.pop(name)).node
+        graph.contents.parameters[name], node.operator = value, PARAMETER
         node.attributes = {**node.attributes, "default": None}
     return graph
 

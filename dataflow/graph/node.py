@@ -70,7 +70,7 @@ class Node:
 
     def hold_bodies(self) -> None:
         for body in self.bodies:
-            body._members.holder, body._members.is_body = self, True
+            body.contents.members.holder, body.contents.members.is_body = self, True
 
     def __str__(self) -> str:
         return f"node {self.path!r} ({self.label.origin})"

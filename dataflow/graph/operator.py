@@ -209,12 +209,12 @@ CONSTANT = register(Operator("constant", (), infer=lambda token: type_of(token))
 
 
 def constant(data: Any, dtype: Any = None, *, name: str | None = None) -> Value:
-    """A producer of a private copy of `data`."""
-    value = _producer_of(as_token(data, dtype), name)
+    """A static value: a private copy of `data`."""
+    value = _constant_of(as_token(data, dtype), name)
     return _weakened(value, data) if dtype is None else value
 
 
-def _producer_of(token: Any, name: str | None = None) -> Value:
+def _constant_of(token: Any, name: str | None = None) -> Value:
     value = CONSTANT(name=name, token=token)
     value.known = token if value.type.is_array else None
     return value
@@ -222,7 +222,7 @@ def _producer_of(token: Any, name: str | None = None) -> Value:
 
 def _weakened(value: Value, data: Any) -> Value:
     if (exact := unrounded(data, value)) is not None:
-        value.widen = Literal(exact, _producer_of)
+        value.widen = Literal(exact, _constant_of)
     return value
 
 
@@ -273,7 +273,7 @@ def as_value(operand: Any) -> Value:
     if local is not None:
         return local
     if operand.node.operator is CONSTANT:  # it depends on nothing, so it can be made again
-        again = _producer_of(operand.node.attributes["token"])
+        again = _constant_of(operand.node.attributes["token"])
         again.widen = operand.widen
         return again
     if operand.node.owner.is_removed:
@@ -306,10 +306,10 @@ def _adapted(numbers: Any, beside: list[Any]) -> Value:
     if not isinstance(array, np.ndarray):
         raise GraphError(f"expected a value, an array or numbers, got {type(numbers).__name__}")
     if any(dtype is object for dtype in beside) and array.ndim == 0:
-        return _producer_of(numbers)  # NumPy will adapt it to each token
+        return _constant_of(numbers)  # NumPy will adapt it to each token
     numeric = [dtype for dtype in beside if isinstance(dtype, np.dtype) and dtype.kind != "b"]
     if not numeric:
-        return _weakened(_producer_of(array), numbers)
+        return _weakened(_constant_of(array), numbers)
     return _weakened(
         constant(numbers, np.result_type(*numeric, array.dtype.type(0).item())), numbers
     )

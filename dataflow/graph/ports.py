@@ -26,8 +26,30 @@ PARAMETER = register(Operator("parameter", (), infer=lambda port, type, default:
 LOOPS = ("trio", "asyncio")
 
 
+@attrs.define(eq=False)
+class Contents:
+    """A graph's tables, for the passes and edits that change them. Users get read-only views."""
+
+    members: NodeSet
+    inputs: dict[str, Value] = attrs.Factory(dict)
+    parameters: dict[str, Value] = attrs.Factory(dict)
+    outputs: dict[str, Value] = attrs.Factory(dict)
+    merge_points: dict[str, Value] = attrs.Factory(dict)
+    input_rates: dict[str, int] = attrs.Factory(dict)
+    output_rates: dict[str, int] = attrs.Factory(dict)
+
+    def add_port(self, operator: Operator, name: str, type_: TokenType, **more: Any) -> Value:
+        label = Label(f"{operator.name}:{name}", True, user_line(), None)
+        attributes = MappingProxyType({"port": name, "type": type_, **more})
+        node = Node(operator, (), attributes, label, NodeSet())
+        node.outputs = (Value(node, 0, type_),)
+        node.is_static = operator is PARAMETER
+        self.members.add(node)
+        return node.outputs[0]
+
+
 class Ports:
-    """The base of `Graph`."""
+    """The part of `Graph` that declares and copies. Queries, edits and drawings build on it."""
 
     def __init__(self, name: str = "graph", *, loop: str | None = None) -> None:
         if loop not in (None, *LOOPS):
@@ -36,49 +58,43 @@ class Ports:
         """What messages, drawings and recordings call it."""
         self.loop = loop
         """The event loop that its async nodes need, or None for any."""
-        self._members = NodeSet(str(name), graph=self)
-        self._inputs: dict[str, Value] = {}
-        self._parameters: dict[str, Value] = {}
-        self._outputs: dict[str, Value] = {}
-        self._input_rates: dict[str, int] = {}
-        self._output_rates: dict[str, int] = {}
-        self._merge_points: dict[str, Value] = {}
+        self.contents = Contents(NodeSet(str(name), graph=self))
 
     @property
     def inputs(self) -> Mapping[str, Value]:
         """The value of each input, by name."""
-        return MappingProxyType(self._inputs)
+        return MappingProxyType(self.contents.inputs)
 
     @property
     def parameters(self) -> Mapping[str, Value]:
         """The value of each parameter, by name."""
-        return MappingProxyType(self._parameters)
+        return MappingProxyType(self.contents.parameters)
 
     @property
     def defaults(self) -> dict[str, Any]:
         """The value that each parameter has unless a stream sets it."""
-        parameters = self._parameters.items()
+        parameters = self.contents.parameters.items()
         return {name: unshare(value.node.attributes["default"]) for name, value in parameters}
 
     @property
     def outputs(self) -> Mapping[str, Value]:
         """The value that each output delivers, by name."""
-        return MappingProxyType(self._outputs)
+        return MappingProxyType(self.contents.outputs)
 
     @property
     def input_rates(self) -> Mapping[str, int]:
         """The `sample_rate` of each input that declares one."""
-        return MappingProxyType(self._input_rates)
+        return MappingProxyType(self.contents.input_rates)
 
     @property
     def output_rates(self) -> Mapping[str, int]:
         """The `sample_rate` of each output that declares one."""
-        return MappingProxyType(self._output_rates)
+        return MappingProxyType(self.contents.output_rates)
 
     @property
     def nodes(self) -> tuple[Node, ...]:
         """Its nodes, oldest first, without those inside bodies."""
-        return tuple(self._members.nodes)
+        return tuple(self.contents.members.nodes)
 
     def input(
         self,
@@ -92,20 +108,22 @@ class Ports:
 
         `sample_rate` says that it takes audio at that many samples a second.
         """
-        self._check_unused("input", name, self._inputs, self._parameters)
+        check_unused(self, "input", name, self.contents.inputs, self.contents.parameters)
         declared = declare_type(f"input {name!r}", shape, dtype)
-        self._input_rates.update(_declare_rate("input", name, sample_rate))
-        self._inputs[name] = self._add_port(INPUT, name, declared)
-        return self._inputs[name]
+        self.contents.input_rates.update(_declare_rate("input", name, sample_rate))
+        self.contents.inputs[name] = self.contents.add_port(INPUT, name, declared)
+        return self.contents.inputs[name]
 
     def parameter(self, name: str, default: Any, dtype: Any = None) -> Value:
-        """Declare a producer that each stream may set. It has the type of `default`."""
-        self._check_unused("parameter", name, self._inputs, self._parameters)
+        """Declare a static value that each stream may set. It has the type of `default`."""
+        check_unused(self, "parameter", name, self.contents.inputs, self.contents.parameters)
         if dtype is None and isinstance(default, list | tuple) and not default:
             dtype = object  # an array of no elements could never be set to anything else
         token = as_token(default, dtype)
         declared = TokenType(None, object) if dtype is object else type_of(token)
-        value = self._parameters[name] = self._add_port(PARAMETER, name, declared, default=token)
+        value = self.contents.parameters[name] = self.contents.add_port(
+            PARAMETER, name, declared, default=token
+        )
         if dtype is None and (exact := unrounded(default, value)) is not None:
             value.widen = functools.partial(_widen_parameter, exact)
         return value
@@ -113,19 +131,19 @@ class Ports:
     def set_defaults(self, parameters: Mapping[str, Any]) -> None:
         """Change parameters' defaults, for whatever is compiled, saved or exported from now on."""
         for name, token in check_parameters(self, parameters).items():
-            value = self._parameters[name]
+            value = self.contents.parameters[name]
             value.node.attributes = MappingProxyType({**value.node.attributes, "default": token})
             if value.widen is not None:
                 value.widen = functools.partial(_widen_parameter, as_token(parameters[name], float))
 
     def constant(self, data: Any, dtype: Any = None, *, name: str | None = None) -> Value:
-        """A producer of a private copy of `data`. Python's floats become float32."""
+        """A static value: a private copy of `data`. Python's floats become float32."""
         with traced_by(None):
             return self.include(constant(data, dtype, name=name))
 
     def output(self, name: str, value: Value, *, sample_rate: int | None = None) -> None:
         """Deliver the tokens of `value` under `name`. `sample_rate` says that they are audio."""
-        self._check_unused("output", name, self._outputs)
+        check_unused(self, "output", name, self.contents.outputs)
         if value is None or isinstance(value, tuple):
             raise GraphError(
                 f"output {name!r} ({user_line()}): expected one value, got {value!r}; "
@@ -133,12 +151,12 @@ class Ports:
             )
         rate = _declare_rate("output", name, sample_rate)
         with traced_by(None):
-            self._outputs[name] = self.include(as_value(value))
-        self._output_rates.update(rate)
+            self.contents.outputs[name] = self.include(as_value(value))
+        self.contents.output_rates.update(rate)
 
     def include(self, value: Value) -> Value:
         """Make `value` part of this graph, though it touches no input, parameter or output."""
-        unite([self._members, value.node.owner], f"{value.path!r} ({user_line()})")
+        unite([self.contents.members, value.node.owner], f"{value.path!r} ({user_line()})")
         return value
 
     def copy(self) -> Self:
@@ -149,37 +167,40 @@ class Ports:
         for node in self.nodes:
             copied = _copy_node(node, _copy_label(node.label, scopes))
             values.update(zip(node.outputs, copied.outputs, strict=True))
-            twin._members.add(copied)
+            twin.contents.members.add(copied)
         for node in twin.nodes:
             node.inputs = tuple(values[value] for value in node.inputs)
-        twin._inputs = {name: values[value] for name, value in self._inputs.items()}
-        twin._parameters = {name: values[value] for name, value in self._parameters.items()}
-        twin._outputs = {name: values[value] for name, value in self._outputs.items()}
-        twin._merge_points = {name: values[value] for name, value in self._merge_points.items()}
-        twin._input_rates, twin._output_rates = dict(self._input_rates), dict(self._output_rates)
+        twin.contents.inputs = {name: values[value] for name, value in self.contents.inputs.items()}
+        twin.contents.parameters = {
+            name: values[value] for name, value in self.contents.parameters.items()
+        }
+        twin.contents.outputs = {
+            name: values[value] for name, value in self.contents.outputs.items()
+        }
+        twin.contents.merge_points = {
+            name: values[value] for name, value in self.contents.merge_points.items()
+        }
+        twin.contents.input_rates, twin.contents.output_rates = (
+            dict(self.contents.input_rates),
+            dict(self.contents.output_rates),
+        )
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.copy()
 
-    def _add_port(self, operator: Operator, name: str, type_: TokenType, **more: Any) -> Value:
-        label = Label(f"{operator.name}:{name}", True, user_line(), None)
-        attributes = MappingProxyType({"port": name, "type": type_, **more})
-        node = Node(operator, (), attributes, label, NodeSet())
-        node.outputs = (Value(node, 0, type_),)
-        node.is_static = operator is PARAMETER
-        self._members.add(node)
-        return node.outputs[0]
-
-    def _check_unused(self, kind: str, name: str, *taken: Mapping[str, Value]) -> None:
-        where = f"{kind} {name!r} of graph {self.name!r} ({user_line()})"
-        if not isinstance(name, str) or not name:
-            raise GraphError(f"{where}: the first argument is its name, a non-empty string")
-        if any(name in names for names in taken):
-            raise GraphError(f"{where}: that name is taken; choose another")
-
     def __repr__(self) -> str:
-        return f"<Graph {self.name!r}: {list(self._inputs)} -> {list(self._outputs)}>"
+        return (
+            f"<Graph {self.name!r}: {list(self.contents.inputs)} -> {list(self.contents.outputs)}>"
+        )
+
+
+def check_unused(graph: Ports, kind: str, name: str, *taken: Mapping[str, Value]) -> None:
+    where = f"{kind} {name!r} of graph {graph.name!r} ({user_line()})"
+    if not isinstance(name, str) or not name:
+        raise GraphError(f"{where}: the first argument is its name, a non-empty string")
+    if any(name in names for names in taken):
+        raise GraphError(f"{where}: that name is taken; choose another")
 
 
 def _widen_parameter(exact: Array, value: Value) -> Value:
@@ -187,7 +208,7 @@ def _widen_parameter(exact: Array, value: Value) -> Value:
     node, owner = value.node, value.node.owner
     if owner.graph is None or owner.journal is not None:
         raise GraphError(f"{node} is float32, and meets float64; declare it with dtype='float64'")
-    wide = owner.graph._parameters[node.attributes["port"]] = Value(node, 0, type_of(exact))
+    wide = owner.graph.contents.parameters[node.attributes["port"]] = Value(node, 0, type_of(exact))
     node.attributes = MappingProxyType({**node.attributes, "type": wide.type, "default": exact})
     node.outputs = (wide,)
     label, stated = Label("astype", False, node.label.origin, None), {"dtype": value.dtype}
@@ -219,11 +240,11 @@ def declare_inferred_rates(graph: Ports) -> None:
     signals = find_signals(graph)
     for port, value in graph.inputs.items():
         if rate := audio_rate(value, signals.get(value)):
-            graph._input_rates.setdefault(port, rate)
+            graph.contents.input_rates.setdefault(port, rate)
     for port, value in graph.outputs.items():
         # Tokens of a fixed shape may be features, so only a declaration makes them audio.
         if not value.type.is_fixed and (rate := audio_rate(value, signals.get(value))):
-            graph._output_rates.setdefault(port, rate)
+            graph.contents.output_rates.setdefault(port, rate)
 
 
 def check_parameters(graph: Ports, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -180,6 +180,8 @@ class _Deserializer:
 
     def _body(self, name: str, level: Any, inputs: Mapping[str, int], outputs: Any) -> Graph:
         body = Graph(name)
-        body._outputs = dict(zip(outputs, self.level(body._members, None, **level), strict=True))
-        body._inputs = {port: self._values[number] for port, number in inputs.items()}
+        body.contents.outputs = dict(
+            zip(outputs, self.level(body.contents.members, None, **level), strict=True)
+        )
+        body.contents.inputs = {port: self._values[number] for port, number in inputs.items()}
         return body

@@ -334,7 +334,7 @@ class _GraphLoader:
                     f"upgrade trio-dataflow, or {DAMAGED}"
                 )
         if self._graph is not None:
-            unite([self._graph._members, node.owner], node)
+            unite([self._graph.contents.members, node.owner], node)
         for label, chosen in zip(node.label.lineage, _metadata(proto)["chosen"], strict=True):
             label.chosen = chosen == "1"
         _check_sizes(node)

@@ -50,7 +50,7 @@ class BodyOperator(Operator):
     def apply(
         self, operands: Sequence[Any], attributes: Mapping[str, Any], name: str | None = None
     ) -> Node:
-        if any(body._members.holder is not None for body in attributes["bodies"]):
+        if any(body.contents.members.holder is not None for body in attributes["bodies"]):
             attributes = self.copy_attributes(attributes)
         node = Operator.apply(self.variant(attributes), operands, attributes, name)
         node.hold_bodies()
