@@ -338,14 +338,13 @@ class Actor:
         self._pass()
 
     def complete(self, claim: Claim) -> None:
-        """Commit a detached claim, and go on with the copy's state, unless it was recalled."""
-        if claim is self.detached:
-            self.detached, self.turn = None, IDLE
-            del self.network.working[self]
-            self.network.pending += 1
-            self.adopt(claim.behavior)
-            self.wake()
-            self.commit(claim)
+        """Commit the claim that is detached, and go on with the copy's state."""
+        self.detached, self.turn = None, IDLE
+        del self.network.working[self]
+        self.network.pending += 1
+        self.adopt(claim.behavior)
+        self.wake()
+        self.commit(claim)
 
     def recall(self) -> None:
         """Drop the detached claim, if there is one. Its tokens and its state are still here."""

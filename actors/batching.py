@@ -21,7 +21,7 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter, thread_time
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 import attrs
 
@@ -65,6 +65,25 @@ class BatchQueue(Generic[T]):
             if is_wanted is None or is_wanted(member):
                 batch[member], budget = cost, budget - cost
         return batch
+
+
+class _HeldWarnings:
+    """A copy's warnings count only once its actor adopts it, since its claim may be dropped."""
+
+    def __init__(self) -> None:
+        self._held: list[Warning] = []
+        self._give: Callable[[Warning], None] = self._held.append
+
+    def warn(self, warning: Warning) -> None:
+        self._give(warning)
+
+    def release(self, give: Callable[[Warning], None]) -> None:
+        self._give = give
+        while self._held:
+            give(self._held.pop(0))
+
+
+_LongClaim: TypeAlias = tuple[Actor, Claim, _HeldWarnings]
 
 
 class Batcher:
@@ -163,19 +182,21 @@ class Batcher:
     def _start_long_call(self) -> None:
         budget = _LONG_BATCH_SECONDS * self._workers.count / (self._correction or math.ulp(1))
         estimates = self._detached.take(budget, lambda each: each[0].detached is each[1])
-        batch, total = list(estimates), sum(estimates.values())
-        for _, claim in batch:
+        batch = [(actor, claim, _HeldWarnings()) for actor, claim in estimates]
+        total = sum(estimates.values())
+        for _, claim in estimates:
             claim.deadline = math.inf
         if batch:
             self._is_calling = True
             end = functools.partial(self._end_long_call, batch, perf_counter())
             self._workers.start(lambda: self._call_on_copies(batch, total), lambda: self._post(end))
 
-    def _call_on_copies(self, batch: Sequence[tuple[Actor, Claim]], estimate: float) -> None:
-        claims = [claim for _, claim in batch]
+    def _call_on_copies(self, batch: Sequence[_LongClaim], estimate: float) -> None:
+        claims = [claim for _, claim, _ in batch]
         try:
-            for actor, claim in batch:
-                original, claim.behavior = claim.behavior, actor.fresh_behavior()
+            for actor, claim, warnings in batch:
+                environment = attrs.evolve(actor.network.environment, warn=warnings.warn)
+                original, claim.behavior = claim.behavior, actor.spec.make(environment)
                 if states := original.export_state():
                     claim.behavior.load_state(states)
             self._execute(claims, estimate)
@@ -183,11 +204,13 @@ class Batcher:
             for claim in claims:
                 claim.error = claim.error or error
 
-    def _end_long_call(self, batch: Sequence[tuple[Actor, Claim]], start: float) -> None:
+    def _end_long_call(self, batch: Sequence[_LongClaim], start: float) -> None:
         seconds = (perf_counter() - start) / len(batch)
-        for actor, claim in batch:
+        for actor, claim, warnings in batch:
             actor.seconds += seconds
-            actor.complete(claim)
+            if actor.detached is claim:
+                warnings.release(actor.network.environment.warn)
+                actor.complete(claim)
         self._is_calling = False
         self._start_long_call()
 

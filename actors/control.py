@@ -91,6 +91,9 @@ def reset(actors: Sequence[Actor], paths: Collection[str], *, unpaired: bool) ->
     live = [actor for actor in actors if not actor.finished]
     for actor in live:
         actor.recall()
+        for channel in actor.outgoing:  # a Memorize's state lies there, and is about to change
+            if channel.spec.reserve and isinstance(channel.consumer, Actor):
+                channel.consumer.recall()
     renewed = set(live) - _fed_by_sources_alone(actors) if unpaired else set()
     for channel in (channel for actor in live if unpaired for channel in actor.inputs):
         if channel.spec.counted and (channel.spec.from_input or channel.producer in renewed):

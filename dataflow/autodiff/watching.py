@@ -69,6 +69,8 @@ class Watch(Observer):
             self._link_parameters()
 
     def on_commit(self, actor: Actor, claim: Claim) -> None:
+        if self._stale:  # a tape was unchained during a long call
+            self._link_parameters()
         follower = self._followers.get(actor)
         if follower is not None:
             follower(claim)

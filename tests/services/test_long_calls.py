@@ -8,9 +8,11 @@ import pytest
 
 import dataflow as df
 from dataflow import flow
+from dataflow.actors import control
 from dataflow.actors.batching import Batcher
 from dataflow.actors.workers import Workers
 from dataflow.compiler import cost
+from tests.cluster.simulation import simulated
 from tests.running import bits
 
 CONTROLS = {
@@ -38,6 +40,18 @@ def running_sum(backend):
     return df.compile(graph, backend)
 
 
+@functools.cache
+def gated_sum(backend):
+    graph, total = df.Graph(), flow.memorize(np.zeros(2, "float32"))
+
+    @df.operator(shape=(2,), dtype="float32")
+    def gate(x):
+        return x
+
+    graph.output("y", total.feed(total.previous + gate(graph.input("x", (2,)))))
+    return df.compile(graph, backend)
+
+
 async def beside_a_worker(on, held, work):
     """Each call takes a second. Returns how many there were."""
     is_done, count = False, 0
@@ -61,12 +75,12 @@ async def beside_a_worker(on, held, work):
 
 
 @pytest.mark.parametrize("pause", [0, 0.5, 1.5, 2.5])
-@pytest.mark.parametrize("control", CONTROLS)
-def test_a_control_event_falls_between_the_sends(control, pause, on, backend, held, tmp_path):
+@pytest.mark.parametrize("event", CONTROLS)
+def test_a_control_event_falls_between_the_sends(event, pause, on, backend, held, tmp_path):
     program, got, path = running_sum(backend), {}, tmp_path / "run.mcap"
     with program.open_static_stream() as static:
         expected = static.step({"x": [1, 2]})["y"] + static.step({"x": [3, 4]})["y"]
-        CONTROLS[control](static)
+        CONTROLS[event](static)
         expected += static.step({"x": [5, 6]})["y"]
 
     async def work():
@@ -74,7 +88,7 @@ def test_a_control_event_falls_between_the_sends(control, pause, on, backend, he
             await stream.send({"x": [1, 2]})
             await stream.send({"x": [3, 4]})
             await on.sleep(pause)
-            CONTROLS[control](stream)
+            CONTROLS[event](stream)
             await stream.send({"x": [5, 6]})
             got.update(await stream.finish())
 
@@ -105,14 +119,7 @@ def test_a_cancelled_step_and_a_snapshot_lose_nothing(checkpoint, on, backend, h
 
 @pytest.mark.parametrize("pause", [0.5, 1.5])
 def test_an_interrupt_drops_the_call_and_its_state(pause, on, backend, held):
-    graph, total = df.Graph(), flow.memorize(np.zeros(2, "float32"))
-
-    @df.operator(shape=(2,), dtype="float32")
-    def gate(x):
-        return x
-
-    graph.output("y", total.feed(total.previous + gate(graph.input("x", (2,)))))
-    program, got = df.compile(graph, backend), {}
+    program, got = gated_sum(backend), {}
 
     async def work():
         async with on.stream(program) as stream:
@@ -181,3 +188,128 @@ def test_short_calls_go_on_during_a_long_one(on, held, monkeypatch):
                 assert len((await slow.finish())["y"]) == 1
 
     assert on(lambda: beside_a_worker(on, held, work)) == 1
+
+
+def test_a_call_that_is_dropped_warns_of_nothing(on, held, caplog):
+    program, got = gated_sum("native"), {}
+
+    async def work():
+        async with on.stream(program) as stream:
+            await stream.send({"x": [np.nan, 2]})
+            await on.sleep(0.5)
+            stream.interrupt("gate")
+            got.update(await stream.step({"x": [5, 6]}))
+            assert not caplog.records
+            for _ in range(2):
+                with pytest.warns(df.NaNWarning, match="memorize"):
+                    await stream.step({"x": [np.nan, 2]})
+                stream.reset()
+
+    assert on(lambda: beside_a_worker(on, held, work)) == 4
+    assert bits(got) == bits(program.run_static({"x": [[5, 6]]}))
+
+
+def test_a_short_call_after_a_long_one_still_warns(on, held, monkeypatch):
+    async def work():
+        async with on.stream(running_sum("native")) as stream:
+            await stream.step({"x": [1, 2]})
+            monkeypatch.setattr(Batcher, "_predict", lambda self, estimate: 0)
+            with pytest.warns(df.NaNWarning):
+                await stream.step({"x": [np.nan, 2]})
+
+    assert on(lambda: beside_a_worker(on, held, work)) == 1
+
+
+def test_a_reset_reaches_a_call_that_began_while_it_waited(on, held, monkeypatch, tmp_path):
+    monkeypatch.setattr(control, "MOST_PER_CLAIM", 0)  # it waits for calls, and for no backlog
+    graph, total = df.Graph(), flow.memorize(np.zeros(2, "float32"), name="total")
+    graph.output("y", total.feed(total.previous + graph.input("x", (2,))))
+    graph.output("other", -graph.input("z", (2,)))
+    program, got, path = df.compile(graph, "numpy"), {}, tmp_path / "run.mcap"
+
+    async def work():
+        async with on.stream(program, record=path) as stream:
+            for token in [1, 2], [10, 20], [100, 200]:
+                await stream.send({"x": token})
+            await on.sleep(0.25)
+            await stream.send({"z": [0, 0]})
+            await on.sleep(0.25)
+            stream.reset("total")
+            got.update(await stream.finish())
+
+    on(lambda: beside_a_worker(on, held, work))
+    assert np.array(got["y"]).tolist() == [[1, 2], [10, 20], [110, 220]]
+    assert df.replay(path, program).matches
+
+
+def test_a_flight_recording_that_starts_and_ends_within_calls_replays(on, backend, held, tmp_path):
+    program, tokens = running_sum(backend), [[n, 1] for n in range(12)]
+    flight = df.FlightRecorder(tmp_path / "run.mcap", seconds=4)
+
+    async def work():
+        async with on.stream(program, record=flight) as stream:
+            for token in tokens:
+                await stream.send({"x": token})
+            for _ in range(8):
+                await anext(stream)
+            await on.sleep(0.5)
+            assert held
+            flight.save()
+            await stream.finish()
+
+    on(lambda: beside_a_worker(on, held, work))
+    report = df.replay(flight.saved[0], program)
+    assert report.matches, str(report)
+    whole, kept = bits(program.run_static({"x": tokens}))["y"], bits(report.outputs)["y"]
+    assert kept
+    assert whole[0] not in kept
+    assert kept == whole[whole.index(kept[0]) :][: len(kept)]
+
+
+@pytest.mark.parametrize("pause", [0.5, 1.5, 2.5])
+@pytest.mark.parametrize("event", ["kill", "drain", *CONTROLS])
+def test_on_a_cluster_nothing_is_lost_or_repeated(event, pause, on, backend, held, tmp_path):
+    program, got, path = running_sum(backend), {}, tmp_path / "run.mcap"
+    with program.open_static_stream() as static:
+        expected = static.step({"x": [1, 2]})["y"] + static.step({"x": [3, 4]})["y"]
+        if event in CONTROLS:
+            CONTROLS[event](static)
+        expected += static.step({"x": [5, 6]})["y"]
+
+    async def work():
+        async with simulated(on, program) as service, service.open_stream(record=path) as stream:
+            await stream.send({"x": [1, 2]})
+            await stream.send({"x": [3, 4]})
+            await on.sleep(pause)
+            if event == "kill":
+                service.cluster.kill(stream.worker)
+            elif event == "drain":
+                await service.drain(stream.worker)
+            else:
+                CONTROLS[event](stream)
+            await stream.send({"x": [5, 6]})
+            got.update(await stream.finish())
+
+    assert on(lambda: beside_a_worker(on, held, work)) >= 2
+    assert bits(got) == bits({"y": expected})
+    assert df.replay(path, program).matches
+
+
+@pytest.mark.parametrize("event", ["nothing", "set", "unchain"])
+def test_a_tape_follows_long_calls(event, on, backend, held):
+    program, tape = running_sum(backend), df.Tape(wrt=["gain"])
+
+    async def work():
+        async with on.stream(program, tapes=[tape]) as stream:
+            await stream.send({"x": [1, 2]})
+            await on.sleep(0.5)
+            assert held
+            if event == "set":
+                stream.set(gain=3.0)
+            elif event == "unchain":
+                tape.unchain()
+            await stream.send({"x": [3, 4]})
+            await stream.finish()
+
+    assert on(lambda: beside_a_worker(on, held, work)) == 4
+    assert tape.backward("y")["gain"] == (1 + 2) * 2 + (3 + 4)
