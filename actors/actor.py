@@ -38,7 +38,7 @@ The other flags only spare work. Each says that something besides a token may gi
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -48,6 +48,7 @@ from dataflow.actors.channel import ALL, Channel, Party
 from dataflow.actors.failures import as_error
 from dataflow.actors.threads import stream_context
 from dataflow.actors.wiring import ActorSpec, Environment
+from dataflow.reach import reachable
 
 
 class Turn(enum.Enum):
@@ -420,16 +421,14 @@ class Actor:
 
     def consumers_are_moving(self) -> bool:
         """Whether a consumer, or whatever holds one up, is about to take a turn."""
-        seen, frontier = {self}, list(self.outgoing)
-        while frontier:
-            consumer = frontier.pop().consumer
-            if isinstance(consumer, Actor) and consumer not in seen:
-                if consumer.turn is QUEUED:
-                    return True
-                seen.add(consumer)
-                if consumer in self.network.blocked:
-                    frontier += (channel for channel in consumer.outgoing if channel.is_full)
-        return False
+
+        def awaited(actor: Actor) -> list[Actor]:
+            if actor is self:
+                return consumers_of(self.outgoing)
+            is_blocked = actor in self.network.blocked
+            return consumers_of(c for c in actor.outgoing if is_blocked and c.is_full)
+
+        return any(a.turn is QUEUED and a is not self for a in reachable([self], awaited))
 
     def _pass(self) -> None:
         """End a turn that has no commit."""
@@ -579,18 +578,22 @@ class Actor:
         """Whether an output, a sink or an actor that will end by itself still depends on this."""
         self.needs_liveness_check = False
         outputs_count = self not in self.network.stopping  # nothing else ends an endless source
-        seen, frontier = {self}, [self]
-        while frontier:
-            actor = frontier.pop()
-            if actor.input_driven or (outputs_count and (actor.spec.is_sink or not actor.outgoing)):
+        for actor in reachable([self], _readers):
+            if actor.input_driven or (outputs_count and _is_an_end(actor)):
                 return True
-            for channel in actor.outgoing:
-                if channel.abandoned:
-                    continue
-                if not isinstance(channel.consumer, Actor):
-                    if outputs_count:
-                        return True
-                elif channel.consumer not in seen:
-                    seen.add(channel.consumer)
-                    frontier.append(channel.consumer)
         return False
+
+
+def consumers_of(channels: Iterable[Channel]) -> list[Actor]:
+    """Not the stream's outputs."""
+    return [channel.consumer for channel in channels if isinstance(channel.consumer, Actor)]
+
+
+def _readers(actor: Actor) -> list[Actor]:
+    return consumers_of(channel for channel in actor.outgoing if not channel.abandoned)
+
+
+def _is_an_end(actor: Actor) -> bool:
+    """Whether it is a sink, or gives to an output that is still read."""
+    gives = any(not (c.abandoned or isinstance(c.consumer, Actor)) for c in actor.outgoing)
+    return gives or actor.spec.is_sink or not actor.outgoing

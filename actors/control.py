@@ -9,10 +9,11 @@ from typing import Any
 
 import attrs
 
-from dataflow.actors.actor import QUEUED, Actor
+from dataflow.actors.actor import QUEUED, Actor, consumers_of
 from dataflow.actors.behavior import MOST_PER_CLAIM, Claim, Expanding, Filtering
 from dataflow.actors.channel import Channel, Supply
 from dataflow.actors.network import Network
+from dataflow.reach import reachable
 
 
 @attrs.define
@@ -91,9 +92,8 @@ def reset(actors: Sequence[Actor], paths: Collection[str], *, unpaired: bool) ->
     live = [actor for actor in actors if not actor.finished]
     for actor in live:
         actor.recall()
-        for channel in actor.outgoing:  # a Memorize's state lies there, and is about to change
-            if channel.spec.reserve and isinstance(channel.consumer, Actor):
-                channel.consumer.recall()
+        for reader in consumers_of(c for c in actor.outgoing if c.spec.reserve):
+            reader.recall()  # its claim holds a Memorize's state, which is about to change
     renewed = set(live) - _fed_by_sources_alone(actors) if unpaired else set()
     for channel in (channel for actor in live if unpaired for channel in actor.inputs):
         if channel.spec.counted and (channel.spec.from_input or channel.producer in renewed):
@@ -115,28 +115,18 @@ def _holds_a_loops_tokens(actor: Actor) -> bool:
 
 def downstream(channels: Iterable[Channel], *, ended: bool = False) -> set[Actor]:
     """The actors that these channels lead to: the unfinished ones, or with `ended`, all."""
-    reached, frontier = set(), list(channels)
-    while frontier:
-        consumer = frontier.pop().consumer
-        if (
-            isinstance(consumer, Actor)
-            and consumer not in reached
-            and (ended or not consumer.finished)
-        ):
-            reached.add(consumer)
-            frontier += consumer.outgoing
-    return reached
+
+    def consumers(channels: Iterable[Channel]) -> list[Actor]:
+        return [actor for actor in consumers_of(channels) if ended or not actor.finished]
+
+    return set(reachable(consumers(channels), lambda actor: consumers(actor.outgoing)))
 
 
 def _fed_by_sources_alone(actors: Sequence[Actor]) -> set[Actor]:
-    frontier = [actor for actor in actors if not any(c.spec.counted for c in actor.inputs)]
-    reached = set(frontier)
-    while frontier:
-        for consumer in (channel.consumer for channel in frontier.pop().outgoing):
-            if isinstance(consumer, Actor) and not (consumer.spec.driven or consumer in reached):
-                reached.add(consumer)
-                frontier.append(consumer)
-    return reached
+    sources = (actor for actor in actors if not any(c.spec.counted for c in actor.inputs))
+    return set(
+        reachable(sources, lambda a: (c for c in consumers_of(a.outgoing) if not c.spec.driven))
+    )
 
 
 def interrupt(actors: Sequence[Actor], paths: Collection[str]) -> None:

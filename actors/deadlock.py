@@ -21,6 +21,7 @@ from dataflow.actors.network import Network
 from dataflow.actors.ports import Inlet, Outlet
 from dataflow.actors.wiring import Bounds
 from dataflow.errors import DeadlockError
+from dataflow.reach import reachable
 
 _MOST_LISTED = 40
 
@@ -171,14 +172,7 @@ def _worth_growing(network: Network, waits: Waits, hungry: list[Actor]) -> list[
 
 
 def _reach(starts: Iterable[Party], edges: Mapping[Party, list[Party]]) -> dict[Party, None]:
-    reached = dict.fromkeys(starts)
-    frontier = list(reached)
-    while frontier:
-        for party in edges.get(frontier.pop(), ()):
-            if party not in reached:
-                reached[party] = None
-                frontier.append(party)
-    return reached
+    return dict.fromkeys(reachable(starts, lambda party: edges.get(party, ())))
 
 
 def _remedy(full: list[Channel], bounds: Bounds) -> str:

@@ -10,6 +10,7 @@ from dataflow.actors.channel import Channel
 from dataflow.actors.control import downstream
 from dataflow.actors.network import Network
 from dataflow.actors.ports import Inlet
+from dataflow.reach import reachable
 
 
 class DrainStatus(NamedTuple):
@@ -94,15 +95,16 @@ def find_unneeded(network: Network) -> dict[Inlet, int | None]:
 
 def _cuts_below(inlet: Inlet) -> Iterable[Channel]:
     """The channels at which its tokens meet an actor that has ended with no wish to lose them."""
-    seen, frontier = set(), list(inlet.channels)
-    while frontier:
-        channel = frontier.pop()
-        if isinstance(actor := channel.consumer, Actor):
-            if actor.finished and not actor.behavior.traits.discards and channel.spec.from_input:
-                yield channel
-            elif not (actor.finished or actor in seen):
-                seen.add(actor)
-                frontier += actor.outgoing
+
+    def onward(channel: Channel) -> list[Channel]:
+        actor = channel.consumer
+        return actor.outgoing if isinstance(actor, Actor) and not actor.finished else []
+
+    for channel in reachable(inlet.channels, onward):
+        actor = channel.consumer
+        is_cut = isinstance(actor, Actor) and actor.finished and not actor.behavior.traits.discards
+        if is_cut and channel.spec.from_input:
+            yield channel
 
 
 def _find_sources(network: Network) -> set[Actor]:
@@ -118,13 +120,8 @@ def _is_queue(channel: Channel) -> bool:
 
 
 def _upstream(actors: Iterable[Actor]) -> set[Actor]:
-    reached = {actor for actor in actors if not actor.finished}
-    frontier = list(reached)
-    while frontier:
-        for channel in frontier.pop().inputs:
-            if channel.spec.producer is None and not channel.abandoned:
-                maker = channel.producer
-                if isinstance(maker, Actor) and not (maker.finished or maker in reached):
-                    reached.add(maker)
-                    frontier.append(maker)
-    return reached
+    def producers(actor: Actor) -> list[Actor]:
+        read = (c.producer for c in actor.inputs if c.spec.producer is None and not c.abandoned)
+        return [each for each in read if isinstance(each, Actor) and not each.finished]
+
+    return set(reachable((actor for actor in actors if not actor.finished), producers))
