@@ -39,6 +39,9 @@ ROWS = {
     "length": ("growth", "clips"),
     "streams": ("growth", "streams"),
     "windows": ("windows", "sliding_sums"),
+    "gru": ("keys", "gru"),
+    "kalman": ("keys", "kalman"),
+    "keys": ("keys", "growth"),
     "snapshot": ("snapshots", "small_dicts"),
 }
 _CORES = {"threads": 2, "long": 2}
