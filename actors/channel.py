@@ -194,7 +194,9 @@ class Channel:
             return
         fresh = tokens[self._weighed - self.produced :] if self._weighed < self.produced else ()
         self._weighed, typical = self.produced, 0
-        if not WEIGHTLESS.issuperset(map(type, fresh)):
+        kinds = set(map(type, fresh))
+        is_short_text = kinds == {str} and max(map(len, fresh)) < HEAVY_BYTES
+        if not (kinds <= WEIGHTLESS or is_short_text):
             for number, token in enumerate(fresh, self.produced - len(fresh) + 1):
                 if type(token) not in WEIGHTLESS and (size := weigh(token)) >= HEAVY_BYTES:
                     self._heavy = self._heavy or _HeavyTokens()

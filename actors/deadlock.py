@@ -82,6 +82,8 @@ def relieve(network: Network) -> None:
 
 def _is_plain_backpressure(network: Network) -> bool:
     """The usual case, told quickly: behind each full channel is a firing under way, or a reader."""
+    if network.blocked and all(isinstance(p, Inlet) and p.room > 0 for p in network.blocked):
+        return True  # their senders have yet to notice
     for party in network.blocked:
         channels = party.channels if isinstance(party, Inlet) else party.outgoing  # type: ignore[attr-defined]
         for channel in channels:

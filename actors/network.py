@@ -21,7 +21,7 @@ from dataflow.actors.behavior import Behavior
 from dataflow.actors.channel import ALL, Channel, ChannelSpec, Supply
 from dataflow.actors.observer import Observer
 from dataflow.actors.ports import Inlet, Outlet
-from dataflow.actors.values import unshare
+from dataflow.actors.values import ATOMS, unshare
 from dataflow.actors.wiring import ActorSpec, Environment, Wiring
 from dataflow.errors import LOG, NodeError, StreamFailure
 
@@ -120,7 +120,7 @@ class Network(Ledger):
         if self.blocked and isinstance(inlet := channel.producer, Inlet) and inlet.room <= 0:
             self.review()  # something else holds the sender up, and no turn would find that
         if channel.spec.holds_objects and (self.observers or not channel.is_private):
-            return list(map(unshare, tokens))
+            return tokens if ATOMS.issuperset(map(type, tokens)) else list(map(unshare, tokens))
         return tokens
 
     def deliver_all(self) -> dict[str, list[Any]]:

@@ -22,7 +22,7 @@ import dataflow as df
 from benchmarks.measure import Side, Stopwatch, race, report
 from dataflow import flow, signal
 
-KEYS, EVENTS, ROUNDS = 2_000, 20_000, 11
+KEYS, EVENTS, ROUNDS = 2_000, 40_000, 9
 FEATURES, CELLS = 8, 32
 
 # A position and a velocity in the plane, of which the position is measured.

@@ -27,14 +27,20 @@ class RegionLanes:
         self._starts = [memory.inputs[INITIAL] for memory in memories]
         self._initial: list[Any] = [None] * len(memories)
         self._parameters: list[Any] = [None] * len(kernel.parameters)
+        self._starts_vary = any(value in environment.variables for value in self._starts)
+        self._set_template()
 
     def add(self) -> int:
+        if self._starts_vary:
+            self._set_template()
+        return self._table.add()
+
+    def _set_template(self) -> None:
         initial = list(map(self._environment.token, self._starts))
         if any(map(operator.is_not, initial, self._initial)):
             self._initial, template = initial, self._table.template
             for number, memory in enumerate(self._memories):
                 template.set_state(number, [initial[number]] * memory.attributes["delay"])
-        return self._table.add()
 
     def remove(self, lane: int) -> None:
         self._table.remove(lane)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from dataflow.actors.values import seal
+from dataflow.actors.values import ATOMS, seal
 from dataflow.errors import InputError
 from dataflow.graph.conversion import MASK_REMEDY, converted
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, has_masked, loose_array, type_of
 
 _MOST_COPIED_AS_BYTES = 16_384
 """That is quicker for a small array, but it holds the GIL."""
+_MOST_SHARED = 256
+"""The bytes of a token that may share its memory with others, and so keep them alive."""
 
 
 def conform(where: str, expected: TokenType, token: Any) -> Any:
@@ -41,6 +45,28 @@ def conform(where: str, expected: TokenType, token: Any) -> Any:
         raise _refusal(where, expected, array, _shape_remedy(expected, array))
     array.setflags(False)  # type: ignore[call-arg]  # twice as quick as `write=`
     return array
+
+
+def conform_each(
+    where: Callable[[int], str], expected: TokenType, tokens: Iterable[Any]
+) -> list[Any]:
+    """`conform` for a run of tokens, each copied before the next is drawn. `where` gets its place.
+
+    Small arrays of one shape become the rows of one sealed array, which takes a third of the time.
+    """
+    shape, dtype, made = expected.shape, expected.dtype, list[Any]()
+    if shape and expected.is_fixed and 0 < math.prod(expected.sizes) * dtype.itemsize <= _MOST_SHARED:
+        for token in tokens:
+            if type(token) is not np.ndarray or token.dtype is not dtype or token.shape != shape:
+                token = conform(where(len(made)), expected, token)
+            made.append(token.tobytes())
+        return list(np.ndarray((len(made), *expected.sizes), dtype, b"".join(made)))
+    as_they_are = ATOMS if dtype is object else ()
+    for token in tokens:
+        made.append(
+            token if type(token) in as_they_are else conform(where(len(made)), expected, token)
+        )
+    return made
 
 
 def _converted(where: str, expected: TokenType, token: Any) -> Array:

@@ -22,7 +22,7 @@ from dataflow.actors.draining import find_unneeded
 from dataflow.actors.loop import Scope, is_cancellation
 from dataflow.actors.ports import Inlet
 from dataflow.errors import InputError, StreamFailure, UsageError
-from dataflow.graph.tokens import conform
+from dataflow.graph.tokens import conform_each
 from dataflow.graph.types import TokenType
 from dataflow.streams.core import StreamCore
 from dataflow.streams.endpoint import Outputs
@@ -170,8 +170,7 @@ async def _draw(source: AsyncIterator[Any]) -> Any:
 @disable_ki_protection
 def _draw_some(where: str, first: int, expected: TokenType, tokens: Iterable[Any]) -> list[Any]:
     """Each token is copied before the next is drawn: the iterable may reuse its buffer."""
-    numbered = enumerate(tokens, first)
-    return [conform(f"{where}, at token {number},", expected, token) for number, token in numbered]
+    return conform_each(lambda number: f"{where}, at token {first + number},", expected, tokens)
 
 
 @enable_ki_protection

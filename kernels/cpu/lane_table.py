@@ -63,9 +63,9 @@ class LaneTable:
             outputs = [each.copy() for each in kernel.run_stacked(addresses, 1, inputs)]
         else:
             outputs = self._run_in_groups(addresses, inputs)
-        if kernel.can_fault:
+        if kernel.can_fault and outputs[-1][:, 0].any():
             return kernel.until_fault(list(map(split, outputs)))
-        return list(map(split, outputs)), None
+        return list(map(split, outputs[: len(outputs) - kernel.can_fault])), None
 
     def _run_in_groups(self, addresses: Array, inputs: Sequence[Array]) -> list[Array]:
         outputs: list[Array] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -47,41 +47,34 @@ class KeyedLanes(Keyed[int]):
 
     def execute(self, claim: Claim) -> None:
         self._supply()
+        lanes: list[int] = []
         quiet: list[tuple[Hashable, int]] = []
-        if (lanes := self._known_lanes(claim.tokens[KEY])) is None:
-            lanes = []
-            try:
-                self._find_lanes(claim, lanes, quiet)
-            except (TypeError, ValueError, OverflowError) as error:
-                claim.error = error
+        try:
+            self._find_lanes(claim, lanes, quiet)
+        except (TypeError, ValueError, OverflowError) as error:
+            claim.error = error
         if lanes:
             self._run(lanes, claim)
         for _, lane in quiet:  # only now, since it may have had a token in this very claim
             self._lanes.remove(lane)
 
-    def _known_lanes(self, keys: Sequence[Any]) -> list[int] | None:
-        """The usual case, with no loop in Python: each key has a lane, and none goes quiet."""
-        if self._table.idle is not None:
-            return None
-        if self._has_integer_keys:
-            keys = list(map(np.ndarray.item, keys))
-        elif not PLAIN_KEYS.issuperset(map(type, keys)):
-            return None
-        try:
-            return list(map(self._table.states.__getitem__, keys))
-        except KeyError:
-            return None
-
     def _find_lanes(
         self, claim: Claim, lanes: list[int], quiet: list[tuple[Hashable, int]]
     ) -> None:
-        table, to_key = self._table, np.ndarray.item if self._has_integer_keys else as_key
-        times = None if table.idle is None else claim.tokens[TIME]
-        for number, key in enumerate(map(to_key, claim.tokens[KEY])):
-            if times is not None:
-                quiet += table.pass_time(key, times[number])
-            lane = table.states.get(key)
-            lanes.append(table.add(key, self._lanes.add) if lane is None else lane)
+        """Add to the lists, so that the tokens before a faulty one still get their results."""
+        table, states, keys = self._table, self._table.states, self._keys(claim.tokens[KEY])
+        if table.idle is None:
+            for key in keys:
+                lanes.append(states[key] if key in states else table.add(key, self._lanes.add))
+            return
+        for key, time in zip(keys, claim.tokens[TIME], strict=True):
+            quiet += table.pass_time(key, time)
+            lanes.append(states[key] if key in states else table.add(key, self._lanes.add))
+
+    def _keys(self, tokens: Sequence[Any]) -> Iterable[Hashable]:
+        if self._has_integer_keys:
+            return map(np.ndarray.item, tokens)
+        return tokens if PLAIN_KEYS.issuperset(map(type, tokens)) else map(as_key, tokens)
 
     def _run(self, lanes: list[int], claim: Claim) -> None:
         region, count = self._region, len(lanes)
