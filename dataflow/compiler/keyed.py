@@ -8,7 +8,7 @@ from collections.abc import Callable
 import attrs
 
 from dataflow.compiler.plan import Plan, Unit
-from dataflow.flow.keys.building import KEYED, first_operand, waits
+from dataflow.flow.keys.building import KeyedOperator, first_operand, waits
 from dataflow.flow.keys.lanes import KeyedLanes, KeyedRegion
 from dataflow.flow.keys.queueing import KeyedNetwork, KeyedQueues
 from dataflow.flow.keys.table import KeyedFunction
@@ -19,7 +19,7 @@ from dataflow.graph.graph import Graph
 def compile_keyed(unit: Unit, plan_of: Callable[[Graph], Plan]) -> Unit:
     """The unit itself, unless it is a `keyed` node."""
     node = unit.node
-    if node is None or not isinstance(node.operator, type(KEYED)):
+    if node is None or not isinstance(node.operator, KeyedOperator):
         return unit
     (body,) = node.bodies
     ports = {name: port for port, name in enumerate(body.inputs, first_operand(node.attributes))}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataflow.flow.control.operators import SCAN, WHILE_LOOP
+from dataflow.flow.keys.building import KeyedOperator
 from dataflow.flow.memory import INITIAL, MEMORIZE
 from dataflow.graph.bodies import working_nodes
 from dataflow.graph.generic import GenericRecord
@@ -13,6 +14,8 @@ from dataflow.graph.node import Node
 
 def why_unfused(node: Node) -> str:
     record = node.operator
+    if isinstance(record, KeyedOperator):
+        return "it gives each key a state of its own"
     if node.bodies:
         return _control(node)
     if record is MEMORIZE:

@@ -162,6 +162,8 @@ def describe(plan: Plan) -> Report:
 def _pieces(outermost: Iterable[Unit | SubgraphStep]) -> Iterator[Unit | SubgraphStep]:
     for piece in outermost:
         yield piece
+        if isinstance(piece, Unit) and piece.plan is not None:
+            yield from _pieces(piece.plan.units)
         yield from _pieces(step for body in piece.bodies for step in body.steps)
 
 

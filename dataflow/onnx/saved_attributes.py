@@ -51,7 +51,11 @@ _ATTRIBUTES: dict[str, dict[str, Check]] = {
     "hops": {"hop": _POSITIVE, "skip": _WHOLE, "tail": _WHOLE},
     "interrupt": {"node": _of(str)},
     "keep": {"when": _FLAG},
-    "keyed": {"max_keys": _POSITIVE, "dated": _FLAG, "idle": _or_none(_is_duration)},
+    "keyed": {
+        **dict.fromkeys(("idle", "max_jump"), _or_none(_is_duration)),
+        "max_keys": _POSITIVE,
+        "dated": _FLAG,
+    },
     "memorize": {"steps": _or_none(_WHOLE), "delay": _POSITIVE, "type": _TYPE},
     "onnx_failure": {"reason": _of(str), "type": _TYPE},
     "onnx_node": {"node": _of(bytes), "opset": _WHOLE, "part": _WHOLE, "type": _TYPE},

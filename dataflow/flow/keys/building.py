@@ -39,6 +39,7 @@ def keyed(
     key: Any,
     time: Any = None,
     idle: float | timedelta | None = None,
+    max_jump: float | timedelta | None = None,
     max_keys: int = MAX_KEYS,
     name: str | None = None,
 ) -> Any:
@@ -48,7 +49,8 @@ def keyed(
     of the tokens that caused them. A function that returns nothing gives None.
 
     With `time`, a key is flushed and forgotten once the greatest time so far has moved on by `idle`
-    since its last token. The stream fails if it would hold more than `max_keys` keys.
+    since its last token. A lone time that is more than `max_jump` ahead does not count.
+    The stream fails if it would hold more than `max_keys` keys.
     """
     where = f"node {name or KEYED.name!r} ({user_line()})"
     if (time is None) != (idle is None):
@@ -56,9 +58,11 @@ def keyed(
             f"{where}: expected time= and idle= together, got one of them; "
             "a key is forgotten once the times have moved on by idle="
         )
-    dated, ticks = declare_durations(where, idle=idle)
-    if ticks["idle"] == 0:
-        raise GraphError(f"{where}: expected idle= above zero, got {idle!r}")
+    if time is None and max_jump is not None:
+        raise GraphError(f"{where}: max_jump= needs time= and idle=; give them, or leave it out")
+    dated, ticks = declare_durations(where, idle=idle, max_jump=max_jump)
+    for option in (option for option, tick in ticks.items() if tick == 0):
+        raise GraphError(f"{where}: expected {option}= above zero, got 0")
     limit = declare_count(f"{where}: max_keys=", max_keys)
     steering = [as_value(key)] if time is None else [as_value(key), as_value(time)]
     leaves, outline = flatten(operands)

@@ -5,6 +5,9 @@ the key's last token. That token's own time does not enter, so a device whose cl
 its state for as long as it keeps sending. And the keys go quiet in the order of their last tokens,
 so finding them needs no search.
 
+With `max_jump`, a time that is further ahead than that is a *suspect*, as the first of all is. It
+moves the watermark only if the next time is near it. Its token is not held back meanwhile.
+
 The stored form does not depend on the back end. The node's own path has the keys, and each node of
 the function has `{"by_key": states}`, in the order of the keys.
 """
@@ -35,6 +38,9 @@ class KeyTable(Generic[State]):
         self._watermark = Watermark(dated=node.attributes["dated"])
         self._seen: OrderedDict[Hashable, Tick] = OrderedDict()
         """Where the watermark stood at each key's last token, oldest first."""
+        self._max_jump: Tick | None = node.attributes["max_jump"]
+        self._suspect: Tick | None = None
+        """The last token's time, if that was too far ahead."""
         self._due: Tick = -math.inf
         """No key is quiet before the watermark gets here."""
 
@@ -55,15 +61,31 @@ class KeyTable(Generic[State]):
 
     def pass_time(self, key: Hashable, time: Any) -> Sequence[tuple[Hashable, State]]:
         """Note a token. First remove the keys that its time makes quiet, and return them."""
-        watermark, quiet = self._watermark, ()
-        watermark.advance(watermark.tick(time))
-        if watermark.greatest >= self._due:
+        watermark = self._watermark
+        quiet: Sequence[tuple[Hashable, State]] = ()
+        if self._max_jump is None:
+            watermark.advance(watermark.tick(time))
+        else:
+            self._advance_with_care(watermark.tick(time), self._max_jump)
+        if watermark.greatest >= self._due and watermark.greatest > -math.inf:
             quiet = self._remove_quiet(watermark.greatest)
         self._seen[key] = watermark.greatest
         self._seen.move_to_end(key)
         return quiet
 
-    def _remove_quiet(self, now: Tick) -> Any:
+    def _advance_with_care(self, tick: Tick, most: Tick) -> None:
+        watermark, suspect, self._suspect = self._watermark, self._suspect, None
+        if suspect is not None and abs(tick - suspect) <= most:
+            is_first = watermark.greatest == -math.inf
+            watermark.advance(suspect)
+            for key in list(self._seen) if is_first else [next(reversed(self._seen))]:
+                self._seen[key] = suspect
+        if tick - watermark.greatest <= most:
+            watermark.advance(tick)
+        else:
+            self._suspect = tick
+
+    def _remove_quiet(self, now: Tick) -> list[tuple[Hashable, State]]:
         assert self.idle is not None
         quiet, self._due = [], now + self.idle
         for key, seen in self._seen.items():
@@ -78,7 +100,8 @@ class KeyTable(Generic[State]):
     def export_state(self) -> dict[str, Any]:
         if self.idle is None:
             return {"keys": self.keys}
-        clock = {"dated": self._watermark.dated, **self._watermark.export_state()}
+        watermark = self._watermark
+        clock = {"dated": watermark.dated, "suspect": self._suspect, **watermark.export_state()}
         return {"keys": self.keys, "seen": list(self._seen.values()), **clock}
 
     def load_state(self, stored: dict[str, Any]) -> list[Hashable]:
@@ -92,6 +115,7 @@ class KeyTable(Generic[State]):
             if stored.get("dated") != self._watermark.dated:
                 raise ValueError("its keys have no times of the kind that idle= is for")
             self._watermark.load_state(stored)
+            self._suspect = stored["suspect"]
             self._seen = OrderedDict(zip(keys, stored["seen"], strict=True))
         return keys
 
