@@ -410,6 +410,10 @@ class Actor:
                 shared += (port,)
         return shared
 
+    def needs_only_time(self) -> bool:
+        """Whether it has work that waits for nothing but the processor."""
+        return self.turn is QUEUED or self.detached is not None or self.behavior.computing
+
     def has_moves_due(self) -> bool:
         return self.allowance is not None and self.allowance.moves > 0
 

@@ -228,6 +228,10 @@ class Behavior(NodeState):
         """Whether a firing in flight has given something that waits for its commit."""
         return False
 
+    def computing_actors(self) -> Sequence[Any]:
+        """While it is `computing`, those of its nested networks that may be given a turn."""
+        return ()
+
     def queue_progress(self) -> int:
         """While a firing waits its turn at a limit, a number that changes as that queue moves."""
         return 0

@@ -31,7 +31,7 @@ class Deferred:
             return False
         if any(a.behavior.computing and not a.finished for a in actors):
             return False
-        is_busy = any(a.input_driven and (a.turn is QUEUED or a.detached) for a in actors)
+        is_busy = any(a.input_driven and a.needs_only_time() for a in actors)
         return not is_busy or _firings(actors) >= self.until_firings
 
 
@@ -48,16 +48,30 @@ def settle(
 ) -> None:
     """Take here and now the turns that an event waits for, as far as they are short."""
     deadline, firings = perf_counter() + seconds, _firings(network.actors)
-    while due := [a for a in network.actors if a.turn is QUEUED and not is_long(a)]:
+    while True:
+        if firings >= event.until_firings:  # only what is half done goes on
+            event.until_firings = 0
+        actors = with_nested(
+            a for a in network.actors if event.until_firings or a.behavior.computing
+        )
+        if not (due := [actor for actor in actors if actor.turn is QUEUED and not is_long(actor)]):
+            return
         for actor in due:
-            if firings >= event.until_firings:
-                event.until_firings = 0
-                return
             if perf_counter() > deadline:
                 return
             before = actor.firings
             actor.fire(deadline)
-            firings += max(1, actor.firings - before)
+            firings += max(1, actor.firings - before) if actor.network is network else 0
+            if 0 < event.until_firings <= firings:
+                break
+
+
+def with_nested(actors: Iterable[Actor]) -> list[Actor]:
+    """And the actors that are doing the work of those that are `computing`."""
+    found = list(actors)
+    for actor in found:
+        found += actor.behavior.computing_actors()
+    return found
 
 
 def _firings(actors: Sequence[Actor]) -> int:

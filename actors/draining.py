@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dataflow.actors.actor import QUEUED, Actor
+from dataflow.actors.actor import Actor
 from dataflow.actors.channel import Channel
 from dataflow.actors.control import downstream
 from dataflow.actors.network import Network
@@ -60,9 +60,7 @@ class Drain:
         live = [a for a in self._actors if not (a.finished or a in self._sources)]
         queued = (c for actor in live for c in actor.inputs if _is_queue(c) and not c.lazy)
         held = sum(max(0, len(c.tokens) - c.spec.reserve) for c in queued)
-        is_busy = any(
-            (a.turn is QUEUED or a.detached) and (a.input_driven or a.spec.is_sink) for a in live
-        )
+        is_busy = any(a.needs_only_time() and (a.input_driven or a.spec.is_sink) for a in live)
         undelivered = held + sum(actor.behavior.in_flight for actor in live)
         return DrainStatus(self._progress(), undelivered, sinks, is_busy)
 

@@ -194,9 +194,18 @@ def _save_gru(path: Path) -> Path:
         for name, shape in shapes.items()
     ]
     node = helper.make_node(
-        "GRU", ["x", "w", "r", "b", "", "h"], ["y", "next"], hidden_size=CELLS, linear_before_reset=1
+        "GRU",
+        ["x", "w", "r", "b", "", "h"],
+        ["y", "next"],
+        hidden_size=CELLS,
+        linear_before_reset=1,
     )
-    sizes = {"x": (1, 1, FEATURES), "h": (1, 1, CELLS), "y": (1, 1, 1, CELLS), "next": (1, 1, CELLS)}
+    sizes = {
+        "x": (1, 1, FEATURES),
+        "h": (1, 1, CELLS),
+        "y": (1, 1, 1, CELLS),
+        "next": (1, 1, CELLS),
+    }
     ports = [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s) for n, s in sizes.items()]
     graph = helper.make_graph([node], "gru", ports[:2], ports[2:], weights)
     opsets = [helper.make_opsetid("", 18)]

@@ -7,6 +7,9 @@ took, the node's state before it, and how far it has got. Another worker loads t
 - Any other is *rewound*: its tokens are put back, it runs again in its turn, and as many of its
   tokens as it had given are dropped. A reset that comes meanwhile waits for its end. If the dropped
   tokens differ from those given, the node fails, since the rest would belong to another answer.
+
+A `keyed` node works ahead of its commits, and leaves the tokens on its inputs meanwhile. Here it
+commits a whole round of them at once, so the state before that round is all that has to be kept.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ from dataflow.actors.calling import Calling, Inline
 from dataflow.actors.channel import Supply
 from dataflow.actors.observer import Observer
 from dataflow.cluster.errors import ClusterError
+from dataflow.flow.keys.queueing import KeyedQueues
 from dataflow.streams import codec
 
 
@@ -152,6 +156,8 @@ class FiringsInFlight(Observer):
         self._redone: set[Actor] = set()
         self._news: tuple[Claim, Claim] | None = None
         for actor, firings in unfinished.items():
+            if isinstance(actor.behavior, KeyedQueues):
+                actor.behavior.commit_whole_rounds()
             if firings:
                 self._states[actor] = _state_of(actor)
             if firings.put_back:
@@ -172,7 +178,8 @@ class FiringsInFlight(Observer):
         states = {}
         for actor in {*self._stateful, *self._redone}:
             if not actor.finished:
-                state = self._states.get(actor, {}) if self._unfinished[actor] else _state_of(actor)
+                is_at_work = self._unfinished[actor] or actor.behavior.in_flight
+                state = self._states.get(actor, {}) if is_at_work else _state_of(actor)
                 if isinstance(state, Exception):
                     raise state
                 states[actor.name] = state
@@ -211,6 +218,8 @@ class FiringsInFlight(Observer):
 
     def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
         for actor in actors:
+            if isinstance(actor.behavior, KeyedQueues) and actor in self._stateful:
+                self._states[actor] = _after_reset(actor, argument[0] if kind == "reset" else None)
             if not (firings := self._unfinished.get(actor)):
                 continue
             if kind == "reset":
@@ -253,6 +262,13 @@ def _another_answer() -> ClusterError:
 def _reset(actor: Actor) -> None:
     if isinstance(actor.behavior, Calling):  # and not the log's stand-in for one
         actor.behavior.reset(actor.spec.nodes, actor.fresh_behavior)
+
+
+def _after_reset(actor: Actor, node: str | None) -> dict[str, Any] | Exception:
+    """What a `keyed` node may start its round from, on another worker. Its keys are at work."""
+    if node is None or not node.startswith(f"{actor.name}/"):
+        return actor.fresh_behavior().export_state()
+    return TypeError(f"the keys of node {actor.name!r} are in the middle of a reset")
 
 
 def _state_of(actor: Actor) -> dict[str, Any] | Exception:

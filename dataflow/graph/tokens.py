@@ -55,7 +55,11 @@ def conform_each(
     Small arrays of one shape become the rows of one sealed array, which takes a third of the time.
     """
     shape, dtype, made = expected.shape, expected.dtype, list[Any]()
-    if shape and expected.is_fixed and 0 < math.prod(expected.sizes) * dtype.itemsize <= _MOST_SHARED:
+    if (
+        shape
+        and expected.is_fixed
+        and 0 < math.prod(expected.sizes) * dtype.itemsize <= _MOST_SHARED
+    ):
         for token in tokens:
             if type(token) is not np.ndarray or token.dtype is not dtype or token.shape != shape:
                 token = conform(where(len(made)), expected, token)

@@ -141,6 +141,11 @@ class Follower(StreamCore):
                 network.accept(network.inlets[name], [self._input(name, t) for t in event.tokens])
             case "output", [name, count]:
                 self._taken[name] += count
+            case "fail", [node, *_]:
+                path = self.matching.present_path(node)
+                for actor in network.actors:
+                    if isinstance(actor.behavior, Script) and path in actor.spec.nodes:
+                        actor.behavior.culprit = path
             case "end", [name]:
                 network.close_inlet(network.inlets[name])
             case "choice" | "attempt" | "result" | "flush" | "finish" | "fault", [number, *_]:

@@ -23,6 +23,8 @@ class Script(Behavior):
         self.traits = Traits(merging=like.merging, stepwise=like.stepwise, regular=like.regular)
         self.needs = (0,) * inputs
         self.events: deque[RecordedEvent] = deque()
+        self.culprit: str | None = None
+        """The node that its recorded error came from, if that is in one of its bodies."""
 
     def attach(self, actor: Actor) -> None:
         self.actor = actor
@@ -51,6 +53,7 @@ class Script(Behavior):
                 claim.outputs = [list(itertools.islice(tokens, count)) for count in counts]
                 claim.outputs = claim.outputs[: len(actor.outputs)]
                 claim.error = None if error is None else recorded_error(*error)
+                claim.culprit = self.culprit
             case "flush", _:
                 for observer in actor.network.observers:
                     observer.on_flush(actor)

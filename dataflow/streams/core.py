@@ -257,7 +257,7 @@ class StreamCore(Endpoint):
     def _hasten(self, event: control.Deferred) -> None:
         """Do here and now all the work that the event waits for, however long."""
         event.claims = ()
-        for actor in self.network.actors:
+        for actor in control.with_nested(self.network.actors):
             actor.recall()
         control.settle(self.network, event, math.inf, lambda actor: False)
 

@@ -8,7 +8,6 @@ from operator import attrgetter
 from typing import Any
 
 from dataflow.actors import control
-from dataflow.actors.actor import QUEUED
 from dataflow.actors.dispatcher import Dispatcher
 from dataflow.actors.draining import Drain, DrainStatus
 from dataflow.actors.loop import Signal
@@ -84,7 +83,7 @@ class LocalEndpoint(StreamCore, LiveEndpoint):
     def is_settled(self) -> bool:
         """Whether all that was sent has been worked on, bar firings that take their time."""
         network = self.network
-        if any(a.input_driven and (a.turn is QUEUED or a.detached) for a in network.actors):
+        if any(a.input_driven and a.needs_only_time() for a in network.actors):
             return False
         is_held_up = any(outlet.channel.is_full for outlet in network.outlets.values())
         return not (network.deferred or (is_held_up and network.blocked))

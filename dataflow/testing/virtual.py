@@ -30,6 +30,7 @@ from dataflow.actors.wiring import ActorSpec, Environment
 from dataflow.compiler.plan import Plan
 from dataflow.errors import LOG, DeadlockError, LeftoverWarning, StreamFailure
 from dataflow.flow.definition import is_recorded
+from dataflow.graph.node import Node
 from dataflow.recording.signatures import definition_of, single_nodes
 from dataflow.streams.core import StreamCore
 from dataflow.streams.endpoint import Options, Outputs
@@ -132,10 +133,18 @@ class _SeededScheduler(Observer):
         self.changed.notify()
 
 
+def _nodes_at_any_depth(plan: Plan) -> dict[str, Node]:
+    """Those that are actors, also in the networks of keys."""
+    nodes = single_nodes(plan)
+    for unit in plan.units:
+        nodes |= {} if unit.plan is None else _nodes_at_any_depth(unit.plan)
+    return nodes
+
+
 class _SimulatedStream(StreamCore):
     def __init__(self, trial: Trial, scheduler: _SeededScheduler, loop: Loop) -> None:
         self._trial, self._scheduler, self._loop = trial, scheduler, loop
-        self._nodes = single_nodes(trial.plan)
+        self._nodes = _nodes_at_any_depth(trial.plan)
         super().__init__(trial.plan, scheduler, scheduler.changed.notify, trial.options, loop.now)
         self._arrivals: dict[str, deque[tuple[float, Any]]] = {}
         """Each input's tokens to come, with their times."""

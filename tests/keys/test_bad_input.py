@@ -109,10 +109,13 @@ def test_results_that_are_out_of_step_cannot_pile_up():
     ],
 )
 def test_a_bad_call_is_refused_before_any_stream(build, message):
-    graph = df.Graph()
-    with pytest.raises(df.GraphError, match=message):
+    def compile_it():
+        graph = df.Graph()
         graph.output("y", build(graph.input("x", ()), graph.input("key", dtype=object))[1])
         df.compile(graph)
+
+    with pytest.raises(df.GraphError, match=message):
+        compile_it()
 
 
 def test_a_snapshot_needs_declared_state_in_every_key():

@@ -83,7 +83,7 @@ class KeyedQueues(Keyed[_Place]):
     ) -> None:
         super().__init__(function, environment)
         self.traits = Traits(asynchronous=network.waits)
-        self._plan, self._overlaps = network.plan, network.waits
+        self._plan, self._overlaps, self._is_atomic = network.plan, network.waits, False
         is_static = environment.host is not None and environment.host.is_static
         wiring = network.static_wiring if is_static else network.wiring
         self._prototype = Prototype(wiring, self._environment)
@@ -106,6 +106,10 @@ class KeyedQueues(Keyed[_Place]):
     def attach(self, actor: Actor) -> None:
         self._actor = actor
         self._counted = [c for c in actor.inputs if c.spec.producer is None]
+
+    def commit_whole_rounds(self) -> None:
+        """From now on its state is that of its last commit, or else a round ahead of that."""
+        self._overlaps, self._is_atomic = False, True
 
     # Its turns.
 
@@ -133,6 +137,10 @@ class KeyedQueues(Keyed[_Place]):
                 self._start(self._startable.popleft())
         self._give(claim)
         self._update()
+
+    def computing_actors(self) -> Sequence[Actor]:
+        networks = self._running if self.computing else ()
+        return [actor for each in networks if not each.executing for actor in each.actors]
 
     def queue_progress(self) -> int:
         return sum(a.behavior.queue_progress() for each in self._running for a in each.working)
@@ -172,7 +180,7 @@ class KeyedQueues(Keyed[_Place]):
     def _update(self) -> None:
         actor = self._actor
         self.in_flight = len(self._jobs)
-        self.computing = bool(self._jobs) and not self._overlaps
+        self.computing = bool(self._jobs) and not self.traits.asynchronous
         if self._running and not actor.finished:
             actor.network.working[actor] = None
         else:
@@ -183,26 +191,19 @@ class KeyedQueues(Keyed[_Place]):
     def _admissible(self) -> int:
         """How many of the tokens on each input may have a job."""
         actor = self._actor
-        is_held = actor.network.holding if self._overlaps else self._jobs
+        is_held = (actor.network.holding and self.traits.asynchronous) or (
+            self._jobs and not self._overlaps
+        )
         if is_held or self._has_failed or actor.flushed:
             return 0
-        most = actor.allowance.moves if actor.allowance else self.most_jobs
-        return min(most, self.most_jobs, *[len(channel.tokens) for channel in self._counted])
-
-    @property
-    def most_jobs(self) -> int:
-        return 1 << 30 if self._overlaps else MOST_PER_CLAIM
+        count = min([len(channel.tokens) for channel in self._counted])
+        count = count if self._overlaps else min(count, MOST_PER_CLAIM)
+        return count if actor.allowance is None else min(count, actor.allowance.moves)
 
     def _admit(self, count: int) -> None:
         if count <= self._ahead:
             return
-        inputs, table = self._actor.inputs, self._table
-        columns = [
-            channel.tokens[self._ahead : count]
-            if channel.spec.producer is None
-            else channel.tokens[:1] * (count - self._ahead)
-            for channel in inputs
-        ]
+        table, columns = self._table, self._columns(self._ahead, count)
         try:
             variables = self._variables_for(columns)
             for tokens in zip(*columns, strict=True):
@@ -216,6 +217,12 @@ class KeyedQueues(Keyed[_Place]):
         except Exception as error:
             self._jobs.append(_Job(None, _Place(), {}, (), is_done=True, error=error))
             self._ahead, self._has_failed = self._ahead + 1, True
+
+    def _columns(self, start: int, stop: int) -> list[list[Any]]:
+        return [
+            c.tokens[start:stop] if c.spec.producer is None else c.tokens[:1] * (stop - start)
+            for c in self._actor.inputs
+        ]
 
     def _add(self, job: _Job) -> None:
         self._jobs.append(job)
@@ -333,7 +340,7 @@ class KeyedQueues(Keyed[_Place]):
     # From jobs to results.
 
     def _has_due_results(self) -> bool:
-        if not self._jobs:
+        if not self._jobs or (self._is_atomic and (self._running or self._startable)):
             return False
         first = self._jobs[0]
         return first.is_done or (self._overlaps and bool(first.results))
@@ -341,6 +348,8 @@ class KeyedQueues(Keyed[_Place]):
     def _give(self, claim: Claim) -> None:
         outputs: list[list[Any]] = [[] for _ in self._function.node.outputs]
         claim.outputs, jobs = outputs, self._jobs
+        if self._is_atomic:
+            claim.count, claim.tokens = self._ahead, self._columns(0, self._ahead)
         while self._has_due_results():
             job = jobs[0]
             takes = job.tokens is not None and not job.is_taken
@@ -358,8 +367,8 @@ class KeyedQueues(Keyed[_Place]):
             jobs.popleft()
             if job.tokens is not None:
                 claim.fired += 1
-                if self._actor.network.observers:  # they tell firings apart by their commits
-                    return
+                if self._actor.network.observers and not self._is_atomic:
+                    return  # they tell firings apart by their commits
 
     def _append_results(self, job: _Job, outputs: list[list[Any]]) -> None:
         keys, *results = outputs
