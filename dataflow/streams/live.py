@@ -104,7 +104,7 @@ class Stream(Controls):
             endpoint.give_warnings()
         is_bulky = self._may_be_bulky and _is_bulky(feeds)
         offer = await self._check_in_thread(feeds) if is_bulky else endpoint.check(feeds)
-        if endpoint.should_yield() or endpoint.lacks_room(offer):
+        if endpoint.should_yield() or endpoint.may_get_room(offer):
             await self._loop.checkpoint()
             endpoint.keep_up()
             if endpoint.closed:

@@ -44,10 +44,12 @@ class LocalEndpoint(StreamCore, LiveEndpoint):
         self.dispatcher.kick()
         return True
 
-    def lacks_room(self, offer: Offer) -> bool:
+    def may_get_room(self, offer: Offer) -> bool:
+        """Not from a turn of the scheduler: the sender would take it, and so outrun the reader."""
+        network = self.network
         for name in offer:
-            for channel in self.network.inlets[name].channels:
-                if len(channel.tokens) >= channel.limit:
+            for channel in network.inlets[name].channels:
+                if len(channel.tokens) >= channel.limit and channel.consumer in network.working:
                     return True
         return False
 

@@ -40,8 +40,8 @@ class LiveEndpoint(Endpoint):
         """Whether the owner should let the loop turn before it goes on."""
         return True
 
-    def lacks_room(self, offer: Offer) -> bool:
-        """Whether an input is full, if a turn of the loop could change that."""
+    def may_get_room(self, offer: Offer) -> bool:
+        """Whether an input is full, behind a firing that a turn of the loop could end."""
         return False
 
     def is_working(self) -> bool:

@@ -3,6 +3,7 @@ import pytest
 
 import dataflow as df
 from dataflow import flow
+from dataflow.actors import dispatcher
 from tests.running import floats, graph_of, listed, objects
 
 
@@ -31,7 +32,6 @@ CASES = {
     "buffer": (lambda x: flow.buffer(x + 1, 1) * 2, [2, 4, 6, 8, 10]),
     "reset signal": (restarting, [0, 1, 3, 3, 7]),
     "reset signal with a delay": (lambda x: restarting(x, delay=2), [0, 1, 2, 3, 4]),
-    "a consumer that keeps up": (lambda x: flow.drop_oldest(x) + 0, floats(5)),
 }
 
 
@@ -221,3 +221,11 @@ def test_each_output_may_have_its_own_task(on):
 
     on(main)
     assert got == {"all": [*range(9)], "two": [0, 1], "others": [("rest", n) for n in range(9)]}
+
+
+def test_nothing_is_dropped_for_a_consumer_that_keeps_up(backend, run, monkeypatch):
+    """trio orders a sender and a reader at random. The clock stands still: a stall may drop one."""
+    monkeypatch.setattr(dispatcher, "perf_counter", lambda: 0.0)
+    program = df.compile(graph_of(lambda x: flow.drop_oldest(x) + 0), backend, capacity=2)
+    for _ in range(20):
+        assert listed(run(program, {"x": floats(5)})) == {"y": floats(5)}
