@@ -28,7 +28,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import llvmlite
 import numpy as np
@@ -40,6 +40,9 @@ from dataflow.blobs import Blob, bytes_of, digest_of
 from dataflow.envelope import Bytes
 from dataflow.kernels.cpu.memory import aligned_bytes
 from dataflow.kernels.cpu.target import host
+
+Reference: TypeAlias = tuple[str, str, tuple[int, ...]]
+"""A blob's digest, and the dtype and shape of an array over it."""
 
 VARIABLE = "DATAFLOW_CACHE_DIR"
 _LOG = logging.getLogger(__name__)
@@ -138,15 +141,25 @@ def fetch(digest: str) -> npt.NDArray[np.uint8] | None:
     return np.asarray(_in_use.setdefault(identity, blob))
 
 
+def reference_to(array: npt.NDArray[Any]) -> Reference:
+    """Store the array, and return plain data by which an entry can refer to it."""
+    return digest_of(store(array)), array.dtype.str, array.shape
+
+
+def referred_to(reference: Reference) -> npt.NDArray[Any] | None:
+    digest, dtype, shape = reference
+    return (
+        None if (stored := fetch(digest)) is None else stored.view(np.dtype(dtype)).reshape(shape)
+    )
+
+
 def mapped(key: str | None, build: Callable[[], npt.NDArray[Any]]) -> npt.NDArray[Any]:
     """The array that `build` makes, as `store` gives it. It is built only if `key` finds none."""
-    if key and (entry := read(key)) is not None:
-        digest, dtype, shape = json.loads(bytes(entry))
-        if (stored := fetch(digest)) is not None:
-            return stored.view(np.dtype(str(dtype))).reshape(shape)
-    array = store(build())
-    if key:
-        write(key, json.dumps([digest_of(array), array.dtype.str, array.shape]).encode())
+    entry = read(key) if key else None
+    if entry is None or (array := referred_to(json.loads(bytes(entry)))) is None:
+        array = store(build())
+        if key:
+            write(key, json.dumps(reference_to(array)).encode())
     return array
 
 

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from dataflow.actors.values import seal
+from dataflow.blobs import blob_of
 from dataflow.errors import GraphError
 from dataflow.graph.conversion import MASK_REMEDY, converted
 from dataflow.graph.folding import fold_node
@@ -252,6 +253,8 @@ def as_token(data: Any, dtype: Any = None) -> Any:
 def _as_numbers(data: Any, dtype: Any) -> Array | None:
     if not isinstance(data, np.ndarray | np.generic | int | float | complex | list | tuple):
         return None
+    if type(data) is np.ndarray and dtype is None and blob_of(data):
+        return data.view()  # nothing can write to it, so it needs no copy
     if has_masked(data):
         raise GraphError(f"expected numbers, got masked elements; {MASK_REMEDY}")
     try:

@@ -12,19 +12,27 @@ from dataflow.errors import GraphError, choices
 from dataflow.graph.names import user_line
 from dataflow.graph.types import Array, TokenType
 from dataflow.lazy import LazyModule
+from dataflow.onnx.content import read_content
 from dataflow.onnx.instantiate import add_step
 from dataflow.onnx.ports import PortBindings, wire
 from dataflow.onnx.state_detection import likely_state
 from dataflow.onnx.translation_cache import ModelSource, open_source
 
 if TYPE_CHECKING:
+    import onnx
+
+    from dataflow.onnx import storing
     from dataflow.onnx import weights as stored
 else:
+    storing = LazyModule("dataflow.onnx.storing")
     stored = LazyModule("dataflow.onnx.weights")
+
+_IN_MEMORY = "model"
+"""What messages and node paths call a model that has no file."""
 
 
 def load_onnx(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | bytes | onnx.ModelProto,
     *,
     state: Mapping[str, str] | Literal["auto"] | None = None,
     initial_state: Mapping[str, Any] | None = None,
@@ -34,6 +42,7 @@ def load_onnx(
 ) -> OnnxOperator:
     """Read an ONNX model as a meta-operator with the model's ports, less those bound here.
 
+    `path` may also be the bytes of a file, or an `onnx.ModelProto`.
     `state` maps an output to the input that takes it on the next step; `"auto"` finds the pairs.
     A model that `export_onnx` wrote needs neither.
     A state starts as zeros, or as `initial_state` gives it by the input's name.
@@ -41,16 +50,14 @@ def load_onnx(
     open; a state needs it unless the call's inputs settle the size, or it grows from empty.
     `trainable` has shell patterns for weights, which become parameters of the caller's graph.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise GraphError(f"load_onnx ({user_line()}): expected a path, got {type(path).__name__}")
     by_port = {"constants": constants, "shapes": shapes, "initial_state": initial_state}
     is_auto = isinstance(state, str) and state == "auto"
     for keyword, given in {"state": None if is_auto else state, **by_port}.items():
         if not isinstance(given, Mapping | None):
             forms = "a dict by port name" + (' or "auto"' if keyword == "state" else "")
             raise GraphError(f"load_onnx ({user_line()}): {keyword}= takes {forms}, got {given!r}")
-    source = open_source(os.fspath(path))
-    with _naming(source):
+    source = _open(path)
+    with _naming(source.path):
         wiring = wire(source.interface, state, **{k: v or {} for k, v in by_port.items()})
         chosen = {} if trainable is None else stored.matching(source.model(), trainable)
     return OnnxOperator(source, wiring, chosen)
@@ -81,7 +88,7 @@ class OnnxOperator:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """The model's file, and those of its external data."""
+        """The model's file, and those of its external data. A model in memory has none."""
         return self._source.files
 
     @property
@@ -96,7 +103,7 @@ class OnnxOperator:
 
     def __call__(self, /, *operands: Any, name: str | None = None, **by_port: Any) -> Any:
         """Add the model's nodes. It returns one value, or a tuple in port order."""
-        with _naming(self._source):
+        with _naming(self._source.path):
             given = _bind(self._wiring, operands, by_port)
             results = add_step(self._source, self._wiring, given, self._trainable, name)
         return results[0] if len(results) == 1 else results
@@ -105,12 +112,27 @@ class OnnxOperator:
         return f"<ONNX model {self._source.path!r}: {list(self.inputs)} -> {list(self.outputs)}>"
 
 
+def _open(model: Any) -> ModelSource:
+    is_proto = getattr(getattr(model, "DESCRIPTOR", None), "full_name", "") == "onnx.ModelProto"
+    if not (is_proto or isinstance(model, str | os.PathLike | bytes | bytearray | memoryview)):
+        raise GraphError(
+            f"load_onnx ({user_line()}): expected a path, bytes or an onnx.ModelProto, "
+            f"got {type(model).__name__}; for an open file, give file.read()"
+        )
+    is_path = isinstance(model, str | os.PathLike)
+    name = os.fsdecode(model) if is_path else _IN_MEMORY
+    with _naming(name):
+        source = Path(name) if is_path else storing.serialised(model) if is_proto else bytes(model)
+        content = read_content(source, name)
+    return open_source(content)
+
+
 @contextlib.contextmanager
-def _naming(source: ModelSource) -> Iterator[None]:
+def _naming(model: str) -> Iterator[None]:
     try:
         yield
     except GraphError as error:
-        raise GraphError(f"model {source.path!r}: {error}") from error.__cause__
+        raise GraphError(f"model {model!r}: {error}") from error.__cause__
 
 
 def _bind(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -30,6 +29,8 @@ class Context:
     opset: int
     functions: Mapping[str, onnx.FunctionProto] = {}
     declared: Mapping[str, onnx.TypeProto] = {}
+    large: Mapping[bytes, Array] = {}
+    """The bytes of the large tensors, by the placeholders that the protobuf has for them."""
 
 
 @attrs.frozen(eq=False)
@@ -90,7 +91,8 @@ class ModelFile:
     outputs: Mapping[str, ModelPort]
     body: ModelBody
     proto: onnx.ModelProto
-    files: tuple[Path, ...] = ()
+    large: Mapping[bytes, Array]
+    """As in `Context`."""
 
     @property
     def interface(self) -> Interface:

@@ -1,39 +1,26 @@
-"""From a file to a protobuf with its external data, refusing what is damaged or too large."""
+"""From bytes to a protobuf with its external data, refusing what is damaged or too large."""
 
 from __future__ import annotations
 
 import math
-import stat
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from dataflow.errors import GraphError
+from dataflow.graph.types import Array
 from dataflow.onnx import limits
+from dataflow.onnx.content import FETCH, LFS_POINTER, Content, Span
 from dataflow.onnx.model import DAMAGED, is_numeric, numpy_dtype, operator_name
-
-_LFS_POINTER = b"version https://git-lfs"
-_FETCH = "is a Git LFS pointer, and not the data that it stands for; fetch that with `git lfs pull`"
-
-
-def read_file(path: Path) -> bytes:
-    size = _size_of(path, "it")
-    if size > limits.FILE_BYTES:
-        raise GraphError(
-            f"its {size:,} bytes are past the limit of {limits.FILE_BYTES:,} for one file; "
-            "check the path, or export the model with external data"
-        )
-    return _read(path, "it", 0, size)
 
 
 def parse(content: bytes) -> onnx.ModelProto:
     """The model, without its external data."""
     if not content:
         raise GraphError(f"expected an ONNX model, got an empty file; {DAMAGED}")
-    if content.startswith(_LFS_POINTER):
-        raise GraphError(f"it {_FETCH}")
+    if content.startswith(LFS_POINTER):
+        raise GraphError(f"it {FETCH}")
     try:
         proto = onnx.ModelProto.FromString(content)
     except DecodeError:
@@ -45,29 +32,6 @@ def parse(content: bytes) -> onnx.ModelProto:
             + DAMAGED
         )
     return proto
-
-
-def _size_of(path: Path, what: str) -> int:
-    try:
-        status = path.stat()
-    except (OSError, ValueError) as error:
-        raise _unreadable(what, getattr(error, "strerror", error)) from None
-    if not stat.S_ISREG(status.st_mode):
-        raise _unreadable(what, "it is not a regular file")
-    return status.st_size
-
-
-def _read(path: Path, what: str, offset: int, length: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(length)
-    except OSError as error:
-        raise _unreadable(what, error.strerror) from None
-
-
-def _unreadable(what: str, reason: object) -> GraphError:
-    return GraphError(f"cannot read {what}: {reason}; check the path")
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -103,16 +67,37 @@ def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
             yield from _tensors(graph.node)
 
 
-def load_external_data(proto: onnx.ModelProto, path: Path | None) -> list[Path]:
-    """Check every tensor's size, and then read in those kept in other files. Return the files."""
+def _all_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
     nodes = [*proto.graph.node, *(node for each in proto.functions for node in each.node)]
+    return [*proto.graph.initializer, *_tensors(nodes)]
+
+
+def load_external_data(proto: onnx.ModelProto, content: Content | None) -> None:
+    """Check every tensor's size, and then read in those kept in other files."""
     # One of another type is refused if a node reads it, and is never needed otherwise.
-    tensors = [t for t in (*proto.graph.initializer, *_tensors(nodes)) if is_numeric(t.data_type)]
+    tensors = [tensor for tensor in _all_tensors(proto) if is_numeric(tensor.data_type)]
     limits.check_weights(sum(map(_bytes_of, tensors)))
     external = [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
-    if external and path is None:
+    if not external:
+        return
+    if content is None:
         raise GraphError("it has external data; load that first, as onnx.load does")
-    return list(dict.fromkeys(_load_tensor(each, path) for each in external if path))
+    places = list(map(_place_of, external))
+    content.read_external(dict(places))
+    for tensor, (span, _) in zip(external, places, strict=True):
+        tensor.raw_data = content.external[span]
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+
+
+def with_weights(proto: onnx.ModelProto, large: Mapping[bytes, Array]) -> onnx.ModelProto:
+    """A copy, in which each placeholder has given way to its tensor's bytes."""
+    whole = onnx.ModelProto()
+    whole.CopyFrom(proto)
+    for tensor in _all_tensors(whole):
+        if (data := large.get(tensor.raw_data)) is not None:
+            tensor.raw_data = data.tobytes()
+    return whole
 
 
 def _bytes_of(tensor: onnx.TensorProto) -> int:
@@ -123,25 +108,13 @@ def _bytes_of(tensor: onnx.TensorProto) -> int:
     return math.prod(tensor.dims) * itemsize
 
 
-def _load_tensor(tensor: onnx.TensorProto, model: Path) -> Path:
+def _place_of(tensor: onnx.TensorProto) -> tuple[Span, str]:
+    """Its external data, and what messages call that."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
+    location, needed = entries.get("location", ""), _bytes_of(tensor)
     what = f"the external data {location!r} of tensor {tensor.name!r}"
-    file = model.parent / location
-    # A download cache links each of a model's files into one other folder.
-    folders = model.parent.resolve(), model.resolve().parent
-    if Path(location).is_absolute() or not any(map(file.resolve().is_relative_to, folders)):
-        raise GraphError(f"{what} lies outside the model's folder; keep it beside the model")
-    size, needed = _size_of(file, what), _bytes_of(tensor)
-    if _read(file, what, 0, len(_LFS_POINTER)) == _LFS_POINTER:
-        raise GraphError(f"{what} {_FETCH}")
-    offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
-    if length != needed or not 0 <= offset <= size - needed:
+    if (length := int(entries.get("length", needed))) != needed:
         raise GraphError(
-            f"{what} should be {needed:,} bytes, but is given as {length:,} from offset "
-            f"{offset:,} in a file of {size:,}; {DAMAGED}"
+            f"{what} should be {needed:,} bytes, but is given as {length:,}; {DAMAGED}"
         )
-    tensor.raw_data = _read(file, what, offset, needed)
-    tensor.ClearField("data_location")
-    tensor.ClearField("external_data")
-    return file
+    return Span(location, int(entries.get("offset", 0)), needed), what

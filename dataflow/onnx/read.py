@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import graphlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -15,6 +14,7 @@ from dataflow.errors import GraphError, choices
 from dataflow.gc_pause import gc_paused
 from dataflow.graph.types import Array
 from dataflow.onnx import limits
+from dataflow.onnx.content import Content
 from dataflow.onnx.model import (
     DAMAGED,
     SAVED_DOMAIN,
@@ -30,35 +30,37 @@ from dataflow.onnx.model import (
     operator_name,
     token_type,
 )
-from dataflow.onnx.parse import check_extent, load_external_data, parse, read_file
+from dataflow.onnx.parse import check_extent, load_external_data, parse
 from dataflow.onnx.ports import ModelPort
 
 OLDEST_OPSET = 9
 
 
-def read_model(source: str | onnx.ModelProto, content: bytes | None = None) -> ModelFile:
-    """Read a file, whose `content` may be at hand, or a model that is in memory."""
-    path = Path(source) if isinstance(source, str) else None
-    name = source if isinstance(source, str) else source.graph.name
+def read_model(source: Content | onnx.ModelProto) -> ModelFile:
+    content = source if isinstance(source, Content) else None
+    name, large = (
+        (source.name, source.tensors) if isinstance(source, Content) else (source.graph.name, {})
+    )
     with gc_paused(), blaming(f"model {name!r}"):
-        proto = parse(content or read_file(Path(source))) if isinstance(source, str) else source
+        proto = parse(source.skeleton) if isinstance(source, Content) else source
         if any(each.domain == SAVED_DOMAIN for each in proto.opset_import):
             raise GraphError("it is a saved graph, and not a plain model; open it with df.load")
         if not proto.graph.output:
             raise GraphError(f"it has no outputs; {DAMAGED}")
         check_extent(proto)
-        files = load_external_data(proto, path)
+        load_external_data(proto, content)
         inputs = {port.name: _port(port) for port in proto.graph.input}
         outputs = {port.name: _port(port) for port in proto.graph.output}
         if untyped := [name for name, port in inputs.items() if not port.type.is_array]:
             raise GraphError(f"its inputs {untyped} have no type; {DAMAGED}")
         functions = {operator_name(f.domain, f.name, f.overload): f for f in proto.functions}
-        body = read_body(proto.graph, Context(standard_opset(proto.opset_import), functions))
+        context = Context(standard_opset(proto.opset_import), functions, large=large)
+        body = read_body(proto.graph, context)
         if body.captures:
             raise GraphError(
                 f"it reads {list(body.captures)}, which nothing in it makes; {DAMAGED}"
             )
-    return ModelFile(name, inputs, outputs, body, proto, (path, *files) if path else ())
+    return ModelFile(name, inputs, outputs, body, proto, large)
 
 
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
@@ -88,7 +90,7 @@ def read_body(graph: onnx.GraphProto, context: Context) -> ModelBody:
     read = dict.fromkeys([*(name for node in nodes for name in node.reads), *outputs])
     captures = tuple(name for name in read if name not in makers and name not in given)
     weights = {
-        name: _array(tensor)
+        name: _array(tensor, context)
         for name, tensor in stored.items()
         if name in read or name in inputs or is_numeric(tensor.data_type)
     }
@@ -96,8 +98,10 @@ def read_body(graph: onnx.GraphProto, context: Context) -> ModelBody:
     return ModelBody(nodes, weights, inputs, outputs, captures, ports)
 
 
-def _array(tensor: onnx.TensorProto) -> Array:
-    numpy_dtype(tensor.data_type)  # refuses strings and narrow floats by name
+def _array(tensor: onnx.TensorProto, context: Context) -> Array:
+    dtype = numpy_dtype(tensor.data_type)  # refuses strings and narrow floats by name
+    if (data := context.large.get(tensor.raw_data)) is not None:
+        return data.view(dtype.newbyteorder("<")).reshape(tuple(tensor.dims))
     return onnx.numpy_helper.to_array(tensor)
 
 
@@ -206,7 +210,7 @@ def _plain(attribute: Any, context: Context) -> Any:
         case onnx.GraphProto():
             return read_body(attribute, context)
         case onnx.TensorProto() if is_numeric(attribute.data_type):
-            return _array(attribute)
+            return _array(attribute, context)
         case bytes():
             return attribute.decode(errors="surrogateescape")
         case list():

@@ -55,9 +55,10 @@ from dataflow.graph.order import sort_nodes, topological
 from dataflow.graph.registry import OPERATORS
 from dataflow.graph.value import Value
 from dataflow.onnx import limits
+from dataflow.onnx.content import read_file
 from dataflow.onnx.model import DAMAGED, SAVED_DOMAIN, blaming
 from dataflow.onnx.naming import PRODUCER
-from dataflow.onnx.parse import check_extent, load_external_data, parse, read_file, subgraphs
+from dataflow.onnx.parse import check_extent, load_external_data, parse, subgraphs
 from dataflow.onnx.python_nodes import Descriptions, Supplied
 from dataflow.onnx.saved_attributes import check_attributes, check_bodies
 from dataflow.onnx.storing import store, writing
@@ -176,7 +177,7 @@ def _written(name: str, attribute: Any) -> Any:
 def is_saved_graph(path: str | os.PathLike[str]) -> bool:
     """False for a plain model, and for a file that cannot be read as either."""
     try:
-        return _format_version(parse(read_file(Path(path)))) is not None
+        return _format_version(parse(read_file(Path(path), weights=False))) is not None
     except GraphError:
         return False
 

@@ -33,14 +33,16 @@ def writing(function: str, graph: object, path: object) -> Iterator[None]:
         raise GraphError(f"{where}: the name {error.object!r} is not UTF-8; rename it") from None
 
 
+def serialised(model: onnx.ModelProto) -> bytes:
+    with contextlib.suppress(EncodeError, ValueError):
+        if len(content := model.SerializeToString()) <= limits.FILE_BYTES:
+            return bytes(content)
+    raise GraphError(f"it is past the limit of {limits.FILE_BYTES:,} bytes for one file")
+
+
 def store(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
     """A failure leaves any earlier file at `path` as it was."""
-    try:
-        content = model.SerializeToString()
-    except (EncodeError, ValueError):
-        content = b""
-    if not 0 < len(content) <= limits.FILE_BYTES:
-        raise GraphError(f"it is past the limit of {limits.FILE_BYTES:,} bytes for one file")
+    content = serialised(model)
     try:
         with atomic.replacing(path) as file:
             file.write(content)

@@ -7,23 +7,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import importlib.util
 import itertools
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import attrs
+import numpy as np
 
-from dataflow import cache
+from dataflow import blobs, cache
+from dataflow.errors import GraphError
 from dataflow.graph import attribute_json
 from dataflow.graph.folding import fold
 from dataflow.graph.node import unite
 from dataflow.graph.serialize import add_outline, outline_of
 from dataflow.graph.value import Value
 from dataflow.lazy import LazyModule
+from dataflow.onnx.content import Content, Span
 from dataflow.onnx.ports import Interface, ModelPort
 
 if TYPE_CHECKING:
@@ -34,23 +37,21 @@ else:
 
 _T = TypeVar("_T")
 
-_MOST_BYTES = 256 << 20
-"""A larger model would push too much else out of the cache."""
-
 
 @attrs.frozen(eq=False)
 class ModelSource:
     path: str
     interface: Interface
-    files: tuple[Path, ...]
     model: Callable[[], ModelFile]
-    """It parses the file's content when first called."""
+    """It parses the content when first called."""
+    files: tuple[Path, ...] = ()
     digest: str | None = None
-    """Of that content, if it is the whole model."""
+    """Of the whole model, and of the onnx package that reads it."""
 
     @classmethod
-    def of(cls, model: ModelFile, digest: str | None = None) -> ModelSource:
-        return cls(model.path, model.interface, model.files, lambda: model, digest)
+    def of(cls, model: ModelFile) -> ModelSource:
+        """One that uses no cache."""
+        return cls(model.path, model.interface, lambda: model)
 
     def translated(
         self, given: Sequence[Value], settings: object, translate: Callable[[], list[Value]]
@@ -62,22 +63,20 @@ class ModelSource:
         owner = unite((value.node.owner for value in given), "its inputs")
         types = [value.type for value in given]
         place = owner.graph is None, owner.is_body
-        key = cache.key_of(
-            "translation", self.digest, place, attribute_json.to_text((types, settings))
-        )
+        key = cache.key_of("translation", self.digest, place, _as_key((types, settings)))
         stored = cache.read(key) if key else None
         if stored and (results := add_outline(stored, given, owner)) is not None:
             return results
         before = len(owner.nodes)
         results = translate()
         added = itertools.islice(owner.nodes, before, None)
-        if key and not stored and (outline := outline_of(given, added, results)):
+        if key and (outline := outline_of(given, added, results)):
             cache.write(key, outline)
         return results
 
     def remembered(self, question: object, answer: Callable[[], _T]) -> _T:
         """What `answer` gives, which must follow from the model and `question`. Both are plain."""
-        key = self.digest and cache.key_of("answer", self.digest, attribute_json.to_text(question))
+        key = self.digest and cache.key_of("answer", self.digest, _as_key(question))
         if key and (stored := cache.read(key)):
             return cast(_T, attribute_json.from_text(bytes(stored)))
         found = answer()
@@ -86,26 +85,66 @@ class ModelSource:
         return found
 
 
-def open_source(path: str) -> ModelSource:
-    content = _content(Path(path))
-    digest = f"{hashlib.sha256(content).hexdigest()} {_onnx_version()}" if content else None
-    key = cache.key_of("interface", digest) if digest else None
-    parse = functools.cache(lambda: read.read_model(path, content))
-    if key and (stored := cache.read(key)):
-        return ModelSource(path, _from_text(bytes(stored)), (Path(path),), parse, digest)
-    model = parse()
-    if not key or model.files[1:]:  # the digest does not cover external data
-        return ModelSource.of(model)
-    cache.write(key, _to_text(model.interface).encode())
-    return ModelSource.of(model, digest)
+def open_source(content: Content) -> ModelSource:
+    parse = functools.cache(lambda: read.read_model(content))
+    _read_external_data(content, parse)
+    digest = f"{content.digest()} {_onnx_version()}"
+    key = cache.key_of("interface", digest)
+    stored = cache.read(key) if key else None
+    if not (interface := stored and _from_text(bytes(stored))):
+        interface = parse().interface
+        if key:
+            cache.write(key, _to_text(interface).encode())
+    return ModelSource(content.name, interface, parse, content.files, key and digest)
 
 
-def _content(path: Path) -> bytes | None:
-    """What cannot be read is left for the parser to explain."""
-    with contextlib.suppress(OSError, ValueError):
-        if path.is_file() and path.stat().st_size <= _MOST_BYTES:
-            return path.read_bytes()
-    return None
+def _read_external_data(content: Content, parse: Callable[[], ModelFile]) -> None:
+    """Parsing reads it, but the cache may know where it is."""
+    key = cache.key_of("external data", content.digest(), _onnx_version())
+    if key and (stored := cache.read(key)) is not None:
+        with contextlib.suppress(GraphError):  # the parser will name the tensor
+            content.read_external({Span(*span): "" for span in json.loads(bytes(stored))})
+            return
+    parse()
+    if key:
+        cache.write(key, json.dumps(list(content.external)).encode())
+
+
+def _to_text(interface: Interface) -> str:
+    def listed(ports: Mapping[str, ModelPort]) -> dict[str, object]:
+        return {name: (port.type, dict(port.symbols)) for name, port in ports.items()}
+
+    defaults = {
+        name: cache.reference_to(array) if array.nbytes >= blobs.LARGE_BYTES else array
+        for name, array in interface.defaults.items()
+    }
+    sides = listed(interface.inputs), listed(interface.outputs)
+    return attribute_json.to_text((*sides, defaults, interface.state))
+
+
+def _from_text(text: bytes) -> Interface | None:
+    """None if a large default has been evicted."""
+    *sides, stated, state = attribute_json.from_text(text)
+    inputs, outputs = ({name: ModelPort(*port) for name, port in side.items()} for side in sides)
+    defaults = {}
+    for name, each in stated.items():
+        if (array := cache.referred_to(each) if type(each) is tuple else each) is None:
+            return None
+        defaults[name] = array
+    return Interface(inputs, outputs, defaults, state)
+
+
+def _as_key(data: object) -> str:
+    """Plain data as text, with each array as its digest."""
+
+    def brief(part: object) -> object:
+        if isinstance(part, np.ndarray):
+            return "array", part.dtype, part.shape, blobs.digest_of(part)
+        if isinstance(part, dict):
+            return {name: brief(each) for name, each in part.items()}
+        return tuple(map(brief, part)) if type(part) is tuple else part
+
+    return attribute_json.to_text(brief(data))
 
 
 @functools.cache
@@ -124,19 +163,3 @@ def _only_types_matter(given: Sequence[Value]) -> bool:
         or (value.dtype.kind in "iu" and value.node.operator.kernel is not None)
         for value in given
     )
-
-
-def _to_text(interface: Interface) -> str:
-    def listed(ports: Mapping[str, ModelPort]) -> dict[str, object]:
-        return {name: (port.type, dict(port.symbols)) for name, port in ports.items()}
-
-    defaults, state = dict(interface.defaults), interface.state
-    return attribute_json.to_text(
-        (listed(interface.inputs), listed(interface.outputs), defaults, state)
-    )
-
-
-def _from_text(text: bytes) -> Interface:
-    *sides, defaults, state = attribute_json.from_text(text)
-    inputs, outputs = ({name: ModelPort(*port) for name, port in side.items()} for side in sides)
-    return Interface(inputs, outputs, defaults, state)

@@ -20,6 +20,7 @@ from dataflow.graph.tracing import TRACER
 from dataflow.graph.types import Array, type_of
 from dataflow.graph.value import Value
 from dataflow.onnx.model import ModelBody, ModelFile
+from dataflow.onnx.parse import with_weights
 from dataflow.onnx.read import read_model
 from dataflow.onnx.storing import store
 
@@ -151,8 +152,7 @@ def save_weights(model: ModelFile, path: str | os.PathLike[str], given: Mapping[
             "save takes a path and then weights in a dict by name, got "
             f"{type(path).__name__} and {type(given).__name__}"
         )
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model.proto)
+    copy = with_weights(model.proto, model.large)
     weights = find_weights(read_model(copy))
     for name, array in given.items():
         if name not in weights:
