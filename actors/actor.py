@@ -307,7 +307,7 @@ class Actor:
         if claim.error is not None:
             network.fail(self, claim.error, node=claim.culprit)
         elif behavior.in_flight or behavior.busy:
-            if self.turn is IDLE:
+            if self.turn is IDLE and (again or not behavior.is_waiting):
                 self.wake()
         elif behavior.done or self.flushed:
             self.finish()

@@ -50,10 +50,10 @@ from dataflow.actors.policy import (
     OutputError,
     RetryIfError,
     Runner,
-    own_tokens,
 )
 from dataflow.actors.tasks import Job, with_loop_hint
 from dataflow.actors.threads import BlockingWaiter, Threads
+from dataflow.actors.values import ATOMS, unshare
 from dataflow.errors import LOG
 
 
@@ -74,51 +74,50 @@ class Batched(Awaiting):
         self.runner = self.new_runner(self._loop)
 
     def ready(self, inputs: Sequence[Channel]) -> int:
-        count = super().ready(inputs)
-        if count and self.needs is self._one_each:
-            count = self._most_jobs - len(self._jobs) + self._early
-            for channel in inputs:
-                count = min(count, len(channel.tokens))
+        jobs = self._jobs
+        if jobs and jobs[0].is_reported:
+            self.needs, self.ignores_room = self._none, True
+            return 1
+        self.needs, self.ignores_room = self._one_each, False
+        count = self._most_jobs - len(jobs) + self._early if self._may_start() else 0
+        for channel in inputs:
+            if len(channel.tokens) < count:
+                count = len(channel.tokens)
         return count
 
     def execute(self, claim: Claim) -> None:
         self._calls.execute((claim,), None)
 
     def execute_part(self, claim: Claim) -> None:
-        super().execute(claim)
+        """Begin all the firings that were claimed, or deliver those that have ended."""
+        jobs, self.attempts = self._jobs, ()
+        if self.needs is self._one_each:
+            for tokens in zip(*claim.tokens):  # noqa: B905 - a keyword doubles what it costs
+                jobs.append(job := BatchedJob(self, tokens, self._loop, self._calls))
+                self._calls.unsent.append(job)
+            claim.taken = claim.count
+            self._running += claim.count
+        else:
+            self._deliver(claim)
+            if jobs and jobs[0].is_reported and not self.actor.network.observers:
+                self._deliver_more(claim)
+        self.is_waiting = not (self.actor.poll_after_commit or (jobs and jobs[0].is_reported))
+        self._update()
 
     def flush(self) -> None:
         """A function has nothing to give at the end."""
 
-    def report_all(self, jobs: Sequence[BatchedJob]) -> None:
-        """From the tasks' side. In one go, so that the next batch is as full as this one."""
+    def hear_from(self, job: BatchedJob) -> None:
+        self._hear_from_job(job)
 
-        def hear() -> None:
-            for job in jobs:
-                self._hear_from_job(job)
-
-        self._host.to_actors(self.actor, hear)
-
-    def _start(self, claim: Claim) -> None:
-        for tokens in zip(*claim.tokens):  # noqa: B905 - a keyword doubles what it costs
-            job = BatchedJob(self, tokens, self._loop, self._calls)
-            self._jobs.append(job)
-            self._calls.unsent.append(job)
-        claim.taken = claim.count
-        self._running += claim.count
-
-    def _deliver(self, claim: Claim) -> None:
-        super()._deliver(claim)
-        if not self.has_results() or claim.error or self.actor.network.observers:
-            return
-        ports: list[list[Any]] = [[] for _ in self.actor.outputs]
-        for fired in itertools.count(1):
-            for port, tokens in zip(ports, claim.outputs, strict=False):
+    def _deliver_more(self, claim: Claim) -> None:
+        ports, fired = [list(tokens) for tokens in claim.outputs], 1
+        while self.has_results() and self._jobs[0].error is None:
+            self._deliver(claim)
+            fired += 1
+            for port, tokens in zip(ports, claim.outputs, strict=True):
                 port += tokens
-            if not self.has_results() or self._jobs[0].error is not None:
-                claim.outputs, claim.fired = ports, fired
-                return
-            super()._deliver(claim)
+        claim.outputs, claim.fired = ports, fired
 
 
 class BatchedJob(Job):
@@ -130,7 +129,7 @@ class BatchedJob(Job):
     ) -> None:
         assert owner.runner is not None
         is_watched = bool(owner.actor.network.observers)
-        super().__init__(owner.runner, tokens, None, 0, loop, _never, is_watched)
+        Job.__init__(self, owner.runner, tokens, None, 0, loop, _never, is_watched)
         self.owner, self._calls = owner, calls
 
     @property
@@ -201,7 +200,7 @@ class SharedCalls:
     def execute(self, claims: Sequence[Claim], parallel_for: ParallelFor | None) -> None:
         earlier = len(self.unsent)
         for claim in claims:
-            cast(Batched, claim.behavior).execute_part(claim)
+            claim.behavior.execute_part(claim)  # type: ignore[attr-defined]
         if len(self.unsent) == earlier:
             return
         if self._host.is_static:
@@ -322,8 +321,11 @@ class SharedCalls:
 
     async def _fire_together(self, jobs: Sequence[BatchedJob], call: _SharedCall) -> None:
         mutable, to_row = self._code.mutable, self._code.to_row
-        rows = [own_tokens(job.tokens, mutable) for job in jobs]  # it may be called on them again
-        function = functools.partial(self._call, list(map(list, zip(*rows, strict=True))))
+        columns = list(map(list, zip(*[job.tokens for job in jobs], strict=True)))
+        for port in mutable:  # it may be called on them again
+            if not ATOMS.issuperset(map(type, columns[port])):
+                columns[port] = list(map(unshare, columns[port]))
+        function = functools.partial(self._call, columns)
         spans, start = [job.span for job in jobs if job.span is not None], call.now()
         try:
             with spans[0].shared_call(spans, len(jobs)) if spans else contextlib.nullcontext():
@@ -332,6 +334,8 @@ class SharedCalls:
             jobs[0].owner.actor.tally.abandoned_threads += self._tally.abandoned_threads
             self._tally.abandoned_threads = 0
         attempt = Attempt(call.now() - start)
+        if self._code.policy.limit is not None and not self._is_inline:
+            await self.loop.checkpoint()  # the next call may begin before these results are seen to
         for job, result in zip(jobs, results, strict=True):
             if job.keeps_attempts:
                 job.add_attempt(attempt)
@@ -400,15 +404,19 @@ class SharedCalls:
         self._end(call)
 
     def _end(self, call: _SharedCall) -> None:
+        """They are reported in one go, so that the next batch may be as full as this one."""
         jobs, call.jobs, now = call.jobs, {}, call.now()
-        by_owner: dict[Batched, list[BatchedJob]] = {}
         for job in jobs:
             job.call, job.is_over, job.seconds = None, True, now - job.running_since
             if job.span is not None:
                 job.span.end(job.error)
-            by_owner.setdefault(job.owner, []).append(job)
-        for owner, own in by_owner.items():
-            owner.report_all(own)
+
+        def hear() -> None:
+            for job in jobs:
+                job.owner.hear_from(job)
+
+        if jobs:
+            self._host.to_actors(next(iter(jobs)).owner.actor, hear)
 
 
 def _one_for_each(results: Any, count: int, outputs: int) -> Sequence[Any]:

@@ -190,6 +190,8 @@ class Behavior(NodeState):
     """A firing or a flush has more to give, and needs no further input."""
     in_flight = 0
     """How many firings have begun outside the scheduler and have not been committed as ended."""
+    is_waiting = False
+    """Until a token comes or one of those firings reports, another turn would find nothing."""
     done = False
     """It will never fire again, whatever arrives."""
     computing = False

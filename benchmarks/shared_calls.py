@@ -1,4 +1,4 @@
-"""Calls that streams share: `batch=` beside a hand-written batcher, and `df.Limit` beside itself."""
+"""Calls that streams share: `batch=` beside a hand-written batcher, and `df.Limit`."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ def limit() -> None:
     # From each call to its like in the last second, so that the first burst is no credit.
     ratio = (len(times) - rate) / np.mean(times[-rate:] - times[:rate]) / rate
     print(
-        f"50 streams under a limit of {rate} a second: {ratio:.3f}x, and at most {most} in any second"
+        f"50 streams under {rate} a second: {ratio:.3f}x of it, and at most {most} in any second"
     )
 
 
@@ -182,8 +182,8 @@ def churn() -> None:
             early, late = await held_after(10_000), await held_after(90_000)
             left = len(asyncio.all_tasks()) - tasks, api.in_flight + api.waiting
         print(
-            f"from 10,000 requests to 100,000, of which {cancelled} were cancelled, memory grows by "
-            f"{late - early} blocks of {early}; {left[0]} tasks and {left[1]} places are left"
+            f"from 10,000 requests to 100,000, of which {cancelled} were cancelled, memory grows "
+            f"by {late - early} blocks of {early}; {left[0]} tasks and {left[1]} places are left"
         )
 
     asyncio.run(main())

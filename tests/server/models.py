@@ -28,6 +28,15 @@ def heavy():
     return graph
 
 
+def batched():
+    """Each request is answered with the size of its batch."""
+    graph = df.Graph("batched")
+    options = {"batch": 3, "batch_wait": 60, "limit": df.Limit(concurrency=1), "shape": ()}
+    size = df.operator(lambda xs: [len(xs)] * len(xs), **options)
+    graph.output("size", size(graph.input("x", (2,)), name="size"))
+    return graph
+
+
 def pair():
     graph = df.Graph("pair")
     graph.output("sum", graph.input("a", ()) + graph.input("b", ()))
