@@ -136,14 +136,13 @@ def limit() -> None:
     most = max(np.searchsorted(times, times + 1, "right") - np.arange(len(times)))
     # From each call to its like in the last second, so that the first burst is no credit.
     ratio = (len(times) - rate) / np.mean(times[-rate:] - times[:rate]) / rate
-    print(
-        f"50 streams under {rate} a second: {ratio:.3f}x of it, and at most {most} in any second"
-    )
+    print(f"50 streams under {rate} a second: {ratio:.3f}x of it, and at most {most} in any second")
 
 
 def churn() -> None:
     """100,000 requests through a limit, retries and a batch. A tenth are cancelled on their way."""
-    rng, api, cancelled = random.Random(0), df.Limit(concurrency=20, per_second=10**6), 0
+    rng, api = random.Random(0), df.Limit(concurrency=20, per_second=10**6)
+    cancelled = begun = 0
 
     @df.operator(limit=api, timeout=5, retries=3, retry_if=ConnectionError, backoff=0.001)
     async def fetch(request: dict[str, int]) -> dict[str, int]:
@@ -161,10 +160,10 @@ def churn() -> None:
                 assert await stream.step({"x": {"id": number}}) == {"y": [{"id": number}]}
 
         async def client(count: int) -> None:
-            nonlocal cancelled
+            nonlocal cancelled, begun
             for number in range(count):
                 task = asyncio.create_task(request(number))
-                if rng.random() < 0.1:
+                if cancelled * 10 < (begun := begun + 1):  # some end before they are cancelled
                     for _ in range(rng.randrange(1, 16)):
                         await asyncio.sleep(0)
                     task.cancel()

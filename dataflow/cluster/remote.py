@@ -51,7 +51,7 @@ class RemoteEndpoint(LiveEndpoint):
         derive(plan, self.parameters)
         parameters = pack_all("parameter", {**options.defaults, **self.chosen})
         restore = None if options.restore is None else bytes(options.restore)
-        headers = self.spans and self.spans.headers()
+        headers = None if self.spans is None else self.spans.headers()
         opening = Opening(
             _packed_context(options.context), parameters, restore, span_headers=headers
         )

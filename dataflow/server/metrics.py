@@ -17,7 +17,6 @@ from prometheus_client.core import (
     Metric,
 )
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -110,6 +109,9 @@ class Metrics(Collector):
 def _calls_up_to(tokens: Mapping[int, int]) -> list[tuple[str, float]]:
     """A histogram's buckets, from the tokens that went into calls of each size."""
     return [
-        (floatToGoString(most), sum(n // size for size, n in tokens.items() if size <= most))
+        (
+            "+Inf" if most == math.inf else f"{most}.0",
+            sum(n // size for size, n in tokens.items() if size <= most),
+        )
         for most in _BATCH_BUCKETS
     ]

@@ -76,7 +76,9 @@ def test_clients_share_batches_and_the_metrics_show_their_sizes():
         assert [talk.finish() for talk in talks] == [[3]] * 3
         sizes = [server.metric("dataflow_node_batch_size_bucket", le=le) for le in ("2.0", "4.0")]
         assert (sizes, server.metric("dataflow_node_batch_size_sum", node="size")) == ([0, 1], 3)
-        assert 'dataflow_node_limit_seconds_total{model="batched"' in server.http.get("/metrics").text
+        assert (
+            'dataflow_node_limit_seconds_total{model="batched"' in server.http.get("/metrics").text
+        )
 
 
 def test_two_threads_give_two_models_the_results_of_one_thread(tmp_path):
