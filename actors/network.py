@@ -77,7 +77,8 @@ class Network(Ledger):
                     for channel in actor.outgoing:
                         if isinstance(channel.consumer, Actor):
                             channel.consumer.poll_after_commit = True
-                actor.context.run(behavior.move_to if actor in moved else behavior.attach, actor)
+                if actor not in moved:
+                    actor.context.run(behavior.attach, actor)
         finally:
             self.executing = None
         if self.deferred:

@@ -12,7 +12,7 @@ import attrs
 from dataflow.actors.values import unshare
 from dataflow.errors import GraphError, InputError, choices
 from dataflow.graph.names import Label, NameScope, user_line
-from dataflow.graph.node import Node, NodeSet, unite
+from dataflow.graph.node import Node, NodeSet, nested_nodes, unite
 from dataflow.graph.operator import Operator, as_token, as_value, constant, unrounded
 from dataflow.graph.registry import OPERATORS, register
 from dataflow.graph.sample_rates import RULES, SignalRate, audio_rate, infer_signals, input_signal
@@ -228,7 +228,7 @@ def find_signals(
     """The graph's signals whose rates are known, once some inputs are `given` theirs."""
     inputs = {graph.inputs[port]: rate for port, rate in graph.input_rates.items()}
     outputs = {port: (graph.outputs[port], rate) for port, rate in graph.output_rates.items()}
-    stated = any(node.sample_rate or node.operator in RULES for node in graph.nodes)
+    stated = any(node.sample_rate or node.operator in RULES for node in nested_nodes(graph.nodes))
     if not (inputs or outputs or given or defaults or stated):
         return {}
     declared = {value: input_signal(value, rate) for value, rate in inputs.items()}

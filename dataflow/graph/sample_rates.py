@@ -149,11 +149,23 @@ class _RateInference:
             self.solve()
 
     def _follow(self, node: Node) -> None:
+        if node.operator.name == "keyed":
+            self._follow_into(node)
         for value in node.outputs:
             if (signal := self._signal_of(value)) is not None:
                 self.signals[value] = signal
                 if node.sample_rate is not None and _is_framed_audio(value, signal):
                     self._require(str(node), signal, Fraction(node.sample_rate))
+
+    def _follow_into(self, node: Node) -> None:
+        """Each key's audio has the rate that the feed is known to have. It settles none outside."""
+        (body,) = node.bodies
+        for inner, outer in zip([*body.inputs.values()][::-1], node.inputs[::-1], strict=False):
+            if (signal := self.signals.get(outer)) and signal.origin is None:
+                self.signals[inner] = signal
+        for member in sort_nodes(body.nodes):
+            if not any(value in self.signals for value in member.outputs):
+                self._follow(member)
 
     def _signal_of(self, value: Value) -> SignalRate | None:
         node, operator = value.node, value.node.operator

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow import flow
+from dataflow import flow, signal
 from tests.keys.functions import keyed_graph, total
 from tests.keys.test_keyed import Count, feed, numbers, objects, pairs
 
@@ -143,3 +143,16 @@ def test_a_snapshot_of_another_function_is_refused(backend, other, message):
         other().open_static_stream(restore=taken)
     raised = numbers(total, max_keys=5_000_000)
     assert pairs(raised.run_static(feed("a"), restore=taken)) == [("a", 2)]
+
+
+def test_audio_of_another_rate_than_the_function_needs_is_refused():
+    def compiled(rate):
+        graph = df.Graph()
+        audio, key = graph.input("x", (None,), sample_rate=rate), graph.input("key", dtype=object)
+        _, y = flow.keyed(lambda x: signal.resample(x, 16_000, 8_000), audio, key=key)
+        graph.output("y", y)
+        return df.compile(graph, "numpy")
+
+    compiled(16_000)
+    with pytest.raises(df.GraphError, match="44,?100"):
+        compiled(44_100)

@@ -428,3 +428,33 @@ def test_the_report_shows_the_functions_regions():
     report = numbers(lambda x: ops.tanh(total(x), name="out")).report()
     assert [region.name for region in report.regions] == ["each/body/out"]
     assert report.unfused == {"each": "it gives each key a state of its own"}
+
+
+def test_a_batch_node_gathers_the_keys(run):
+    sizes = []
+
+    @df.operator(batch=8)
+    async def double(xs):
+        sizes.append(len(xs))
+        return [2 * x for x in xs]
+
+    outputs = run(objects(lambda x: double(Count()(x))), feed("abcab"))
+    assert pairs(outputs)[:5] == [("a", 2), ("b", 2), ("c", 2), ("a", 4), ("b", 4)]
+    assert max(sizes) > 1 or "static" in run.__name__
+
+
+def test_a_node_may_control_its_own_stream():
+    @df.operator(pure=False)
+    def restart_at_two(count, *, context):
+        if count == 2:
+            context[0].reset()
+        return count
+
+    async def main():
+        holder = []
+        program = objects(lambda x: restart_at_two(Count()(x)))
+        async with open_stream(program, context=holder) as stream:
+            holder.append(stream)
+            return [(await stream.step({"key": "a", "x": 0}))["y"] for _ in range(4)]
+
+    assert in_trio(main) == [[1], [2], [1], [2]]

@@ -12,20 +12,22 @@ a firing that lasts, or an instance with a task of its own.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, TypeAlias
 
 from dataflow.actors import control, deadlock
-from dataflow.actors.actor import Actor, Ledger
+from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Choosing
 from dataflow.actors.calling import Calling
+from dataflow.actors.channel import Channel
 from dataflow.actors.network import Network
+from dataflow.actors.statistics import counted_actors
 from dataflow.actors.wiring import Environment, Wiring
 
+Parked: TypeAlias = tuple[tuple[Behavior, ...], tuple[tuple[int, list[Any] | None], ...]]
+"""A key's behaviors, and its tokens by their channel's place. None is an abandoned channel."""
 
-class Parked(NamedTuple):
-    behaviors: tuple[Behavior, ...]
-    queues: tuple[tuple[int, list[Any] | None], ...]
-    """Tokens, by their channel's place. None stands for a channel that has been abandoned."""
+_BEHAVIOR, _TOKENS = attrgetter("behavior"), attrgetter("tokens")
 
 
 class Prototype(Network):
@@ -50,22 +52,24 @@ class Prototype(Network):
 
     def show(self, parked: Parked) -> Network:
         """Take on a parked key's state, to be read. The key stays parked."""
+        behaviors, queues = parked
         for channel in self.channels:
             if channel.spec.producer is None:
                 channel.tokens, channel.abandoned = [], False
-        for rank, behavior in zip(self.stateful, parked.behaviors, strict=True):
+        for rank, behavior in zip(self.stateful, behaviors, strict=True):
             self.actors[rank].behavior = behavior
-        for place, tokens in parked.queues:
+        for place, tokens in queues:
             self.channels[place].tokens = tokens or []
             self.channels[place].abandoned = tokens is None
         return self
 
     def needs_ending(self, parked: Parked) -> bool:
         """Whether the end of its input would give or close anything, or show leftovers."""
+        behaviors, queues = parked
         return (
             not self.ends_silently
-            or any(behavior.unused for behavior in parked.behaviors)
-            or any(tokens and not self.channels[n].spec.reserve for n, tokens in parked.queues)
+            or any(behavior.unused for behavior in behaviors)
+            or any(tokens and not self.channels[n].spec.reserve for n, tokens in queues)
         )
 
 
@@ -98,14 +102,13 @@ class KeyNetwork(Network):
         notify: Callable[[KeyNetwork], None],
     ) -> None:
         self._prototype, self._variables = prototype, variables
-        self._outer: Ledger = holder.network
-        outer = holder.network
+        self._outer = outer = holder.network
         assert isinstance(outer, Network)
         super().__init__(
             prototype.wiring,
             prototype.environment,
             outer.queue_for,
-            lambda: None if self.pending else notify(self),
+            lambda: None if self.pending and self.failure is None else notify(self),
             outer.make,
             deadlock.relieve,
         )
@@ -138,65 +141,72 @@ class KeyNetwork(Network):
         """Take on a parked key, or else a new one."""
         is_new, self._is_new = self._is_new, False
         if parked is not None:
-            for actor, behavior in zip(self._stateful, parked.behaviors, strict=True):
-                actor.adopt(behavior)
-                if not is_new:
-                    behavior.move_to(actor)
-        elif not is_new:
+            self._unpark(*parked)
+            if is_new:
+                self.attach(moved=self._stateful)
+        elif is_new:
+            self.attach()
+        else:
             for actor in self._stateful:
                 actor.adopt(self.make(actor.spec, self.environment))
                 actor.in_context(actor.behavior.attach, actor)
-        if is_new:
-            self.attach(moved=self._stateful if parked else ())
-        for place, tokens in parked.queues if parked else ():
-            if tokens is None:
-                self.channels[place].abandon()
-            else:
-                self.channels[place].tokens = tokens
-                self.channels[place].produced += len(tokens)
         if self._prototype.has_lazy_actors:  # what was asked of them was for another key
             for channel in self.channels:
                 channel.wanted = False
         if parked is None or self._prototype.has_lazy_actors:
             self.start(is_restored=parked is not None)
 
+    def _unpark(
+        self, behaviors: Sequence[Behavior], queues: Sequence[tuple[int, list[Any] | None]]
+    ) -> None:
+        for actor, behavior in zip(self._stateful, behaviors):  # noqa: B905 - half its cost
+            actor.adopt(behavior)
+            behavior.move_to(actor)
+        for place, tokens in queues:
+            channel = self.channels[place]
+            if tokens is None:
+                channel.abandon()
+            else:
+                channel.tokens, channel.produced = tokens, channel.produced + len(tokens)
+
     def park(self) -> Parked | None:
         """At rest, give up its key's state, unless the key must keep the network."""
+        held = [each for each in self._queues if each[1].tokens or each[1].abandoned]
+        for _, channel in held:
+            self._check_length(channel)
         if not self.can_park or self.blocked or self.ending or self.unfinished < len(self.actors):
             return None
         queues: list[tuple[int, list[Any] | None]] = []
-        for place, channel in self._queues:
-            if channel.tokens or channel.abandoned:
-                queues.append((place, None if channel.abandoned else channel.tokens))
-                channel.tokens, channel.abandoned = [], False
-        return Parked(tuple([actor.behavior for actor in self._stateful]), tuple(queues))
+        for place, channel in held:
+            queues.append((place, None if channel.abandoned else channel.tokens))
+            channel.tokens, channel.abandoned = [], False
+        return tuple(map(_BEHAVIOR, self._stateful)), tuple(queues)
 
     def take_results(self) -> Sequence[list[Any]]:
         """By output, the tokens so far that have their fellows on every other."""
-        outlets = self._outlets
-        count = min([len(outlet.channel.tokens) for outlet in outlets], default=0)
-        return [self.deliver(outlet, count) for outlet in outlets] if count else ()
+        count = min(map(len, map(_TOKENS, self._outgoing)), default=0)
+        results = []
+        for channel in self._outgoing if count else ():
+            results.append(channel.tokens[:count])
+            channel.consume(count)
+        return results
 
-    def check_queues(self) -> None:
+    def _check_length(self, channel: Channel) -> None:
         """No key waits for room, since that would stop the others. So this is their bound."""
-        most = self.wiring.bounds.max_capacity
-        for _, channel in self._queues:
-            if len(channel.tokens) > most:
-                raise OverflowError(
-                    f"expected at most {most:,} tokens to wait on {channel.spec.name}; keep the "
-                    "values that the function joins or returns in step, or raise max_capacity= in "
-                    "compile"
-                )
+        if len(channel.tokens) > (most := self.wiring.bounds.max_capacity):
+            raise OverflowError(
+                f"expected at most {most:,} tokens to wait on {channel.spec.name}; keep the values "
+                "that the function joins or returns in step, or raise max_capacity= in compile"
+            )
 
     def hand_in_counts(self) -> None:
-        for actor, total in zip(self.actors, self._prototype.actors, strict=True):
+        for actor, total in zip(*map(counted_actors, (self, self._prototype)), strict=True):
             total.firings += actor.firings
             total.seconds += actor.seconds
             actor.firings, actor.seconds = 0, 0.0
 
     def leftovers(self) -> dict[str, int]:
         """Also the results that never got their fellows."""
-        unpaired = (outlet.channel for outlet in self._outlets)
         return super().leftovers() | {
-            c.spec.name: len(c.tokens) for c in unpaired if c.tokens and c.spec.from_input
+            c.spec.name: len(c.tokens) for c in self._outgoing if c.tokens and c.spec.from_input
         }

@@ -87,7 +87,6 @@ class KeyedQueues(Keyed[_Place]):
         is_static = environment.host is not None and environment.host.is_static
         wiring = network.static_wiring if is_static else network.wiring
         self._prototype = Prototype(wiring, self._environment)
-        self.nested_actors = self._prototype.actors
         self.leftovers = self._left = Counter[str]()
         self._jobs: deque[_Job] = deque()
         """In the order of their results."""
@@ -106,6 +105,12 @@ class KeyedQueues(Keyed[_Place]):
     def attach(self, actor: Actor) -> None:
         self._actor = actor
         self._counted = [c for c in actor.inputs if c.spec.producer is None]
+
+    @property
+    def nested_actors(self) -> Sequence[Actor]:  # type: ignore[override]
+        for network in *self._running, *self._spare:
+            network.hand_in_counts()
+        return self._prototype.actors
 
     def commit_whole_rounds(self) -> None:
         """From now on its state is that of its last commit, or else a round ahead of that."""
@@ -132,7 +137,7 @@ class KeyedQueues(Keyed[_Place]):
         while self._news or self._may_start():
             news, self._news = self._news, {}
             for network in news:
-                self._hear_from(network, claim)
+                self._hear_from(network)
             while self._may_start():
                 self._start(self._startable.popleft())
         self._give(claim)
@@ -154,6 +159,8 @@ class KeyedQueues(Keyed[_Place]):
     def abort(self) -> None:
         """The next turn halts the networks, since one of their own nodes may have asked for it."""
         self._cancelled += self._running
+        for network in self._running:
+            network.hand_in_counts()
         dropped = {job.place: job.key for job in self._jobs if job.is_last and not job.is_done}
         for job in self._running.values():
             job.place.state = None
@@ -173,6 +180,7 @@ class KeyedQueues(Keyed[_Place]):
             if self._needs_network(job):
                 self._borrow(job).halt()
         for network in self._spare:
+            network.hand_in_counts()
             network.halt()
         for held in (self._jobs, self._by_key, self._startable, self._cancelled, self._spare):
             held.clear()
@@ -191,10 +199,9 @@ class KeyedQueues(Keyed[_Place]):
     def _admissible(self) -> int:
         """How many of the tokens on each input may have a job."""
         actor = self._actor
-        is_held = (actor.network.holding and self.traits.asynchronous) or (
-            self._jobs and not self._overlaps
-        )
-        if is_held or self._has_failed or actor.flushed:
+        is_held = actor.network.holding and self.traits.asynchronous  # for a snapshot
+        is_in_a_round = self._jobs and not self._overlaps
+        if is_held or is_in_a_round or self._has_failed or actor.flushed:
             return 0
         count = min([len(channel.tokens) for channel in self._counted])
         count = count if self._overlaps else min(count, MOST_PER_CLAIM)
@@ -239,7 +246,7 @@ class KeyedQueues(Keyed[_Place]):
 
     def _needs_network(self, job: _Job) -> bool:
         state = job.place.state
-        if job.tokens is not None or isinstance(state, KeyNetwork):
+        if isinstance(state, KeyNetwork):
             return True
         return state is not None and (not job.is_last or self._prototype.needs_ending(state))
 
@@ -249,7 +256,7 @@ class KeyedQueues(Keyed[_Place]):
         return bool(self._startable) and len(self._running) < self._ahead + _MOST_ENDING
 
     def _start(self, job: _Job) -> None:
-        if not self._needs_network(job):
+        if job.tokens is None and not self._needs_network(job):
             self._conclude(job)
             return
         network = self._borrow(job)
@@ -264,7 +271,8 @@ class KeyedQueues(Keyed[_Place]):
 
     def _borrow(self, job: _Job) -> KeyNetwork:
         state = job.place.state
-        self._environment.variables.update(job.variables)
+        if job.variables:
+            self._environment.variables.update(job.variables)
         if isinstance(state, KeyNetwork):
             state.supply(job.variables)
             return state
@@ -280,6 +288,8 @@ class KeyedQueues(Keyed[_Place]):
         if (parked := network.park()) is not None:
             place.state = parked
             self._spare.append(network)
+        else:
+            network.hand_in_counts()
 
     def _note_news(self, network: KeyNetwork) -> None:
         actor = self._actor
@@ -291,7 +301,7 @@ class KeyedQueues(Keyed[_Place]):
             network.has_reported = True  # a node has failed as it was closed
             actor.network.fail(actor, _cause(failure), "close", failure.node)
 
-    def _hear_from(self, network: KeyNetwork, claim: Claim) -> None:
+    def _hear_from(self, network: KeyNetwork) -> None:
         job = self._running.get(network)
         if job is None:
             if network.failure is not None and not network.has_reported:  # in a background task
@@ -303,21 +313,19 @@ class KeyedQueues(Keyed[_Place]):
         if not network.is_at_rest or (job.is_last and not (network.is_over or network.failure)):
             return
         del self._running[network]
-        network.hand_in_counts()
         try:
-            network.check_queues()
+            if network.failure is None and not job.is_last:
+                self._give_back(network, job.place)
+            else:
+                network.hand_in_counts()
         except OverflowError as error:
             job.error = error
         if job.error is not None or network.failure is not None:
             self._fail(job, network)
-            note_key(job.error or Exception(), job.key)
             return
         if job.is_last:
             job.place.state = None
-            if job.action is _flush:
-                self._left.update(network.leftovers())
-        else:
-            self._give_back(network, job.place)
+            self._left.update(network.leftovers() if job.action is _flush else {})
         self._conclude(job)
 
     def _fail(self, job: _Job, network: KeyNetwork) -> None:
@@ -325,7 +333,10 @@ class KeyedQueues(Keyed[_Place]):
         if (failure := network.failure) is not None:
             job.error = _cause(failure)
             job.culprit = failure.node if isinstance(failure, NodeError) else None
+        assert job.error is not None
         job.is_done = self._has_failed = network.has_reported = True
+        if job.place.state is network:
+            note_key(job.error, job.key)
         network.halt()
 
     def _conclude(self, job: _Job) -> None:
@@ -371,15 +382,14 @@ class KeyedQueues(Keyed[_Place]):
                     return  # they tell firings apart by their commits
 
     def _append_results(self, job: _Job, outputs: list[list[Any]]) -> None:
-        keys, *results = outputs
         if job.tokens is None:
             key = conform("its key", self._function.node.inputs[KEY].type, job.key)
         else:
             key = job.tokens[KEY]
         for run in job.results:
-            keys += [key] * len(run[0])
-            for output, tokens in zip(results, run, strict=True):
-                output += tokens
+            outputs[KEY] += [key] * len(run[0])
+            for port, tokens in enumerate(run, KEY + 1):
+                outputs[port] += tokens
         job.results = []
 
     # Snapshots and control events.
