@@ -56,7 +56,7 @@ INTERNAL = {
     "Graph": {"contents"},
     "Node": {"operator", "label", "owner", "is_static", "hold_bodies", "rewire", "sample_rate"},
     "NaNWarning": {"at"},
-    "Value": {"index", "type", "known", "is_delayed", "widen", "__iter__"},
+    "Value": {"index", "type", "known", "is_delayed", "widen", "symbolic", "__iter__"},
 }
 ONLY = {"TokenType": {"shape", "dtype"}, "Operator": {"name"}}
 CONSTANTS = {"NOTHING": "What a Python node gives in place of a token, to send none on that port."}

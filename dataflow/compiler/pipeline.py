@@ -13,7 +13,7 @@ import attrs
 
 from dataflow import blobs
 from dataflow.actors.wiring import Bounds
-from dataflow.compiler import binding, control, fusion, inlining, keyed
+from dataflow.compiler import binding, control, fusion, inlining, keyed, named_sizes
 from dataflow.compiler.fold import Statics, fold_statics
 from dataflow.compiler.plan import Plan, Unit
 from dataflow.compiler.units import node_unit
@@ -71,6 +71,10 @@ def check_complete(work: Compilation) -> None:
 
 def infer_sample_rates(work: Compilation) -> None:
     declare_inferred_rates(work.graph)
+
+
+def check_named_sizes(work: Compilation) -> None:
+    named_sizes.check_named_sizes(work.graph)
 
 
 def eliminate_dead_nodes(work: Compilation) -> None:
@@ -131,6 +135,7 @@ def page_out_weights(work: Compilation) -> None:
 GRAPH_PASSES = (
     check_complete,
     infer_sample_rates,
+    check_named_sizes,
     eliminate_dead_nodes,
     bind_kernels,
     fold_constants,

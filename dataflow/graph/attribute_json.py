@@ -16,6 +16,7 @@ import numpy as np
 
 from dataflow.errors import GraphError
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType, declare_type
+from dataflow.kernels.ir import sizes
 
 _CLASSES = {"bytes": bytes, "object": object}
 
@@ -57,6 +58,8 @@ def _tagged(data: Any) -> tuple[str, Any]:
             return "bytes", base64.b64encode(data).decode()
         case complex():
             return "complex", (data.real, data.imag)
+        case sizes.Size():
+            return "size", json.dumps(sizes.to_json(data))
         case Fraction():
             return "fraction", (data.numerator, data.denominator)
         case list() if type(data) is list:
@@ -91,6 +94,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "bytes": base64.b64decode,
     "complex": lambda parts: complex(*parts),
     "fraction": lambda parts: Fraction(*parts),
+    "size": lambda text: sizes.from_json(json.loads(text)),
     "list": list,
     "dict": dict,
 }

@@ -15,6 +15,7 @@ from dataflow.graph.graph import INPUT, PARAMETER, Graph
 from dataflow.graph.node import Node
 from dataflow.graph.operator import CONSTANT, as_value
 from dataflow.graph.order import needed_nodes, sort_nodes
+from dataflow.graph.symbols import symbolic_of
 from dataflow.graph.tracing import TRACER, Tracer, traced_by
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value
@@ -59,6 +60,8 @@ def _add_input(body: Graph, outer: Value | TokenType) -> Value:
     if isinstance(outer, Value):
         inner.known, inner.node.is_static = outer.known, outer.node.is_static
         stand_for(inner, outer)
+        if outer.symbolic is not None or None in (outer.type.shape or ()):
+            inner.symbolic = symbolic_of(outer)
     body.contents.inputs[name] = inner
     return inner
 

@@ -30,6 +30,7 @@ from dataflow.graph.query import (
     successors,
     unknown,
 )
+from dataflow.graph.symbols import forget_sizes
 from dataflow.graph.tracing import traced_by
 from dataflow.graph.value import Value
 
@@ -191,6 +192,7 @@ def _discard(graph: Ports, nodes: Iterable[Node]) -> None:
     for node in nodes:
         graph.contents.members.discard(node)
         if is_port(node):
+            forget_sizes(graph.nodes if "names" in node.attributes else ())
             for ports in (
                 graph.contents.inputs,
                 graph.contents.parameters,
@@ -226,7 +228,9 @@ def settle(graph: Ports, rewired: Collection[Node]) -> None:
     """Refuse a cycle through the rewired nodes, and derive again whatever they change."""
     stale = set(rewired)
     for node in sort_nodes(list(downstream(graph, rewired, back_edges=False))):
-        if node in stale and _derive(graph, node):
+        forget_sizes([node])
+        varies = any(None in (value.type.shape or ()) for value in node.inputs)
+        if (node in stale or (varies and node.operator.has_plain_rule)) and _derive(graph, node):
             stale.update(successors(graph, node))
 
 
@@ -300,3 +304,4 @@ def _undo(members: NodeSet, journal: Sequence[Callable[[], object]]) -> None:
     for undo in reversed(journal):
         undo()
     members.nodes = dict(sorted(members.nodes.items(), key=lambda item: item[1]))
+    forget_sizes(members.nodes)

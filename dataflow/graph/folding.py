@@ -7,7 +7,7 @@ follow from its parameters.
 
 from __future__ import annotations
 
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,13 +26,6 @@ if TYPE_CHECKING:
     from dataflow import cache
 else:
     cache = LazyModule("dataflow.cache")  # it asks LLVM about the processor
-
-_REARRANGING = frozenset(
-    ("getitem", "take", "concatenate", "stack", "split", "reshape", "squeeze", "expand_dims")
-)
-_LONGEST_SHAPE = 64
-_FARTHEST = 16
-"""Nodes back from a value. Shape arithmetic is short."""
 
 
 def fold_node(node: Node, tokens: MutableMapping[Value, Any], *, keep: bool = False) -> bool:
@@ -95,41 +88,3 @@ def _kept(node: Node, operands: Sequence[Array]) -> Array:
     for each in operands:
         blobs.page_out(each)
     return result
-
-
-def known_elements(value: Value) -> Array | None:
-    """A small integer token as objects, with None for each element that varies.
-
-    So the fixed sizes in a shape stay known, though they travel beside one that varies.
-    """
-    found: dict[Value, Array | None] = {}
-
-    def look(each: Value, depth: int) -> Array | None:
-        if each not in found:
-            found[each] = _elements(each, lambda inner: look(inner, depth - 1) if depth else None)
-        return found[each]
-
-    return look(value, _FARTHEST)
-
-
-def _elements(value: Value, look: Callable[[Value], Array | None]) -> Array | None:
-    if not value.type.is_fixed or value.dtype.kind != "i" or (value.size or 0) > _LONGEST_SHAPE:
-        return None
-    if value.known is not None:
-        return value.known.astype(object)
-    node, name = value.node, value.node.operator.name
-    if name == "shape":
-        return np.array(node.inputs[0].shape, object)
-    if (
-        name == "astype"
-        and value.dtype.itemsize >= 4
-        and (same := look(node.inputs[0])) is not None
-    ):
-        return same
-    if name in _REARRANGING:
-        operands: list[Any] = list(map(look, node.inputs))
-        if name in ("getitem", "take"):
-            operands[1:] = [each.known for each in node.inputs[1:]]
-        if all(operand is not None for operand in operands):
-            return node.operator.evaluate(operands, node.attributes)[0].astype(object)
-    return np.full(value.type.sizes, None)

@@ -13,6 +13,7 @@ from dataflow.graph.node import NodeSet
 from dataflow.graph.ports import Ports, check_unused
 from dataflow.graph.query import unknown
 from dataflow.graph.sample_rates import expect_rate
+from dataflow.graph.symbols import names_of, set_names
 from dataflow.graph.value import Value
 
 
@@ -95,8 +96,12 @@ def _shared_parameters(graph: Ports, guest: Ports) -> dict[Value, Value]:
 def _take_ports(
     graph: Ports, guest: Ports, fresh: set[str], moves: Mapping[Value, Value], outputs: bool
 ) -> None:
+    taken = {name for value in graph.inputs.values() for name in names_of(value)}
     for port, value in guest.inputs.items():
-        if port in fresh:
+        if port in fresh:  # that both graphs call a size "n" does not make the two equal
+            set_names(
+                value, [f"{n}_{len(taken)}" if n and n in taken else n for n in names_of(value)]
+            )
             check_unused(graph, "input", port, graph.contents.inputs, graph.contents.parameters)
             graph.contents.inputs[port] = value
     graph.contents.input_rates |= {

@@ -20,6 +20,7 @@ from dataflow.graph.gradient import Movement
 from dataflow.graph.names import new_label, user_line
 from dataflow.graph.node import Node, NodeSet, unite
 from dataflow.graph.registry import register
+from dataflow.graph.symbols import infer_with_sizes
 from dataflow.graph.tracing import TRACER, localize
 from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType, has_masked, type_of
 from dataflow.graph.value import Value, assembled, holds_values
@@ -67,6 +68,8 @@ class Operator:
     outputs: tuple[str, ...] = ("output",)
     kernel: Callable[..., Any] | None = None
     """From input arrays to an output array, or a tuple of them."""
+    dims: Callable[[Node], Sequence[Any]] | None = None
+    """From a node to its outputs' sizes, if `infer` cannot pass them on: see `symbols.py`."""
     know: Callable[..., Array | None] | None = None
     """From input types to the single output's array, for operators such as `shape`."""
     lower: Callable[..., Any] | None = None
@@ -158,6 +161,11 @@ class Operator:
         return tuple(map(_sealed, results))
 
     @property
+    def has_plain_rule(self) -> bool:
+        """Whether `infer` is an array operator's own, which works on sizes as expressions too."""
+        return self._is_plain_maths and not self.runs_user_code
+
+    @property
     def _is_plain_maths(self) -> bool:
         return self.kernel is not None and not (self.has_bodies or self.binds_late)
 
@@ -178,6 +186,9 @@ class Operator:
                 raise GraphError("expected arrays, got bytes; decode them in a @df.operator first")
             if any(type_.shape is None for type_ in types):
                 return (ANY,) * len(self.outputs)
+            varies = any(None in type_.dims for type_ in types)
+            if varies and self.has_plain_rule and (sized := infer_with_sizes(node)):
+                return tuple(type_.without_sizes() for type_ in sized)
         inferred = self.infer(*types, **node.attributes)
         return inferred if isinstance(inferred, tuple) else (inferred,)
 

@@ -16,12 +16,20 @@ from dataflow.graph.node import Node, NodeSet, nested_nodes, unite
 from dataflow.graph.operator import Operator, as_token, as_value, constant, unrounded
 from dataflow.graph.registry import OPERATORS, register
 from dataflow.graph.sample_rates import RULES, SignalRate, audio_rate, infer_signals, input_signal
+from dataflow.graph.symbols import input_dims, set_names
 from dataflow.graph.tokens import conform
 from dataflow.graph.tracing import traced_by
-from dataflow.graph.types import Array, TokenType, declare_count, declare_type, type_of
+from dataflow.graph.types import (
+    Array,
+    TokenType,
+    declare_count,
+    declare_names,
+    declare_type,
+    type_of,
+)
 from dataflow.graph.value import Value
 
-INPUT = register(Operator("input", (), infer=lambda port, type: type))
+INPUT = register(Operator("input", (), infer=lambda port, type, names=(): type, dims=input_dims))
 PARAMETER = register(Operator("parameter", (), infer=lambda port, type, default: type))
 LOOPS = ("trio", "asyncio")
 
@@ -99,19 +107,22 @@ class Ports:
     def input(
         self,
         name: str,
-        shape: Iterable[int | None] | int | None = None,
+        shape: Iterable[int | str | None] | int | None = None,
         dtype: Any = "float32",
         *,
         sample_rate: int | None = None,
     ) -> Value:
         """Declare an input by the type of one token. A dimension of None varies.
 
+        A name such as "n" varies too, and says that all axes of that name have one size.
         `sample_rate` says that it takes audio at that many samples a second.
         """
         check_unused(self, "input", name, self.contents.inputs, self.contents.parameters)
-        declared = declare_type(f"input {name!r}", shape, dtype)
+        sizes, names = declare_names(shape)
+        declared = declare_type(f"input {name!r}", sizes, dtype)
         self.contents.input_rates.update(_declare_rate("input", name, sample_rate))
         self.contents.inputs[name] = self.contents.add_port(INPUT, name, declared)
+        set_names(self.contents.inputs[name], names)
         return self.contents.inputs[name]
 
     def parameter(self, name: str, default: Any, dtype: Any = None) -> Value:

@@ -12,9 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataflow.errors import GraphError
+from dataflow.kernels.ir.sizes import Dim, Size
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int | None, ...]
+Dims: TypeAlias = tuple[Dim, ...]
+"""A shape with an expression for each size that varies. `symbols.py` tells of those."""
 
 NUMERIC_KINDS = "biufc"
 _MOST_AXES = 64
@@ -58,6 +61,12 @@ class TokenType:
     @property
     def size(self) -> int | None:
         return math.prod(self.sizes) if self.is_fixed else None
+
+    def without_sizes(self) -> TokenType:
+        """As a value has it. Only on its way through a type rule does a shape hold expressions."""
+        if self.shape is None or Size not in map(type, self.shape):
+            return self
+        return TokenType(tuple(n if type(n) is int else None for n in self.shape), self.dtype)
 
     def admits_shape(self, shape: Shape) -> bool:
         """Whether every array of `shape` has this type's shape."""
@@ -170,6 +179,16 @@ def _declare_shape(where: str, shape: Iterable[int | None] | int) -> Shape:
             "write None for a dimension that varies"
         )
     return tuple(None if n is None else int(n) for n in dims)
+
+
+def declare_names(shape: Any) -> tuple[Any, tuple[str | None, ...]]:
+    """An input's `shape=` with None for each name, and the name of each axis."""
+    if not isinstance(shape, Iterable) or isinstance(shape, str):
+        return shape, ()
+    given = tuple(shape)
+    names = tuple(n if isinstance(n, str) and n.isidentifier() else None for n in given)
+    plain = tuple(None if name else n for n, name in zip(given, names, strict=True))
+    return plain, names
 
 
 def declare_count(where: str, count: object, least: int = 1) -> int:

@@ -19,6 +19,7 @@ from dataflow.graph.types import Array, Shape, TokenType
 
 if TYPE_CHECKING:
     from dataflow.graph.node import Node
+    from dataflow.graph.symbols import Symbolic
 
 ELLIPSIS, INDICES = "...", "indices"
 """In an index written as plain data: `...`, and the place of an array of integers."""
@@ -69,6 +70,7 @@ class Value:
     known: Array | None = None
     """The array that every token equals, if it is known already. It says nothing of their count."""
     widen: Callable[[Value], Value] | None = None  # only a weak float has it: see weak.py
+    symbolic: Symbolic | None = attrs.field(default=None, init=False)  # see symbols.py
 
     @property
     def shape(self) -> Shape:

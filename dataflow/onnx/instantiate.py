@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
 import numpy as np
@@ -19,12 +19,14 @@ from dataflow.graph.meta import open_scope
 from dataflow.graph.names import user_line
 from dataflow.graph.operator import CONSTANT, as_value
 from dataflow.graph.sample_rates import expect_rate, rate_among
+from dataflow.graph.symbols import dims_of, numbered
 from dataflow.graph.types import Array, Shape, TokenType, type_of
 from dataflow.graph.value import Value
 from dataflow.lazy import LazyModule
-from dataflow.onnx import limits, state_sizes
+from dataflow.onnx import limits, named_sizes, state_sizes
 from dataflow.onnx.naming import node_name
 from dataflow.onnx.ports import PortBindings
+from dataflow.onnx.state_sizes import Axis
 from dataflow.onnx.translation_cache import ModelSource
 from dataflow.ops.shape import along
 from dataflow.reach import reachable
@@ -36,8 +38,24 @@ else:
     weights = LazyModule("dataflow.onnx.weights")
 
 
-class _Grows(Exception):
-    """A state turned out to vary in size, so the model must be translated again."""
+class _Again(Exception):
+    """The sizes are not as was assumed, and the lessons now say so."""
+
+
+@attrs.define
+class _Lessons:
+    """What the tries at a translation have shown of its sizes. It is plain data, for the cache."""
+
+    varying: dict[str, Shape] = attrs.Factory(dict)
+    """The shapes of the states that vary."""
+    grown: list[Axis] = attrs.Factory(list)
+    """The axes that grow, whatever their symbolic names say."""
+    are_caches: bool = True
+    """Whether the axes that nothing else settles may all be those of caches that start empty."""
+    equal: dict[Axis, Axis] = attrs.Factory(dict)
+    """For an axis of an input, an earlier one whose size it must have."""
+    kinds: dict[Axis, int] = attrs.Factory(dict)
+    """Tells apart axes of states that have one name and one start, but are fed other sizes."""
 
 
 def add_step(
@@ -48,25 +66,41 @@ def add_step(
     name: str | None = None,
 ) -> tuple[Value, ...]:
     """Add the nodes, from an operand for each input, and return the outputs that are no state."""
-    step, stem = _Instantiation(source, wiring, trainable), node_name(Path(source.path).stem)
-    while True:
-        with (
-            contextlib.suppress(_Grows),
-            gc_paused(),
-            open_scope(stem, name, given.values()),
-        ):
-            return step.add(given)
+    stem, made = node_name(Path(source.path).stem), []
+
+    def add(lessons: _Lessons) -> tuple[Any, ...]:
+        while not made:
+            with contextlib.suppress(_Again), gc_paused(), open_scope(stem, name, given.values()):
+                made.extend(_Instantiation(source, wiring, trainable, lessons).add(given))
+        return attrs.astuple(lessons, recurse=False)
+
+    question = _sizes_question(wiring, given)
+    learnt = source.remembered(question, lambda: add(_Lessons())) if question else ()
+    add(_Lessons(*learnt))
+    return tuple(made)
+
+
+def _sizes_question(wiring: PortBindings, given: Mapping[str, Any]) -> object:
+    """All that the lessons follow from. None if there are none to learn, or it is not plain."""
+    values = [each for each in given.values() if isinstance(each, Value)]
+    types = {name: wiring.ports[name].type for name in wiring.state.values()}
+    is_plain = len(values) == len(given) and all(each.type.shape is not None for each in values)
+    if not is_plain or (not types and all(each.type.is_fixed for each in values)):
+        return None
+    inputs = list(given), numbered(values), [each.known for each in values]
+    return "lessons", inputs, types, dict(wiring.constants), dict(wiring.state)
 
 
 @attrs.frozen
 class _Instantiation:
+    """One try."""
+
     _source: ModelSource
     _wiring: PortBindings
     _trainable: Mapping[str, Array]
-    _varying: dict[str, Shape] = attrs.Factory(dict)
-    """The shapes of the states that earlier tries found to vary."""
-    _grown: set[state_sizes.Axis] = attrs.Factory(set)
-    """The axes that they found to grow, whatever their symbolic names say."""
+    _lessons: _Lessons
+    _supposed: list[Axis] = attrs.Factory(list)
+    """The axes that it takes for those of caches, until the translation shows if they are."""
 
     def add(self, given: Mapping[str, Any]) -> tuple[Value, ...]:
         wiring = self._wiring
@@ -74,37 +108,99 @@ class _Instantiation:
         _expect_rate(values, wiring.constants)
         starts = self._starts(values)
         memories = {
-            name: flow.memorize(start, shape=self._varying.get(name), name=node_name(name))
+            name: flow.memorize(start, shape=self._shape(name, start), name=node_name(name))
             for name, start in starts.items()
         }
         previous = {name: each.previous for name, each in memories.items()}
-        made = self._run(values, previous)
-        results = dict(zip(self._source.interface.outputs, made, strict=True))
-        shapes = {
-            name: self._held_shape(output, results[output].type, previous[name].type, starts[name])
-            for output, name in wiring.state.items()
-        }
-        if changed := {name: new for name, new in shapes.items() if new != previous[name].shape}:
-            self._varying.update(changed)
-            self._grown.update(
-                (name, axis)
-                for output, name in wiring.state.items()
-                for axis, size in enumerate(results[output].type.shape or ())
-                if size is not None and size > starts[name].shape[axis]
-            )
-            raise _Grows
-        for output, name in wiring.state.items():
-            memories[name].feed(results[output])
+        leaders = self._leaders(previous, starts)
+        try:
+            made = self._run(values, previous, leaders)
+            results = dict(zip(self._source.interface.outputs, made, strict=True))
+            fed = {name: results[output] for output, name in wiring.state.items()}
+            self._check_shapes(fed, previous, starts)
+        except GraphError:
+            if not self._supposed:
+                raise
+            self._doubt_caches()
+        self._check_symbols(fed, previous, leaders)
+        for name, value in fed.items():
+            memories[name].feed(value)
         return tuple(results[output] for output in wiring.outputs)
+
+    def _shape(self, name: str, start: Array) -> Shape:
+        shape = self._lessons.varying.get(name, start.shape)
+        return tuple(None if (name, a) in self._supposed else n for a, n in enumerate(shape))
+
+    def _leaders(
+        self, previous: Mapping[str, Value], starts: Mapping[str, Array]
+    ) -> dict[Axis, Axis]:
+        """For an axis of a state, an earlier one that is supposed to keep the same size."""
+        leaders = {}
+        for group in named_sizes.namesakes(self._wiring.ports, previous):
+            firsts: dict[object, Axis] = {}
+            for name, axis in group:
+                kind = starts[name].shape[axis], self._lessons.kinds.get((name, axis))
+                leaders[name, axis] = firsts.setdefault(kind, (name, axis))
+        return {axis: leader for axis, leader in leaders.items() if axis != leader}
+
+    def _check_shapes(
+        self, fed: Mapping[str, Value], previous: Mapping[str, Value], starts: Mapping[str, Array]
+    ) -> None:
+        lessons = self._lessons
+        shapes = {
+            name: self._held_shape(output, fed[name].type, previous[name].type, starts[name])
+            for output, name in self._wiring.state.items()
+        }
+        changed = {name: new for name, new in shapes.items() if new != previous[name].shape}
+        for name, shape in changed.items():
+            lessons.varying[name] = shape
+            lessons.grown += [
+                (name, axis)
+                for axis, size in enumerate(
+                    () if fed[name].type.shape is None else dims_of(fed[name])
+                )
+                if state_sizes.grows(starts[name].shape[axis], size)
+            ]
+        if changed:
+            raise _Again
+
+    def _check_symbols(
+        self, fed: Mapping[str, Value], previous: Mapping[str, Value], leaders: Mapping[Axis, Axis]
+    ) -> None:
+        def size(values: Mapping[str, Value], at: Axis) -> Any:
+            return at if values[at[0]].type.shape is None else dims_of(values[at[0]])[at[1]]
+
+        lessons = self._lessons
+        if any(size(fed, axis) != size(fed, leader) for axis, leader in leaders.items()):
+            kinds: dict[object, int] = {}
+            for axis in dict.fromkeys([*leaders.values(), *leaders, *lessons.kinds]):
+                kind = leaders.get(axis, axis), size(fed, axis)
+                lessons.kinds[axis] = kinds.setdefault(kind, len(kinds))
+            raise _Again
+        for name, number in self._supposed:
+            held = size(previous, leaders.get((name, number), (name, number)))
+            is_ranked = fed[name].type.shape is not None
+            if not (is_ranked and state_sizes.may_start_empty(held, fed[name], number)):
+                self._doubt_caches()
+
+    def _doubt_caches(self) -> NoReturn:
+        self._lessons.are_caches = False
+        self._lessons.varying.clear()
+        raise _Again from None
 
     def _starts(self, values: Mapping[str, Value]) -> dict[str, Array]:
         wiring, given = self._wiring, {name: value.type for name, value in values.items()}
         states = {name: wiring.ports[name].type for name in wiring.state.values()}
         known = {name: type_of(each) for name, each in wiring.constants.items()} | states | given
-        steady = set(state_sizes.open_axes(states)) - self._grown
+        steady = set(state_sizes.open_axes(states)) - set(self._lessons.grown)
         states = state_sizes.sized(states, state_sizes.by_symbol(wiring.ports, known, steady))
-        if state_sizes.open_axes(states):
-            states = state_sizes.sized(states, self._sizes_by_trial(values, states))
+        if axes := state_sizes.open_axes(states):
+            fed = {n: self._source.interface.outputs[o] for o, n in wiring.state.items()}
+            if self._lessons.are_caches and state_sizes.look_like_caches(axes, wiring.ports, fed):
+                self._supposed.extend(axes)
+                states = state_sizes.sized(states, dict.fromkeys(axes, 0))
+            else:
+                states = state_sizes.sized(states, self._sizes_by_trial(values, states))
         for name, type_ in states.items():
             limits.check_tensor(f"state {name!r}", type_.dims, type_.dtype.itemsize)
         return {n: np.full(t.sizes, wiring.starts.get(n, 0), t.dtype) for n, t in states.items()}
@@ -133,21 +229,41 @@ class _Instantiation:
         question = "state sizes", given, states, fixed, dict(wiring.state)
         return self._source.remembered(question, by_trial)
 
-    def _run(self, values: Mapping[str, Value], previous: Mapping[str, Value]) -> list[Value]:
+    def _run(
+        self,
+        values: Mapping[str, Value],
+        previous: Mapping[str, Value],
+        leaders: Mapping[Axis, Axis],
+    ) -> list[Value]:
         """A value for each of the file's outputs."""
-        constants, inputs = dict(self._wiring.constants), list(values.values())
+        wiring, inputs, equal = self._wiring, list(values.values()), self._lessons.equal
+        constants, state = dict(wiring.constants), dict(wiring.state)
 
         def translated() -> list[Value]:
-            held = {name: _held(each, inputs) for name, each in previous.items()}
+            checked = named_sizes.made_equal(values, equal)
+            meetings = named_sizes.Meetings(named_sizes.namesakes(wiring.ports, values), checked)
+
+            def watch(result: Value) -> None:
+                if pair := meetings.shown_by(result):
+                    axis, leader = pair
+                    equal.update({a: leader for a in (axis, *equal) if equal.get(a, a) == axis})
+                    raise _Again
+
+            states = named_sizes.made_equal(previous, leaders)
+            held = {name: _held(each, inputs) for name, each in states.items()}
             body, lift = self._source.model().body, weights.Lifter(self._trainable, inputs)
-            made = translate.translate_model(body, {**constants, **values, **held}, lift)
+            made = translate.translate_model(
+                body, {**constants, **checked, **held}, lift, state, watch if meetings else None
+            )
             by_name = dict(zip(body.outputs, made, strict=True))
             return [_once_per_step(value, inputs) for value in by_name.values()]
 
         if self._trainable:  # they are parameters of the caller's graph
             return translated()
-        settings = list(values), list(previous), constants
-        return self._source.translated([*inputs, *previous.values()], settings, translated)
+        given = [*inputs, *previous.values()]
+        sizes = numbered(given), dict(equal), dict(leaders)
+        settings = list(values), list(previous), constants, state, sizes
+        return self._source.translated(given, settings, translated)
 
     def _held_shape(self, output: str, fed: TokenType, held: TokenType, start: Array) -> Shape:
         """A size may vary if the file leaves it open, and the output's follows the input's."""

@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterable
 
 from dataflow.errors import GraphError
+from dataflow.kernels.ir.sizes import Dim, is_fixed
+from dataflow.ops.varying import TENSOR_BYTES
 
 FILE_BYTES = 2**31 - 1
 """Protocol Buffers' own limit."""
-TENSOR_BYTES = 2**31
 WEIGHT_BYTES = 2**33
 NODES = 200_000
 """With functions expanded and loops unrolled."""
@@ -22,9 +23,9 @@ class Unsupported(GraphError):
     """Import declines the model, which may be sound. Any other error says that it cannot run."""
 
 
-def check_tensor(what: str, shape: Iterable[int | None], itemsize: int = 8) -> None:
+def check_tensor(what: str, shape: Iterable[Dim | None], itemsize: int = 8) -> None:
     """Call it before making an array whose size the file chose."""
-    sizes = list(shape)
+    sizes = [None if size is None or not is_fixed(size) else int(size) for size in shape]
     if len(sizes) > RANK:
         raise Unsupported(f"{what} has {len(sizes):,} axes, past the limit of {RANK}; {_REMEDY}")
     # An empty tensor counts as its other axes, since tables of positions are made for those.

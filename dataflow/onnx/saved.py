@@ -310,7 +310,11 @@ class _GraphLoader:
             return self._operands.pop(0)
         if kind == PARAMETER.name:
             return self._graph.parameter(name, stated["default"], type_.dtype)
-        return self._graph.input(name, type_.shape, type_.dtype, sample_rate=stated["sample_rate"])
+        names = stated.get("names")
+        shape = names and [a or b for a, b in zip(names, type_.shape, strict=True)]
+        return self._graph.input(
+            name, shape or type_.shape, type_.dtype, sample_rate=stated["sample_rate"]
+        )
 
     def _node(
         self, proto: onnx.NodeProto, inputs: list[Value], stated: dict[str, Any]

@@ -1,7 +1,9 @@
 """The size that a state starts with, along each axis that the file and `load_onnx` leave open.
 
 It is never guessed. An axis that shares its symbolic name with one of known size has that size.
-For any other the model itself is asked, by translating it for a few sizes and throwing that away:
+A cache starts empty if the expression that it is fed shows that it only ever grows, or that a
+branch fills it without reading it. For any other axis the model itself is asked, by translating it
+for a few sizes and throwing that away:
 
 - If it fits just one size, which an input has too, that is the size. So it is with a batch.
 - If each step gives back more than it took, without end, it is a cache that starts empty.
@@ -18,7 +20,11 @@ from typing import TypeAlias
 import attrs
 
 from dataflow.errors import GraphError
+from dataflow.graph.bodies import live_nodes
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import TokenType
+from dataflow.graph.value import Value
+from dataflow.kernels.ir.sizes import Dim, at_most, symbols_in
 from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.ports import ModelPort
 
@@ -58,6 +64,41 @@ def by_symbol(
     }
     symbols = {(name, axis): ports[name].symbols.get(axis) for name, axis in axes}
     return {axis: known[symbol] for axis, symbol in symbols.items() if symbol in known}
+
+
+def look_like_caches(
+    axes: Collection[Axis], inputs: Mapping[str, ModelPort], fed: Mapping[str, ModelPort]
+) -> bool:
+    """Whether it is worth a translation to find out: all have names, and some come back renamed."""
+    names = [(inputs[name].symbols.get(a), fed[name].symbols.get(a)) for name, a in axes]
+    return all(before for before, _ in names) and any(before != after for before, after in names)
+
+
+def grows(held: Dim, fed: Dim) -> bool:
+    """Whether each step adds something that does not depend on what there is."""
+    added = fed - held
+    return added != 0 and at_most(0, added) and symbols_in([added]).isdisjoint(symbols_in([held]))
+
+
+def may_start_empty(held: Dim, fed: Value, axis: int) -> bool:
+    """It grows; or in each branch it grows, is left as it is, or is made anew and not read."""
+    if grows(held, dims_of(fed)[axis]):
+        return True
+    while fed.node.operator.name == "along":
+        fed = fed.node.inputs[0]
+    if fed.node.operator.name != "cond":
+        return False
+    sizes, own = [], symbols_in([held])
+    for body in fed.node.bodies:
+        sizes.append(size := dims_of(list(body.outputs.values())[fed.index])[axis])
+        read = (v for node in live_nodes(body) for v in node.outputs if v.type.shape is not None)
+        if (
+            size != held
+            and not grows(held, size)
+            and any(own & symbols_in(dims_of(v)) for v in read)
+        ):
+            return False
+    return any(size != held for size in sizes)
 
 
 def by_trial(

@@ -16,6 +16,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain
 from dataflow.kernels.ir.builder import Builder, Tensor, supports
+from dataflow.kernels.ir.sizes import Size, window_count
 from dataflow.kernels.numpy import convolution
 from dataflow.ops.indexing import placed_along, take
 from dataflow.ops.joining import pad
@@ -32,8 +33,10 @@ class _AxisWindow:
     before: int
     after: int
 
-    def positions(self, size: int, taps: int) -> int:
+    def positions(self, size: Any, taps: Any) -> Any:
         span, padded = (taps - 1) * self.dilation + 1, self.before + size + self.after
+        if isinstance(padded - span, Size):
+            return window_count(padded, span, self.stride)
         if taps == 0 or span > padded:
             raise GraphError(
                 f"expected a window that spans 1 to {padded} elements, the padded input, got "
@@ -69,7 +72,7 @@ def _per_axis(what: str, given: Any, rank: int, default: Any) -> tuple[Any, ...]
 
 def _check_channels(x: TokenType, weight: TokenType, groups: Any) -> None:
     filters, depth = weight.dims[:2]
-    if not is_integer(groups) or groups < 1 or (filters or 0) % groups:
+    if not is_integer(groups) or groups < 1 or (is_integer(filters) and (filters or 0) % groups):
         raise GraphError(
             f"expected a number of groups that divides the {filters} filters, got {groups!r}; "
             "correct groups= or the weight"
@@ -89,7 +92,7 @@ def _infer(x: TokenType, weight: TokenType, *bias: TokenType, groups: Any, **how
         )
     _check_channels(x, weight, groups)
     filters = weight.dims[0]
-    if bias and not bias[0].overlaps(TokenType((filters,), bias[0].dtype)):
+    if bias and not (len(bias[0].dims) == 1 and sizes_agree(bias[0].dims[0], filters)):
         raise GraphError(
             f"expected a bias of shape ({filters},), got {bias[0]}; give one number for each filter"
         )

@@ -24,7 +24,7 @@ from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value, plain
 from dataflow.kernels.ir.builder import Builder, Tensor, supports
 from dataflow.ops.indexing import placed_along
-from dataflow.ops.rules import Operand, integers
+from dataflow.ops.rules import Operand, integers, sizes_agree
 
 _DIRECT_POINTS = 64
 """Up to here, one product beats two and the rotations between them."""
@@ -132,13 +132,13 @@ class _Rules:
         return 2 * (size - 1) if self.real_output else size
 
     def infer(self, x: TokenType, *, n: Any) -> TokenType:
-        has_axes = len(x.dims) >= -self.axis and (self.real_input or x.dims[-1] in (2, None))
+        has_axes = len(x.dims) >= -self.axis and (self.real_input or sizes_agree(x.dims[-1], 2))
         if x.dtype.kind != "f" or not has_axes:
             layout = "[..., samples]" if self.real_input else "[..., bins, 2], real then imaginary"
             raise GraphError(f"expected floats of shape {layout}, got {x}; reshape or convert it")
         size = x.dims[self.axis]
         count = n if size is None else self.points(size, n)
-        if count is not None:
+        if isinstance(count, int) or n is not None:
             integers("the number of points", (count,), least=1)
         bins = count // 2 + 1 if self.real_input and count else count
         last = (count,) if self.real_output else (bins, 2)

@@ -7,6 +7,7 @@ types, so the least and greatest of constant indices come to it as the attribute
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,16 @@ from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
 from dataflow.graph.value import ELLIPSIS, INDICES, Value, as_indices, extremes_of, plain
 from dataflow.kernels.ir.builder import Builder, Tensor
-from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, is_integer, resized
+from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, cut_length, is_integer, resized
 from dataflow.ops.shape import reshape
+from dataflow.ops.varying import varying
 
 _WHOLE = (None, None, None)
 
 
 def _check_range(positions: tuple[int, ...], axis: int, size: int | None) -> None:
     for position in positions:
-        if size is not None and not -size <= position < size:
+        if isinstance(size, int) and not -size <= position < size:
             expected = f"an index from {-size} to {size - 1}" if size else "no index"
             raise GraphError(
                 f"expected {expected} on axis {axis}, which has size {size}, got {position}; "
@@ -67,7 +69,7 @@ def _infer_getitem(
             continue
         axis, size = next(axes)
         if isinstance(entry, tuple):
-            shape += (None if size is None else len(range(size)[slice(*entry)]),)
+            shape += (cut_length(size, slice(*entry)),)
         elif entry == INDICES:
             _check_indices(indices[0])
             _check_range(extremes, axis, size)
@@ -152,6 +154,13 @@ GETITEM = register(
         gradient=_getitem_gradient,
     )
 )
+VARYING_GETITEM = varying(GETITEM)
+
+
+def cut(x: Value, index: Sequence[slice]) -> Value:
+    """A slice of each of the first axes, whose ends may be sizes that vary."""
+    entries = tuple((each.start, each.stop, each.step) for each in index)
+    return VARYING_GETITEM.add(x, index=entries, extremes=())
 
 
 def _infer_take(

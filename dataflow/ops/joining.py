@@ -20,14 +20,16 @@ from dataflow.ops.rules import (
     Operand,
     axis_in,
     common_size,
-    integers,
+    cut_length,
     is_integer,
     listed,
     promoted,
     resized,
     sizes_agree,
+    sizes_in,
 )
 from dataflow.ops.shape import reshape
+from dataflow.ops.varying import varying
 
 PAD_MODES = ("constant", "reflect", "edge", "wrap")
 
@@ -136,12 +138,14 @@ def _infer_split(x: TokenType, *, cuts: Any, axis: Any, part: int) -> TokenType:
     size = x.dims[axis]
     if size is None:
         return x
+    if is_integer(cuts) and not is_integer(size):
+        return TokenType(resized(x.dims, axis, size // cuts), x.dtype)
     if is_integer(cuts) and size % cuts:
         raise GraphError(
             f"expected a multiple of {cuts} on axis {axis}, got {x}; "
             "for unequal parts, list the places to cut"
         )
-    return TokenType(resized(x.dims, axis, len(range(size)[piece(size, cuts, part)])), x.dtype)
+    return TokenType(resized(x.dims, axis, cut_length(size, piece(size, cuts, part))), x.dtype)
 
 
 def _split_gradient(g: Value, y: Value, x: Value, *, cuts: Any, axis: int, part: int) -> Any:
@@ -181,12 +185,12 @@ def split(
     )
 
 
-def pad_widths(rank: int, pad_width: Any) -> list[list[int]]:
+def pad_widths(rank: int, pad_width: Any) -> list[list[Any]]:
     """How many elements go before and after each axis."""
     for row in pad_width if isinstance(pad_width, tuple) else (pad_width,):
-        integers("pad_width", row, least=0)
+        sizes_in("pad_width", row, least=0)
     try:
-        widths: list[list[int]] = np.broadcast_to(pad_width, (rank, 2)).tolist()
+        widths: list[list[Any]] = np.broadcast_to(pad_width, (rank, 2)).tolist()
     except ValueError:
         raise GraphError(
             f"expected (before, after) for each of {rank} axes, got {pad_width}; "
@@ -200,7 +204,9 @@ def _infer_pad(x: TokenType, *, pad_width: Any, mode: Any, fill: Any) -> TokenTy
         raise GraphError(f"expected a known mode, got {mode!r}; choose from {listed(PAD_MODES)}")
     _check_fill(fill, x.dtype)
     pairs = list(zip(x.dims, map(sum, pad_widths(len(x.dims), pad_width)), strict=True))
-    if mode != "constant" and any(size == 0 and extra for size, extra in pairs):
+    if mode != "constant" and any(
+        size == 0 and is_integer(extra) and extra for size, extra in pairs
+    ):
         raise GraphError(f"expected elements to repeat, got {x}; use mode='constant'")
     return TokenType(tuple(None if n is None else n + extra for n, extra in pairs), x.dtype)
 
@@ -248,6 +254,7 @@ def _pad_gradient(g: Value, y: Value, x: Value, *, pad_width: Any, mode: Any, fi
 PAD = register(
     Operator("pad", ("x",), _infer_pad, kernel=_pad, lower=_lower_pad, gradient=_pad_gradient)
 )
+VARYING_PAD = varying(PAD)
 
 
 def pad(

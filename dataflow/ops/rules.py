@@ -13,8 +13,10 @@ import numpy as np
 
 from dataflow.errors import GraphError
 from dataflow.graph.node import Node
-from dataflow.graph.types import NUMERIC_KINDS, Shape
+from dataflow.graph.types import NUMERIC_KINDS
+from dataflow.kernels.ir import sizes as symbolic
 from dataflow.kernels.ir.builder import Builder, Tensor, supports
+from dataflow.kernels.ir.sizes import Size
 
 Operand: TypeAlias = Any
 """A value, an array, or Python numbers."""
@@ -36,6 +38,15 @@ def integers(what: str, argument: Any, least: int | None = None) -> tuple[int, .
             "give numbers that are known when the graph is built"
         )
     return numbers
+
+
+def sizes_in(what: str, argument: Any, least: int | None = None) -> tuple[Any, ...]:
+    """As `integers`, for an attribute that may hold sizes that vary."""
+    given = argument if isinstance(argument, tuple) else (argument,)
+    if Size not in map(type, given):
+        return integers(what, argument, least)
+    integers(what, tuple(n for n in given if type(n) is not Size), least)
+    return given
 
 
 def axis_in(rank: int, axis: Any) -> int:
@@ -60,28 +71,42 @@ def axes_in(rank: int, axes: Any) -> tuple[int, ...]:
     return chosen
 
 
-def sizes_agree(*sizes: int | None) -> bool:
-    return len(set(sizes) - {None}) <= 1
+def sizes_agree(*sizes: Any) -> bool:
+    """Whether they may be equal."""
+    return len({size for size in sizes if type(size) is int}) <= 1
 
 
-def common_size(*sizes: int | None) -> int | None:
+def common_size(*sizes: Any) -> Any:
     """The size of dimensions that must be equal."""
-    return next((size for size in sizes if size is not None), None)
+    known = [size for size in sizes if size is not None]
+    return next((size for size in known if type(size) is int), known[0] if known else None)
 
 
-def broadcast(*shapes: Shape) -> Shape:
+def broadcast(*shapes: Sequence[Any]) -> tuple[Any, ...]:
     rank = max(map(len, shapes))
-    aligned = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    aligned = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     stretched = [[size for size in sizes if size != 1] for sizes in zip(*aligned, strict=True)]
     if not all(sizes_agree(*sizes) for sizes in stretched):
         raise GraphError(
             f"expected shapes that broadcast together, got {listed(shapes)}; "
             "from the last axis back, make their sizes equal or 1"
         )
-    return tuple(common_size(*sizes) if sizes else 1 for sizes in stretched)
+    return tuple(map(_stretched, stretched))
 
 
-def resized(shape: Shape, axis: int, *sizes: int | None) -> Shape:
+def _stretched(sizes: list[Any]) -> Any:
+    common = common_size(*sizes) if sizes else 1
+    if type(common) is not Size:
+        return common
+    return None if None in sizes else symbolic.broadcast(*sizes)
+
+
+def cut_length(size: Any, cut: slice) -> Any:
+    """The length of a slice of an axis."""
+    return None if size is None else symbolic.slice_of(size, cut)[1]
+
+
+def resized(shape: Sequence[Any], axis: int, *sizes: Any) -> tuple[Any, ...]:
     """`shape` with one axis replaced by any number of others."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 

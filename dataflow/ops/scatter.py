@@ -27,7 +27,8 @@ def _infer(x: TokenType, rows: TokenType, updates: TokenType, *, combine: Any) -
         raise GraphError(f"cannot combine by {combine!r}; {choices(combine, _COMBINATIONS[1:])}")
     if len(rows.dims) != 1 or rows.dtype.kind not in "iu" or not x.dims:
         raise GraphError(f"expected an array and a vector of integers, got {x} and {rows}")
-    if not updates.overlaps(expected := TokenType(rows.dims + x.dims[1:], x.dtype)):
+    expected = TokenType(rows.dims + x.dims[1:], x.dtype).without_sizes()
+    if not updates.without_sizes().overlaps(expected):
         raise GraphError(f"expected {expected} as updates, got {updates}; give one for each index")
     return x
 

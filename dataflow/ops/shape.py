@@ -12,10 +12,22 @@ from dataflow.errors import GraphError
 from dataflow.graph.gradient import unchanged
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain
 from dataflow.kernels.ir.builder import Builder, Tensor
-from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, integers
+from dataflow.kernels.ir.sizes import Dim, is_fixed, product
+from dataflow.ops.rules import (
+    Axes,
+    Operand,
+    axes_in,
+    axis_in,
+    integers,
+    is_integer,
+    sizes_agree,
+    sizes_in,
+)
+from dataflow.ops.varying import check_size, varying
 
 _INT64 = np.dtype(np.int64)
 
@@ -80,12 +92,21 @@ def _reshaping(name: str, infer: Callable[..., TokenType], kernel: Callable[...,
 
 
 def _infer_reshape(x: TokenType, *, shape: Any) -> TokenType:
-    wanted = integers("the shape", shape, least=-1)
+    wanted = sizes_in("the shape", shape, least=-1)
     if wanted.count(-1) > 1:
         raise GraphError(f"expected at most one -1, got shape {wanted}; state the other sizes")
-    have = math.prod(n for n in x.dims if n is not None)
-    stated = math.prod(n for n in wanted if n != -1)
-    varies = None in x.dims and have > 0
+    stated = product(n for n in wanted if n != -1)
+    if is_fixed(stated):
+        _check_count(x, wanted, int(stated))
+    if -1 not in wanted:
+        return TokenType(wanted, x.dtype)
+    rest = None if None in x.dims and 0 not in x.dims else product(x.sizes) // stated
+    return TokenType(tuple(rest if n == -1 else n for n in wanted), x.dtype)
+
+
+def _check_count(x: TokenType, wanted: tuple[Any, ...], stated: int) -> None:
+    have = math.prod(n for n in x.dims if isinstance(n, int))
+    varies = not all(map(is_integer, x.dims)) and have > 0
     if -1 in wanted:
         fits = stated > 0 and (varies or have % stated == 0)
     else:
@@ -96,11 +117,15 @@ def _infer_reshape(x: TokenType, *, shape: Any) -> TokenType:
             f"expected a shape with {count} elements for {x}, got {wanted}; "
             "correct the sizes, or write -1 for one of them"
         )
-    dims = (n if n != -1 else None if varies else have // stated for n in wanted)
-    return TokenType(tuple(dims), x.dtype)
+
+
+def _infer_whole_shape(x: TokenType, *, shape: Any) -> TokenType:
+    """A size that turns out to be -1 does not stand for the rest."""
+    return _infer_reshape(x, shape=sizes_in("the shape", shape, least=0))
 
 
 RESHAPE = _reshaping("reshape", _infer_reshape, lambda x, shape: np.reshape(x, shape))
+VARYING_RESHAPE = varying(RESHAPE, infer=_infer_whole_shape)
 
 
 def reshape(x: Operand, shape: int | Sequence[int], *, name: str | None = None) -> Value:
@@ -108,12 +133,30 @@ def reshape(x: Operand, shape: int | Sequence[int], *, name: str | None = None) 
     return RESHAPE(x, name=name, shape=plain(shape))
 
 
+def reshaped(x: Value, shape: Sequence[Dim]) -> Value:
+    """As `reshape`, for sizes that may vary."""
+    whole, wanted = product(dims_of(x)), tuple(shape)
+    if is_fixed(*wanted):
+        return RESHAPE(x, shape=wanted)
+    if -1 in wanted:
+        rest = whole // product(n for n in wanted if n != -1)
+        wanted = tuple(rest if n == -1 else n for n in wanted)
+    if wanted == dims_of(x):
+        return x
+    fixed = [n for n in wanted if is_fixed(n)]
+    if len(fixed) == len(wanted) - 1 and all(fixed):
+        rest = RESHAPE(x, shape=tuple(n if is_fixed(n) else -1 for n in wanted))
+        (axis,) = (axis for axis, n in enumerate(wanted) if not is_fixed(n))
+        return check_size(rest, axis, wanted[axis], f"axis {axis} of its result", "as it is stated")
+    return VARYING_RESHAPE.add(x, shape=wanted)
+
+
 def _infer_squeeze(x: TokenType, *, axis: Any) -> TokenType:
-    if axis is None and None in x.dims:
+    if axis is None and not all(map(is_integer, x.dims)):
         raise GraphError(
             f"expected fixed sizes to tell which axes have size 1, got {x}; name them with axis="
         )
-    ones = [i for i, n in enumerate(x.dims) if n in (1, None)]
+    ones = [i for i, n in enumerate(x.dims) if n == 1 or not is_integer(n)]
     dropped = ones if axis is None else axes_in(len(x.dims), axis)
     if not set(dropped) <= set(ones):
         raise GraphError(f"expected size 1 on axis {axis}, got {x}; pick an element with an index")
@@ -189,9 +232,9 @@ def swapaxes(x: Operand, axis1: int, axis2: int, *, name: str | None = None) -> 
 
 
 def _infer_broadcast_to(x: TokenType, *, shape: Any) -> TokenType:
-    wanted = integers("the shape", shape, least=0)
+    wanted = sizes_in("the shape", shape, least=0)
     pairs = zip(reversed(x.dims), reversed(wanted), strict=False)
-    if len(x.dims) > len(wanted) or any(have not in (1, None, want) for have, want in pairs):
+    if len(x.dims) > len(wanted) or any(a != 1 and not sizes_agree(a, b) for a, b in pairs):
         raise GraphError(
             f"expected an array that broadcasts to {wanted}, got {x}; "
             "from the last axis back, make its sizes the same or 1"
@@ -205,12 +248,18 @@ BROADCAST_TO = register(
         ("x",),
         _infer_broadcast_to,
         kernel=np.broadcast_to,
-        lower=lambda builder, x, shape: x.broadcast_to(integers("the shape", shape)),
+        lower=lambda builder, x, shape: x.broadcast_to(sizes_in("the shape", shape)),
         gradient=unchanged,
     )
 )
+VARYING_BROADCAST_TO = varying(BROADCAST_TO)
 
 
 def broadcast_to(x: Operand, shape: int | Sequence[int], *, name: str | None = None) -> Value:
     """Repeat each token along new leading axes, and along its axes of size 1."""
     return BROADCAST_TO(x, name=name, shape=plain(shape))
+
+
+def spread(x: Operand, shape: Sequence[Dim]) -> Value:
+    """As `broadcast_to`, for sizes that may vary."""
+    return VARYING_BROADCAST_TO.add(x, shape=tuple(shape))

@@ -211,6 +211,12 @@ def slice_of(size: Dim, cut: slice) -> tuple[Dim, Dim, int]:
     if is_fixed(size, cut.start, cut.stop):
         picked = range(size)[cut]
         return picked.start, len(picked), step
+    if least := _lower_bound(size):
+        name, bound = least
+        up, down = ({name: symbol(name) + sign * bound} for sign in (1, -1))
+        ends = (None if end is None else substitute(end, up) for end in (cut.start, cut.stop))
+        start, length, _ = slice_of(substitute(size, up), slice(*ends, step))
+        return substitute(start, down), substitute(length, down), step
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def placed(end: Dim | None, default: Dim) -> Dim:
@@ -234,6 +240,15 @@ def slice_of(size: Dim, cut: slice) -> tuple[Dim, Dim, int]:
     return start, (span + abs(step) - 1) // abs(step), step
 
 
+def window_count(size: Dim, span: Dim, step: int) -> Dim:
+    """How many windows of a positive `span` fit. Windows of windows nest no deeper than one."""
+    if isinstance(size, Size) and is_fixed(span):
+        padding = size.terms.get((), 0)
+        if padding < span and 0 in (alternatives := _operands("max", size - padding)):
+            size = maximum(*(each for each in alternatives if each != 0)) + padding
+    return maximum((size - span) // step + 1, 0)
+
+
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     """With all its symbols given as ints, this is its value."""
     if not isinstance(dim, Size) or dim.symbols.isdisjoint(values):
@@ -245,6 +260,19 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
         return _FUNCTIONS[atom.function](*(substitute(each, values) for each in atom.operands))
 
     return total(factor * product(map(replaced, atoms)) for atoms, factor in dim.terms.items())
+
+
+def uncapped(dim: Dim) -> Dim:
+    """As it would be if no minimum took its constant, where that is over 1."""
+
+    def replaced(atom: Atom) -> Dim:
+        if not atom.function:
+            return _normal({(atom,): 1})
+        is_min = atom.function == "min"
+        kept = (n for n in atom.operands if not (is_min and is_fixed(n) and n > 1))
+        return _FUNCTIONS[atom.function](*map(uncapped, kept))
+
+    return total(factor * product(map(replaced, atoms)) for atoms, factor in _terms(dim).items())
 
 
 def evaluator(names: Sequence[str], dims: Sequence[Dim]) -> Callable[[Sequence[int]], list[int]]:
@@ -307,6 +335,15 @@ def from_json(data: Any) -> Dim:
     if not isinstance(data, list):
         return operator.index(data)
     return total(operator.index(factor) * product(map(atom, atoms)) for factor, *atoms in data)
+
+
+def _lower_bound(size: Dim) -> tuple[str, int] | None:
+    """An axis is never negative, so one of 2 * n - 1 says that n is at least 1."""
+    if not isinstance(size, Size) or size.terms.get((), 0) >= 0 or len(size.terms) != 2:
+        return None
+    (atoms, factor), (_, constant) = size.terms.items()
+    is_linear = len(atoms) == 1 and not atoms[0].function and factor > 0
+    return (atoms[0].text, -(constant // factor)) if is_linear else None
 
 
 def _is_dim(other: object) -> bool:

@@ -22,6 +22,7 @@ from typing import Any
 import attrs
 
 from dataflow.errors import GraphError
+from dataflow.flow.control.dims import branch_dims, scan_dims
 from dataflow.flow.control.runs import CaseRun, CondRun, Firing, Run, ScanRun, WhileRun
 from dataflow.flow.definition import PythonOperator, is_recorded
 from dataflow.flow.memory import MEMORIZE
@@ -298,6 +299,7 @@ def _branch_operator(name: str, selector: str, infer: Any, run: type[CaseRun]) -
         name,
         (selector, "*operand"),
         infer,
+        dims=branch_dims,
         lower=functools.partial(_lower_branch, run),
         lowerable=functools.partial(_branch_lowers, run),
         run=run,
@@ -309,6 +311,12 @@ CASE = register(_branch_operator("case", "index", _infer_case, CaseRun))
 WHILE_LOOP = register(ControlOperator("while_loop", ("*operand",), _infer_while, run=WhileRun))
 SCAN = register(
     ControlOperator(
-        "scan", ("*operand",), _infer_scan, lower=_lower_scan, lowerable=_scan_lowers, run=ScanRun
+        "scan",
+        ("*operand",),
+        _infer_scan,
+        dims=scan_dims,
+        lower=_lower_scan,
+        lowerable=_scan_lowers,
+        run=ScanRun,
     )
 )

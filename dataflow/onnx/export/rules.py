@@ -26,7 +26,7 @@ Rule = Callable[..., Wire]
 RULES: dict[str, Rule] = {}
 
 
-def _emits(*operators: str) -> Callable[[Rule], Rule]:
+def emits(*operators: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(operators, rule))
         return rule
@@ -49,7 +49,7 @@ def _remainder(s: GraphBuilder, a: Wire, b: Wire) -> Wire:
     return s.choose(s.test("Less", s("Mul", s("Sign", rest), b), 0), s("Add", rest, b), rest)
 
 
-def _floor_divide(s: GraphBuilder, a: Wire, b: Wire) -> Wire:
+def floor_divide(s: GraphBuilder, a: Wire, b: Wire) -> Wire:
     if a.dtype.kind == "f":
         rest = s("Mod", a, b, fmod=1)
         cut = s("Round", s("Div", s("Sub", a, rest), b))
@@ -122,7 +122,7 @@ _FORMULAS: dict[str, Rule] = {
     "clip": lambda s, x, low, high: s("Min", s("Max", x, low), high),
     "expm1": _expm1,
     "floor": _of_floats("Floor"),
-    "floor_divide": _floor_divide,
+    "floor_divide": floor_divide,
     "isfinite": lambda s, x: s.test("Less", s("Abs", s.cast(x, np.float64)), np.inf),
     "isnan": lambda s, x: s.test("IsNaN", s.cast(x, np.float32)),
     "left_shift": lambda s, x, places: _shift(s, x, places, "LEFT"),
@@ -139,7 +139,7 @@ _FORMULAS: dict[str, Rule] = {
 }
 
 
-@_emits(*_SAME, *_TESTS, *_FORMULAS)
+@emits(*_SAME, *_TESTS, *_FORMULAS)
 def _elementwise(s: GraphBuilder, node: Node, *operands: Wire) -> Wire:
     assert node.operator.kernel is not None
     name, dtype = node.operator.name, working_dtype(node.operator.kernel, node.inputs)
@@ -149,13 +149,13 @@ def _elementwise(s: GraphBuilder, node: Node, *operands: Wire) -> Wire:
     return s.test(_TESTS[name], *wide) if name in _TESTS else s(_SAME[name], *wide)
 
 
-@_emits("logical_and", "logical_or", "logical_xor", "logical_not")
+@emits("logical_and", "logical_or", "logical_xor", "logical_not")
 def _logic(s: GraphBuilder, node: Node, *operands: Wire) -> Wire:
     operator = node.operator.name.removeprefix("logical_").title()
     return s(operator, *(s.cast(x, bool) for x in operands))
 
 
-@_emits("invert")
+@emits("invert")
 def _invert(s: GraphBuilder, node: Node, x: Wire) -> Wire:
     return s("Not" if x.dtype == bool else "BitwiseNot", x)
 
@@ -164,34 +164,34 @@ def _promoted(s: GraphBuilder, node: Node, operands: Sequence[Wire]) -> list[Wir
     return [s.wide(x, node.outputs[0].dtype) for x in operands]
 
 
-@_emits("where")
+@emits("where")
 def _where(s: GraphBuilder, node: Node, condition: Wire, *choices: Wire) -> Wire:
     return s.choose(s.cast(condition, bool), *_promoted(s, node, choices))
 
 
-@_emits("identity", "stop_gradient", "along", "astype")
+@emits("identity", "stop_gradient", "along", "astype")
 def _unchanged(s: GraphBuilder, node: Node, x: Wire, *_: Wire, dtype: Any = None) -> Wire:
     return x
 
 
-@_emits("zeros_like", "ones_like")
+@emits("zeros_like", "ones_like")
 def _filled(s: GraphBuilder, node: Node, x: Wire, *, dtype: Any) -> Wire:
     fill = s.constant(node.operator.name == "ones_like", node.outputs[0].dtype)
     return s("Expand", fill, s("Shape", x, gives=np.int64))
 
 
-@_emits("shape", "size")
+@emits("shape", "size")
 def _measure(s: GraphBuilder, node: Node, x: Wire) -> Wire:
     return s(node.operator.name.title(), x, gives=np.int64)
 
 
-@_emits("reshape")
+@emits("reshape")
 def _reshape(s: GraphBuilder, node: Node, x: Wire, *, shape: Any) -> Wire:
     result = node.outputs[0].type
     return s.reshaped(x, result.sizes if result.is_fixed else np.atleast_1d(shape).tolist())
 
 
-@_emits("squeeze", "expand_dims")
+@emits("squeeze", "expand_dims")
 def _unit_axes(s: GraphBuilder, node: Node, x: Wire, *, axis: Any) -> Wire:
     before, after = node.inputs[0], node.outputs[0]
     if after.type.is_fixed:
@@ -204,21 +204,21 @@ def _transposed(s: GraphBuilder, x: Wire, order: Sequence[int]) -> Wire:
     return x if list(order) == sorted(order) else s("Transpose", x, perm=list(order))
 
 
-@_emits("transpose", "swapaxes")
+@emits("transpose", "swapaxes")
 def _permuted(s: GraphBuilder, node: Node, x: Wire, **stated: Any) -> Wire:
     """The kernel shows the order, on an empty array whose axis n has size n."""
     probe = np.empty(range(node.inputs[0].ndim))
     return _transposed(s, x, node.operator.evaluate([probe], stated)[0].shape)
 
 
-@_emits("broadcast_to")
+@emits("broadcast_to")
 def _broadcast(s: GraphBuilder, node: Node, x: Wire, *, shape: Any) -> Wire:
     result = node.outputs[0].type.sizes
     given = (1,) * (len(result) - node.inputs[0].ndim) + node.inputs[0].shape
     return s.conformed(s("Expand", x, result), given, result)  # Expand also broadcasts the shape
 
 
-@_emits("getitem")
+@emits("getitem")
 def _getitem(
     s: GraphBuilder, node: Node, x: Wire, *indices: Wire, index: tuple[Any, ...], extremes: Any
 ) -> Wire:
@@ -241,14 +241,14 @@ def _getitem(
     return _take(s, node, x, *indices, axis=gathered) if indices else x
 
 
-@_emits("take")
+@emits("take")
 def _take(
     s: GraphBuilder, node: Node, x: Wire, indices: Wire, *, axis: int, extremes: Any = ()
 ) -> Wire:
     return s("Gather", x, s.cast(indices, np.int64), axis=axis)
 
 
-@_emits("flip")
+@emits("flip")
 def _flip(s: GraphBuilder, node: Node, x: Wire, *, axis: Any) -> Wire:
     sizes = node.inputs[0].shape
     for each in axes_in(len(sizes), axis):
@@ -256,7 +256,7 @@ def _flip(s: GraphBuilder, node: Node, x: Wire, *, axis: Any) -> Wire:
     return x
 
 
-@_emits("scatter")
+@emits("scatter")
 def _scatter(
     s: GraphBuilder, node: Node, x: Wire, rows: Wire, updates: Wire, *, combine: Any
 ) -> Wire:
@@ -265,7 +265,7 @@ def _scatter(
     return s("ScatterND", s.wide(x), places, s.wide(updates), reduction=reduction[combine])
 
 
-@_emits("concatenate", "stack")
+@emits("concatenate", "stack")
 def _joined(s: GraphBuilder, node: Node, *parts: Wire, axis: int) -> Wire:
     alike = [s.cast(part, node.outputs[0].dtype) for part in parts]
     if node.operator.name == "stack":
@@ -273,7 +273,7 @@ def _joined(s: GraphBuilder, node: Node, *parts: Wire, axis: int) -> Wire:
     return s("Concat", *alike, axis=axis)
 
 
-@_emits("split")
+@emits("split")
 def _split(s: GraphBuilder, node: Node, x: Wire, *, cuts: Any, axis: int, part: int) -> Wire:
     size = node.inputs[0].shape[axis]
     if size is not None or not is_integer(cuts):
@@ -284,7 +284,7 @@ def _split(s: GraphBuilder, node: Node, x: Wire, *, cuts: Any, axis: int, part: 
     return parts[part]
 
 
-@_emits("pad")
+@emits("pad")
 def _pad(s: GraphBuilder, node: Node, x: Wire, *, pad_width: Any, mode: str, fill: Any) -> Wire:
     sizes = node.inputs[0].shape
     widths = joining.pad_widths(len(sizes), pad_width)
@@ -297,12 +297,12 @@ def _pad(s: GraphBuilder, node: Node, x: Wire, *, pad_width: Any, mode: str, fil
     return x
 
 
-@_emits("matmul")
+@emits("matmul")
 def _matmul(s: GraphBuilder, node: Node, *operands: Wire) -> Wire:
     return s("MatMul", *_promoted(s, node, operands))
 
 
-@_emits("einsum")
+@emits("einsum")
 def _einsum(s: GraphBuilder, node: Node, *operands: Wire, equation: str) -> Wire:
     explicit = parse(equation, tuple(value.ndim for value in node.inputs))
     terms = list(zip(explicit.inputs, node.inputs, _promoted(s, node, operands), strict=True))
@@ -320,12 +320,12 @@ def _einsum(s: GraphBuilder, node: Node, *operands: Wire, equation: str) -> Wire
     return s("Einsum", *wires, equation=str(explicit))
 
 
-@_emits("cumsum")
+@emits("cumsum")
 def _cumsum(s: GraphBuilder, node: Node, x: Wire, *, axis: int) -> Wire:
     return s("CumSum", *_promoted(s, node, [x]), s.constant(axis, np.int64))
 
 
-@_emits("cumprod", "cummax", "cummin")
+@emits("cumprod", "cummax", "cummin")
 def _running(s: GraphBuilder, node: Node, x: Wire, *, axis: int) -> Wire:
     """Each pass doubles how far back an element reaches, so n elements take log2(n) passes."""
     size, (rows,) = node.inputs[0].shape[axis], _promoted(s, node, [x])
@@ -339,12 +339,12 @@ def _running(s: GraphBuilder, node: Node, x: Wire, *, axis: int) -> Wire:
     return rows
 
 
-@_emits("require")
+@emits("require")
 def _require(s: GraphBuilder, node: Node, x: Wire, passed: Wire, *, message: str) -> Wire:
     return s.unless(s.anywhere(s.test("Not", passed)), x)
 
 
-@_emits("conv")
+@emits("conv")
 def _conv(
     s: GraphBuilder, node: Node, *operands: Wire, groups: int, pads: Any, **sweep: Any
 ) -> Wire:
@@ -354,7 +354,7 @@ def _conv(
     raise GraphError("ONNX has no convolution of wide integers; convert its inputs to floats")
 
 
-@_emits("sum", "prod", "mean", "max", "min", "any", "all")
+@emits("sum", "prod", "mean", "max", "min", "any", "all")
 def _reduce(s: GraphBuilder, node: Node, x: Wire, *, axis: Any, keepdims: bool) -> Wire:
     name, axes = node.operator.name, axes_in(node.inputs[0].ndim, axis)
     operator = "Reduce" + {"any": "sum", "all": "prod"}.get(name, name).title()
@@ -383,7 +383,7 @@ def _nonempty(s: GraphBuilder, node: Node, x: Wire, axes: Sequence[int]) -> Wire
     return x
 
 
-@_emits("argmax", "argmin")
+@emits("argmax", "argmin")
 def _position(s: GraphBuilder, node: Node, x: Wire, *, axis: int | None, keepdims: bool) -> Wire:
     operator = "ArgMax" if node.operator.name == "argmax" else "ArgMin"
     x = _nonempty(s, node, s.wide(x), axes_in(node.inputs[0].ndim, axis))
@@ -401,7 +401,7 @@ def _position(s: GraphBuilder, node: Node, x: Wire, *, axis: int | None, keepdim
     return s.reshaped(place, node.outputs[0].type.sizes) if axis is None else place
 
 
-@_emits("softmax")
+@emits("softmax")
 def _softmax(s: GraphBuilder, node: Node, x: Wire, *, axis: Any) -> Wire:
     axes, (wide,) = axes_in(node.inputs[0].ndim, axis), _promoted(s, node, [x])
     if len(axes) == 1:
@@ -410,7 +410,7 @@ def _softmax(s: GraphBuilder, node: Node, x: Wire, *, axis: Any) -> Wire:
     return s("Div", weights, s("ReduceSum", weights, axes, noop_with_empty_axes=1))
 
 
-@_emits("rfft", "irfft", "fft", "ifft")
+@emits("rfft", "irfft", "fft", "ifft")
 def _fourier(s: GraphBuilder, node: Node, x: Wire, *, n: int | None) -> Wire:
     """Under a new first axis, which DFT takes for the batch."""
     name, rank = node.operator.name, node.inputs[0].ndim
@@ -427,7 +427,7 @@ def _fourier(s: GraphBuilder, node: Node, x: Wire, *, n: int | None) -> Wire:
     return s("Gather", y, s.constant(0, np.int64), axis=-1) if name == "irfft" else y
 
 
-@_emits("onnx_failure")
+@emits("onnx_failure")
 def _failure(s: GraphBuilder, node: Node, condition: Wire, *, reason: str, type: Any) -> Wire:
     """The flag is always true. A constant one could fail while the runtime loads the model."""
     always = s.anywhere(s.test("Or", condition, s.test("Not", condition)))
@@ -435,9 +435,16 @@ def _failure(s: GraphBuilder, node: Node, condition: Wire, *, reason: str, type:
     return s("Expand", s.unless(always, s.constant(0, type.dtype)), sizes)
 
 
-@_emits("onnx_node")
+@emits("onnx_node")
 def _deferred(
-    s: GraphBuilder, source: Node, *operands: Wire, node: bytes, opset: int, part: int, type: Any
+    s: GraphBuilder,
+    source: Node,
+    *operands: Wire,
+    node: bytes,
+    opset: int,
+    part: int,
+    type: Any,
+    **_: Any,
 ) -> Wire:
     """The node that was imported, if this opset writes it the same way."""
     proto = onnx.NodeProto.FromString(node)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from dataflow import ops
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
+from dataflow.onnx.translate.reductions import never_empty
 from dataflow.onnx.translate.registry import (
     along_axis,
     as_floats,
     axis_of,
     cast,
+    counted,
     regrouped,
-    size_of,
-    sizes_of,
     translates,
 )
+from dataflow.ops.shape import reshaped
 
 
 @translates("LeakyRelu", "PRelu")
@@ -89,7 +89,7 @@ def _log_softmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
     axes = _softmax_axes(node, x, axis)
     if 0 in x.shape:
         return x
-    shifted = x - ops.max(x, axes, keepdims=True)
+    shifted = x - ops.max(never_empty(x, axes, lowest=True), axes, keepdims=True)
     # The sum of exponentials, less 1. Adding that 1 first would round small terms away.
     peaks = shifted == 0
     rest = ops.sum(ops.where(peaks, 0, ops.exp(shifted)), axes, keepdims=True)
@@ -103,9 +103,10 @@ def _hardmax(node: OnnxNode, x: Value, *, axis: int) -> Value:
     if 0 in x.shape:
         return x
     rows = regrouped(x, first, x.ndim, -1) if others else x
-    places = along_axis(np.arange(size_of(rows, first)), first, rows.ndim)
-    peaks = ops.astype(ops.argmax(rows, first, keepdims=True) == places, x.dtype)
-    return ops.reshape(peaks, sizes_of(x)) if others else peaks
+    places = along_axis(counted(dims_of(rows)[first]), first, rows.ndim)
+    best = ops.argmax(never_empty(rows, (first,), lowest=True), first, keepdims=True)
+    peaks = ops.astype(best == places, x.dtype)
+    return reshaped(peaks, dims_of(x)) if others else peaks
 
 
 def _softmax_axes(node: OnnxNode, x: Value, axis: int) -> tuple[int, ...]:

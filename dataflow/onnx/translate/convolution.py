@@ -12,7 +12,6 @@ from dataflow.errors import GraphError
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
-    Undecided,
     along_axis,
     moved,
     regrouped,
@@ -84,15 +83,11 @@ def _conv_transpose(
 
     Along one axis, out[q * stride + phase] = the sum over t of x[q - t] * w[t * stride + phase].
     """
-    try:
-        sweeps = stated_sweeps(_window(weight, kernel_shape), auto_pad, strides, dilations, pads)
-        sweeps = _with_trims(x, sweeps, auto_pad, output_padding, output_shape)
-        filters = moved(regrouped(weight, 0, 1, group, -1), 2, 1)
-        filters = regrouped(filters, 0, 2, -1)  # [filter, channel of its group, *window]
-        y = _by_phases(x, filters, sweeps, [], group)
-    except Undecided as error:  # ONNX's own inference would drop the spatial axes
-        error.shape = (x.shape[0], *[None] * (x.ndim - 1))
-        raise
+    sweeps = stated_sweeps(_window(weight, kernel_shape), auto_pad, strides, dilations, pads)
+    sweeps = _with_trims(x, sweeps, auto_pad, output_padding, output_shape)
+    filters = moved(regrouped(weight, 0, 1, group, -1), 2, 1)
+    filters = regrouped(filters, 0, 2, -1)  # [filter, channel of its group, *window]
+    y = _by_phases(x, filters, sweeps, [], group)
     return y if bias is None else y + along_axis(bias, 1, y.ndim)
 
 

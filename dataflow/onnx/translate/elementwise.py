@@ -10,10 +10,13 @@ import numpy as np
 from dataflow import ops
 from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.value import Value
+from dataflow.kernels.ir.sizes import Size, uncapped
 from dataflow.onnx.model import OnnxNode, numpy_dtype
 from dataflow.onnx.translate.registry import cast, known, translates, unsupported, widened
 from dataflow.ops.ufuncs import FMOD
+from dataflow.ops.varying import check_size
 
 _DIRECT: dict[str, Callable[..., Value]] = {
     "Abs": ops.absolute,
@@ -67,7 +70,27 @@ _FOLDS = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
 
 @translates(*_DIRECT)
 def _direct(node: OnnxNode, *operands: Value) -> Value:
-    return _DIRECT[node.schema.name](*operands)
+    return _DIRECT[node.schema.name](*_aligned(operands))
+
+
+def _aligned(operands: Sequence[Value]) -> Sequence[Value]:
+    """A table that was cut to the length of another operand must have been long enough.
+
+    That is how positions and causal masks are exported. Past the table's end, the last row would
+    be broadcast over all positions, or none would be left, and neither is what the model means.
+    """
+    if sum(None in x.shape for x in operands) < 2:
+        return operands
+    lengths = {(axis, n) for x in operands for axis, n in enumerate(dims_of(x), -x.ndim)}
+
+    def checked(x: Value) -> Value:
+        for axis, size in enumerate(dims_of(x), -x.ndim):
+            if isinstance(size, Size) and (axis, whole := uncapped(size)) in lengths:
+                subject = f"axis {axis + x.ndim} of a slice of a table"
+                x = check_size(x, axis, whole, subject, "so the input is too long for the model")
+        return x
+
+    return list(map(checked, operands))
 
 
 @translates("BitShift")

@@ -14,6 +14,7 @@ from dataflow.errors import GraphError
 from dataflow.flow import cells
 from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
@@ -24,6 +25,8 @@ from dataflow.onnx.translate.registry import (
     translates,
     unsupported,
 )
+from dataflow.ops.shape import reshaped, spread
+from dataflow.ops.varying import arange, check_size
 
 State: TypeAlias = tuple[Value, ...]
 Activation: TypeAlias = Callable[[Value], Value]
@@ -114,6 +117,9 @@ class _Direction:
             last, y = advance(state, tuple(each[0] for each in xs))
             return y[None], *last
         last, ys = flow.scan(advance, state, xs, reverse=backwards, varying_shapes=True)
+        if ys.shape[1] is None:  # a loop's results do not show that it keeps the batch's size
+            ys = reshaped(ys, (dims_of(x)[0], *dims_of(state[0])))
+            last = [reshaped(each, dims_of(state[0])) for each in last]
         return ys, *last
 
 
@@ -167,21 +173,21 @@ def _passes(
 
 def _initial(state: Value | None, x: Value, passes: int, hidden: int, layout: int) -> Value:
     if state is None:
-        return constant(np.zeros((passes, size_of(x, 1), hidden), x.dtype))
+        return spread(constant(0, x.dtype), (passes, dims_of(x)[1], hidden))
     ordered = moved(state, layout, 0)
     if not ordered.type.overlaps(attrs.evolve(x.type, shape=(passes, x.shape[1], hidden))):
         raise GraphError(
             f"expected an initial state for {passes} direction(s), a batch of {x.shape[1]} and "
             f"{hidden} units, got {state.type}; check the shapes given to the model"
         )
-    return ordered
+    return check_size(ordered, 1, dims_of(x)[1], "the batch of its initial state", "like that of X")
 
 
 def _live(x: Value, lengths: Value | None) -> Value | None:
     """Whether each step lies within each sequence, as [step, batch, 1]. None if all do."""
     if lengths is None:
         return None
-    steps, stated = size_of(x, 0), fold(lengths)
-    if stated is not None and (stated == steps).all():
+    steps, stated = dims_of(x)[0], fold(lengths)
+    if stated is not None and isinstance(steps, int) and (stated == steps).all():
         return None
-    return lengths[:, None] > np.arange(steps, dtype=lengths.dtype)[:, None, None]
+    return lengths[:, None] > arange(steps, lengths.dtype)[:, None, None]

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from dataflow import ops
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.value import Value
+from dataflow.kernels.ir.sizes import at_most, maximum, product
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     Integers,
@@ -18,14 +20,15 @@ from dataflow.onnx.translate.registry import (
     integer,
     integers,
     moved,
-    size_of,
+    number,
     translates,
     widened,
 )
+from dataflow.ops.varying import as_data
 
 
 def _log_sum_exp(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
-    x = _never_empty(as_floats(x), axes, lowest=True)
+    x = never_empty(as_floats(x), axes, lowest=True)
     largest = ops.max(x, axes, keepdims=True)
     shift = ops.where(ops.isfinite(largest), largest, 0)
     total = ops.log(ops.sum(ops.exp(x - shift), axes, keepdims=True)) + shift
@@ -34,11 +37,11 @@ def _log_sum_exp(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
 
 def _mean(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     """ONNX leaves the mean of no elements open. onnxruntime gives 0."""
-    if all(x.shape[axis_of(x, axis)] for axis in axes):
+    count = product(dims_of(x)[axis_of(x, axis)] for axis in axes)
+    if at_most(1, count):
         return ops.mean(x, axes, keepdims=keepdims)
     total = ops.sum(as_floats(x), axes, keepdims=keepdims)
-    count = ops.prod(ops.take(ops.shape(x), list(axes), 0))
-    return total / cast(ops.maximum(count, 1), total.dtype)
+    return total / cast(as_data(maximum(count, 1)), total.dtype)
 
 
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
@@ -62,9 +65,9 @@ def extreme(dtype: np.dtype[Any], *, lowest: bool) -> float:
     return (not lowest) if dtype.kind == "b" else -np.inf if lowest else np.inf
 
 
-def _never_empty(x: Value, axes: tuple[int, ...], *, lowest: bool) -> Value:
+def never_empty(x: Value, axes: tuple[int, ...], *, lowest: bool) -> Value:
     """With an element that is never picked over another, on each of `axes` that may have none."""
-    lacking = {axis_of(x, axis) for axis in axes if not x.shape[axis_of(x, axis)]}
+    lacking = {axis_of(x, axis) for axis in axes if not at_most(1, dims_of(x)[axis_of(x, axis)])}
     if not lacking:
         return x
     widths = [(0, int(axis in lacking)) for axis in range(x.ndim)]
@@ -84,7 +87,7 @@ def _reduce(
     if not chosen and not noop_with_empty_axes:
         chosen = tuple(range(x.ndim))
     if node.operator in ("ReduceMax", "ReduceMin"):
-        x = _never_empty(x, chosen, lowest=node.operator == "ReduceMax")
+        x = never_empty(x, chosen, lowest=node.operator == "ReduceMax")
     return cast(_REDUCTIONS[node.schema.name](widened(x), chosen, keepdims=bool(keepdims)), x.dtype)
 
 
@@ -95,7 +98,7 @@ def _index_of_extreme(
     find = ops.argmax if node.schema.name == "ArgMax" else ops.argmin
     index = find(ops.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
     if select_last_index:
-        index = size_of(x, axis_of(x, axis)) - 1 - index
+        index = number(dims_of(x)[axis] - 1) - index
     return cast(index, np.dtype(np.int64))
 
 

@@ -8,7 +8,6 @@ does not name is refused, unless it has its default.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,13 +17,19 @@ from numpy.typing import DTypeLike
 
 from dataflow import ops
 from dataflow.errors import GraphError
-from dataflow.graph.folding import fold, known_elements
+from dataflow.graph.folding import fold
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator
-from dataflow.graph.types import Array, Shape, TokenType
+from dataflow.graph.symbols import dims_of
+from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value
+from dataflow.kernels.ir.sizes import Dim, product
 from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.model import ModelBody
+from dataflow.onnx.translate.elements import sizes_in
+from dataflow.ops.indexing import cut
+from dataflow.ops.shape import reshaped
+from dataflow.ops.varying import arange, as_data, size_from
 
 
 @attrs.frozen(eq=False)
@@ -76,14 +81,7 @@ class Stated(Operator):
 
 
 class Undecided(Unsupported):
-    """A translator needs data or a size that only the tokens have, so the node is deferred.
-
-    `shape` is what it can tell of its first output.
-    """
-
-    def __init__(self, message: str, shape: Shape | None = None) -> None:
-        super().__init__(message)
-        self.shape = shape
+    """A translator needs data or a rank that only the tokens have, so the node is deferred."""
 
 
 def translates(*operators: str) -> Callable[[_T], _T]:
@@ -110,18 +108,39 @@ def integers(what: str, operand: Integers) -> list[int]:
     return [int(each) for each in known(what, operand).flat]
 
 
-def shape_from(what: str, operand: Value) -> list[int | None]:
-    """A shape, with None for each size that only the tokens have."""
-    if fold(operand) is None and (elements := known_elements(operand)) is not None:
-        return list(elements.flat)
+def stated(what: str, operand: Integers) -> list[Dim | None]:
+    """Integers that may be sizes, with None for each that the data decides."""
+    if isinstance(operand, Value) and operand.known is None:
+        found = sizes_in(operand)
+        if found is not None and (None not in found or fold(operand) is None):
+            return found
     return [*integers(what, operand)]
 
 
-def settled(shape: Sequence[int | None], result: Iterable[int | None]) -> list[int]:
-    """The shape if it is all known. If not, the node's output will have the shape `result`."""
-    if None in shape:
-        raise Undecided("its shape depends on the tokens; give it fixed inputs", tuple(result))
-    return [size or 0 for size in shape]
+def shape_from(what: str, operand: Value) -> list[Dim]:
+    """Sizes that are not negative. Each that the data decides is a new symbol."""
+    return [
+        size_from(element(operand, place)) if size is None else size
+        for place, size in enumerate(stated(what, operand))
+    ]
+
+
+def element(operand: Integers, place: int) -> Value:
+    """One integer, as int64."""
+    if not isinstance(operand, Value):
+        return as_data(operand[place])
+    row = operand if operand.ndim < 2 else operand.reshape(-1)
+    return cast(row[place] if row.ndim else row, np.int64)
+
+
+def counted(count: Dim) -> Value | Array:
+    """`arange`, as an array if it can be, since tables that are worked out now cost no nodes."""
+    return np.arange(count) if isinstance(count, int) else arange(count)
+
+
+def number(size: Dim) -> Value | int:
+    """A size as an operand."""
+    return size if isinstance(size, int) else as_data(size)
 
 
 def integer(what: str, operand: Value | int) -> int:
@@ -135,6 +154,7 @@ def axis_of(x: Value, axis: int) -> int:
 
 
 def size_of(x: Value, axis: int) -> int:
+    """For what is done with a fixed size alone. `dims_of` gives any."""
     size = x.shape[axis]
     if size is None:
         raise Undecided(
@@ -147,15 +167,11 @@ def sizes_of(x: Value, axes: Iterable[int] | None = None) -> list[int]:
     return [size_of(x, axis) for axis in (range(x.ndim) if axes is None else axes)]
 
 
-def regrouped(x: Value, start: int, stop: int, *sizes: int) -> Value:
-    """`x` with the axes from `start` to `stop` reshaped. One axis among the others may vary."""
-    whole = math.prod(sizes_of(x, range(start, stop)))
-    stated = math.prod(size for size in sizes if size != -1)
-    middle = [whole // max(stated, 1) if size == -1 else size for size in sizes]
-    if x.shape.count(None) > 1:
-        sizes_of(x)
-    shape = [*x.shape[:start], *middle, *x.shape[stop:]]
-    return ops.reshape(x, [-1 if size is None else size for size in shape])
+def regrouped(x: Value, start: int, stop: int, *sizes: Dim) -> Value:
+    """`x` with the axes from `start` to `stop` reshaped."""
+    dims, given = dims_of(x), product(size for size in sizes if size != -1)
+    middle = [product(dims[start:stop]) // (given or 1) if n == -1 else n for n in sizes]
+    return reshaped(x, [*dims[:start], *middle, *dims[stop:]])
 
 
 def moved(x: Value, source: int, destination: int) -> Value:
@@ -166,7 +182,8 @@ def moved(x: Value, source: int, destination: int) -> Value:
 
 
 def sliced(x: Value, axis: int, index: int | slice) -> Value:
-    return x[(*[slice(None)] * axis_of(x, axis), index)]
+    before = [slice(None)] * axis_of(x, axis)
+    return cut(x, [*before, index]) if isinstance(index, slice) else x[(*before, index)]
 
 
 def along_axis(vector: _Vector, axis: int, rank: int) -> _Vector:

@@ -11,38 +11,42 @@ from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import Array
 from dataflow.graph.value import Value
+from dataflow.kernels.ir.sizes import Dim, product
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     along_axis,
     axis_of,
     cast,
-    integers,
+    counted,
     moved,
+    number,
     regrouped,
+    shape_from,
     size_of,
-    sizes_of,
     sliced,
     translates,
     unsupported,
 )
 from dataflow.ops.scatter import scatter
+from dataflow.ops.shape import reshaped, spread
 
 _COMBINATIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-def _flat_positions(sizes: Sequence[int], coordinates: Sequence[Value | Array]) -> Value:
+def _flat_positions(sizes: Sequence[Dim], coordinates: Sequence[Value | Array]) -> Value:
     """Looking each coordinate up wraps a negative one, and refuses one that is out of range."""
     total = constant(0, np.int64)
     for axis, (size, coordinate) in enumerate(zip(sizes, coordinates, strict=True)):
-        total = total + ops.take(np.arange(size) * math.prod(sizes[axis + 1 :]), coordinate, 0)
+        total = total + ops.take(counted(size) * number(product(sizes[axis + 1 :])), coordinate, 0)
     positions = fold(total)
     return total if positions is None else constant(positions)
 
 
 def _counters(indices: Value, axes: range, rank: int) -> list[Value | Array]:
-    return [along_axis(np.arange(size_of(indices, axis)), axis, rank) for axis in axes]
+    return [along_axis(counted(dims_of(indices)[axis]), axis, rank) for axis in axes]
 
 
 def _element_coordinates(x: Value, indices: Value, axis: int) -> list[Value | Array]:
@@ -68,7 +72,7 @@ def _gather_nd(node: OnnxNode, x: Value, indices: Value, *, batch_dims: int = 0)
 def gathered(x: Value, coordinates: Sequence[Value | Array]) -> Value:
     """`x[*coordinates]`, as NumPy reads it."""
     depth = len(coordinates)
-    positions = _flat_positions(sizes_of(x, range(depth)), coordinates)
+    positions = _flat_positions(dims_of(x)[:depth], coordinates)
     return ops.take(regrouped(x, 0, depth, -1), positions, 0)
 
 
@@ -77,26 +81,27 @@ def _scattered(x: Value, depth: int, positions: Value, updates: Value, reduction
     if reduction == "mean":
         wide = np.float64 if x.dtype.kind == "f" else x.dtype.kind + "8"
         total = _scattered(cast(x, wide), depth, positions, cast(updates, wide), "add")
-        ones = (ops.broadcast_to(constant(1), sizes_of(each)) for each in (x, updates))
+        ones = (spread(constant(1), dims_of(each)) for each in (x, updates))
         counts = cast(_scattered(next(ones), depth, positions, next(ones), "add"), total.dtype)
         return cast(total / counts if x.dtype.kind == "f" else total // counts, x.dtype)
     if reduction not in _COMBINATIONS:
         raise unsupported(f"reduction={reduction!r}")
-    sizes = sizes_of(x)
-    if reduction == "none" and (box := _box(positions.known, sizes[:depth])):
+    sizes = dims_of(x)
+    if reduction == "none" and (box := _box(positions.known, x.shape[:depth])):
         extent = [each.stop - each.start for each in box]
-        return _assigned(x, box, ops.reshape(updates, [*extent, *sizes[depth:]]))
+        return _assigned(x, box, reshaped(updates, [*extent, *sizes[depth:]]))
     rows = regrouped(updates, 0, positions.ndim, -1)
     flat = regrouped(x, 0, depth, -1)
-    return ops.reshape(scatter(flat, positions.reshape(-1), rows, _COMBINATIONS[reduction]), sizes)
+    return reshaped(scatter(flat, positions.reshape(-1), rows, _COMBINATIONS[reduction]), sizes)
 
 
-def _box(positions: Array | None, sizes: Sequence[int]) -> list[slice]:
+def _box(positions: Array | None, shape: Sequence[int | None]) -> list[slice]:
     """The slices that visit just these positions in order, if any do.
 
     That is how PyTorch exports `x[a:b] = y`, and copying blocks beats a table of positions.
     """
-    if positions is None or not positions.size or not sizes:
+    sizes = [size for size in shape if size is not None]
+    if positions is None or not positions.size or not sizes or None in shape:
         return []
     corners = np.unravel_index(positions.ravel()[[0, -1]], sizes)
     box = [slice(int(first), int(last) + 1) for first, last in corners]
@@ -115,7 +120,7 @@ def _assigned(x: Value, box: Sequence[slice], block: Value, axis: int = 0) -> Va
         _assigned(sliced(x, axis, span), box, block, axis + 1),
         sliced(x, axis, slice(span.stop, None)),
     ]
-    return ops.concatenate([part for part in parts if part.size], axis)
+    return ops.concatenate([part for part in parts if part.shape[axis]], axis)
 
 
 @translates("ScatterND")
@@ -124,7 +129,7 @@ def _scatter_nd(
 ) -> Value:
     depth, table = size_of(indices, -1), fold(indices)
     coordinates = [(indices if table is None else table)[..., each] for each in range(depth)]
-    positions = _flat_positions(sizes_of(x, range(depth)), coordinates)
+    positions = _flat_positions(dims_of(x)[:depth], coordinates)
     return _scattered(x, depth, positions, updates, reduction)
 
 
@@ -132,7 +137,7 @@ def _scatter_nd(
 def _scatter_elements(
     node: OnnxNode, x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:
-    positions = _flat_positions(sizes_of(x), _element_coordinates(x, indices, axis))
+    positions = _flat_positions(dims_of(x), _element_coordinates(x, indices, axis))
     return _scattered(x, x.ndim, positions, updates, reduction)
 
 
@@ -148,11 +153,11 @@ def _tensor_scatter(
 ) -> Value:
     if mode not in ("linear", "circular"):
         raise unsupported(f"mode={mode!r}")
-    batch, length = size_of(cache, 0), size_of(cache, axis_of(cache, axis))
-    first = constant(np.zeros(batch, np.int64)) if starts is None else starts
-    places = first[:, None] + np.arange(size_of(update, axis))
-    wrapped = places % length if mode == "circular" else places
-    positions = _flat_positions((batch, length), [np.arange(batch)[:, None], wrapped])
+    batch, length = dims_of(cache)[0], dims_of(cache)[axis_of(cache, axis)]
+    first = spread(constant(0, np.int64), [batch]) if starts is None else starts
+    places = first[:, None] + counted(dims_of(update)[axis])
+    wrapped = places % number(length) if mode == "circular" else places
+    positions = _flat_positions((batch, length), [counted(batch)[:, None], wrapped])
     written = _scattered(moved(cache, axis, 1), 2, positions, moved(update, axis, 1), "none")
     return moved(written, 1, axis)
 
@@ -168,9 +173,9 @@ def _max_unpool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    rank, shape = len(kernel_shape), sizes_of(x)
+    rank, shape = len(kernel_shape), list(dims_of(x))
     for axis, (taps, stride) in enumerate(zip(kernel_shape, strides or [1] * rank, strict=True)):
         shape[axis + 2] = (shape[axis + 2] - 1) * stride + taps - sum(pads[axis::rank])
-    wanted = shape if output_shape is None else integers("output_shape", output_shape)
-    zeros = ops.broadcast_to(constant(0, x.dtype), math.prod(wanted))
-    return ops.reshape(scatter(zeros, indices.reshape(-1), x.reshape(-1)), wanted)
+    wanted = shape if output_shape is None else shape_from("output_shape", output_shape)
+    zeros = spread(constant(0, x.dtype), [product(wanted)])
+    return reshaped(scatter(zeros, indices.reshape(-1), x.reshape(-1)), wanted)

@@ -1,4 +1,4 @@
-"""Operators whose result is chosen by the data. They ask for it, and so are deferred to NumPy."""
+"""Operators whose result is chosen by the data. Those that ask for it are deferred to NumPy."""
 
 from __future__ import annotations
 
@@ -8,20 +8,23 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.errors import GraphError
+from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
 from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import axis_of, integer, known, translates
+from dataflow.ops.varying import NONZERO
 
 
 @translates("NonZero")
 def _non_zero(node: OnnxNode, x: Value) -> Value:
-    return constant(np.argwhere(known("input", x)).T, np.int64)
+    array = fold(x)
+    return NONZERO(x) if array is None else constant(np.argwhere(array).T, np.int64)
 
 
 @translates("Compress")
 def _compress(node: OnnxNode, x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    return ops.take(x, np.flatnonzero(known("condition", condition)), axis)
+    return ops.take(x, _non_zero(node, condition.reshape(-1))[0], axis)
 
 
 @translates("TopK")

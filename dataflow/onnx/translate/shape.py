@@ -10,24 +10,31 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.errors import GraphError
+from dataflow.graph.folding import fold
 from dataflow.graph.operator import constant
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import Array
 from dataflow.graph.value import Value
+from dataflow.kernels.ir.sizes import Dim, is_fixed, maximum, product, total
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode, numpy_dtype
+from dataflow.onnx.translate.elements import sizes_in
 from dataflow.onnx.translate.registry import (
     Integers,
     axis_of,
+    cast,
     integers,
     known,
     regrouped,
-    settled,
     shape_from,
     size_of,
-    sizes_of,
+    sliced,
+    stated,
     translates,
 )
 from dataflow.ops.rules import broadcast
+from dataflow.ops.shape import reshaped, spread
+from dataflow.ops.varying import arange, as_data, check_size, size_from
 
 
 @translates("Constant")
@@ -54,18 +61,35 @@ def _constant(
 @translates("ConstantOfShape")
 def _constant_of_shape(node: OnnxNode, shape: Value, *, value: Array | None = None) -> Value:
     fill = constant(np.float32(0) if value is None else value.reshape(()))
-    wanted = shape_from("shape", shape)
-    return ops.broadcast_to(fill, settled(wanted, wanted))
+    return spread(fill, shape_from("shape", shape))
 
 
 @translates("Range")
 def _range(
     node: OnnxNode, start: Value, limit: Value, delta: Value, *, stash_type: int = 1
 ) -> Value:
+    if any(fold(each) is None for each in (start, limit, delta)):
+        steps = arange(_count(start, limit, delta), np.int64 if start.dtype.kind == "i" else float)
+        if sizes_in(delta) != [1]:
+            steps = steps * delta.reshape(())
+        return cast(steps if sizes_in(start) == [0] else steps + start.reshape(()), start.dtype)
     first, end, step = (known("range", each).item() for each in (start, limit, delta))
     count = math.ceil((end - first) / step) if start.dtype.kind == "f" else -((first - end) // step)
     limits.check_tensor("its output", [max(count, 0)])
     return constant(first + step * np.arange(count), start.dtype)
+
+
+def _count(*bounds: Value) -> Dim:
+    first, end, step = ((sizes_in(each) or [None])[0] for each in bounds)
+    if first is not None and end is not None and isinstance(step, int):
+        span = end - first if step > 0 else first - end
+        return maximum(span + abs(step) - 1, 0) // abs(step)
+    wide = np.int64 if bounds[0].dtype.kind == "i" else np.float64
+    start, limit, delta = (cast(each.reshape(()), wide) for each in bounds)
+    count = -((start - limit) // delta) if wide is np.int64 else ops.ceil((limit - start) / delta)
+    # With a step of 0, or a count that is NaN or too large, `size_from` fails the token.
+    natural = ops.where(delta == 0, -1, ops.clip(count, 0, 2**53))
+    return size_from(cast(ops.where(natural == natural, natural, -1), np.int64))
 
 
 @translates("Shape")
@@ -81,28 +105,33 @@ def _size(node: OnnxNode, x: Value) -> Value:
 
 @translates("Reshape")
 def _reshape(node: OnnxNode, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    wanted = shape_from("shape", shape)
-    copied = [axis for axis, size in enumerate(wanted) if size == 0 and not allowzero]
-    others = [size for axis, size in enumerate(x.shape) if axis not in copied]
-    if -1 in wanted and None not in [*others, *wanted]:
-        # Settling the -1 here leaves it free to stand for a copied axis that varies.
-        stated = math.prod(size for size in wanted if size and size > 0)
-        wanted[wanted.index(-1)] = math.prod(size or 0 for size in others) // stated
-    for axis in copied:
-        wanted[axis] = x.shape[axis]
-    if wanted.count(None) == 1 and -1 not in wanted and 0 not in wanted:
-        wanted[wanted.index(None)] = -1
-    return ops.reshape(x, settled(wanted, (None if size == -1 else size for size in wanted)))
+    dims, given = dims_of(x), stated("shape", shape)
+    wanted = [dims[axis] if n == 0 and not allowzero else n for axis, n in enumerate(given)]
+    known_ones = [size for size in wanted if size is not None]
+    if len(known_ones) == len(wanted) - 1 and all(isinstance(n, int) and n > 0 for n in known_ones):
+        return reshaped(x, [-1 if size is None else size for size in wanted])
+    if None in wanted:
+        actual = _actual_shape(x, shape, allowzero)
+        known_ones = [size_from(actual[a]) if n is None else n for a, n in enumerate(wanted)]
+    if -1 in known_ones and 0 in known_ones:  # the -1 is what the other axes leave
+        others = (size for axis, size in enumerate(dims) if given[axis : axis + 1] != [0])
+        rest = product(others) // product(n for n in given if n and n != -1)
+        known_ones[known_ones.index(-1)] = rest
+    return reshaped(x, known_ones)
+
+
+def _actual_shape(x: Value, shape: Value, allowzero: int) -> Value:
+    """What each 0 and -1 stands for, in a shape that the data gives."""
+    if not allowzero:
+        rank = size_of(shape, 0)
+        shape = ops.where(shape == 0, as_data((*dims_of(x), *[0] * rank)[:rank]), shape)
+    return ops.where(shape == -1, ops.size(x) // ops.maximum(-ops.prod(shape), 1), shape)
 
 
 @translates("Flatten")
 def _flatten(node: OnnxNode, x: Value, *, axis: int) -> Value:
-    cut = axis if axis == x.ndim else axis_of(x, axis)
-    outer, inner = range(cut), range(cut, x.ndim)
-    if None in x.shape[cut:]:
-        return ops.reshape(x, (math.prod(sizes_of(x, outer)), -1))
-    rows = -1 if None in x.shape else math.prod(sizes_of(x, outer))
-    return ops.reshape(x, (rows, math.prod(sizes_of(x, inner))))
+    dims, cut = dims_of(x), axis if axis == x.ndim else axis_of(x, axis)
+    return reshaped(x, (product(dims[:cut]), product(dims[cut:])))
 
 
 @translates("Transpose")
@@ -123,12 +152,8 @@ def _unsqueeze(node: OnnxNode, x: Value, axes: Integers) -> Value:
 
 @translates("Expand")
 def _expand(node: OnnxNode, x: Value, shape: Value) -> Value:
-    given = shape_from("shape", shape)
-    wanted = tuple(settled(given, broadcast(x.shape, tuple(given))))
-    if x.type.is_fixed:
-        return ops.broadcast_to(x, np.broadcast_shapes(x.type.sizes, wanted))
-    # `broadcast_to` needs every size, but `where` broadcasts those that vary.
-    return ops.where(ops.broadcast_to(constant(True), wanted), x, x)
+    wanted = broadcast(dims_of(x), shape_from("shape", shape))
+    return x if wanted == dims_of(x) else spread(x, wanted)
 
 
 @translates("Concat")
@@ -146,37 +171,48 @@ def _split(
     num_outputs: int | None = None,
 ) -> Sequence[Value]:
     axis, count = axis_of(x, axis), len(node.outputs)
+    whole = dims_of(x)[axis]
+    sizes: Sequence[Dim]
     if split is not None:
-        sizes = integers("split", split)
+        sizes = shape_from("split", split) if isinstance(split, Value) else split
     elif num_outputs is None:
         return ops.split(x, count, axis)
     else:
-        each = -(-size_of(x, axis) // num_outputs)
-        sizes = [each] * (num_outputs - 1) + [size_of(x, axis) - each * (num_outputs - 1)]
-    if len(sizes) != count or min(sizes) < 0 or x.shape[axis] not in (None, sum(sizes)):
+        each = (whole + num_outputs - 1) // num_outputs
+        sizes = [each] * (num_outputs - 1) + [whole - each * (num_outputs - 1)]
+    fixed = [size for size in sizes if isinstance(size, int)]
+    is_misfit = is_fixed(whole, *sizes) and whole != sum(fixed)
+    if len(sizes) != count or min(fixed, default=0) < 0 or is_misfit:
         raise GraphError(
             f"it cannot cut axis {axis} of {x.type} into {count} parts of sizes {sizes}; "
             "check the shapes given to the model"
         )
-    return ops.split(x, np.cumsum(sizes)[:-1].tolist(), axis)
+    x = check_size(x, axis, total(sizes), f"axis {axis} of its input", "the sum of its parts")
+    if is_fixed(*sizes):
+        return ops.split(x, np.cumsum(fixed)[:-1].tolist(), axis)
+    parts = (slice(total(sizes[:n]), total(sizes[: n + 1])) for n in range(count))
+    return [
+        check_size(sliced(x, axis, part), axis, size, f"axis {axis} of a part", "as it is stated")
+        for part, size in zip(parts, sizes, strict=True)
+    ]
 
 
 @translates("Tile")
 def _tile(node: OnnxNode, x: Value, repeats: Value) -> Value:
-    pairs = list(zip(integers("repeats", repeats), sizes_of(x), strict=True))
+    pairs = list(zip(shape_from("repeats", repeats), dims_of(x), strict=True))
     spaced = ops.expand_dims(x, tuple(range(0, 2 * x.ndim, 2)))
-    spread = ops.broadcast_to(spaced, [size for pair in pairs for size in pair])
-    return ops.reshape(spread, [count * size for count, size in pairs])
+    repeated = spread(spaced, [size for pair in pairs for size in pair])
+    return reshaped(repeated, [count * size for count, size in pairs])
 
 
 @translates("DepthToSpace")
 def _depth_to_space(node: OnnxNode, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     block = (blocksize, blocksize)
     if mode == "DCR":
-        spread = ops.transpose(regrouped(x, 1, 2, *block, -1), (0, 3, 4, 1, 5, 2))
+        parts = ops.transpose(regrouped(x, 1, 2, *block, -1), (0, 3, 4, 1, 5, 2))
     else:
-        spread = ops.transpose(regrouped(x, 1, 2, -1, *block), (0, 1, 4, 2, 5, 3))
-    return regrouped(regrouped(spread, 4, 6, -1), 2, 4, -1)
+        parts = ops.transpose(regrouped(x, 1, 2, -1, *block), (0, 1, 4, 2, 5, 3))
+    return regrouped(regrouped(parts, 4, 6, -1), 2, 4, -1)
 
 
 @translates("SpaceToDepth")
@@ -188,5 +224,6 @@ def _space_to_depth(node: OnnxNode, x: Value, *, blocksize: int, mode: str = "DC
 
 @translates("EyeLike")
 def _eye_like(node: OnnxNode, x: Value, *, k: int, dtype: int | None = None) -> Value:
-    rows, columns = sizes_of(x)
-    return constant(np.eye(rows, columns, k, x.dtype if dtype is None else numpy_dtype(dtype)))
+    rows, columns = dims_of(x)
+    ones = arange(columns) == arange(rows)[:, None] + k
+    return cast(ones, x.dtype if dtype is None else numpy_dtype(dtype))

@@ -7,11 +7,14 @@ import numpy as np
 from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.operator import constant
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.value import Value
+from dataflow.kernels.ir.sizes import window_count
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode, numpy_dtype
 from dataflow.onnx.translate.registry import (
     axis_of,
+    counted,
     integer,
     known,
     moved,
@@ -64,11 +67,16 @@ def _stft(
     onesided: int,
 ) -> Value:
     x = signal if signal.ndim == 3 else signal[..., None]  # PyTorch leaves the last axis out
-    samples = size_of(x, 1)
-    unstated = samples if window is None else size_of(window, 0)
-    size = unstated if length is None else integer("frame_length", length)
-    starts = np.arange(0, samples - size + 1, integer("frame_step", step))
-    limits.check_tensor("its frames", (len(starts), size))
+    if length is not None:
+        size = integer("frame_length", length)
+    else:
+        size = size_of(x, 1) if window is None else size_of(window, 0)
+    hop = integer("frame_step", step)
+    if hop < 1:
+        raise GraphError(f"expected a frame_step from 1 up, got {hop}; export it again")
+    count = window_count(dims_of(x)[1], size, hop)
+    limits.check_tensor("its frames", (count, size))
+    starts = counted(count) * hop
     frames = ops.take(x, starts[:, None] + np.arange(size), 1)
     weighted = frames if window is None else frames * window[:, None]
     return _transform(weighted, None, inverse=False, onesided=bool(onesided))

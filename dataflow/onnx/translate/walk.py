@@ -1,8 +1,9 @@
 """Translate a body, node by node.
 
-A node goes to its translator, or else to its function's body, or else becomes a generic node. If
-a translator needs what only the tokens have, such as a shape that varies, the node is *deferred*:
-it is translated at each firing instead, with that firing's tokens as constants.
+A node goes to its translator, or else to its function's body, or else becomes a generic node. Sizes
+that vary are expressions, which translators work with as they do with numbers. If one needs what no
+expression covers, such as a rank or an axis that the data decides, the node is *deferred*: it is
+translated at each firing instead, with that firing's tokens as constants.
 """
 
 from __future__ import annotations
@@ -19,18 +20,20 @@ import numpy as np
 import onnx
 
 from dataflow.errors import GraphError
-from dataflow.graph.folding import known_elements
 from dataflow.graph.gradient import Expansion
 from dataflow.graph.meta import open_scope
 from dataflow.graph.operator import as_value, constant
 from dataflow.graph.registry import register
+from dataflow.graph.tracing import TRACER
 from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.graph.value import Value
+from dataflow.kernels.ir.sizes import Varies, is_fixed
 from dataflow.onnx import limits
 from dataflow.onnx.functions import function_body, has_function, present_only
 from dataflow.onnx.model import DAMAGED, Context, ModelBody, OnnxNode, numpy_dtype
 from dataflow.onnx.naming import node_name
 from dataflow.onnx.read import read_node
+from dataflow.onnx.translate.elements import sizes_in
 from dataflow.onnx.translate.opaque import generic_node, inferred_types
 from dataflow.onnx.translate.registry import (
     TRANSLATORS,
@@ -51,10 +54,17 @@ Operands: TypeAlias = Sequence[Operand | None]
 
 
 def translate_model(
-    body: ModelBody, given: Mapping[str, Value | Array], lift: Callable[[Array], Value] = constant
+    body: ModelBody,
+    given: Mapping[str, Value | Array],
+    lift: Callable[[Array], Value] = constant,
+    state: Mapping[str, str] = {},
+    watch: Callable[[Value], None] | None = None,
 ) -> list[Value]:
-    """Add the nodes of a model's graph to the current scope, and return its outputs."""
-    results = _Walk(lift).body(body, {**body.weights, **given})
+    """Add the nodes of a model's graph to the current scope, and return its outputs.
+
+    `state` pairs outputs with inputs. `watch` is shown each result whose sizes vary.
+    """
+    results = _Walk(lift, state, watch).body(body, {**body.weights, **given})
     if not all(isinstance(result, Value) for result in results):
         raise unsupported("an output that is a sequence")
     return [as_value(result) for result in results]
@@ -66,7 +76,11 @@ class _Walk:
 
     lift: Callable[[Array], Value] = constant
     """Makes a value of a weight."""
+    state: Mapping[str, str] = {}
+    watch: Callable[[Value], None] | None = None
     progress: Progress = attrs.Factory(Progress)
+    found: dict[tuple[Any, ...], Sequence[Any]] = attrs.Factory(dict)
+    """The results of the nodes that start a symbol, since only one such node makes sizes equal."""
     depth: int = 0
     folded_bytes: int = 0
     located: GraphError | None = None
@@ -97,6 +111,9 @@ class _Walk:
                 checked = {name: _checked(result) for name, result in results.items()}
                 self.folded_bytes += sum(map(_folded_bytes, checked.values()))
                 limits.check_weights(self.folded_bytes)
+                for result in checked.values() if self.watch else ():
+                    if isinstance(result, Value) and None in (result.type.shape or ()):
+                        self.watch(result)  # type: ignore[misc]
                 return checked
         except GraphError as error:
             if error is self.located:
@@ -133,27 +150,46 @@ class _Walk:
 
     def _standard(self, node: OnnxNode, inputs: Operands, names: Names) -> Sequence[Any]:
         can_wait = not (node.bodies or _has_sequences(node, inputs))
-        if can_wait and _needs_tokens([x.type for x in inputs if isinstance(x, Value)]):
-            return _deferred(node, _tensors(inputs), None)
+        if can_wait and any(x.type.shape is None for x in inputs if isinstance(x, Value)):
+            return _deferred(node, _tensors(inputs), "the rank of an input depends on the tokens")
         try:
             if node.operator not in TRANSLATORS:
                 return self._expanded(node, inputs)
-            return self._translated(node, inputs, names)
-        except Undecided as error:
+            if node.operator != "NonZero":
+                return self._translated(node, inputs, names)
+            if (key := (node.operator, TRACER.get(), id(inputs[0]))) not in self.found:
+                self.found[key] = self._translated(node, inputs, names)
+            return self.found[key]
+        except (Undecided, Varies) as error:
             if not can_wait:
                 raise
-            return _deferred(node, _tensors(inputs), error.shape)
+            return _deferred(node, _tensors(inputs), str(error).partition(";")[0])
 
     def _translated(self, node: OnnxNode, inputs: Operands, names: Names) -> Sequence[Operand]:
         translator = TRANSLATORS[node.operator]
         attributes = {
-            name: Subgraph(each, functools.partial(self._call, each, names), self.progress)
+            name: Subgraph(each, self._body_of(node, each, names), self.progress)
             if isinstance(each, ModelBody)
             else each
             for name, each in _covered_attributes(node, translator).items()
         }
         made = translator(node, *inputs, **attributes)
         return [made] if isinstance(made, Value | Tensors) else made
+
+    def _body_of(self, node: OnnxNode, body: ModelBody, names: Names) -> Callable[..., list[Any]]:
+        """A branch that gives an empty constant for a state means to leave that state as it is.
+
+        That is how a merged decoder's step marks the caches that only its prefill fills.
+        """
+        call = functools.partial(self._call, body, names)
+        if node.operator != "If" or self.depth > 1:
+            return call
+
+        def kept(output: str, result: Any) -> Any:
+            is_dummy = isinstance(result, Value) and result.node.is_static and result.size == 0
+            return names[self.state[output]] if is_dummy and output in self.state else result
+
+        return lambda: [kept(*pair) for pair in zip(node.outputs, call(), strict=False)]
 
     def _expanded(self, node: OnnxNode, inputs: Operands) -> list[Any]:
         body = function_body(node, [x.type if isinstance(x, Value) else None for x in inputs])
@@ -191,11 +227,6 @@ def is_supported(schema: onnx.defs.OpSchema) -> bool:
     return schema.name in TRANSLATORS or has_function(schema)
 
 
-def _needs_tokens(types: Sequence[TokenType]) -> bool:
-    """Translators need ranks, and beside an empty axis a -1 cannot stand for one that varies."""
-    return any(t.shape is None or (0 in t.shape and None in t.shape) for t in types)
-
-
 def _has_sequences(node: OnnxNode, inputs: Operands) -> bool:
     gives_one = all(each.startswith("seq") for each in node.schema.outputs[0].types)
     return gives_one or any(isinstance(each, Tensors) for each in inputs)
@@ -208,18 +239,17 @@ def _tensors(inputs: Operands) -> list[Value | None]:
 
 
 def _checked(result: Operand | None) -> Operand:
-    """Within the limits, and a constant if it holds only the fixed sizes of a varying shape."""
+    """Within the limits, and a constant if it is the same for all the sizes that it reads."""
     if result is None:
         raise GraphError(f"one of its outputs is never made; {DAMAGED}")
     if not isinstance(result, Value) or result.type.shape is None:
         return result
     limits.check_tensor("its output", result.shape, result.dtype.itemsize)
-    elements = known_elements(result) if result.known is None else None
-    return (
-        result
-        if elements is None or None in elements
-        else constant(elements.tolist(), result.dtype).reshape(elements.shape)
-    )
+    is_open = result.known is None and result.dtype.kind in "ib"
+    found = sizes_in(result) if is_open else None
+    if found is None or None in found or not is_fixed(*found):  # type: ignore[arg-type]
+        return result
+    return constant(np.array(found, result.dtype).reshape(result.type.sizes))
 
 
 def _folded_bytes(result: Operand) -> int:
@@ -229,15 +259,15 @@ def _folded_bytes(result: Operand) -> int:
     return int((result.size or 0) * result.dtype.itemsize)
 
 
-def _deferred(node: OnnxNode, inputs: Sequence[Value | None], shape: Any) -> list[Value | None]:
+def _deferred(node: OnnxNode, inputs: Sequence[Value | None], reason: str) -> list[Value | None]:
     proto = present_only(node, inputs)
     types = inferred_types(node, inputs)
-    if shape is not None:
-        types[0] = TokenType(shape, types[0].dtype)
     given = [each for each in inputs if each is not None]
     text, opset = proto.SerializeToString(), node.context.opset
     return [
-        DEFERRED(*given, node=text, opset=opset, part=part, type=type_) if name else None
+        DEFERRED(*given, node=text, opset=opset, part=part, type=type_, reason=reason)
+        if name
+        else None
         for part, (name, type_) in enumerate(zip(node.outputs, types, strict=True))
     ]
 
@@ -253,7 +283,9 @@ def _expand_deferred(*given: Value, node: bytes, opset: int, part: int, **_: Any
     return _checked(_Walk().node(parsed, inputs, {})[parsed.outputs[part]])
 
 
-def _run_deferred(*tokens: Any, node: bytes, opset: int, part: int, type: TokenType) -> Array:
+def _run_deferred(
+    *tokens: Any, node: bytes, opset: int, part: int, type: TokenType, **_: Any
+) -> Array:
     parsed = _parsed(node, opset)
 
     def translate() -> Array:
@@ -278,7 +310,10 @@ DEFERRED = register(
         gradient=Expansion(_expand_deferred),
     )
 )
-"""One output of a standard ONNX node, whose inputs are named by their places."""
+"""One output of a standard ONNX node, whose inputs are named by their places.
+
+Its `reason` is for reports. Graphs that an earlier release saved have none.
+"""
 
 
 def _covered_attributes(node: OnnxNode, translator: Translator) -> dict[str, Any]:
