@@ -12,7 +12,15 @@ from dataflow.actors.behavior import Behavior, Claim, Row, Tally, Traits, by_por
 from dataflow.actors.channel import Channel
 from dataflow.actors.failures import as_error
 from dataflow.actors.loop import Waiter
-from dataflow.actors.policy import CLOSE_SECONDS, INITIAL, Attempt, Code, Firing, Runner, timed_out
+from dataflow.actors.policy import (
+    CLOSE_SECONDS,
+    INITIAL,
+    Attempt,
+    Code,
+    Firing,
+    Runner,
+    timed_out,
+)
 from dataflow.actors.threads import BlockingWaiter, Threads
 from dataflow.errors import LOG
 

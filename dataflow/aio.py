@@ -12,7 +12,7 @@ from dataflow.program import Program, supervise_on, workers_for
 from dataflow.streams.endpoint import Outputs
 from dataflow.streams.feeding import run_whole
 from dataflow.streams.options import StreamOptions
-from dataflow.streams.supervisor import Limits, Supervisor
+from dataflow.streams.supervisor import StreamLimits, Supervisor
 
 __all__ = ["open_supervisor", "run"]
 
@@ -28,7 +28,7 @@ def open_supervisor(
             "this is the asyncio API, and no asyncio loop is running; under trio, use "
             "df.open_supervisor(program) or await program.run(feeds)"
         ) from None
-    return supervise_on(loop, program, Limits(max_streams, grace), workers_for(threads))
+    return supervise_on(loop, program, StreamLimits(max_streams, grace), workers_for(threads))
 
 
 async def run(

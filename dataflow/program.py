@@ -31,7 +31,7 @@ from dataflow.streams.endpoint import Options, Outputs
 from dataflow.streams.node_scopes import check_interrupts
 from dataflow.streams.options import StreamOptions
 from dataflow.streams.static import StaticStream
-from dataflow.streams.supervisor import Limits, Supervisor, supervise
+from dataflow.streams.supervisor import StreamLimits, Supervisor, supervise
 from dataflow.streams.usage_errors import check_count
 
 
@@ -150,7 +150,7 @@ def open_supervisor(
             "this is the trio API, and no trio task is running; under asyncio, use "
             "dataflow.aio.open_supervisor(program) or await dataflow.aio.run(program, feeds)"
         )
-    return supervise_on(TrioLoop(), program, Limits(max_streams, grace), workers_for(threads))
+    return supervise_on(TrioLoop(), program, StreamLimits(max_streams, grace), workers_for(threads))
 
 
 def workers_for(threads: int) -> Workers:
@@ -159,7 +159,7 @@ def workers_for(threads: int) -> Workers:
 
 
 def supervise_on(
-    loop: Loop, program: Program, limits: Limits, workers: Workers
+    loop: Loop, program: Program, limits: StreamLimits, workers: Workers
 ) -> AbstractAsyncContextManager[Supervisor]:
     if not isinstance(program, Program):
         raise UsageError(

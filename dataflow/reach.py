@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-_Item = TypeVar("_Item", bound=Hashable)
+_Item = TypeVar("_Item")
 
 
 def reachable(

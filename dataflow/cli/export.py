@@ -12,7 +12,7 @@ import numpy as np
 
 from dataflow.cli.destination import check_targets
 from dataflow.errors import InputError, choices
-from dataflow.files.results import Results
+from dataflow.files.results import JobResults
 from dataflow.files.spool import Spool
 from dataflow.files.write import FORMATS_BY_SUFFIX, WRITERS, replacing
 from dataflow.graph.types import ANY, BYTES, TokenType, type_of
@@ -40,7 +40,7 @@ def export_input(file: Path, port: str | None, target: Path, rate: int | None) -
         rate = rate or header.rates.get(port)
         if kind == "wav" and rate is None:
             raise InputError(f"{file}: input {port!r} declares no sample rate; give it with --rate")
-        results = Results({port: ANY}, spool, rate)
+        results = JobResults({port: ANY}, spool, rate)
         results.add("", {})
         for tokens in _batches(recording, port):
             results.outputs = {port: _type(header.inputs[port], tokens[0])}

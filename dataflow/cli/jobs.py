@@ -44,7 +44,7 @@ from dataflow.errors import DataflowError, InputError
 from dataflow.files.notes import note
 from dataflow.files.plot import write_plot
 from dataflow.files.read import Contents, FileOpener
-from dataflow.files.results import Results
+from dataflow.files.results import JobResults
 from dataflow.files.source import STANDARD, Source
 from dataflow.files.spool import Spool, SpooledTokens
 from dataflow.files.write import WRITERS, replacing
@@ -168,7 +168,7 @@ class JobRunner:
         graph = self.model.graph(dict(shapes))
         return graph, df.compile(graph, backend=self.recipe.backend)
 
-    def _live_printer(self, job: FileJob, work: _Work, results: Results) -> LivePrinter | None:
+    def _live_printer(self, job: FileJob, work: _Work, results: JobResults) -> LivePrinter | None:
         format_ = self.recipe.format
         is_live = (work.reads_pipe or format_ == "raw") and results.labels is None
         if job.target is None and is_live and format_ in LivePrinter.FORMATS:
@@ -191,7 +191,7 @@ class JobRunner:
 
         return Driver(program, self.recipe.scheduler, settings, deliver)
 
-    def _write(self, job: FileJob, results: Results, printer: LivePrinter | None) -> None:
+    def _write(self, job: FileJob, results: JobResults, printer: LivePrinter | None) -> None:
         if printer is not None:
             printer.finish()
         elif job.target is None:

@@ -12,7 +12,7 @@ from dataflow.cli.recipe import EACH, Recipe
 from dataflow.errors import InputError, choices
 from dataflow.files.plot import Series
 from dataflow.files.read import Contents
-from dataflow.files.results import Results
+from dataflow.files.results import JobResults
 from dataflow.files.spool import Spool, SpooledTokens
 from dataflow.files.write_audio import WAV_ENCODINGS
 from dataflow.graph.types import TokenType
@@ -61,13 +61,13 @@ def empty_results(
     rates: SampleRates,
     contents: Contents,
     spool: Spool,
-) -> Results:
+) -> JobResults:
     outputs = {name: program.outputs[name] for name in names}
     if recipe.format == "wav":
         rates.check_wav(names[0])
     raw, labels = recipe.audio.raw, contents.labels
     by_channel = "channel" if recipe.audio.channel == EACH else None
-    results = Results(
+    results = JobResults(
         outputs,
         spool,
         chunked=[n for n, type_ in outputs.items() if model.takes_chunks and _is_chunk(type_)],
@@ -88,7 +88,7 @@ def _is_chunk(type_: TokenType) -> bool:
     return type_.shape is not None and type_.shape[:1] == (None,) and None not in type_.shape[1:]
 
 
-def check_labels(results: Results) -> None:
+def check_labels(results: JobResults) -> None:
     """Kept text goes beside the result of the same number, so each row must have one."""
     if results.labels is None or len(results.labels.names) == results.labels.grouped:
         return
@@ -105,7 +105,7 @@ def check_labels(results: Results) -> None:
 
 
 def series_of(
-    results: Results, rates: SampleRates, inputs: Mapping[str, SpooledTokens]
+    results: JobResults, rates: SampleRates, inputs: Mapping[str, SpooledTokens]
 ) -> list[Series]:
     """An output is drawn against time if the rate of its samples or of its tokens is known."""
     series = [

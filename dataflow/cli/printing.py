@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.files.results import ABSENT, Results, as_text, is_numeric, numerals, plain
+from dataflow.files.results import ABSENT, JobResults, as_text, is_numeric, numerals, plain
 from dataflow.files.write import WRITERS
 from dataflow.files.write_audio import interleaver_for
 from dataflow.files.write_tables import json_line
 from dataflow.graph.names import printable
 
 
-def print_results(results: Results, format_: str | None, prefix: str) -> None:
+def print_results(results: JobResults, format_: str | None, prefix: str) -> None:
     """`prefix` tells this job's lines from those of others."""
     if format_ is not None:
         WRITERS[format_](sys.stdout.buffer, results)
@@ -40,7 +40,7 @@ class LivePrinter:
     FORMATS = (None, "jsonl", "raw")
 
     def __init__(
-        self, results: Results, format_: str | None, prefix: str, streams: Iterable[str]
+        self, results: JobResults, format_: str | None, prefix: str, streams: Iterable[str]
     ) -> None:
         self._results, self._format, self._prefix = results, format_, prefix
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()

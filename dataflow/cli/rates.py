@@ -11,7 +11,7 @@ import dataflow as df
 from dataflow.cli.feeds import Feed
 from dataflow.cli.recipe import AudioOptions
 from dataflow.errors import InputError
-from dataflow.files.results import Results
+from dataflow.files.results import JobResults
 from dataflow.graph.ports import find_signals
 from dataflow.graph.sample_rates import SignalRate, audio_rate, input_signal
 from dataflow.graph.value import Value
@@ -85,7 +85,7 @@ class SampleRates:
                 "or write .npy"
             )
 
-    def for_wav(self, results: Results, rows: Mapping[str, int]) -> int:
+    def for_wav(self, results: JobResults, rows: Mapping[str, int]) -> int:
         """`rows` counts what each input was fed.
 
         After a Python node, the graph does not tell the rate. Then it is the one among the graph's
@@ -114,7 +114,7 @@ class SampleRates:
         return max(heard, default=None)
 
 
-def _count_samples(results: Results) -> int:
+def _count_samples(results: JobResults) -> int:
     ((name, type_),) = results.outputs.items()
     runs = results.runs(next(iter(results.streams)), name)
     if type_.dtype is bytes:

@@ -27,7 +27,7 @@ from dataflow.streams import snapshot, supervisor
 from dataflow.streams.endpoint import Options
 from dataflow.streams.local import LocalEndpoint
 from dataflow.streams.options import StreamOptions
-from dataflow.streams.supervisor import Limits, Roster, StreamBlock
+from dataflow.streams.supervisor import Roster, StreamBlock, StreamLimits
 from dataflow.streams.usage_errors import check_count
 
 
@@ -98,7 +98,7 @@ async def open_supervisor(
         isinstance(worker_timeout, int | float) and worker_timeout > 0
     ):
         raise UsageError(f"worker_timeout= must be a positive number, got {worker_timeout!r}")
-    limits, plan = Limits(max_streams, grace), plan_of(program)
+    limits, plan = StreamLimits(max_streams, grace), plan_of(program)
     loop: Loop = TrioLoop() if trio.lowlevel.in_trio_task() else AsyncioLoop()
     model = model_stream(plan, loop)
     packed = await Threads(1).run(loop, functools.partial(pack_program, plan))
@@ -121,7 +121,7 @@ def model_stream(plan: Plan, loop: Loop) -> LocalEndpoint:
 
 @contextlib.asynccontextmanager
 async def supervise(
-    model: LocalEndpoint, fleet: Fleet, loop: Loop, limits: Limits, workers: int
+    model: LocalEndpoint, fleet: Fleet, loop: Loop, limits: StreamLimits, workers: int
 ) -> AsyncIterator[Supervisor]:
     numbers = itertools.count()
 

@@ -46,7 +46,7 @@ def inline_waiting_bodies(
 
 
 @attrs.frozen
-class _Body:
+class _InlinedBody:
     """A copy of a body, made ready to run as actors."""
 
     name: str
@@ -80,7 +80,7 @@ class _Inliner:
             yield from self.expand([member for body in bodies for member in body.units])
             yield from last
 
-    def _prepare(self, holder: Node, body: Graph) -> _Body:
+    def _prepare(self, holder: Node, body: Graph) -> _InlinedBody:
         nodes = working_nodes(body)
         sources = {node for node in nodes if all(v.node.is_static for v in node.inputs)}
         self._mark_constants(holder, body, nodes)
@@ -102,7 +102,7 @@ class _Inliner:
         places = {tick: None} | {value: n for n, value in enumerate(body.inputs.values())}
         entries = {v: place for v, place in places.items() if v in read and not v.node.is_static}
         units = self.partition(nodes, [*results, *awaited], self.constants)
-        return _Body(body.name, entries, results, awaited, units)
+        return _InlinedBody(body.name, entries, results, awaited, units)
 
     def _mark_constants(self, holder: Node, body: Graph, working: Sequence[Node]) -> None:
         """A parameter is none: it is read as the firing starts, like any other operand."""
@@ -208,7 +208,7 @@ def _check(holder: Node, name: str, where: str, type_: TokenType, result: Value)
 
 
 def _join(
-    starter: Node, ender: Node, bodies: Sequence[_Body]
+    starter: Node, ender: Node, bodies: Sequence[_InlinedBody]
 ) -> tuple[list[inlined.BodyPorts], tuple[str, ...]]:
     """Add each body's entries to the outputs of one node, and its ends to the inputs of another.
 
@@ -234,7 +234,7 @@ def _join(
     return ports, tuple(names)
 
 
-def _branch(whole: Node, bodies: Sequence[_Body]) -> list[Unit]:
+def _branch(whole: Node, bodies: Sequence[_InlinedBody]) -> list[Unit]:
     assert isinstance(whole.operator, ControlOperator)
     assert issubclass(whole.operator.run, CaseRun)
     choose = whole.operator.run.choose
@@ -259,7 +259,7 @@ def _branch(whole: Node, bodies: Sequence[_Body]) -> list[Unit]:
     return [node_unit(route), attrs.evolve(node_unit(select), holder=whole)]
 
 
-def _loop(whole: Node, bodies: Sequence[_Body]) -> list[Unit]:
+def _loop(whole: Node, bodies: Sequence[_InlinedBody]) -> list[Unit]:
     assert isinstance(whole.operator, ControlOperator)
     steering = inlined.While if whole.operator.run is WhileRun else inlined.Scan
     node = attrs.evolve(whole, attributes={})

@@ -37,7 +37,7 @@ Roots: TypeAlias = frozenset[Value]
 
 
 @attrs.frozen
-class Policy(Generic[_Item, _Mark]):
+class PartitionPolicy(Generic[_Item, _Mark]):
     admits: Callable[[_Item], bool]
     needs_edges: ClassVar[bool]
     """Whether a group must also be connected."""
@@ -59,7 +59,7 @@ class Policy(Generic[_Item, _Mark]):
         return True
 
 
-class Lockstep(Policy[Node, Roots]):
+class Lockstep(PartitionPolicy[Node, Roots]):
     """Fusing must not change how many tokens an output gets, or when.
 
     It does not if every value that leaves a part depends on all that enters it, by a path that
@@ -92,7 +92,7 @@ class Lockstep(Policy[Node, Roots]):
         return delayed is None or (bool(mark) and stays_inside(item.outputs[delayed]))
 
 
-class Levels(Policy[_Item, int]):
+class Levels(PartitionPolicy[_Item, int]):
     """All of a body's inputs arrive together, so it needs no rule about token counts.
 
     Admitted items are on the odd levels and the rest on the even ones, each as early as it can be.
@@ -120,7 +120,7 @@ class Partition(Generic[_Item, _Mark]):
 
 
 def partition(
-    items: Sequence[_Item], results: Collection[Value], policy: Policy[_Item, _Mark]
+    items: Sequence[_Item], results: Collection[Value], policy: PartitionPolicy[_Item, _Mark]
 ) -> list[Partition[_Item, _Mark]]:
     """The parts of `items`, which are sorted, in the order of their last members."""
     readers: dict[Value, list[_Item | None]] = {value: [None] for value in results}
@@ -162,7 +162,7 @@ class _Grouping(Generic[_Item, _Mark]):
         items: Sequence[_Item],
         admitted: set[_Item],
         readers: Mapping[Value, Sequence[_Item | None]],
-        policy: Policy[_Item, _Mark],
+        policy: PartitionPolicy[_Item, _Mark],
     ) -> None:
         self._admitted, self._readers, self._policy = admitted, readers, policy
         self._groups = dict(self._marked(items))

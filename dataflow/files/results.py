@@ -21,7 +21,7 @@ for_json = JsonEncoding(non_finite=lambda _: None, binary=bytes.hex)
 
 
 @attrs.define
-class Results:
+class JobResults:
     """Tokens by stream and output. A job's only stream is named ''."""
 
     outputs: Mapping[str, TokenType]

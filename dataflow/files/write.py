@@ -9,12 +9,12 @@ from typing import BinaryIO
 
 from dataflow import atomic
 from dataflow.errors import InputError
-from dataflow.files.results import Results
+from dataflow.files.results import JobResults
 from dataflow.files.write_arrays import write_npy, write_npz
 from dataflow.files.write_audio import write_raw, write_wav
 from dataflow.files.write_tables import write_csv, write_jsonl
 
-WRITERS: Mapping[str, Callable[[BinaryIO, Results], None]] = {
+WRITERS: Mapping[str, Callable[[BinaryIO, JobResults], None]] = {
     "npy": write_npy,
     "npz": write_npz,
     "csv": write_csv,

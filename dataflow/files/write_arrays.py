@@ -10,17 +10,17 @@ from typing import IO, Any, BinaryIO
 import numpy as np
 
 from dataflow.errors import InputError
-from dataflow.files.results import Results, as_text, is_numeric
+from dataflow.files.results import JobResults, as_text, is_numeric
 from dataflow.files.spool import SpooledTokens
 from dataflow.graph.types import Array
 
 
-def write_npy(file: BinaryIO, results: Results) -> None:
+def write_npy(file: BinaryIO, results: JobResults) -> None:
     (name,) = results.outputs
     _write_output(file, results, "", name)
 
 
-def write_npz(file: BinaryIO, results: Results) -> None:
+def write_npz(file: BinaryIO, results: JobResults) -> None:
     """With several streams, an array is named `STREAM/OUTPUT`."""
     kept = _kept_columns(results)
     with zipfile.ZipFile(file, "w") as archive:
@@ -45,7 +45,7 @@ def _path_safe(stream: str) -> str:
     return escaped if escaped.strip(".") else escaped.replace(".", "%2E") or "%"
 
 
-def _kept_columns(results: Results) -> dict[str, dict[str, SpooledTokens]]:
+def _kept_columns(results: JobResults) -> dict[str, dict[str, SpooledTokens]]:
     first = int(results.split_by is not None)
     names = results.label_names[first:]
     kept = {
@@ -57,7 +57,7 @@ def _kept_columns(results: Results) -> dict[str, dict[str, SpooledTokens]]:
     return kept
 
 
-def _write_output(file: IO[bytes], results: Results, stream: str, name: str) -> None:
+def _write_output(file: IO[bytes], results: JobResults, stream: str, name: str) -> None:
     type_ = results.outputs[name]
     empty = np.empty((0, *results.item_shape(name)), type_.dtype if type_.is_array else np.float32)
     _write_array(file, name, functools.partial(results.runs, stream, name), empty)

@@ -13,7 +13,7 @@ import numpy as np
 
 from dataflow.errors import InputError
 from dataflow.files.notes import warn
-from dataflow.files.results import Results, is_numeric
+from dataflow.files.results import JobResults, is_numeric
 from dataflow.graph.types import Array, TokenType
 from dataflow.lazy import LazyModule
 from dataflow.signal.pcm import WIDTHS, to_bytes
@@ -97,17 +97,17 @@ def _length(samples: Array | None) -> int:
 
 
 def interleaver_for(
-    results: Results, streams: Iterable[str], default: str = "s16le"
+    results: JobResults, streams: Iterable[str], default: str = "s16le"
 ) -> Interleaver:
     ((name, type_),) = results.outputs.items()
     return Interleaver(name, type_, results.encoding or default, streams)
 
 
-def write_raw(file: BinaryIO, results: Results) -> None:
+def write_raw(file: BinaryIO, results: JobResults) -> None:
     file.writelines(_pieces(results, interleaver_for(results, results.streams)))
 
 
-def write_wav(file: BinaryIO, results: Results) -> None:
+def write_wav(file: BinaryIO, results: JobResults) -> None:
     """The samples are encoded here, as `encode_pcm` does it. FFmpeg only adds the header."""
     if not file.seekable() or file.tell() or "a" in str(getattr(file, "mode", "")):
         with tempfile.TemporaryFile() as copy:  # the header is completed last
@@ -141,7 +141,7 @@ def write_wav(file: BinaryIO, results: Results) -> None:
             written += len(data)
 
 
-def _pieces(results: Results, interleaver: Interleaver) -> Iterator[bytes]:
+def _pieces(results: JobResults, interleaver: Interleaver) -> Iterator[bytes]:
     (name,) = results.outputs
     unread = {stream: tracks[name].runs() for stream, tracks in results.streams.items()}
     while unread:

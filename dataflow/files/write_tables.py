@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from dataflow.files.results import ABSENT, Results, as_text, for_json, is_numeric, numerals
+from dataflow.files.results import ABSENT, JobResults, as_text, for_json, is_numeric, numerals
 
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _PLAIN_NUMBER = re.compile(r"-\d+([.,]\d+)?([eE][-+]?\d+)?")
@@ -18,7 +18,7 @@ _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')
 """A spreadsheet in another locale would start a new cell at a bare semicolon or tab."""
 
 
-def write_csv(file: BinaryIO, results: Results) -> None:
+def write_csv(file: BinaryIO, results: JobResults) -> None:
     widths = [_width(results, name) for name in results.outputs]
     names = (
         name if width == 1 else f"{name}[{index}]"
@@ -38,7 +38,7 @@ def _write_line(file: BinaryIO, cells: Iterable[str]) -> None:
     file.write(((",".join(cells) or '""') + "\r\n").encode(errors="backslashreplace"))
 
 
-def _width(results: Results, name: str) -> int:
+def _width(results: JobResults, name: str) -> int:
     runs = (run for stream in results.streams for run in results.runs(stream, name))
     sizes = (run[0].size if is_numeric(run) else 1 for run in runs)
     return max(sizes, default=math.prod(results.item_shape(name)) or 1)
@@ -58,7 +58,7 @@ def _text_cell(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
-def write_jsonl(file: BinaryIO, results: Results) -> None:
+def write_jsonl(file: BinaryIO, results: JobResults) -> None:
     for labels, tokens in results.rows():
         file.write(
             json_line(

@@ -161,7 +161,7 @@ class FixedWindows(OpenWindows):
 
 
 @attrs.define(eq=False)
-class _Session:
+class _SessionWindow:
     key: Hashable
     start: Tick
     end: Tick
@@ -188,9 +188,9 @@ class Sessions(OpenWindows):
     def __init__(self, gap: Tick, reduce: Reduce | None, limit: int) -> None:
         super().__init__(reduce, limit)
         self._gap, self._arrived = gap, 0
-        self._open: dict[Hashable, list[_Session]] = {}
+        self._open: dict[Hashable, list[_SessionWindow]] = {}
         """Each key's, in the order of time."""
-        self._ends: list[tuple[Tick, int, _Session]] = []
+        self._ends: list[tuple[Tick, int, _SessionWindow]] = []
         """A heap with an entry for each. One whose end has moved is put back as it comes up."""
 
     def add(self, key: Hashable, tick: Tick, token: Any) -> None:
@@ -214,7 +214,7 @@ class Sessions(OpenWindows):
             session.start = tick
         else:
             self._count_one_more()
-            sessions.insert(place, session := _Session(key, tick, end, number))
+            sessions.insert(place, session := _SessionWindow(key, tick, end, number))
             self._watch(session, number)
         reduce = self._reduce
         if reduce is not None and len(sessions) == 1 and not session.waiting:
@@ -262,15 +262,15 @@ class Sessions(OpenWindows):
         for (start, end, first, *numbers), key, held in zip(layout[1:], keys, values, strict=True):
             value = held[-1] if len(held) > len(numbers) else NOTHING
             waiting = list(zip(numbers, held, strict=False))
-            session = _Session(key, start, end, first, value, waiting)
+            session = _SessionWindow(key, start, end, first, value, waiting)
             self._open.setdefault(key, []).append(session)
             self._watch(session, first)
 
-    def _watch(self, session: _Session, number: int) -> None:
+    def _watch(self, session: _SessionWindow, number: int) -> None:
         heapq.heappush(self._ends, (session.end, number, session))
         self.next_end = self._ends[0][0]
 
-    def _merge(self, left: _Session, right: _Session) -> None:
+    def _merge(self, left: _SessionWindow, right: _SessionWindow) -> None:
         """At most one of them has a value, and its tokens came before all that wait."""
         left.end, left.first = right.end, min(left.first, right.first)
         left.value = right.value if left.value is NOTHING else left.value
@@ -282,7 +282,7 @@ class Sessions(OpenWindows):
         self._count -= 1
 
 
-def _fold(reduce: Reduce, session: _Session, before: float) -> None:
+def _fold(reduce: Reduce, session: _SessionWindow, before: float) -> None:
     """Reduce the waiting tokens whose numbers are under `before`."""
     count = bisect_right(session.waiting, (before,))
     tokens = [unshare(token) for _, token in session.waiting[:count]]

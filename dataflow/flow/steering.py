@@ -124,7 +124,7 @@ def _selected_type(index: TokenType, *branches: TokenType) -> TokenType:
     return common_type(branches)
 
 
-class _Select(Behavior):
+class _SelectInput(Behavior):
     def __init__(self, node: Node, environment: Environment) -> None:
         self._branches = len(node.inputs) - 1
         self.needs = self._index_alone = (1,) + (0,) * self._branches
@@ -150,7 +150,7 @@ SELECT = register(
         "select",
         ("index", "*branches"),
         _selected_type,
-        behavior=_Select,
+        behavior=_SelectInput,
         gradient=Movement.PASSES,
         rates=lambda node: Rates((1,) + (None,) * (len(node.inputs) - 1), (1,)),
     )

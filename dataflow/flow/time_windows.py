@@ -41,7 +41,7 @@ class Window(NamedTuple):
     """The list of its tokens in the order of their arrival, or their reduction."""
 
 
-class _Event(NamedTuple):
+class _TimedToken(NamedTuple):
     key: Hashable
     tick: Tick
     token: Any
@@ -97,7 +97,7 @@ class _TimeWindow(Behavior):
         self._watermark.load_state(watermark)
         self._open.load(windows, state["keys"], state["values"])
         if state["ahead"]:
-            self._held = _Event(state["ahead"][0], tick, state["ahead"][1])
+            self._held = _TimedToken(state["ahead"][0], tick, state["ahead"][1])
 
     def _start_afresh(self) -> None:
         settings = self._settings
@@ -108,7 +108,7 @@ class _TimeWindow(Behavior):
             else Sessions(settings["gap"], *rest)
         )
         self._watermark = Watermark(dated=settings["dated"], lateness=settings["lateness"])
-        self._held: _Event | None = None
+        self._held: _TimedToken | None = None
 
     def _take(self, claim: Claim) -> None:
         tokens, times, *keyed = claim.tokens
@@ -139,11 +139,11 @@ class _TimeWindow(Behavior):
             apart = held.tick - tick if is_first else abs(held.tick - tick)
             self._release(held, is_lone=apart > most)
         if tick - self._watermark.greatest > most:
-            self._held = _Event(key, tick, token)
+            self._held = _TimedToken(key, tick, token)
         else:
             self._place(key, tick, token)
 
-    def _release(self, held: _Event, *, is_lone: bool) -> None:
+    def _release(self, held: _TimedToken, *, is_lone: bool) -> None:
         self._held = None
         if not is_lone:
             self._place(*held)

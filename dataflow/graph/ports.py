@@ -35,7 +35,7 @@ LOOPS = ("trio", "asyncio")
 
 
 @attrs.define(eq=False)
-class Contents:
+class GraphContents:
     """A graph's tables, for the passes and edits that change them. Users get read-only views."""
 
     members: NodeSet
@@ -66,7 +66,7 @@ class Ports:
         """What messages, drawings and recordings call it."""
         self.loop = loop
         """The event loop that its async nodes need, or None for any."""
-        self.contents = Contents(NodeSet(str(name), graph=self))
+        self.contents = GraphContents(NodeSet(str(name), graph=self))
 
     @property
     def inputs(self) -> Mapping[str, Value]:

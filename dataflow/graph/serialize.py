@@ -78,7 +78,7 @@ def hash_nodes(
         return None
 
 
-class _Rows:
+class _NodeRows:
     def __init__(self) -> None:
         self._values: dict[Value, int] = {}
         self._count = itertools.count()
@@ -120,7 +120,7 @@ class _Rows:
         return self._arrays.setdefault(id(array), (len(self._arrays), array))[0]
 
 
-class _Hasher(_Rows):
+class _Hasher(_NodeRows):
     def __init__(self, constants: Mapping[Value, Any]) -> None:
         super().__init__()
         self._constants = constants
@@ -161,7 +161,7 @@ class _Hasher(_Rows):
         return self._values[value]
 
 
-class _Serializer(_Rows):
+class _Serializer(_NodeRows):
     def __init__(self, given: Sequence[Value]) -> None:
         super().__init__()
         self._values.update(zip(given, self._count, strict=False))

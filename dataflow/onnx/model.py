@@ -70,7 +70,7 @@ class OnnxNode:
 
 @attrs.frozen(eq=False)
 class ModelBody:
-    """A graph or a function: the nodes that its outputs need, producers first."""
+    """A graph or a function: the nodes that its outputs need, sorted."""
 
     nodes: tuple[OnnxNode, ...]
     weights: Mapping[str, Array]

@@ -41,20 +41,21 @@ def without_weights(file: BinaryIO, size: int, replace: Callable[[int], bytes]) 
     That is called with the data's length, when the file is at its start.
     """
     try:
-        return _Scan(file, replace).message("model", 0, size, 0)
+        return _FieldScan(file, replace).message("model", 0, size, 0)
     except _Unusual:
         file.seek(0)
         return file.read(size)
 
 
 @attrs.define
-class _Scan:
+class _FieldScan:
     _file: BinaryIO
     _replace: Callable[[int], bytes]
     _fields: int = 0
 
     def message(self, kind: str, start: int, stop: int, depth: int) -> bytes:
-        pieces, copied, place = [], start, start
+        pieces: list[bytes] = []
+        copied = place = start
         while place < stop:
             self._fields += 1
             self._file.seek(place)

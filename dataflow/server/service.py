@@ -26,8 +26,7 @@ from dataflow.server.settings import Limits, Model
 from dataflow.server.tensors import read_json
 from dataflow.streams.endpoint import derive
 from dataflow.streams.live import Stream, endpoint_of
-from dataflow.streams.supervisor import Limits as StreamLimits
-from dataflow.streams.supervisor import Supervisor
+from dataflow.streams.supervisor import StreamLimits, Supervisor
 
 LAST_WORDS_SECONDS = 2.0
 """How long a stream that is being stopped has to send its tail, or its reason."""

@@ -34,7 +34,7 @@ Interpret: TypeAlias = Callable[[StreamOptions, Mapping[str, Any]], Options]
 
 
 @attrs.frozen
-class Limits:
+class StreamLimits:
     max_streams: int | None
     grace: float
 
@@ -52,7 +52,7 @@ class Roster(Generic[S]):
         self,
         plan: Plan,
         loop: Loop,
-        limits: Limits,
+        limits: StreamLimits,
         new_stream: Callable[[StreamOptions, Mapping[str, Any]], S],
     ) -> None:
         self._plan, self.limits, self._new_stream = plan, limits, new_stream
@@ -198,7 +198,7 @@ class Supervisor:
 @contextlib.asynccontextmanager
 @enable_ki_protection
 async def supervise(
-    plan: Plan, loop: Loop, limits: Limits, workers: Workers, interpret: Interpret
+    plan: Plan, loop: Loop, limits: StreamLimits, workers: Workers, interpret: Interpret
 ) -> AsyncIterator[Supervisor]:
     dispatcher = Dispatcher(loop, plan.graph.loop, workers)
 

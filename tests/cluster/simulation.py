@@ -11,7 +11,7 @@ from dataflow.cluster.shipping import pack_program, unpack_program
 from dataflow.cluster.supervisor import model_stream, supervise
 from dataflow.cluster.worker import StreamHost
 from dataflow.program import plan_of
-from dataflow.streams.supervisor import Limits
+from dataflow.streams.supervisor import StreamLimits
 
 LATENCY = 0.001
 _unpacked = functools.lru_cache(4)(unpack_program)
@@ -129,7 +129,7 @@ async def simulated(loop, program, *, workers=2, grace=5.0, most=None, loses_ans
     """
     model, packed = model_stream(plan_of(program), loop), pack_program(plan_of(program))
     async with loop.open_tasks() as spawn:
-        cluster, limits = Cluster(loop, spawn, loses_answer), Limits(most, grace)
+        cluster, limits = Cluster(loop, spawn, loses_answer), StreamLimits(most, grace)
         fleet = Fleet(cluster, packed, loop, spawn, SILENCE_SECONDS)
         async with supervise(model, fleet, loop, limits, workers) as supervisor:
             supervisor.cluster = cluster

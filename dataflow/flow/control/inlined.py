@@ -98,7 +98,7 @@ class Select(Behavior):
         claim.taken = claim.fired = 1
 
 
-class _Loop(Behavior):
+class _SteeredLoop(Behavior):
     """One firing at a time. It takes the first inputs, and ends by giving the last outputs."""
 
     most_firings = 1
@@ -179,7 +179,7 @@ class _Loop(Behavior):
         return conform(f"loop {self._path!r}", type_, token)
 
 
-class While(_Loop):
+class While(_SteeredLoop):
     traits = Traits(forwards=True)
 
     def _begin(self, claim: Claim) -> None:
@@ -199,7 +199,7 @@ class While(_Loop):
         return None
 
 
-class Scan(_Loop):
+class Scan(_SteeredLoop):
     def _begin(self, claim: Claim) -> list[Any] | None:
         stated, operands, first = self._whole.attributes, self._operands, self._carried
         sequences = operands[first : first + stated["scanned"]]

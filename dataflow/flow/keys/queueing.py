@@ -50,16 +50,16 @@ class KeyedNetwork:
 
 
 @attrs.define(eq=False)
-class _Place:
+class _KeyPlace:
     """Where a key's state is. None until its first job."""
 
     state: Parked | KeyNetwork | None = None
 
 
 @attrs.define(eq=False)
-class _Job:
+class _KeyJob:
     key: Hashable
-    place: _Place
+    place: _KeyPlace
     variables: dict[Any, Any]
     tokens: Sequence[Any] | None = None
     """The firing's, for each of the node's inputs."""
@@ -75,7 +75,7 @@ class _Job:
     culprit: str | None = None
 
 
-class KeyedQueues(Keyed[_Place]):
+class KeyedQueues(Keyed[_KeyPlace]):
     _actor: Actor
 
     def __init__(
@@ -88,12 +88,12 @@ class KeyedQueues(Keyed[_Place]):
         wiring = network.static_wiring if is_static else network.wiring
         self._prototype = Prototype(wiring, self._environment)
         self.leftovers = self._left = Counter[str]()
-        self._jobs: deque[_Job] = deque()
+        self._jobs: deque[_KeyJob] = deque()
         """In the order of their results."""
-        self._by_key: dict[Hashable, deque[_Job]] = {}
+        self._by_key: dict[Hashable, deque[_KeyJob]] = {}
         """Those that are not done."""
-        self._startable: deque[_Job] = deque()
-        self._running: dict[KeyNetwork, _Job] = {}
+        self._startable: deque[_KeyJob] = deque()
+        self._running: dict[KeyNetwork, _KeyJob] = {}
         self._news: dict[KeyNetwork, None] = {}
         """The networks that have come to a stop since its last turn."""
         self._spare: list[KeyNetwork] = []
@@ -218,11 +218,11 @@ class KeyedQueues(Keyed[_Place]):
                 if table.idle is not None:
                     for quiet, place in table.pass_time(key, tokens[TIME]):
                         self._add_last(quiet, place, _flush)
-                place = table.states.get(key) or table.add(key, _Place)
-                self._add(_Job(key, place, variables, tokens))
+                place = table.states.get(key) or table.add(key, _KeyPlace)
+                self._add(_KeyJob(key, place, variables, tokens))
                 self._ahead += 1
         except Exception as error:
-            self._jobs.append(_Job(None, _Place(), {}, (), is_done=True, error=error))
+            self._jobs.append(_KeyJob(None, _KeyPlace(), {}, (), is_done=True, error=error))
             self._ahead, self._has_failed = self._ahead + 1, True
 
     def _columns(self, start: int, stop: int) -> list[list[Any]]:
@@ -231,7 +231,7 @@ class KeyedQueues(Keyed[_Place]):
             for c in self._actor.inputs
         ]
 
-    def _add(self, job: _Job) -> None:
+    def _add(self, job: _KeyJob) -> None:
         self._jobs.append(job)
         if job.key in self._by_key:
             self._by_key[job.key].append(job)
@@ -239,12 +239,14 @@ class KeyedQueues(Keyed[_Place]):
             self._by_key[job.key] = deque([job])
             self._startable.append(job)
 
-    def _add_last(self, key: Hashable, place: _Place, action: Callable[[KeyNetwork], None]) -> None:
-        job = _Job(key, place, self._variables, action=action, is_last=True)
+    def _add_last(
+        self, key: Hashable, place: _KeyPlace, action: Callable[[KeyNetwork], None]
+    ) -> None:
+        job = _KeyJob(key, place, self._variables, action=action, is_last=True)
         if key in self._by_key or self._needs_network(job):
             self._add(job)
 
-    def _needs_network(self, job: _Job) -> bool:
+    def _needs_network(self, job: _KeyJob) -> bool:
         state = job.place.state
         if isinstance(state, KeyNetwork):
             return True
@@ -255,7 +257,7 @@ class KeyedQueues(Keyed[_Place]):
     def _may_start(self) -> bool:
         return bool(self._startable) and len(self._running) < self._ahead + _MOST_ENDING
 
-    def _start(self, job: _Job) -> None:
+    def _start(self, job: _KeyJob) -> None:
         if job.tokens is None and not self._needs_network(job):
             self._conclude(job)
             return
@@ -269,7 +271,7 @@ class KeyedQueues(Keyed[_Place]):
         if not network.pending:
             network.review()
 
-    def _borrow(self, job: _Job) -> KeyNetwork:
+    def _borrow(self, job: _KeyJob) -> KeyNetwork:
         state = job.place.state
         if job.variables:
             self._environment.variables.update(job.variables)
@@ -284,7 +286,7 @@ class KeyedQueues(Keyed[_Place]):
         network.enter(state)
         return network
 
-    def _give_back(self, network: KeyNetwork, place: _Place) -> None:
+    def _give_back(self, network: KeyNetwork, place: _KeyPlace) -> None:
         if (parked := network.park()) is not None:
             place.state = parked
             self._spare.append(network)
@@ -305,7 +307,7 @@ class KeyedQueues(Keyed[_Place]):
         job = self._running.get(network)
         if job is None:
             if network.failure is not None and not network.has_reported:  # in a background task
-                self._jobs.append(job := _Job(None, _Place(), {}, is_done=True))
+                self._jobs.append(job := _KeyJob(None, _KeyPlace(), {}, is_done=True))
                 self._fail(job, network)
             return
         if results := network.take_results():
@@ -328,7 +330,7 @@ class KeyedQueues(Keyed[_Place]):
             self._left.update(network.leftovers() if job.action is _flush else {})
         self._conclude(job)
 
-    def _fail(self, job: _Job, network: KeyNetwork) -> None:
+    def _fail(self, job: _KeyJob, network: KeyNetwork) -> None:
         """The key's later jobs never start."""
         if (failure := network.failure) is not None:
             job.error = _cause(failure)
@@ -339,7 +341,7 @@ class KeyedQueues(Keyed[_Place]):
             note_key(job.error, job.key)
         network.halt()
 
-    def _conclude(self, job: _Job) -> None:
+    def _conclude(self, job: _KeyJob) -> None:
         job.is_done = True
         waiting = self._by_key[job.key]
         waiting.popleft()
@@ -381,7 +383,7 @@ class KeyedQueues(Keyed[_Place]):
                 if self._actor.network.observers and not self._is_atomic:
                     return  # they tell firings apart by their commits
 
-    def _append_results(self, job: _Job, outputs: list[list[Any]]) -> None:
+    def _append_results(self, job: _KeyJob, outputs: list[list[Any]]) -> None:
         if job.tokens is None:
             key = conform("its key", self._function.node.inputs[KEY].type, job.key)
         else:
@@ -397,7 +399,7 @@ class KeyedQueues(Keyed[_Place]):
     def _stateful_paths(self) -> Collection[str]:
         return self._prototype.paths
 
-    def _export_key(self, state: _Place) -> StoredKey:
+    def _export_key(self, state: _KeyPlace) -> StoredKey:
         held = state.state
         if self._jobs or held is None:
             raise ValueError("some of its keys are at work")
@@ -405,8 +407,8 @@ class KeyedQueues(Keyed[_Place]):
         stored: StoredKey = self._environment.storage.capture(self._plan, network)
         return stored
 
-    def _load_key(self, stored: StoredKey) -> _Place:
-        network = self._borrow(_Job(None, place := _Place(), self._variables))
+    def _load_key(self, stored: StoredKey) -> _KeyPlace:
+        network = self._borrow(_KeyJob(None, place := _KeyPlace(), self._variables))
         behaviors = [actor.behavior for actor in network.actors]
         try:
             self._environment.storage.restore(self._plan, network, stored)
@@ -429,7 +431,7 @@ class KeyedQueues(Keyed[_Place]):
         variables = self._variables_for([channel.tokens for channel in self._actor.inputs])
         action = functools.partial(_reset, paths)
         for key, place in self._table.states.items():
-            self._add(_Job(key, place, variables, action=action))
+            self._add(_KeyJob(key, place, variables, action=action))
         self._update()
 
 

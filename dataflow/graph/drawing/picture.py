@@ -14,10 +14,10 @@ from dataflow.graph.order import sort_nodes
 from dataflow.graph.ports import INPUT, PARAMETER, Ports
 from dataflow.graph.value import Value
 
-Kind: TypeAlias = Literal["port", "producer", "node", "memorize", "meta"]
+Kind: TypeAlias = Literal["port", "static", "node", "memorize", "meta"]
 FILLS: dict[Kind, str] = {
     "port": "#dcecfb",
-    "producer": "#eeeeee",
+    "static": "#eeeeee",
     "node": "#ffffff",
     "memorize": "#fdeec2",
     "meta": "#e6e0f5",
@@ -173,7 +173,7 @@ def _kind(node: Node) -> Kind:
     if node.operator is INPUT:
         return "port"
     if node.operator is PARAMETER or node.operator is CONSTANT:
-        return "producer"
+        return "static"
     return "node" if node.operator.delayed_output is None else "memorize"
 
 

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from dataflow.graph.value import Value
 from dataflow.ops import linalg
-from dataflow.ops.dispatch.implementing import Unsupported, array, implements, length, sizes
+from dataflow.ops.dispatch.implementing import NoImplementation, array, implements, length, sizes
 from dataflow.ops.dispatch.layout import moveaxis
 from dataflow.ops.einsum import einsum
 from dataflow.ops.joining import stack
@@ -73,7 +73,7 @@ def _matrix_power(a: Value, n: int) -> Value:
 @implements(np.einsum)
 def _einsum(equation: Any, *operands: Any, optimize: Any = False, dtype: Any = None) -> Value:
     if not isinstance(equation, str):
-        raise Unsupported("an equation given as lists")
+        raise NoImplementation("an equation given as lists")
     return einsum(equation, *(array(x, dtype) for x in operands))
 
 

@@ -12,7 +12,7 @@ from dataflow.graph.value import Value, plain, plain_dtype
 from dataflow.ops import elementwise, linear, reductions, ufuncs  # noqa: F401  (it has `matmul`)
 from dataflow.ops.cumulative import RUNNING
 from dataflow.ops.dispatch.implementing import (
-    Unsupported,
+    NoImplementation,
     array,
     floats,
     implements,
@@ -92,7 +92,7 @@ def _float_power(x1: Any, x2: Any) -> Value:
 @implements(np.where)
 def _where(condition: Any, *choices: Any) -> Value:
     if len(choices) != 2:
-        raise Unsupported("a result whose size depends on the data")
+        raise NoImplementation("a result whose size depends on the data")
     operands = list(map(promotable, choices))
     if any(isinstance(x, Value) and not x.type.is_array for x in operands):
         return elementwise.where(array(condition), *operands)
@@ -140,7 +140,7 @@ def _nan_to_num(
     x: Value, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Value:
     if not copy or x.dtype.kind == "c":
-        raise Unsupported("copy=False, or a complex number,")
+        raise NoImplementation("copy=False, or a complex number,")
     if x.dtype.kind != "f":
         return x
     limits = np.finfo(x.dtype)

@@ -23,7 +23,7 @@ _WITHOUT_EFFECT = {"out": (None,), "order": (None, "C", "K", "A"), "subok": (Tru
 """Tokens are in row-major order, and of no subclass."""
 
 
-class Unsupported(Exception):
+class NoImplementation(Exception):
     """An implementation cannot do this. The message is completed with the function and the line."""
 
 
@@ -42,7 +42,7 @@ def _checked(name: str, implementation: Callable[..., Any]) -> Callable[..., Any
         given = {key: each for key, each in kwargs.items() if not _has_no_effect(key, each)}
         try:
             return implementation(*args, **given)
-        except Unsupported as error:
+        except NoImplementation as error:
             problem = f"{error} is not supported on a graph's values; {PYTHON_NODE}"
         except AttributeError:
             if not (untyped := [x for x in args if isinstance(x, Value) and not x.type.is_array]):
@@ -97,7 +97,7 @@ def floats(operand: Any) -> Value:
 def length(x: Value, axis: int = 0) -> int:
     size = x.shape[axis]
     if size is None:
-        raise Unsupported(f"a size that varies, as in {x.type},")
+        raise NoImplementation(f"a size that varies, as in {x.type},")
     return size
 
 
@@ -110,7 +110,7 @@ def setting(what: str, argument: Any) -> Any:
     if isinstance(argument, Value) and argument.known is not None:
         return argument.known
     if holds_values(argument):
-        raise Unsupported(f"{what} that depends on the tokens")
+        raise NoImplementation(f"{what} that depends on the tokens")
     return argument
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from dataflow.graph.value import Value, as_indices, holds_values
 from dataflow.ops import elementwise
 from dataflow.ops.dispatch.implementing import (
-    Unsupported,
+    NoImplementation,
     array,
     cut,
     implements,
@@ -106,7 +106,7 @@ class _Index:
 
 def _positions(mask: Any, shape: tuple[int | None, ...]) -> tuple[Any, ...]:
     if isinstance(mask, Value) and mask.known is None:
-        raise Unsupported(_DATA_DEPENDENT)
+        raise NoImplementation(_DATA_DEPENDENT)
     if not mask.ndim or mask.shape != shape[: mask.ndim]:
         raise IndexError(f"expected a mask for axes of sizes {shape}, got shape {mask.shape}")
     return np.nonzero(setting("a mask", mask))
@@ -175,7 +175,7 @@ def _spread(new: Value, old: Value) -> Value:
 
 def _masked(x: Value, mask: Value, new: Value, combine: str | None) -> Value:
     if mask.ndim + new.ndim > x.ndim:
-        raise Unsupported(f"a list of updates for {_DATA_DEPENDENT}")
+        raise NoImplementation(f"a list of updates for {_DATA_DEPENDENT}")
     if mask.shape != x.shape[: mask.ndim]:
         raise IndexError(f"expected a mask for axes of sizes {x.shape}, got shape {mask.shape}")
     combined = new if combine is None else getattr(elementwise, combine)(x, new)
@@ -235,5 +235,5 @@ def _choose(a: Any, choices: Any) -> Value:
 @implements(np.compress)
 def _compress(condition: Any, a: Any, axis: int | None = None) -> Value:
     if holds_values(condition):
-        raise Unsupported(_DATA_DEPENDENT)
+        raise NoImplementation(_DATA_DEPENDENT)
     return take(a, np.flatnonzero(condition), axis)

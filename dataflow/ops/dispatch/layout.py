@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from dataflow.graph.value import Value, holds_values
 from dataflow.ops import elementwise, indexing, joining
 from dataflow.ops.dispatch.implementing import (
-    Unsupported,
+    NoImplementation,
     array,
     cut,
     implements,
@@ -158,7 +158,7 @@ def _pad(array: Value, pad_width: Any, mode: Any = "constant", constant_values: 
     if mode == "symmetric":
         return _rearranging(np.pad)(array, pad_width, mode)
     if mode not in joining.PAD_MODES or np.ndim(setting("a filling", constant_values)):
-        raise Unsupported(f"mode={mode!r} with constant_values={constant_values!r}")
+        raise NoImplementation(f"mode={mode!r} with constant_values={constant_values!r}")
     return joining.pad(array, pad_width, mode, constant_values)
 
 
@@ -170,7 +170,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Value:
     axes = normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     if holds_values(shift):
         if array(shift).ndim or len(axes) > 1:
-            raise Unsupported("more than one shift that depends on the tokens")
+            raise NoImplementation("more than one shift that depends on the tokens")
         count = length(x, axes[0])
         return indexing.take(x, (np.arange(count) - shift) % max(count, 1), axes[0])
     for steps, each in np.broadcast(shift, axes):

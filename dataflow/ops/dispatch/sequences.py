@@ -12,7 +12,7 @@ from dataflow.graph.value import Value
 from dataflow.ops import cumulative, fourier, ufuncs
 from dataflow.ops.convolution import conv
 from dataflow.ops.dispatch.implementing import (
-    Unsupported,
+    NoImplementation,
     array,
     cut,
     floats,
@@ -64,7 +64,7 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
 def _gradient(f: Any, spacing: Any = 1.0, *, axis: int | None = None) -> Value | tuple[Value, ...]:
     x, step = floats(f), promotable(spacing)
     if np.ndim(step):
-        raise Unsupported("uneven spacing")
+        raise NoImplementation("uneven spacing")
     if axis is None and x.ndim != 1:
         return tuple(array(_gradient(x, step, axis=each)) for each in range(x.ndim))
     rows = swapaxes(x, 0, axis or 0)
@@ -90,7 +90,7 @@ def _unwrap(
     p: Value, discont: float | None = None, axis: int = -1, *, period: float = math.tau
 ) -> Value:
     if p.dtype.kind != "f" and isinstance(period, int):
-        raise Unsupported("a whole period for integers")
+        raise NoImplementation("a whole period for integers")
     x, half = floats(p), period / 2
     steps = _diff(x, axis=axis)
     wrapped = (steps + half) % period - half
@@ -152,7 +152,7 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Value:
 @implements(np.interp)
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Value:
     if array(fp).dtype.kind == "c":
-        raise Unsupported("a complex number")
+        raise NoImplementation("a complex number")
     at, knots, heights = (array(each, np.float64) for each in (x, xp, fp))
     if knots.ndim != 1 or knots.shape != heights.shape or not length(knots):
         raise ValueError(f"expected two vectors of one length, got {knots.type} and {heights.type}")

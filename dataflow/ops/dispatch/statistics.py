@@ -10,7 +10,7 @@ import numpy as np
 from dataflow.graph.value import Value, plain
 from dataflow.ops import reductions, shape
 from dataflow.ops.dispatch.implementing import (
-    Unsupported,
+    NoImplementation,
     array,
     floats,
     implements,
@@ -185,7 +185,7 @@ def _quantile(
 ) -> Value:
     x, fractions = array(a), np.asarray(setting("a quantile", q), np.float64)
     if method != "linear":
-        raise Unsupported(f"method={method!r}")
+        raise NoImplementation(f"method={method!r}")
     if not ((fractions >= 0) & (fractions <= 1)).all():
         raise ValueError(f"expected quantiles from 0 to 1, got {q}")
     dtype = np.quantile(np.ones(1, x.dtype), setting("a quantile", q)).dtype
