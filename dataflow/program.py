@@ -21,6 +21,7 @@ from dataflow.compiler.plan import Plan
 from dataflow.compiler.report import Report, describe
 from dataflow.errors import GraphError, UsageError, choices
 from dataflow.graph.graph import Graph
+from dataflow.graph.ports import SEED_PARAMETER
 from dataflow.graph.types import TokenType, declare_count
 from dataflow.kernels.backend import Backend, backend_named
 from dataflow.recording.recorder import Recorder
@@ -32,7 +33,7 @@ from dataflow.streams.node_scopes import check_interrupts
 from dataflow.streams.options import StreamOptions
 from dataflow.streams.static import StaticStream
 from dataflow.streams.supervisor import StreamLimits, Supervisor, supervise
-from dataflow.streams.usage_errors import check_count
+from dataflow.streams.usage_errors import check_count, check_seed
 
 
 def compile(
@@ -109,7 +110,8 @@ class Program:
     @property
     def parameters(self) -> dict[str, TokenType]:
         """The `shape` and `dtype` of each parameter."""
-        return {name: value.type for name, value in self._plan.graph.parameters.items()}
+        declared = self._plan.graph.parameters.items()
+        return {name: value.type for name, value in declared if name != SEED_PARAMETER}
 
     async def run(
         self, feeds: Mapping[str, Any] | None = None, **options: Unpack[StreamOptions]
@@ -182,7 +184,8 @@ def interpret_options(options: StreamOptions, defaults: Mapping[str, Any]) -> Op
     ):
         raise UsageError(f"tapes= takes a list of df.Tape, got {tapes!r}")
     watchers += (tape.__watch_stream__ for tape in tapes)
-    return Options(*given, watchers=watchers, unfused=bool(tapes), defaults=defaults, traced=True)
+    seed = check_seed(options.get("seed"))
+    return Options(*given, watchers, bool(tapes), defaults, traced=True, seed=seed)
 
 
 def watchers_for(record: Any, trace: Any) -> list[Callable[[StreamCore], Observer]]:

@@ -13,7 +13,7 @@ from dataflow.compiler.plan import Plan
 from dataflow.errors import UsageError
 from dataflow.kernels.backend import NUMPY
 from dataflow.program import Program, plan_of
-from dataflow.streams.options import StreamOptions
+from dataflow.streams.options import UnseededOptions
 
 _BLIND_TO_NODES = {"parameters", "context"}
 """The options that work the same whichever nodes are actors."""
@@ -26,13 +26,14 @@ def gradients(
     wrt: Names | None = None,
     *,
     seed: Any = None,
-    **options: Unpack[StreamOptions],
+    random_seed: int | None = None,
+    **options: Unpack[UnseededOptions],
 ) -> Gradients:
     """Run a stream as `run_static` does, and differentiate the sum of output `of`'s tokens.
 
     For each name in `wrt`, the result has a list of tokens if it is an input, and an array if it
     is a parameter. By default that is all those of floats. `seed` weights the tokens, as in
-    `Tape.backward`.
+    `Tape.backward`, and `random_seed` is the stream's own seed.
     """
     if not isinstance(program, Program):
         raise UsageError(
@@ -46,7 +47,7 @@ def gradients(
         program = Program(plan_of(program).derive(_with_groups))
     tape = Tape(wrt)
     options["tapes"] = [tape, *others]
-    program.run_static(feeds, **options)
+    program.run_static(feeds, seed=random_seed, **options)
     return tape.backward(names, seed=seed)
 
 

@@ -25,6 +25,7 @@ _USUAL_RATE, _USUAL_PACE = 16_000, 100.0
 @click.argument("model_name", metavar="MODEL")
 @options.model
 @options.backend
+@options.seed
 @click.option("--frame", type=options.COUNT, metavar="N", help="Send N samples in a step.")
 @click.option(
     "--hop", type=options.COUNT, metavar="N", help="Of those, N are new.  [default: all of them]"
@@ -70,6 +71,7 @@ def command(
     model_name: str,
     model_options: options.ModelOptions,
     backend: str,
+    seed: int | None,
     frame: int | None,
     hop: int | None,
     rate: int | None,
@@ -89,7 +91,8 @@ def command(
     _warn_of_loose_state(model)
     steps = noise_for(model, graph, frame)
     pace = steps_per_second or _pace(model, steps[0], hop or frame, rate)
-    figures = Benchmark(graph, backend, model.parameters, steps, seconds).measure(streams, pace)
+    benchmark = Benchmark(graph, backend, model.parameters, steps, seconds, seed)
+    figures = benchmark.measure(streams, pace)
     click.echo(json.dumps(attrs.asdict(figures), indent=2) if as_json else _text(figures, top))
 
 

@@ -178,7 +178,7 @@ class JobRunner:
     def _driver(
         self, job: FileJob, program: df.Program, work: _Work, takers: Sequence[Deliver]
     ) -> Driver:
-        settings: dict[str, Any] = {"parameters": self.model.parameters}
+        settings: dict[str, Any] = {"parameters": self.model.parameters, "seed": self.recipe.seed}
         if job.record is not None:
             if len(work.streams) != 1:
                 raise InputError("--record holds one stream; pick one channel, or one group's rows")

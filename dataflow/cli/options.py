@@ -117,6 +117,12 @@ backend = click.option(
     show_default=True,
     help="Run fused machine code, or one NumPy kernel for each node.",
 )
+seed = click.option(
+    "--seed",
+    type=click.IntRange(0, 2**64 - 1),
+    metavar="N",
+    help="Seed each stream's random numbers.  [default: 0]",
+)
 frame = click.option("--frame", type=COUNT, metavar="N", help="Cut samples into frames of N.")
 hop = click.option(
     "--hop", type=COUNT, metavar="N", help="Start a frame every N samples.  [default: --frame]"

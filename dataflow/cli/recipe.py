@@ -39,6 +39,7 @@ class Recipe:
     audio: AudioOptions = AudioOptions()
     table: TableOptions = attrs.Factory(TableOptions)
     backend: str = "native"
+    seed: int | None = None
     scheduler: str = "actors"
     format: str | None = None
     """None prints the tokens."""
@@ -169,6 +170,7 @@ _OPTIONS = (
         "--decimal", type=click.Choice([".", ","]), help="A CSV's decimal mark.  [default: find it]"
     ),
     options.backend,
+    options.seed,
     click.option(
         "--scheduler",
         type=click.Choice(["actors", "static"]),

@@ -36,6 +36,7 @@ class _ModelArgument:
     hop: int | None
     rate: int | None
     backend: str
+    seed: int | None
 
     @property
     def name_and_model(self) -> tuple[str, str]:
@@ -58,6 +59,7 @@ class _ModelArgument:
     help="Resample clients' PCM to this rate.  [default: the model's]",
 )
 @options.backend
+@options.seed
 @click.pass_context
 def _entry(context: click.Context, /, **given: Any) -> None:
     context.obj.append(_ModelArgument(**given))
@@ -226,6 +228,7 @@ def _compile(name: str, entry: _ModelArgument, make: type[Model]) -> Model:
             hop=entry.hop,
             rate=entry.rate,
             parameters=model.parameters,
+            seed=entry.seed,
             constants=model.constants,
         )
     except UsageError as error:

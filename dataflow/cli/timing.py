@@ -54,6 +54,7 @@ class Benchmark:
     steps: Steps
     seconds: float
     """The length of each timing."""
+    seed: int | None = None
 
     def measure(self, streams: int, steps_per_second: float) -> Figures:
         start = time.perf_counter()
@@ -87,7 +88,9 @@ class Benchmark:
 
         async with df.open_supervisor(program) as supervisor, contextlib.AsyncExitStack() as stack:
             opened = [
-                await stack.enter_async_context(supervisor.open_stream(parameters=self.parameters))
+                await stack.enter_async_context(
+                    supervisor.open_stream(parameters=self.parameters, seed=self.seed)
+                )
                 for _ in range(streams)
             ]
             for stream in opened:

@@ -20,6 +20,7 @@ from dataflow.compiler.units import node_unit
 from dataflow.compiler.wire import Topology
 from dataflow.errors import GraphError
 from dataflow.flow.memory import FED, MEMORIZE
+from dataflow.flow.random import bind_seed
 from dataflow.gc_pause import gc_paused
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.graph import INPUT, Graph
@@ -81,6 +82,10 @@ def eliminate_dead_nodes(work: Compilation) -> None:
     work.nodes = live_nodes(work.graph)
 
 
+def seed_random_nodes(work: Compilation) -> None:
+    work.nodes = [*bind_seed(work.graph, work.nodes), *work.nodes]
+
+
 def bind_kernels(work: Compilation) -> None:
     binding.bind_kernels(work.nodes, work.backend)
 
@@ -137,6 +142,7 @@ GRAPH_PASSES = (
     infer_sample_rates,
     check_named_sizes,
     eliminate_dead_nodes,
+    seed_random_nodes,
     bind_kernels,
     fold_constants,
     check_defaults,

@@ -5,6 +5,7 @@ from dataflow.flow.control.building import case, cond, scan, while_loop
 from dataflow.flow.gathering import collect, window
 from dataflow.flow.keys.building import keyed
 from dataflow.flow.memory import memorize
+from dataflow.flow.random import random_bernoulli, random_categorical, random_normal, random_uniform
 from dataflow.flow.regroup import pop, stack
 from dataflow.flow.steering import buffer, drop, keep, repeat, route, select, take
 from dataflow.flow.time_windows import Window, time_window
@@ -27,6 +28,10 @@ __all__ = [
     "memorize",
     "merge",
     "pop",
+    "random_bernoulli",
+    "random_categorical",
+    "random_normal",
+    "random_uniform",
     "repeat",
     "rnn",
     "route",

@@ -31,6 +31,8 @@ from dataflow.graph.value import Value
 
 INPUT = register(Operator("input", (), infer=lambda port, type, names=(): type, dims=input_dims))
 PARAMETER = register(Operator("parameter", (), infer=lambda port, type, default: type))
+SEED_PARAMETER = "<seed>"
+"""`compile` adds it to a graph that draws random numbers, and a stream's `seed=` sets it."""
 LOOPS = ("trio", "asyncio")
 
 
@@ -265,8 +267,9 @@ def check_parameters(graph: Ports, given: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"expected parameters in a dict by name, got {type(given).__name__}")
     for name in given:
         if name not in declared:
+            known = [each for each in declared if each != SEED_PARAMETER]
             raise InputError(
-                f"graph {graph.name!r} has no parameter {name!r}; {choices(name, declared)}"
+                f"graph {graph.name!r} has no parameter {name!r}; {choices(name, known)}"
             )
     return {n: conform(f"parameter {n!r}", declared[n].type, v) for n, v in given.items()}
 

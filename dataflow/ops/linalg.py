@@ -29,7 +29,7 @@ from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value, plain
-from dataflow.kernels.ir.builder import Builder, Tensor
+from dataflow.ops.checks import requiring
 from dataflow.ops.decomposition import decomposed
 from dataflow.ops.elementwise import identity, sqrt, where, zeros_like
 from dataflow.ops.joining import concatenate, pad
@@ -50,21 +50,7 @@ _INDEFINITE = (
 )
 
 
-def _require(x: Array, passed: Array, *, message: str) -> Array:
-    if not np.all(passed):
-        raise LinAlgError(message)
-    return x
-
-
-def _lower_require(builder: Builder, x: Tensor, passed: Tensor, *, message: str) -> Tensor:
-    builder.require(passed, message, builder.constant(0, np.int64))
-    return builder.map("select", passed, x, 0)  # so that no state is also reported to hold NaN
-
-
-REQUIRE = Operator(
-    "require", ("x", "passed"), lambda x, _, message: x, kernel=_require, lower=_lower_require
-)
-"""`x`, unless one of its matrices has not passed. Only decompositions use it."""
+_REQUIRE = requiring("require_matrix", LinAlgError)
 
 
 @attrs.define
@@ -176,8 +162,9 @@ def _refusing_singular(kernel: Callable[..., Any]) -> Callable[..., Any]:
     def checked(a: Any, *others: Any) -> Any:
         a = np.asarray(a)
         if a.ndim >= 2 and 0 < a.shape[-1] == a.shape[-2]:
-            if a.shape[-1] <= LARGEST_ORDER and a.dtype.kind != "c":
-                _require(a, _Elimination.of(a.astype(np.float64)).is_regular, message=_SINGULAR)
+            is_tested = a.shape[-1] <= LARGEST_ORDER and a.dtype.kind != "c"
+            if is_tested and not _Elimination.of(a.astype(np.float64)).is_regular.all():
+                raise LinAlgError(_SINGULAR)
             return _explained(kernel, _SINGULAR, a, *others)
         return kernel(a, *others)
 
@@ -201,7 +188,7 @@ def _solve(a: Value, b: Value) -> Value:
     steps = _Elimination.of(
         concatenate([broadcast_to(x, (*batch, *x.type.sizes[-2:])) for x in sides], -1)
     )
-    solved = REQUIRE(steps.solution(), steps.is_regular, message=_SINGULAR)
+    solved = _REQUIRE(steps.solution(), steps.is_regular, message=_SINGULAR)
     return solved.astype(_result_dtype(a, b))
 
 
@@ -231,7 +218,7 @@ def _cholesky(a: Value) -> Value:
         columns.append(pad(concatenate([root, below], -2), widths))
         rest = rest[..., 1:, 1:] - below * below.mT
     passed = ~functools.reduce(operator.or_, failures)
-    return REQUIRE(concatenate(columns, -1), passed, message=_INDEFINITE).astype(_result_dtype(a))
+    return _REQUIRE(concatenate(columns, -1), passed, message=_INDEFINITE).astype(_result_dtype(a))
 
 
 def _solve_gradient(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:

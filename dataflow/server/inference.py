@@ -22,6 +22,7 @@ from dataflow.server.refusal import (
     known,
     optional,
     parse_object,
+    seed_in,
     shown,
     whole,
 )
@@ -34,7 +35,14 @@ _REQUEST_FIELDS = ("id", "model_name", "model_version", "parameters", "inputs", 
 _TENSOR_FIELDS = ("name", "shape", "datatype", "parameters", "data")
 _HINTS = ("priority", "timeout", "content_type")
 """Clients of Triton and MLServer may send these. None of them changes a result."""
-_REQUEST_OPTIONS = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output", *_HINTS)
+_REQUEST_OPTIONS = (
+    "sequence_id",
+    "sequence_start",
+    "sequence_end",
+    "binary_data_output",
+    "seed",
+    *_HINTS,
+)
 _TENSOR_OPTIONS = ("binary_data", "binary_data_size", *_HINTS)
 
 
@@ -52,6 +60,7 @@ class Inference:
     """Those that are wanted, and whether as binary."""
     names_outputs: bool = False
     """The client chose them, so each is in the reply even if it has no token."""
+    seed: int | None = None
 
     @property
     def opens(self) -> bool:
@@ -139,7 +148,10 @@ class ModelSignature:
                 parameters[name] = _token(name, self._parameters[name], tensor)
         outputs = self._wanted(request, bool(optional(options, "binary_data_output", bool)))
         identifier, is_named = optional(request, "id", str), bool(request.get("outputs"))
-        return Inference(identifier, sequence, starts, ends, feeds, parameters, outputs, is_named)
+        seed = None if "seed" in self._parameters else seed_in(options)
+        return Inference(
+            identifier, sequence, starts, ends, feeds, parameters, outputs, is_named, seed
+        )
 
     def reply(self, request: Inference, made: Mapping[str, list[Any]]) -> tuple[bytes, int | None]:
         """The body, and the length of its JSON if binary data follows that."""

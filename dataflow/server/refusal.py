@@ -14,8 +14,10 @@ from dataflow.errors import (
     NodeError,
     OverloadError,
     StreamFailure,
+    UsageError,
     choices,
 )
+from dataflow.streams.usage_errors import check_seed
 
 Kind = TypeVar("Kind")
 
@@ -116,6 +118,13 @@ def expect(value: object, kind: type[Kind], what: str) -> Kind:
 
 def optional(fields: dict[str, Any], key: str, kind: type[Kind]) -> Kind | None:
     return None if fields.get(key) is None else expect(fields[key], kind, repr(key))
+
+
+def seed_in(fields: dict[str, Any]) -> int | None:
+    try:
+        return check_seed(optional(fields, "seed", int))
+    except UsageError as error:
+        raise Refusal(400, str(error)) from None
 
 
 def known(name: object, names: Collection[str], what: str, status: int = 400) -> str:

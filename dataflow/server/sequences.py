@@ -91,12 +91,12 @@ class _Sequence:
     async def run(self, first: Inference) -> None:
         last: Outputs | Refusal = Refusal(500, "the server failed; its log has the cause")
         opening = self._service.open_session(
-            self._name, "http", self._scope, first.parameters, self._stop
+            self._name, "http", self._scope, first.parameters, first.seed, self._stop
         )
         try:
             async with opening as session:
                 session.sequence = first.sequence
-                last = await self._serve(session)
+                last = await self._serve(session, first.seed)
         except Refusal as refusal:  # it did not open, so the first request is still waiting
             last, self.reason = refusal, str(refusal)
             _, self._current = cast(_Job, self._jobs.get_nowait())
@@ -120,10 +120,14 @@ class _Sequence:
             self._stopped = refusal
             self._deadline.reschedule(0)
 
-    async def _serve(self, session: Session) -> Outputs | Refusal:
+    async def _serve(self, session: Session, seed: int | None) -> Outputs | Refusal:
         while not isinstance(result := await self._jobs.get(), Refusal):
             request, self._current = result
             try:
+                if request.seed not in (None, seed):
+                    raise Refusal(
+                        400, "a sequence keeps its first seed; give it with sequence_start"
+                    )
                 outputs = await self._step(session, request)
             except (Refusal, DataflowError) as error:
                 result = Refusal.of(error, session.client.stream)

@@ -161,6 +161,7 @@ class Service:
         protocol: str,
         scope: Mapping[str, Any],
         parameters: Mapping[str, Any],
+        seed: int | None,
         stop: Callable[[Refusal], None],
     ) -> AsyncIterator[Session]:
         self.check_room()
@@ -169,7 +170,10 @@ class Service:
             started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
             recording = ServedRecording(self.folder, f"{name}-{started}-{client.stream}")
         opening = self.supervisors[name].open_stream(
-            parameters=parameters, context=client, record=recording
+            parameters=parameters,
+            seed=self.models[name].seed if seed is None else seed,
+            context=client,
+            record=recording,
         )
         session = None
         try:

@@ -12,7 +12,7 @@ from dataflow.graph.ports import check_parameters
 from dataflow.graph.sample_rates import rate_among
 from dataflow.program import Program, plan_of
 from dataflow.signal.fitting import fit_frame
-from dataflow.streams.usage_errors import check_count
+from dataflow.streams.usage_errors import check_count, check_seed
 
 
 def _count(owner: object, field: attrs.Attribute[Any], value: Any) -> None:
@@ -59,6 +59,8 @@ class Model:
     """PCM is resampled to this rate, for an input that declares none. The default is `sr`."""
     parameters: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
     """Values in place of the graph's defaults. A client may still set its own."""
+    seed: int | None = attrs.field(default=None, kw_only=True, converter=check_seed)
+    """For the random nodes of each stream whose client gives none. The default is 0."""
     constants: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
     """Inputs that were fixed when the model was loaded. A request may repeat them."""
 

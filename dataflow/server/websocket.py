@@ -26,6 +26,7 @@ from dataflow.server.refusal import (
     known,
     optional,
     parse_object,
+    seed_in,
     too_large,
 )
 from dataflow.server.service import LAST_WORDS_SECONDS, Service, Session
@@ -34,7 +35,7 @@ from dataflow.streams.local import LocalEndpoint, local_endpoint_of
 
 _START_SECONDS = 10.0
 _FORMAT = ("encoding", "rate", "channels", "shape")
-_START = ("type", "token", "input", "parameters", "outputs", *_FORMAT)
+_START = ("type", "token", "input", "parameters", "seed", "outputs", *_FORMAT)
 _FIELDS = {
     "select": ("type", "input", *_FORMAT),
     "send": ("type", "inputs"),
@@ -75,12 +76,15 @@ class StreamSocket:
         service.find(name)
         service.check_room()
         parameters = service.check_parameters(name, optional(start, "parameters", dict) or {})
+        seed = seed_in(start)
         conversation = _Conversation(
             service, name, self._decoders, start, parameters, receive, send
         )
         with contextlib.closing(conversation.intake):
             await conversation.intake.start(start)  # a bad format is not to cost a stream
-            opening = service.open_session(name, "websocket", scope, parameters, conversation.stop)
+            opening = service.open_session(
+                name, "websocket", scope, parameters, seed, conversation.stop
+            )
             async with opening as session:
                 await conversation.run(session)
             await conversation.take_leave()

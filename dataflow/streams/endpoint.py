@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import attrs
+import numpy as np
 
 from dataflow.actors.observer import Observer
 from dataflow.actors.statistics import Counts, StreamStatistics
@@ -29,7 +30,7 @@ from dataflow.errors import (
     choices,
 )
 from dataflow.graph.names import frames_to_user
-from dataflow.graph.ports import check_parameters
+from dataflow.graph.ports import SEED_PARAMETER, check_parameters
 from dataflow.graph.tokens import conform
 from dataflow.streams import snapshot, telemetry, usage_errors
 
@@ -53,6 +54,7 @@ class Options:
     """Checked parameter values that stand in for the graph's own defaults."""
     traced: bool | Mapping[str, str] = False
     """It has spans if OpenTelemetry is in use. On a worker, these headers name their parent."""
+    seed: int | None = None
 
 
 class Endpoint:
@@ -68,6 +70,9 @@ class Endpoint:
             )
         if options.parameters is not None:
             self.chosen |= check_parameters(plan.graph, options.parameters)
+        if options.seed is not None and SEED_PARAMETER in plan.defaults:
+            word = np.array(options.seed, np.uint64).view(np.int64)
+            self.chosen |= check_parameters(plan.graph, {SEED_PARAMETER: word})
         self.parameters = {**plan.defaults, **options.defaults, **self.chosen}
         self.closed = False
         self.warnings: list[Warning] = []

@@ -17,7 +17,9 @@ class Watcher(Protocol):
     def __watch_stream__(self, core: StreamCore) -> Observer: ...
 
 
-class StreamOptions(TypedDict, total=False):
+class UnseededOptions(TypedDict, total=False):
+    """All but `seed`, which has another meaning for `gradients`."""
+
     parameters: Mapping[str, Any] | None
     """Values in place of the graph's defaults."""
     context: Any
@@ -30,3 +32,8 @@ class StreamOptions(TypedDict, total=False):
     """A file for a trace that Perfetto opens."""
     tapes: Sequence[Watcher]
     """Gradient tapes. The stream then runs on the NumPy back end."""
+
+
+class StreamOptions(UnseededOptions, total=False):
+    seed: int | None
+    """For its random nodes: from 0 to 2**64 - 1. The default is 0, or that of `restore`."""

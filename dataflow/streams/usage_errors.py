@@ -3,8 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from numbers import Integral
 
 from dataflow.errors import UndeliveredError, UsageError, choices
+
+
+def check_seed(seed: object) -> int | None:
+    if seed is None:
+        return None
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
+        raise UsageError(f"a seed must be a whole number from 0 to 2**64 - 1, got {seed!r:.60}")
+    return int(seed)
 
 
 def check_count(name: str, count: object) -> None:

@@ -339,7 +339,13 @@ def _running(s: GraphBuilder, node: Node, x: Wire, *, axis: int) -> Wire:
     return rows
 
 
-@emits("require")
+@emits("philox_uniform")
+def _uniform(s: GraphBuilder, node: Node, like: Wire, *, dtype: Any, path: str) -> Wire:
+    code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    return s("RandomUniformLike", like, gives=dtype, dtype=code)
+
+
+@emits("require", "require_matrix")
 def _require(s: GraphBuilder, node: Node, x: Wire, passed: Wire, *, message: str) -> Wire:
     return s.unless(s.anywhere(s.test("Not", passed)), x)
 

@@ -18,6 +18,7 @@ from dataflow.graph.folding import fold
 from dataflow.graph.graph import INPUT, PARAMETER, Graph
 from dataflow.graph.node import Node
 from dataflow.graph.operator import CONSTANT
+from dataflow.graph.order import reachable
 from dataflow.graph.types import Array, TokenType
 from dataflow.graph.value import Value
 from dataflow.onnx.export.builder import LAST, OPSET, GraphBuilder, Wire
@@ -26,6 +27,7 @@ from dataflow.onnx.model import type_proto
 from dataflow.onnx.naming import PRODUCER, STATE_IN, STATE_OUT
 from dataflow.onnx.storing import store, writing
 from dataflow.ops.decomposition import DECOMPOSITIONS, decomposition_of
+from dataflow.ops.philox import UNIFORM
 
 _IR_VERSION = 9
 _FLAG, _COUNT = TokenType((), np.dtype(bool)), TokenType((), np.dtype(np.int64))
@@ -73,12 +75,12 @@ class _Exporter:
 
     def add(self, node: Node) -> None:
         _check_exportable(node)
-        is_steady = all(value in self.constants for value in node.inputs)
+        is_steady = self.constants.issuperset(node.inputs)
         if is_steady or all(value.known is not None for value in node.outputs):
             self.constants.update(node.outputs)
             return
         self.builder.path = node.path
-        operands = [self.read(value) for value in node.inputs]
+        operands = [self.read(value) for value in _operands(node)]
         try:
             if node.operator.name in DECOMPOSITIONS:
                 results = _inlined(self.builder, decomposition_of(node), operands)
@@ -92,6 +94,19 @@ class _Exporter:
             raise GraphError(f"{node}: {error}") from None
         for value, wire in zip(node.outputs, results, strict=True):
             self.wires[value] = self.builder.cast(wire, value.dtype)
+
+
+def _operands(node: Node) -> Sequence[Value]:
+    """A runtime has its own random generator, so a draw needs neither the seed nor its count."""
+    return node.inputs[2:] if node.operator is UNIFORM else node.inputs
+
+
+def _without_generators(graph: Graph) -> list[Node]:
+    nodes = live_nodes(graph)
+    ends = [value.node for value in graph.outputs.values()]
+    ends += (node for node in nodes if node.operator.runs_user_code)
+    used = set(reachable(ends, lambda node: [value.node for value in _operands(node)]))
+    return [node for node in nodes if node in used]
 
 
 def _folded(value: Value) -> Array:
@@ -126,7 +141,7 @@ class _MainGraph:
     def write(self, graph: Graph) -> onnx.GraphProto:
         if not graph.outputs:
             raise GraphError("it has no output; add one with graph.output(name, value)")
-        writer, nodes = self.writer, live_nodes(graph)
+        writer, nodes = self.writer, _without_generators(graph)
         for name, value in (*graph.inputs.items(), *graph.parameters.items()):
             writer.wires[value] = self._input(
                 name, value.type, value.node.attributes.get("default")

@@ -11,6 +11,7 @@ from dataflow.onnx.translate import (  # noqa: F401
     normalisation,
     pooling,
     quantised,
+    random,
     recurrent,
     reductions,
     resize,

@@ -35,6 +35,7 @@ from dataflow.onnx.naming import node_name
 from dataflow.onnx.read import read_node
 from dataflow.onnx.translate.elements import sizes_in
 from dataflow.onnx.translate.opaque import generic_node, inferred_types
+from dataflow.onnx.translate.random import RANDOM_OPERATORS
 from dataflow.onnx.translate.registry import (
     TRANSLATORS,
     Operand,
@@ -149,7 +150,8 @@ class _Walk:
         return {name: result for name, result in zip(node.outputs, results, strict=False) if name}
 
     def _standard(self, node: OnnxNode, inputs: Operands, names: Names) -> Sequence[Any]:
-        can_wait = not (node.bodies or _has_sequences(node, inputs))
+        is_random = node.operator in RANDOM_OPERATORS
+        can_wait = not (node.bodies or is_random or _has_sequences(node, inputs))
         if can_wait and any(x.type.shape is None for x in inputs if isinstance(x, Value)):
             return _deferred(node, _tensors(inputs), "the rank of an input depends on the tokens")
         try:
