@@ -62,12 +62,17 @@ class PreparedModel(BackendRep):
         self._program = functools.lru_cache(_KEPT_PROGRAMS)(self._compile)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Take arrays in port order or by name. The results can be indexed either way."""
+        """Take arrays in port order or by name. The results can be indexed either way.
+
+        Each run is a stream of its own, so random numbers repeat unless `seed=` differs.
+        """
         ports, weights = self._model.inputs, self._model.body.weights
         arrays = _by_name(inputs, [name for name in ports if name not in weights], ports)
         program = self._program(tuple((name, type_of(array)) for name, array in arrays.items()))
         tokens = zip(program.inputs, [*arrays.values(), True], strict=False)
-        made = program.run_static({port: [token] for port, token in tokens})
+        made = program.run_static(
+            {port: [token] for port, token in tokens}, seed=kwargs.get("seed")
+        )
         names = self._model.body.outputs
         return namedtupledict("Outputs", names)(*(made[name][0].copy() for name in names))
 

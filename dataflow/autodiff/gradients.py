@@ -13,13 +13,13 @@ from dataflow.compiler.plan import Plan
 from dataflow.errors import UsageError
 from dataflow.kernels.backend import NUMPY
 from dataflow.program import Program, plan_of
-from dataflow.streams.options import UnseededOptions
+from dataflow.streams.options import StreamOptions
 
 _BLIND_TO_NODES = {"parameters", "context"}
 """The options that work the same whichever nodes are actors."""
 
 
-def gradients(
+def gradients(  # type: ignore[misc]  # `seed` is taken, so `random_seed` stands for that option
     program: Program,
     feeds: Mapping[str, Any] | None = None,
     of: Names = "loss",
@@ -27,7 +27,7 @@ def gradients(
     *,
     seed: Any = None,
     random_seed: int | None = None,
-    **options: Unpack[UnseededOptions],
+    **options: Unpack[StreamOptions],
 ) -> Gradients:
     """Run a stream as `run_static` does, and differentiate the sum of output `of`'s tokens.
 
@@ -47,7 +47,8 @@ def gradients(
         program = Program(plan_of(program).derive(_with_groups))
     tape = Tape(wrt)
     options["tapes"] = [tape, *others]
-    program.run_static(feeds, seed=random_seed, **options)
+    options["seed"] = random_seed
+    program.run_static(feeds, **options)
     return tape.backward(names, seed=seed)
 
 

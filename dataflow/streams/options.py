@@ -17,11 +17,11 @@ class Watcher(Protocol):
     def __watch_stream__(self, core: StreamCore) -> Observer: ...
 
 
-class UnseededOptions(TypedDict, total=False):
-    """All but `seed`, which has another meaning for `gradients`."""
-
+class StreamOptions(TypedDict, total=False):
     parameters: Mapping[str, Any] | None
     """Values in place of the graph's defaults."""
+    seed: int | None
+    """For its random nodes: from 0 to 2**64 - 1. The default is 0, or that of `restore`."""
     context: Any
     """Given to each Python node that has a parameter of this name. It is never recorded."""
     restore: bytes | None
@@ -32,8 +32,3 @@ class UnseededOptions(TypedDict, total=False):
     """A file for a trace that Perfetto opens."""
     tapes: Sequence[Watcher]
     """Gradient tapes. The stream then runs on the NumPy back end."""
-
-
-class StreamOptions(UnseededOptions, total=False):
-    seed: int | None
-    """For its random nodes: from 0 to 2**64 - 1. The default is 0, or that of `restore`."""

@@ -124,7 +124,16 @@ def test_where_every_size_varies(case):
 def test_every_operator_has_a_rule_or_needs_none():
     assert df.load  # its module registers every operator
     whole = set(WHOLE_RESULTS.split())
-    others = ["constant", "input", "parameter", "interrupt", "decode_pcm", "encode_pcm", "argsort"]
+    others = [
+        "constant",
+        "input",
+        "parameter",
+        "interrupt",
+        "decode_pcm",
+        "encode_pcm",
+        "argsort",
+        "seed",
+    ]
     others += ["time_window"]
     lacking = {n for n, each in OPERATORS.items() if not (each.gradient or each.has_bodies)}
     assert lacking == {*whole, *others}

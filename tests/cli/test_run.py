@@ -17,7 +17,7 @@ from dataflow.cli import progress
 from dataflow.cli.models import open_model
 from dataflow.cli.options import ModelOptions
 from dataflow.files import write
-from tests.onnx.models import node, port, save_accumulator, save_model
+from tests.onnx.models import node, port, save_accumulator, save_model, save_text
 
 SUM = "run sum.onnx --state total_out:total --set gain=10"
 ROWS = np.float32([[1, 2], [3, 4], [5, 6]])
@@ -411,3 +411,12 @@ def test_arrays_that_were_appended_to_one_file_all_run(succeeds, fails):
     assert "array 2 has rows of float32 of shape (1,)" in fails(saved(rows, rows[:, :1]))
     assert "56 bytes follow" in fails(saved(rows, rows.tobytes()))
     assert "more than once" in fails(saved(rows, rows, save=np.savez, name="log.npz"))
+
+
+def test_the_seed_decides_a_models_noise(succeeds, tmp_path):
+    save_text(tmp_path / "m.onnx", "m (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }")
+    np.save("x.npy", ROWS)
+    default, zero, one = (
+        succeeds(f"run m.onnx x.npy {flag}") for flag in ("", "--seed 0", "--seed 1")
+    )
+    assert default == zero != one

@@ -71,6 +71,19 @@ def test_random_graphs_keep_their_bits(seed, duplex, backend, on_trio, monkeypat
     assert (bits(actual), warned_there) == (bits(expected), warned)
 
 
+def test_random_numbers_go_on_where_they_were(checkpoints, on_trio):
+    graph, on = df.Graph(), on_trio
+    graph.output("y", flow.random_uniform(graph.input("x", ())))
+    program, deaths = df.compile(graph), at_random(random.Random(0), 0.7, spared=3)
+
+    async def main():
+        async with simulated(on, program, workers=1, loses_answer=deaths) as supervisor:
+            async with supervisor.open_stream(seed=2**63) as stream:
+                return joined(program, [await stream.step({"x": 0}) for _ in range(9)])
+
+    assert on(main) == program.run_static({"x": [0] * 9}, seed=2**63)
+
+
 @df.operator(state=("total",))
 class SlowSum:
     """Impure, changes its state as it goes, and gives several tokens in each firing."""

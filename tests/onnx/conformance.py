@@ -21,6 +21,7 @@ from dataflow import onnx_backend
 from dataflow.graph.types import type_of
 from dataflow.onnx.functions import has_function
 from dataflow.onnx.translate import TRANSLATORS
+from dataflow.onnx.translate.random import RANDOM_OPERATORS
 from dataflow.program import plan_of
 from tests.shared import ROOT
 
@@ -55,6 +56,7 @@ NOTES = {
     "Cast": "between those dtypes and float64",
     "CastLike": "between those dtypes and float64",
     "Einsum": "yes",
+    **dict.fromkeys(RANDOM_OPERATORS, "yes"),
     "Pack": "no",
     "Unpack": "no",
     **dict.fromkeys(("Constant", "ConstantOfShape", "Range", "MelWeightMatrix"), "folded"),
@@ -73,10 +75,12 @@ def is_unattainable(name, backend):
     """Whether the case's expected values do not follow from its model.
 
     The expanded LogSoftmax rounds 1 + 1e-8 to 1, in ONNX's own evaluator too. The inverse DFT
-    expects NumPy's rounding noise of 2e-7 where the true value, and the native one, is 0.
+    expects NumPy's rounding noise of 2e-7 where the true value, and the native one, is 0. Bernoulli
+    expects the draws of NumPy's legacy generator.
     """
     return bool(
         re.fullmatch("test_logsoftmax_small_log_probability_.*_expanded.*", name)
+        or name.startswith("test_bernoulli")
         or (backend == "native" and name in NOISY_DFTS)
     )
 
@@ -152,9 +156,7 @@ def operator_table(natives):
     for name in sorted(
         {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     ):
-        if (
-            name not in TRANSLATORS and not has_function(onnx.defs.get_schema(name))
-        ) or name == "Bernoulli":
+        if name not in TRANSLATORS and not has_function(onnx.defs.get_schema(name)):
             others.append(name)
             continue
         seen = set(natives.get(name, ()))

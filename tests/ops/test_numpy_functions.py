@@ -1,5 +1,6 @@
 """NumPy's own functions give on values what they give on arrays, in the same dtypes."""
 
+import re
 import warnings
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 import dataflow as df
 from dataflow import flow
 from dataflow.graph.lowering import can_lower
+from dataflow.graph.registry import FUNCTIONS
 from tests.ops import harness
 from tests.ops.cases import each, lines
+from tests.shared import ROOT
 
 UFUNCS = """tan arcsin arccos sinh cosh arcsinh arccosh arctanh cbrt fabs deg2rad radians rad2deg
     degrees log2 exp2 conj real imag isinf"""
@@ -237,3 +240,10 @@ def test_a_kalman_filter_is_one_region_and_equals_the_same_function_on_arrays():
     for z, found in zip(readings, program.run_static({"z": list(readings)})["x"], strict=True):
         x, p = kalman_step(x, p, z)
         np.testing.assert_allclose(found, x, atol=1e-12)
+
+
+def test_the_manual_lists_the_functions_that_there_are():
+    table = (ROOT / "docs" / "numpy.md").read_text().partition("## Functions")[2].split("\n\n")[1]
+    names = (name.split(".") for name in FUNCTIONS if name.startswith("numpy."))
+    expected = {name[-1] for name in names} - {"reduce", "accumulate"}
+    assert set(re.findall(r"`(\w+)`", table)) == expected

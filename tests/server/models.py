@@ -149,3 +149,9 @@ def endless():
     graph = df.Graph("endless")
     graph.output("n", count())
     return graph
+
+
+def noisy():
+    graph = df.Graph("noisy")
+    graph.output("y", flow.random_uniform(graph.input("x", (2,))))
+    return graph

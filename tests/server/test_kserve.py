@@ -15,7 +15,7 @@ import tritonclient.http as triton
 import dataflow as df
 from dataflow import flow, signal
 from dataflow.server.output_rates import paced_outputs
-from tests.server.serving import eventually, serving
+from tests.server.serving import eventually, program, serving
 
 X = {"x": np.array([1, 2], np.float32)}
 TENSOR = {"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2]}
@@ -43,6 +43,18 @@ def test_a_request_with_no_sequence_is_a_whole_stream(server):
     assert output(server.infer("frames", floats("audio", 1, 2, 3, 4, 5))) == [4, 5]
     reply = server.http.post(INFER, json={"id": "r1", "inputs": [TENSOR]}).json()
     assert (reply["id"], reply["model_name"], reply["model_version"]) == ("r1", "total", "1")
+
+
+def test_a_client_may_seed_its_stream(server):
+    first, second = np.array(program("noisy").run_static({"x": [X["x"]] * 2}, seed=7)["y"]).tolist()
+    assert output(server.infer("noisy", X)) != first
+    assert output(server.infer("noisy", X, seed=7, sequence_id=1, sequence_start=True)) == first
+    assert "keeps its first seed" in error(server.infer("noisy", X, seed=8, sequence_id=1))
+    assert output(server.infer("noisy", X, seed=7, sequence_id=1, sequence_end=True)) == second
+    assert "whole number from 0" in error(server.infer("noisy", X, seed=-1))
+    with server.stream("noisy", seed=7) as talk:
+        talk.floats(0, 0)
+        assert np.float32(talk.finish()).tolist() == [first]
 
 
 def test_other_outputs_are_stacked_and_the_end_adds_the_tail(server):
