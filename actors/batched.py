@@ -334,8 +334,6 @@ class SharedCalls:
             jobs[0].owner.actor.tally.abandoned_threads += self._tally.abandoned_threads
             self._tally.abandoned_threads = 0
         attempt = Attempt(call.now() - start)
-        if self._code.policy.limit is not None and not self._is_inline:
-            await self.loop.checkpoint()  # the next call may begin before these results are seen to
         for job, result in zip(jobs, results, strict=True):
             if job.keeps_attempts:
                 job.add_attempt(attempt)
@@ -343,6 +341,9 @@ class SharedCalls:
                 job.row = to_row(result)
             except Exception as error:
                 job.error = error
+        # The results are copied by now, so the next call may begin before they are seen to.
+        if self._code.policy.limit is not None and not self._is_inline:
+            await self.loop.checkpoint()
         self._end(call)
 
     def _call(self, columns: list[list[Any]], *, alone: bool = False) -> Any:

@@ -113,9 +113,8 @@ class Traits:
     """Its firings run outside the scheduler."""
 
 
-@attrs.define
 class Tally:
-    """A node's counts for its statistics, beside those that its actor keeps."""
+    """A node's counts for its statistics, beside its actor's. Most never leave these values."""
 
     dropped: int = 0
     errors: int = 0

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import attrs
@@ -89,7 +88,7 @@ def counts_of(actor: Actor) -> Counts:
     queued = 0 if actor.finished else queued
     counts = actor.firings, actor.seconds, queued, dropped, tally.errors, tally.abandoned_threads
     if tally.limit_waits or tally.batch_sizes or actor.behavior.keys:
-        sizes = Counter(dict(tally.batch_sizes or {}))  # copied at once: a task may be counting
+        sizes = _BatchSizes(tally.batch_sizes or ())  # copied at once: a task may be counting
         return (
             *counts,
             tally.limit_waits,
@@ -100,8 +99,19 @@ def counts_of(actor: Actor) -> Counts:
     return counts
 
 
-def add_counts(first: Counts, second: Counts) -> Counts:
-    total = tuple(map(operator.add, first, second))
-    if len(first) == len(second):
+def add_counts(totals: dict[str, Counts], more: Iterable[tuple[str, Counts]]) -> None:
+    for name, counts in more:
+        earlier = totals.get(name, ())
+        totals[name] = total = tuple(map(operator.add, earlier, counts))
+        if len(earlier) != len(counts):
+            totals[name] += max(earlier, counts, key=len)[len(total) :]
+
+
+class _BatchSizes(dict[int, int]):
+    """A `Counter` would go through every size so far, for each stream that closes."""
+
+    def __add__(self, other: Mapping[int, int]) -> _BatchSizes:
+        total = _BatchSizes(self)
+        for size, tokens in other.items():
+            total[size] = total.get(size, 0) + tokens
         return total
-    return total + max(first, second, key=len)[len(total) :]

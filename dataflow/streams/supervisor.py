@@ -93,7 +93,7 @@ class Roster(Generic[S]):
         finally:
             del self.endpoints[endpoint]
             self._failed += was_open and endpoint.failure is not None
-            _add_counts(self._totals, endpoint)
+            add_counts(self._totals, endpoint.counts())
             self._stream_closed.notify()
 
     def set(self, parameters: Mapping[str, Any]) -> None:
@@ -114,7 +114,7 @@ class Roster(Generic[S]):
     def statistics(self) -> SupervisorStatistics:
         totals = dict(self._totals)
         for endpoint in self.endpoints:
-            _add_counts(totals, endpoint)
+            add_counts(totals, endpoint.counts())
         nodes = {name: NodeStatistics(*counts) for name, counts in totals.items()}
         failed = self._failed + sum(endpoint.failure is not None for endpoint in self.endpoints)
         return SupervisorStatistics(nodes, len(self.endpoints), self._opened, failed, self._refused)
@@ -154,11 +154,6 @@ class Roster(Generic[S]):
                 if self._is_draining
                 else f"cannot open a stream: {most} are open; try later, or raise max_streams="
             )
-
-
-def _add_counts(totals: dict[str, Any], endpoint: LiveEndpoint) -> None:
-    for name, counts in endpoint.counts():
-        totals[name] = add_counts(totals[name], counts) if name in totals else counts
 
 
 class StreamBlock(AbstractAsyncContextManager[S]):

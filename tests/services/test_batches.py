@@ -219,6 +219,19 @@ def test_streams_share_no_result_and_no_context(on):
     assert len({id(each["tags"]) for each in results.values()}) == 3
 
 
+def test_the_function_may_reuse_its_buffer(on):
+    buffer = np.zeros((2, 1))
+
+    @df.operator(batch=2, limit=df.Limit(concurrency=1))
+    async def copy(xs):
+        buffer[:, 0] = xs
+        await on.sleep(1)
+        return buffer
+
+    results, _ = clients(on, objects(copy), range(20))
+    assert {x: row.item() for x, row in results.items()} == {x: x for x in range(20)}
+
+
 def test_a_cancelled_stream_harms_no_other_and_the_last_to_leave_cancels_the_call(on):
     calls, patience = [], {0: 0.005, 1: 0.5}
     program = doubling(on, calls, seconds=1)
