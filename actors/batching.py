@@ -3,7 +3,7 @@
 Behaviors that name the same `BatchFunction` share a `Batcher`, which has one place in the
 dispatcher's queue. Those that are waiting when it comes up are claimed, executed in one call, and
 committed. Nobody waits for company there. An execution that ends later may, in a `BatchQueue`: that
-of a long call, or of a Python node with `batch=` (`batched.py`).
+of a long call which mostly reads weights, or of a Python node with `batch=` (`batched.py`).
 
 A call that would hold the event loop for long runs on a thread, one at a time for each function,
 while the next batch gathers. The thread works on copies of the behaviors, which their actors adopt
@@ -20,7 +20,7 @@ import functools
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
-from time import perf_counter, thread_time
+from time import perf_counter, sleep, thread_time
 from typing import Generic, TypeAlias, TypeVar
 
 import attrs
@@ -36,6 +36,10 @@ T = TypeVar("T", bound=Hashable)
 LONG_SECONDS = 0.002
 """Ten times what it costs to hand a call to a thread and back."""
 _LONG_BATCH_SECONDS = 0.025
+_WORK_FOR_WHAT_IS_SHARED = 8
+"""A long batch grows until its firings' own estimates are so many times what they share."""
+_GATHERING = 0.15
+"""Of a long call's time: how long the next may wait for that call's streams to come back."""
 
 
 class BatchQueue(Generic[T]):
@@ -102,6 +106,9 @@ class Batcher:
         self._waiting: deque[Actor] = deque()
         self._detached = BatchQueue[tuple[Actor, Claim]]()
         self._is_calling = False
+        self._expected = 0
+        """How many claims the next long call is waiting for."""
+        self._gathering = object()
         self._correction = 1.0
         """The last measured time, over its estimate."""
 
@@ -111,7 +118,7 @@ class Batcher:
         self._waiting.append(actor)
 
     def is_long(self, actor: Actor) -> bool:
-        return self._predict(self._function.estimate(actor.inputs, 0)) >= LONG_SECONDS
+        return self._is_long(self._function.estimate(actor.inputs, 0))
 
     def take_turn(self, deadline: float) -> Actor | None:
         """Fire a batch, or else return a lone actor for the caller to fire."""
@@ -158,7 +165,7 @@ class Batcher:
         total, count = 0.0, 0
         while count < claim.count and not actor.behavior.busy:
             seconds = self._function.estimate(actor.inputs, count)
-            is_long = self._predict(seconds) >= LONG_SECONDS
+            is_long = self._is_long(seconds)
             if is_long and not count:
                 claim.count, claim.tokens = 1, [tokens[:1] for tokens in claim.tokens]
                 self._detached.add((actor, claim), seconds)
@@ -170,17 +177,25 @@ class Batcher:
             total, count = total + seconds, count + 1
         return total
 
+    def _is_long(self, estimate: float) -> bool:
+        return self._predict(estimate + self._function.shared_seconds) >= LONG_SECONDS
+
     def _predict(self, estimate: float) -> float:
         return estimate * self._correction
 
     def _execute(self, claims: Sequence[Claim], estimate: float) -> None:
+        estimate += self._function.shared_seconds if estimate else 0
         start = thread_time() if estimate >= LONG_SECONDS else None
         self._function.execute(claims, self._workers.parallel_for)
         if start is not None and all(claim.fired == claim.count for claim in claims):
             self._correction = min(1.0, (thread_time() - start) / estimate)
 
     def _start_long_call(self) -> None:
+        if len(self._detached) < self._expected:
+            return
+        self._expected = 0
         budget = _LONG_BATCH_SECONDS * self._workers.count / (self._correction or math.ulp(1))
+        budget = max(budget, _WORK_FOR_WHAT_IS_SHARED * self._function.shared_seconds)
         estimates = self._detached.take(budget, lambda each: each[0].detached is each[1])
         batch = [(actor, claim, _HeldWarnings()) for actor, claim in estimates]
         total = sum(estimates.values())
@@ -188,7 +203,7 @@ class Batcher:
             claim.deadline = math.inf
         if batch:
             self._is_calling = True
-            end = functools.partial(self._end_long_call, batch, perf_counter())
+            end = functools.partial(self._end_long_call, batch, total, perf_counter())
             self._workers.start(lambda: self._call_on_copies(batch, total), lambda: self._post(end))
 
     def _call_on_copies(self, batch: Sequence[_LongClaim], estimate: float) -> None:
@@ -204,15 +219,29 @@ class Batcher:
             for claim in claims:
                 claim.error = claim.error or error
 
-    def _end_long_call(self, batch: Sequence[_LongClaim], start: float) -> None:
-        seconds = (perf_counter() - start) / len(batch)
+    def _end_long_call(self, batch: Sequence[_LongClaim], estimate: float, start: float) -> None:
+        seconds, company = perf_counter() - start, len(batch) + len(self._detached)
+        if company > 1 and estimate < len(batch) * self._function.shared_seconds * 2:
+            self._gather(company, seconds * _GATHERING)
         for actor, claim, warnings in batch:
-            actor.seconds += seconds
+            actor.seconds += seconds / len(batch)
             if actor.detached is claim:
                 warnings.release(actor.network.environment.warn)
                 actor.complete(claim)
         self._is_calling = False
         self._start_long_call()
+
+    def _gather(self, expected: int, seconds: float) -> None:
+        """Else streams that step in a loop settle into groups, which each read all the weights."""
+        self._expected = expected
+        self._gathering = this = object()
+
+        def give_up() -> None:
+            if self._gathering is this and self._expected:
+                self._expected = 0
+                self._start_long_call()
+
+        self._workers.start(functools.partial(sleep, seconds), lambda: self._post(give_up))
 
 
 @attrs.frozen(eq=False)
@@ -225,6 +254,7 @@ class OneByOne:
     estimate: Callable[[Sequence[Channel], int], float]
     limit: int = 1
     may_be_long: bool = True
+    shared_seconds: float = 0
 
     def execute(self, claims: Sequence[Claim], parallel_for: ParallelFor | None) -> None:
         for claim in claims:

@@ -85,6 +85,10 @@ class BatchFunction(Protocol):
     def may_be_long(self) -> bool:
         """If so, a fresh behavior with the same exported state must be as good as the original."""
 
+    @property
+    def shared_seconds(self) -> float:
+        """What a call takes beyond its firings' estimates, however many they are."""
+
     def estimate(self, inputs: Sequence[Channel], number: int, /) -> float:
         """The most seconds that a firing is likely to take, on the tokens at this place."""
 

@@ -15,14 +15,25 @@ from dataflow.actors.channel import Channel
 from dataflow.graph.generic import GenericRecord
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.kernels.cpu.kernel import Kernel
+from dataflow.kernels.ir.sizes import typical
 
 _SECONDS_PER_MULTIPLY_ADD = 0.2e-9
+_SECONDS_PER_WEIGHT_BYTE = 0.2e-9
 _SECONDS_PER_ELEMENT = 30e-9
 _SECONDS_PER_WEIGHT = 2e-9
 
 
+def step_seconds(multiply_adds: int) -> float:
+    return multiply_adds * _SECONDS_PER_MULTIPLY_ADD
+
+
+def weight_seconds(kernel: Kernel) -> float:
+    """What a call takes to read its weights, which all its lanes share."""
+    return kernel.layout.weight_bytes * _SECONDS_PER_WEIGHT_BYTE
+
+
 def kernel_seconds(kernel: Kernel) -> float:
-    return kernel.layout.cost * _SECONDS_PER_MULTIPLY_ADD
+    return step_seconds(typical(kernel.layout.cost)) + weight_seconds(kernel)
 
 
 def off_the_loop(node: Node, kernels: Sequence[Kernel] = ()) -> OneByOne | None:

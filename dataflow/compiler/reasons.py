@@ -8,7 +8,7 @@ from dataflow.flow.memory import INITIAL, MEMORIZE
 from dataflow.graph.bodies import working_nodes
 from dataflow.graph.generic import GenericRecord
 from dataflow.graph.graph import Graph
-from dataflow.graph.lowering import can_hold, can_lower
+from dataflow.graph.lowering import can_hold, can_lower, needs_fixed_size
 from dataflow.graph.node import Node
 
 
@@ -29,15 +29,17 @@ def why_unfused(node: Node) -> str:
     if record.lower is None:
         return f"{record.name} has no native form"
     given = ", ".join(value.type.brief for value in node.inputs)
+    if _ports(node) is None and record.lowerable(node) and needs_fixed_size(node):
+        return f"{record.name} has no native form for sizes that vary, as in {given}"
     return _ports(node) or f"{record.name} has no native form for {given} and its attributes"
 
 
 def _ports(node: Node) -> str | None:
     for value in (*node.inputs, *node.outputs):
         if not can_hold(type_ := value.type):
-            if type_.is_array and type_.is_fixed:
+            if type_.is_array and type_.shape is not None:
                 return f"{value.path!r} is {type_.dtype}, which native code cannot hold"
-            return f"{value.path!r} is {type_.brief}, not an array of fixed shape"
+            return f"{value.path!r} is {type_.brief}, not an array of known rank"
     return None
 
 
@@ -63,4 +65,6 @@ def _memorize(node: Node) -> str:
         return "it ends by itself, after steps="
     if not node.inputs[INITIAL].node.is_static:
         return "its initial value comes from a stream"
+    if node.attributes["delay"] > 1 and not node.attributes["type"].is_fixed:
+        return "it has a delay, and its sizes vary"
     return _ports(node) or "its loop is not all inside one region that an input drives"

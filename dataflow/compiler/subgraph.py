@@ -18,8 +18,8 @@ import attrs
 from dataflow.actors.wiring import Environment
 from dataflow.compiler import workers
 from dataflow.compiler.lower import RegionSpec
-from dataflow.compiler.native import kernel_of
 from dataflow.compiler.partition import Levels, partition
+from dataflow.compiler.region import Region
 from dataflow.flow.control.operators import varying_inputs
 from dataflow.flow.control.runs import Firing
 from dataflow.flow.memory import CURRENT, FED, INITIAL, MEMORIZE, PREVIOUS
@@ -185,13 +185,13 @@ class _Compiler:
         returned = set(self._results) - set(states.values())
         outputs = [value for value in made if value in returned or not stays_inside(value)]
         held = [(entering, leaving, 1) for entering, leaving in states.items()]
-        kernel = kernel_of(RegionSpec(nodes, inputs, bound, outputs, held))
+        region = Region(RegionSpec(nodes, inputs, bound, outputs, held))
         return SubgraphStep(
             nodes,
             inputs + bound,
             outputs,
-            lambda *_: workers.Region(kernel, resident),
-            kernel,
+            lambda *_: workers.RegionRunner(region, resident),
+            region.kernel,
             resident,
         )
 
@@ -207,7 +207,7 @@ class SubgraphRunner:
             (worker, [slots[v] for v in step.inputs], [slots[v] for v in step.outputs], step)
             for worker, step in zip(self.workers, subgraph.steps, strict=True)
         ]
-        self._regions = [each for each in self.workers if isinstance(each, workers.Region)]
+        self._regions = [each for each in self.workers if isinstance(each, workers.RegionRunner)]
         self._results = [slots[value] for value in subgraph.body.outputs.values()]
         self._rest = [subgraph.fixed.get(value) for value in slots][len(subgraph.body.inputs) :]
 

@@ -11,12 +11,12 @@ import numpy as np
 from dataflow.actors.behavior import NOTHING, Behavior, Filtering, Mapping
 from dataflow.actors.calling import Inline
 from dataflow.actors.wiring import Environment
+from dataflow.compiler.region import Region
 from dataflow.errors import NaNWarning
 from dataflow.flow.control.operators import ControlOperator
 from dataflow.graph.node import Node
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import TokenType
-from dataflow.kernels.cpu.kernel import Kernel, Lane
 
 if TYPE_CHECKING:
     from dataflow.compiler.subgraph import SubgraphRunner
@@ -132,22 +132,17 @@ def store(node: Node, environment: Environment, memories: dict[Node, Memory]) ->
     return _Store(memories[node])
 
 
-class Region(StepRunner):
+class RegionRunner(StepRunner):
     """Machine code. Its first tokens are the kernel's inputs, and the rest its parameters."""
 
-    def __init__(self, kernel: Kernel, resident: Sequence[int]) -> None:
-        self._kernel, self._lane, self._resident = kernel, Lane(kernel), resident
-        self._counted = len(kernel.inputs)
-        self._bound: list[Any] = [None] * len(kernel.parameters)
+    def __init__(self, region: Region, resident: Sequence[int]) -> None:
+        self._region, self._lane, self._resident = region, region.kernel.new_lane(), resident
 
     def __call__(self, tokens: list[Any]) -> Sequence[Any]:
-        for number, token in enumerate(tokens[self._counted :]):
-            if token is not self._bound[number]:
-                self._lane.set_parameter(number, token)
-                self._bound[number] = token
-        results = self._kernel.run_one(self._lane, [(each,) for each in tokens[: self._counted]])
-        if (fault := self._lane.fault) is not None:
-            raise BodyFailure(fault.path, IndexError(fault.message))
+        region, lane = self._region, self._lane
+        results = region.kernel.run_one(lane, region.take_parameters(lane, [[x] for x in tokens]))
+        if (fault := lane.fault) is not None:
+            raise fault.error if fault.path is None else BodyFailure(fault.path, fault.error)
         return [given[0] for given in results]
 
     def enter(self, carried: Sequence[Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from dataflow.graph.node import Node
 from dataflow.graph.types import TokenType, type_of
 from dataflow.graph.value import Value
 from dataflow.kernels.ir.builder import Builder, Tensor
-from dataflow.kernels.ir.instructions import DTYPES
+from dataflow.kernels.ir.instructions import DTYPES, Shape
+from dataflow.kernels.ir.sizes import Varies, symbol
 
 
 def can_hold(type_: TokenType) -> bool:
@@ -25,7 +27,30 @@ def can_lower(node: Node) -> bool:
         node.operator.lower is not None
         and all(can_hold(value.type) for value in (*node.inputs, *node.outputs))
         and node.operator.lowerable(node)
+        and needs_fixed_size(node) is None
     )
+
+
+def needs_fixed_size(node: Node) -> Varies | None:
+    """Where sizes vary, the rule is tried. If it cannot do without one, this says which."""
+    if all(value.type.is_fixed for value in (*node.inputs, *node.outputs)):
+        return None
+    builder, given = Builder(), list(dict.fromkeys(node.inputs))
+    placeholders = map(builder.placeholder, shapes_of(given), (value.dtype for value in given))
+    try:
+        Lowering(builder, dict(zip(given, placeholders, strict=True))).add(node)
+    except Varies as error:
+        return error
+    return None
+
+
+def shapes_of(values: Sequence[Value]) -> list[Shape]:
+    """In symbols of their own, each of which is the size of some axis among them."""
+    numbers = itertools.count()
+    return [
+        tuple(symbol(f"s{next(numbers)}") if size is None else size for size in value.shape)
+        for value in values
+    ]
 
 
 def can_lower_body(body: Graph, results: Sequence[TokenType]) -> bool:
@@ -57,9 +82,11 @@ class Lowering:
         lowered = node.operator.lower(self.builder, *map(self.read, node.inputs), **node.attributes)
         tensors = (lowered,) if isinstance(lowered, Tensor) else lowered
         for value, tensor in zip(node.outputs, tensors, strict=True):
-            if TokenType(tensor.shape, tensor.dtype) != value.type:
+            if (tensor.ndim, tensor.dtype) != (value.ndim, value.dtype):
                 raise ValueError(f"the lowering of {node} gives {tensor}, not {value.type}")
-            self.tensors[value] = tensor
+            axes = zip(tensor.shape, value.shape, strict=True)
+            shape = [found if stated is None else stated for found, stated in axes]
+            self.tensors[value] = self.builder.conform(tensor, shape)
 
 
 def lower_body(

@@ -11,14 +11,15 @@ import numpy as np
 
 from dataflow.kernels.ir.instructions import FLOAT32, Buffer, Tensor
 from dataflow.kernels.ir.views import laid_out_like
-from dataflow.kernels.passes.loop_fusion import Loop, Term
+from dataflow.kernels.passes.steps import Loop, Term
 
 _ARITHMETIC = ("add", "subtract", "multiply", "multiply_add")
 
 
-def is_number(view: Tensor) -> bool:
-    moves = any(stride and size > 1 for size, stride in zip(view.shape, view.strides, strict=True))
-    return view.is_constant and not moves
+def number_of(view: Tensor) -> float:
+    assert view.buffer.data is not None
+    number: float = view.buffer.data[view.offset]
+    return number
 
 
 def with_dense_constants(loop: Loop) -> Loop:
@@ -30,7 +31,11 @@ def with_dense_constants(loop: Loop) -> Loop:
     dense = {}
     for view, (axis, _) in itertools.product(loop.operands, votes.most_common(1)):
         if view.is_constant and view.strides[axis] not in (0, 1):
-            distinct = view[tuple(slice(None if stride else 1) for stride in view.strides)]
+            counts = (
+                n if stride else 1 for n, stride in zip(view.shape, view.strides, strict=True)
+            )
+            if (distinct := attrs.evolve(view, shape=tuple(counts))).known is None:
+                continue
             like = next(each for each in varying if each.strides[axis] == 1)
             fresh = laid_out_like([like], distinct.shape, view.dtype)
             data = np.empty(fresh.size, view.dtype)
@@ -47,9 +52,9 @@ def with_tabled_numbers(loop: Loop) -> tuple[Loop, Buffer]:
         for term in loop.terms.values()
         if term.function in _ARITHMETIC
         for view in term.operands
-        if view.dtype == FLOAT32 and is_number(view)
+        if view.dtype == FLOAT32 and view.is_number
     )
-    data = np.array([view[(0,) * view.ndim].known for view in numbers], FLOAT32)
+    data = np.array(list(map(number_of, numbers)), FLOAT32)
     table = Buffer(FLOAT32, data.size, data)
     places = {
         view: Tensor(table, place, view.shape, (0,) * view.ndim)

@@ -8,46 +8,35 @@
 It returns non-zero if some lane's state has turned NaN.
 
 Several threads do one call by each entering at share(arena, constants, lanes, steps, rows, taken,
-most) with rows of its own. Each takes `most` lanes at a time, counting them in `taken`.
+most) with rows of its own. Each takes `most` lanes at a time, counting them in `taken`. Or they
+share each token's large steps, as `team.py` has it.
 """
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 
 import attrs
 
+from dataflow.kernels.cpu.calls import Caller, Calls, ProfileCounter
 from dataflow.kernels.cpu.float_mode import default_mode, swap_mode
 from dataflow.kernels.cpu.functions import Maths
 from dataflow.kernels.cpu.jit import ENTRY, SHARED_ENTRY
 from dataflow.kernels.cpu.layout import WORD
 from dataflow.kernels.cpu.llvm_text import Axis, Function, Integer, splat
-from dataflow.kernels.cpu.loops import row_writer, write_loop
-from dataflow.kernels.cpu.matmul import write_product
-from dataflow.kernels.cpu.memory import Pool, size_of
 from dataflow.kernels.cpu.scheduling import Schedule
 from dataflow.kernels.cpu.target import Target
-from dataflow.kernels.ir.instructions import (
-    BOOL,
-    Array,
-    Buffer,
-    Product,
-    Repeat,
-    Tensor,
-)
-from dataflow.kernels.passes.loop_fusion import Loop, Step
+from dataflow.kernels.cpu.team import team_functions
+from dataflow.kernels.cpu.weights import Pool
+from dataflow.kernels.ir.instructions import BOOL, Tensor
 from dataflow.kernels.passes.rings import Ring
+from dataflow.kernels.passes.steps import Step
 
-_CALLS_PER_FUNCTION = 64
-"""LLVM's time grows faster than the length of a function."""
-_TINY = 4
 _CALL = "ptr %arena, ptr %constants, i64 %lanes, i64 %steps"
 _ENTRIES = f"""
 define i64 @{ENTRY}({_CALL}) #0 {{
   %rows = getelementptr i8, ptr %arena, i64 ROWS
-  %alarm = call i64 @lanes({_CALL}, ptr %rows, i64 0)
+  %alarm = call i64 @lanes({_CALL}, ptr %rows, i64 0, ptr null)
   ret i64 %alarm
 }}
 define i64 @{SHARED_ENTRY}({_CALL}, ptr %rows, ptr %taken, i64 %most) #0 {{
@@ -61,33 +50,22 @@ take:
 work:
   %end = add i64 %first, %most
   %stop = call i64 @llvm.smin.i64(i64 %end, i64 %lanes)
-  %new = call i64 @lanes(ptr %arena, ptr %constants, i64 %stop, i64 %steps, ptr %rows, i64 %first)
+  %new = call i64 @lanes(ptr %arena, ptr %constants, i64 %stop, i64 %steps,
+                         ptr %rows, i64 %first, ptr null)
   %either = or i64 %alarm, %new
   br label %take
 done:
   ret i64 %alarm
 }}"""
-CLOCK = "call i64 @llvm.readcyclecounter()"
 
 
-@attrs.frozen
-class Lap:
-    """One timed step. At `offset` among the constants it adds up its clock ticks, then its runs."""
-
-    path: str
-    is_product: bool
-    offset: int
-
-
-def emit(schedule: Schedule, target: Target, laps: list[Lap] | None = None) -> tuple[str, Array]:
-    """The module's text, and the constants that it is to be given. With `laps`, it times itself."""
-    module = _Module(schedule, target, laps)
+def emit(
+    schedule: Schedule, target: Target, pool: Pool, counters: list[ProfileCounter] | None = None
+) -> str:
+    """The module's text. Its constants go in `pool`. With `counters`, it times itself."""
+    module = _Module(schedule, target, Calls(schedule, target, pool, counters))
     module.write_entry()
-    return module.text(), module.pool.fill()
-
-
-def _is_tiny(step: Step) -> bool:
-    return isinstance(step, Loop) and step.source.size <= _TINY
+    return module.text()
 
 
 @attrs.frozen
@@ -101,26 +79,23 @@ class _Block:
 
 
 class _Module:
-    def __init__(self, schedule: Schedule, target: Target, laps: list[Lap] | None) -> None:
-        self._schedule, self._target, self._laps = schedule, target, laps
-        self._routine, self._layout = schedule.routine, schedule.layout
-        self.pool = Pool()
-        self._names: dict[tuple[str, str], str] = {}
-        self._cursors: dict[Buffer, str] = {}
-        self._entry = Function()
-        self._rows = "%rows"
+    def __init__(self, schedule: Schedule, target: Target, calls: Calls) -> None:
+        self._schedule, self._target, self._calls = schedule, target, calls
+        self._layout, self._entry, self._rows = schedule.layout, Function(), "%rows"
 
     def text(self) -> str:
         bits = 8 * self._target.vector_bytes
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         parts = [
             f"define internal void {name}({parameters}) #0 {{\n{body}\nret void\n}}"
-            for (parameters, body), name in self._names.items()
+            for (parameters, body), name in self._calls.functions.items()
         ]
-        parameters = f"{_CALL}, ptr %rows, i64 %first"
+        parameters = f"{_CALL}, ptr %rows, i64 %first, ptr %team"
         for name, code in ("blocks", self._entry), ("lanes", self._with_mode_set(parameters)):
             parts.append(f"define internal i64 @{name}({parameters}) #0 {{\n{code.body}\n}}")
         parts.append(_ENTRIES.replace("ROWS", str(self._layout.call.rows)))
+        if self._layout.splits or any("@offer" in body for _, body in self._calls.functions):
+            parts.append(team_functions(self._target, _CALL, self._layout.call.rows))
         return "\n".join([*parts, f"attributes #0 = {{ nounwind {widths} }}"])
 
     def _with_mode_set(self, arguments: str) -> Function:
@@ -145,28 +120,28 @@ class _Module:
         code.do(f"ret i64 {code.let(f'load i64, ptr {alarm}')}")
 
     def _write_block(self, block: _Block, alarm: str) -> None:
-        code, routine, layout = self._entry, self._routine, self._layout
+        code, schedule, layout = self._entry, self._schedule, self._layout
         count = code.integer("mul", block.lanes, block.steps)
         for row, lane, token in self._each_token(block):
-            for view, start in zip(routine.inputs, layout.call.inputs, strict=True):
+            for view, start in zip(schedule.inputs, layout.call.inputs, strict=True):
                 staged = self._staged(start, token, view)
-                code.copy(self._address(code, view, row), staged, size_of(view))
-            for view, start in zip(routine.parameters, layout.lane.parameters, strict=True):
-                code.copy(self._address(code, view, row), code.advance(lane, start), size_of(view))
+                code.copy(self._address(view, row), staged, _bytes(view))
+            for view, start in zip(schedule.parameters, layout.lane.parameters, strict=True):
+                code.copy(self._address(view, row), code.advance(lane, start), _bytes(view))
         self._run(self._schedule.before, self._rows, count)
-        for _, rows in self._each_step(block) if routine.states else ():
+        for _, rows in self._each_step(block) if schedule.rings else ():
             for row, lane, _ in self._each_lane(block, rows):
-                with self._timed(code, ""):
+                with self._calls.timed(code, ""):
                     self._load_states(row, lane)
             self._run(self._schedule.recurrent, rows, block.lanes)
             for row, lane, _ in self._each_lane(block, rows):
-                with self._timed(code, ""):
+                with self._calls.timed(code, ""):
                     self._store_states(row, lane, alarm)
         self._run(self._schedule.after, self._rows, count)
         for row, _, token in self._each_token(block):
-            for view, start in zip(routine.outputs, layout.call.outputs, strict=True):
+            for view, start in zip(schedule.outputs, layout.call.outputs, strict=True):
                 staged = self._staged(start, token, view)
-                code.copy(staged, self._address(code, view, row), size_of(view))
+                code.copy(staged, self._address(view, row), _bytes(view))
 
     def _each_step(self, block: _Block) -> Iterator[tuple[str, str]]:
         """A step's number in the call, and its first row."""
@@ -192,15 +167,15 @@ class _Module:
                 yield row, memory, code.integer("add", code.integer("mul", lane, "%steps"), step)
 
     def _staged(self, start: int, token: str, view: Tensor) -> str:
-        return self._entry.advance(self._entry.advance("%arena", start), token, size_of(view))
+        return self._entry.advance(self._entry.advance("%arena", start), token, _bytes(view))
 
     def _load_states(self, row: str, lane: str) -> None:
         code = self._entry
         age = code.let(f"load i64, ptr {code.advance(lane, WORD)}")
         for ring, place in zip(self._schedule.rings, self._layout.lane.rings, strict=True):
-            start, size = code.advance(lane, place.start), size_of(ring.fed)
+            start, size = code.advance(lane, place.start), _bytes(ring.fed)
             for span in ring.spans:
-                to = code.advance(self._address(code, ring.loaded, row), span.start * size)
+                to = code.advance(self._address(ring.loaded, row), span.start * size)
                 position = self._position(ring, age, span.start)
                 if len(span) == 1:
                     code.copy(to, code.advance(start, position, size), size)
@@ -219,16 +194,16 @@ class _Module:
         age = code.let(f"load i64, ptr {counter}")
         code.do(f"store i64 {code.integer('add', age, 1)}, ptr {counter}")
         for ring, place in zip(self._schedule.rings, self._layout.lane.rings, strict=True):
-            fed = self._address(code, ring.fed, row)
+            fed = self._address(ring.fed, row)
             start, position = code.advance(lane, place.start), self._position(ring, age, 0)
-            oldest = code.advance(start, position, size_of(ring.fed))
+            oldest = code.advance(start, position, _bytes(ring.fed))
             if ring.fed.dtype.kind == "f" and ring.fed.size:
                 pointers = ", ".join(f"ptr {name}" for name in (oldest, fed, lane, alarm))
                 code.do(
                     f"call void {self._checked_copy(ring.fed)}({pointers}, i64 {ring.state + 1})"
                 )
             else:
-                code.copy(oldest, fed, size_of(ring.fed))
+                code.copy(oldest, fed, _bytes(ring.fed))
 
     def _position(self, ring: Ring, age: str, ahead: int) -> Integer:
         """Of the frame that is so far ahead of the oldest, in a lane that has taken `age` steps."""
@@ -241,11 +216,11 @@ class _Module:
 
     def _checked_copy(self, view: Tensor) -> str:
         """A copy that writes its mark in the lane, and raises the alarm, at a lane's first NaN."""
-        code, size = Function(), view.dtype.itemsize
+        code, size, count = Function(), view.dtype.itemsize, int(view.size)
         maths = Maths(code, self._target)
-        width = min(self._target.vector_bytes // size, 1 << (view.size.bit_length() - 1))
+        width = min(self._target.vector_bytes // size, 1 << (count.bit_length() - 1))
         found = [splat(0, BOOL, width)]
-        for to, source in code.walk(["%to", "%from"], [Axis(view.size, [size] * 2, width)], found):
+        for to, source in code.walk(["%to", "%from"], [Axis(count, [size] * 2, width)], found):
             vector = code.load(source, view.dtype, width)
             code.store(to, vector)
             found[0] = maths("logical_or", found[0], maths("isnan", vector))
@@ -254,82 +229,14 @@ class _Module:
         for _ in code.loop(0, code.let(f"zext i1 {is_new} to i64")):
             code.do("store i64 %mark, ptr %lane")
             code.do("store i64 1, ptr %alarm")
-        return self._define("ptr %to, ptr %from, ptr %lane, ptr %alarm, i64 %mark", code)
+        return self._calls.define("ptr %to, ptr %from, ptr %lane, ptr %alarm, i64 %mark", code)
 
     def _run(self, steps: Sequence[Step], rows: str, count: str) -> None:
-        for start in range(0, len(steps), _CALLS_PER_FUNCTION):
-            code = Function()
-            for step in steps[start : start + _CALLS_PER_FUNCTION]:
-                with self._timed(code, step.path, is_product=isinstance(step, Product)):
-                    self._call(code, step)
-            name = self._define("i64 %rows, ptr %row, ptr %constants", code)
-            self._entry.do(f"call void {name}(i64 {count}, ptr {rows}, ptr %constants)")
+        self._calls.run(Caller(self._entry, rows, count, "%team"), steps)
 
-    def _call(self, caller: Function, step: Step) -> None:
-        if isinstance(step, Repeat):
-            self._repeat(caller, step)
-            return
-        code = Function()
-        if isinstance(step, Product):
-            views = write_product(
-                code, step, self._schedule.row_bytes, self._layout.call.block_rows, self._target
-            )
-        else:
-            views = write_loop(code, step, self._schedule.row_bytes, self._target)
-        parameters = [f"ptr {'noalias ' * (n == 0)}%p{n}" for n in range(len(views))]
-        name = self._define(", ".join(["i64 %rows", *parameters]), code)
-        pointers = ", ".join(f"ptr {self._address(caller, view, '%row')}" for view in views)
-        caller.do(f"call void {name}(i64 %rows, {pointers})")
+    def _address(self, view: Tensor, row: str) -> str:
+        return self._calls.address(self._entry, view, row)
 
-    def _repeat(self, code: Function, repeat: Repeat[Step]) -> None:
-        used = {view.buffer for step in repeat.body for view in (*step.operands, *step.results)}
-        for round_ in code.loop(0, repeat.count):
-            for buffer, cursor in repeat.cursors.items():
-                if buffer in used:
-                    home = self._address(code, Tensor.whole(cursor.home, ()), "%row")
-                    place = code.integer("add", round_, cursor.ahead)
-                    if cursor.period < repeat.count + cursor.ahead:
-                        place = code.integer("urem", place, cursor.period)
-                    stride = cursor.step * buffer.dtype.itemsize
-                    self._cursors[buffer] = code.advance(home, place, stride)
-            for is_tiny, steps in itertools.groupby(repeat.body, _is_tiny):
-                if is_tiny:
-                    self._inline(code, [step for step in steps if isinstance(step, Loop)])
-                else:
-                    for step in steps:
-                        self._call(code, step)
 
-    def _inline(self, code: Function, loops: Sequence[Loop]) -> None:
-        """Steps that take less time than a call, written one after another for each row."""
-        for row in code.loop(0, "%rows"):
-            for loop in loops:
-                views, write_row = row_writer(code, loop, self._target)
-                steps = (0 if view.is_constant else self._schedule.row_bytes for view in views)
-                starts = (self._address(code, view, "%row") for view in views)
-                write_row([code.advance(at, row, n) for at, n in zip(starts, steps, strict=True)])
-
-    @contextlib.contextmanager
-    def _timed(self, code: Function, path: str, *, is_product: bool = False) -> Iterator[None]:
-        if self._laps is None:
-            yield
-            return
-        offset = self.pool.reserve(2 * WORD)
-        self._laps.append(Lap(path, is_product, offset))
-        start = code.let(CLOCK)
-        yield
-        for word, more in enumerate([code.integer("sub", code.let(CLOCK), start), "1"]):
-            place = code.advance("%constants", offset + word * WORD)
-            total = code.integer("add", code.let(f"load i64, ptr {place}"), more)
-            code.do(f"store i64 {total}, ptr {place}")
-
-    def _define(self, parameters: str, code: Function) -> str:
-        """A function's name. Steps that differ only in their addresses share one."""
-        return self._names.setdefault((parameters, code.body), f"@f{len(self._names)}")
-
-    def _address(self, code: Function, view: Tensor, row: str) -> str:
-        within = view.offset * view.dtype.itemsize
-        if view.is_constant:
-            return code.advance("%constants", self.pool.offset(view.buffer) + within)
-        if view.buffer in self._cursors:
-            return code.advance(self._cursors[view.buffer], within)
-        return code.advance(row, self._schedule.offsets[view.buffer] + within)
+def _bytes(view: Tensor) -> int:
+    return int(view.nbytes)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import attrs
 import numpy as np
 
-from dataflow import envelope
-from dataflow.kernels.cpu.layout import CallLayout, LaneLayout, Layout, RingLayout
+from dataflow import blobs, envelope
+from dataflow.kernels.cpu import layout
 from dataflow.kernels.cpu.memory import LINE, whole_lines
 from dataflow.kernels.cpu.target import Target
-from dataflow.kernels.ir.instructions import Array, Buffer, Check, Routine, State, Tensor
+from dataflow.kernels.ir import sizes
+from dataflow.kernels.ir.instructions import Array, Routine
+
+_RECORDS = {name: each for name, each in vars(layout).items() if attrs.has(each)}
 
 
 @attrs.frozen(eq=False)
@@ -23,9 +25,9 @@ class Image:
     code: bytes
     """An object file."""
     constants: Array
-    layout: Layout
-    ports: Routine
-    """The routine without its instructions."""
+    weights: Mapping[int, Array]
+    """Each by the offset, among the constants, of the word for its address."""
+    layout: layout.Layout
 
 
 INSTRUMENTED: ContextVar[Callable[[Routine, Target], Image] | None] = ContextVar(
@@ -37,50 +39,54 @@ INSTRUMENTED: ContextVar[Callable[[Routine, Target], Image] | None] = ContextVar
 def to_bytes(image: Image, paths: Sequence[str]) -> list[envelope.Bytes]:
     """In pieces, so that the constants are not copied. They come last, and start on a cache line.
 
-    A check's node is kept as its place in `paths`, so the bytes serve renamed nodes too.
+    A node is kept as its place in `paths`, so the bytes serve renamed nodes too.
     """
-    ports, places = image.ports, {path: place for place, path in enumerate(paths)}
     header = {
         "code": len(image.code),
         "constants": len(image.constants),
-        "layout": attrs.asdict(image.layout),
-        "inputs": _types(ports.inputs),
-        "parameters": _types(ports.parameters),
-        "outputs": _types(ports.outputs),
-        "states": _types(state.previous for state in ports.states),
-        "delays": [state.delay for state in ports.states],
-        "checks": [(places[check.path], check.message) for check in ports.checks],
+        "weights": [(offset, blobs.digest_of(array)) for offset, array in image.weights.items()],
+        "layout": _encoded(image.layout, {path: place for place, path in enumerate(paths)}),
     }
     front = envelope.pack(header, [image.code])
     return [front.ljust(whole_lines(len(front)), b"\0"), image.constants.data]
 
 
-def from_bytes(stored: memoryview, target: Target, paths: Sequence[str]) -> Image:
-    """The constants stay in `stored`, which must start on a cache line."""
+def from_bytes(
+    stored: memoryview, target: Target, paths: Sequence[str], fetch: Callable[[str], Array | None]
+) -> Image | None:
+    """None if some weight is gone. The constants stay in `stored`, which starts on a cache line."""
     header, payload = envelope.unpack(stored)
-    code = bytes(payload[: header["code"]])
+    weights = {}
+    for offset, digest in header["weights"]:
+        if (array := fetch(digest)) is None:
+            return None
+        weights[offset] = array
     constants = np.frombuffer(stored, np.uint8, offset=len(stored) - header["constants"])
     assert not (constants.size and constants.ctypes.data % LINE)
-    held = zip(_tensors(header["states"]), header["delays"], strict=True)
-    ports = Routine(
-        inputs=_tensors(header["inputs"]),
-        parameters=_tensors(header["parameters"]),
-        states=tuple(State(view, view, delay) for view, delay in held),
-        outputs=_tensors(header["outputs"]),
-        instructions=(),
-        checks=tuple(Check(paths[place], message) for place, message in header["checks"]),
-    )
-    return Image(target, code, constants, _layout(**header["layout"]), ports)
+    code = bytes(payload[: header["code"]])
+    return Image(target, code, constants, weights, _decoded(header["layout"], paths))
 
 
-def _types(views: Iterable[Tensor]) -> list[tuple[str, tuple[int, ...]]]:
-    return [(view.dtype.name, view.shape) for view in views]
+def _encoded(value: Any, places: Mapping[str, int]) -> Any:
+    if attrs.has(type(value)):
+        fields = attrs.asdict(value, recurse=False)
+        if "path" in fields:
+            fields["path"] = places[fields["path"]]
+        return {type(value).__name__: [_encoded(each, places) for each in fields.values()]}
+    if isinstance(value, sizes.Size):
+        return {"size": sizes.to_json(value)}
+    if isinstance(value, np.dtype):
+        return {"dtype": value.name}
+    return [_encoded(each, places) for each in value] if isinstance(value, list | tuple) else value
 
 
-def _tensors(types: Iterable[tuple[str, Sequence[int]]]) -> tuple[Tensor, ...]:
-    return tuple(Tensor.whole(Buffer(np.dtype(n), math.prod(shape)), shape) for n, shape in types)
-
-
-def _layout(lane: dict[str, Any], call: dict[str, Any], cost: int) -> Layout:
-    rings = [RingLayout(**ring) for ring in lane["rings"]]
-    return Layout(LaneLayout(lane["parameters"], rings, lane["size"]), CallLayout(**call), cost)
+def _decoded(data: Any, paths: Sequence[str]) -> Any:
+    if isinstance(data, list):
+        return tuple(_decoded(each, paths) for each in data)
+    if not isinstance(data, dict):
+        return data
+    ((kind, content),) = data.items()
+    if kind not in _RECORDS:
+        return sizes.from_json(content) if kind == "size" else np.dtype(content)
+    record = _RECORDS[kind](*_decoded(content, paths))
+    return attrs.evolve(record, path=paths[record.path]) if hasattr(record, "path") else record

@@ -11,11 +11,13 @@ import llvmlite.binding as llvm
 
 from dataflow.kernels.cpu.target import Target, host
 
-ENTRY, SHARED_ENTRY = "run", "share"
+ENTRY, SHARED_ENTRY, TEAM_ENTRY = "run", "share", "team"
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
 _CALL = _ADDRESS, _ADDRESS, _WORD, _WORD
 _SIGNATURE = ctypes.CFUNCTYPE(_WORD, *_CALL)
 _SHARED_SIGNATURE = ctypes.CFUNCTYPE(_WORD, *_CALL, _ADDRESS, ctypes.POINTER(_WORD), _WORD)
+
+_TEAM_SIGNATURE = ctypes.CFUNCTYPE(_WORD, *_CALL, _ADDRESS, _WORD)
 
 
 def assemble(text: str, target: Target) -> bytes:
@@ -43,6 +45,8 @@ class Code:
         """The same, for arguments that are ctypes objects already."""
         address = self._engine.get_function_address(SHARED_ENTRY)
         self.shared_entry: Callable[..., int] = _SHARED_SIGNATURE(address)
+        address = self._engine.get_function_address(TEAM_ENTRY)
+        self.team_entry: Callable[..., int] = _TEAM_SIGNATURE(address)
 
 
 def small_function(body: str) -> Code:

@@ -1,102 +1,49 @@
 """A compiled routine, and the only door to its machine code.
 
-The code never sees a caller's array. Tokens are checked and copied into the arena, and results are
-copied out of it, each lane's into memory of its own: no token's `base` leads to another lane's.
+Here tokens are passed by value: they are checked and copied into the arena, and results are copied
+out of it, each lane's into memory of its own. No token's `base` leads to another lane's.
+`frames.py` adds those that are passed by reference.
 """
 
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import attrs
 import numpy as np
 
 from dataflow.kernels.cpu import jit
 from dataflow.kernels.cpu.image import Image
-from dataflow.kernels.cpu.layout import WORD, CallLayout, RingLayout
-from dataflow.kernels.cpu.memory import aligned_bytes, arena, typed_view
-from dataflow.kernels.ir.instructions import Array, Tensor
+from dataflow.kernels.cpu.lane import Fault, Lane, check, split
+from dataflow.kernels.cpu.layout import WORD, CallLayout, Port
+from dataflow.kernels.cpu.memory import Arena, aligned_bytes
+from dataflow.kernels.cpu.weights import linked
+from dataflow.kernels.ir import sizes
+from dataflow.kernels.ir.instructions import ERRORS, INT64, Array, Shape
+from dataflow.kernels.ir.sizes import Dim
 
 Tokens: TypeAlias = Sequence[Sequence[Array]]
 """One lane's tokens: for each port, one for each step."""
 ParallelFor: TypeAlias = Callable[[Callable[[], None]], None]
 """Runs some work on this thread and on any others that are free, and waits for those that began."""
 
+TEAM_SIZE = min(os.cpu_count() or 1, 16)
+"""The most threads that work on one token."""
+
+_TEAM_BYTES = 192
 _LEAST_SHARED_WORK = 24_000_000
 """Multiply-adds, or about half a millisecond, as a hand-off costs about 100 us."""
 _LEAST_PARTS = 4
+_REUSE = 2
+"""Multiply-adds for each byte of weights, past which reading them is no longer the bound."""
 _MOST_JOINED_BYTES = 4096
 _MOST_STEPS_COPIED_SINGLY = 4
 _NAN_EVENTS = threading.Lock()
-
-
-@attrs.frozen
-class Fault:
-    """A run-time check that a token failed, at the node `path`."""
-
-    path: str
-    message: str
-
-
-class Lane:
-    """One stream's parameters and states."""
-
-    __slots__ = ("_kernel", "_memory", "address", "fault")
-
-    def __init__(self, kernel: Kernel, memory: Array | None = None) -> None:
-        self._kernel = kernel
-        self._memory = aligned_bytes(kernel.layout.lane.size) if memory is None else memory
-        self.address: int = self._memory.ctypes.data
-        self.fault: Fault | None = None
-        """Why the last call gave this lane fewer outputs than it had tokens, if it did."""
-
-    @property
-    def first_nan(self) -> int | None:
-        """The number of the first state that was fed a NaN, if one was."""
-        mark = int(self._header[0])
-        return mark - 1 if mark else None
-
-    def set_parameter(self, number: int, token: Array) -> None:
-        view, start = self._kernel.parameters[number], self._kernel.layout.lane.parameters[number]
-        _check([token], view)
-        typed_view(self._memory, start, view.shape, view)[...] = token
-
-    def get_state(self, number: int) -> list[Array]:
-        """The values that the state holds, oldest first."""
-        view, delay = self._kernel.states[number]
-        values = np.empty((delay, *view.shape), view.dtype)
-        for ring, frames in self._rings(number, values):
-            frames[...] = ring[self._oldest_first(ring)]
-        return split(values)
-
-    def set_state(self, number: int, tokens: Sequence[Array]) -> None:
-        view, delay = self._kernel.states[number]
-        _check(tokens, view)
-        values = np.empty((delay, *view.shape), view.dtype)
-        values[...] = tokens
-        for ring, frames in self._rings(number, values):
-            ring[self._oldest_first(ring)] = frames
-        if self.first_nan == number:
-            self._header[0] = 0
-
-    @property
-    def _header(self) -> Array:
-        return self._memory.view(np.int64)
-
-    def _rings(self, number: int, values: Array) -> Iterator[tuple[Array, Array]]:
-        """Each of a state's rings, and the part of its `values` that the ring holds."""
-        view, _ = self._kernel.states[number]
-        for ring in self._kernel.rings[number]:
-            frames = Tensor(view.buffer, ring.offset, tuple(ring.shape), tuple(ring.strides))
-            yield typed_view(self._memory, ring.start, ring.shape, view), frames.view_of(values)
-
-    def _oldest_first(self, ring: Array) -> Array | slice:
-        turns = int(self._header[1]) % len(ring)
-        return np.roll(np.arange(len(ring)), -turns) if turns else slice(None)
+_ARENA = Arena()
 
 
 class _Results:
@@ -127,13 +74,13 @@ class _ThreadBuffers(threading.local):
     """One thread's views of its arena, as one kernel lays it out."""
 
     def __init__(
-        self, call: CallLayout, constants: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+        self, call: CallLayout, constants: int, inputs: Sequence[Port], outputs: Sequence[Port]
     ) -> None:
-        block = arena(call.size)
+        block = _ARENA.take(call.size)
 
-        def staging(views: Sequence[Tensor], starts: Sequence[int]) -> list[Array]:
+        def staging(views: Sequence[Port], starts: Sequence[int]) -> list[Array]:
             pairs = zip(views, starts, strict=True)
-            return [typed_view(block, at, (call.capacity, *view.shape), view) for view, at in pairs]
+            return [np.ndarray((call.capacity, *p.shape), p.dtype, block, at) for p, at in pairs]
 
         entering, leaving = staging(inputs, call.inputs), staging(outputs, call.outputs)
         start = block.ctypes.data, block[: WORD * call.capacity].view(np.int64).data
@@ -157,24 +104,33 @@ class Kernel:
     """Any number of threads may run it at once, on different lanes."""
 
     def __init__(self, image: Image) -> None:
-        routine = image.ports
-        self._code, self._constants = jit.Code(image.code, image.target), image.constants
+        self.layout = layout = image.layout
+        self._code, self._weights = jit.Code(image.code, image.target), image.weights
+        self._constants = linked(image.constants, image.weights)
         self._constants_address: int = self._constants.ctypes.data
         self._unchecked_entry = self._code.unchecked_entry
-        self.layout = layout = image.layout
-        self.inputs, self.parameters = routine.inputs, routine.parameters
-        self.states = [(state.previous, state.delay) for state in routine.states]
-        self.rings: list[list[RingLayout]] = [[] for _ in self.states]
-        for ring in layout.lane.rings:
-            self.rings[ring.state].append(ring)
+        signature = layout.signature
+        self.inputs, self.parameters = signature.inputs, signature.parameters
+        self.port_names: Sequence[str] = ()
+        """What errors call its inputs, its parameters and its states."""
         self.most_steps = layout.call.capacity
-        self._checks = routine.checks
-        self.can_fault = bool(routine.checks)
+        self.can_fault = bool(signature.checks)
         self.nan_events = 0
         """How many calls have turned some lane's state to NaN."""
-        self._buffers = _ThreadBuffers(
-            layout.call, self._constants_address, routine.inputs, routine.outputs
+        self._typical_cost = sizes.typical(layout.cost)
+        inputs, outputs = (
+            [port for port in ports if port.place is None]
+            for ports in (signature.inputs, signature.outputs)
         )
+        inputs += [Port(INT64, (layout.frame.words,))] if layout.frame else []
+        self._buffers = _ThreadBuffers(layout.call, self._constants_address, inputs, outputs)
+
+    def new_lane(self) -> Lane:
+        return Lane(self.layout)
+
+    def cost_of(self, tokens: Sequence[Any]) -> int:
+        """Of a step on these tokens, one for each input, in multiply-adds."""
+        return self._typical_cost
 
     def run_one(self, lane: Lane, tokens: Tokens) -> list[list[Array]]:
         """`run` for one lane with one step, which is how a live stream mostly comes."""
@@ -183,7 +139,7 @@ class Kernel:
         for staged, shape, dtype in inputs:
             token = tokens[port][0]
             if token.shape != shape or token.dtype is not dtype:
-                _check([token], self.inputs[port])
+                check([token], self.inputs[port])
             if type(staged) is memoryview:
                 staged[:] = token.tobytes()
             else:
@@ -254,12 +210,16 @@ class Kernel:
 
     def until_fault(self, results: list[list[Array]]) -> tuple[list[list[Array]], Fault | None]:
         *outputs, verdicts = results
-        for step, (number, actual) in enumerate(verdicts):
-            if number:
-                check = self._checks[number - 1]
-                fault = Fault(check.path, check.message.replace("{}", str(actual)))
-                return [tokens[:step] for tokens in outputs], fault
+        for step, verdict in enumerate(verdicts):
+            if verdict[0]:
+                return [tokens[:step] for tokens in outputs], self._failed(verdict, {})
         return outputs, None
+
+    def _failed(self, verdict: Array, symbols: Mapping[str, int]) -> Fault:
+        number, actual = verdict.tolist()
+        failed = self.layout.signature.checks[number - 1]
+        message = filled_in(failed.message, [actual, *failed.shown], symbols)
+        return Fault(failed.path, ERRORS[failed.error](message))
 
     def _gather(self, tokens: Sequence[Tokens], steps: int) -> list[list[Array]]:
         columns = []
@@ -267,30 +227,55 @@ class Kernel:
             column = [token for ports in tokens for token in ports[port]]
             if len(column) != len(tokens) * steps:
                 raise ValueError(f"expected {steps} tokens for each lane on input {port}")
-            _check(column, view)
+            check(column, view)
             columns.append(column)
         return columns
 
     def _call(
-        self, lanes: Sequence[Lane], steps: int, columns: Tokens, parallel_for: ParallelFor | None
+        self,
+        lanes: Sequence[Lane],
+        steps: int,
+        columns: Tokens,
+        parallel_for: ParallelFor | None,
+        cost: int | None = None,
     ) -> list[list[list[Array]]]:
         address, addresses, inputs, outputs = self._buffers.places
-        count = len(lanes) * steps
         for staged, column in zip(inputs, columns, strict=True):
             _stage(staged, column)
         struct.pack_into(f"{len(lanes)}q", addresses, 0, *[lane.address for lane in lanes])
-        if (
-            parallel_for is not None
-            and len(lanes) > 1
-            and count * self.layout.cost >= _LEAST_SHARED_WORK
+        if parallel_for is not None and (
+            work := self._work_for_threads(address, len(lanes), steps, cost)
         ):
-            parallel_for(self._shared_work(address, len(lanes), steps))
+            parallel_for(work)
         elif self._code.entry(address, self._constants_address, len(lanes), steps):
             self._count_nan_event()
         made = [output.take(len(lanes), steps) for output in outputs]
         if len(made) == 1:
             return [[tokens] for tokens in made[0]]
         return list(map(list, zip(*made, strict=True))) or [[] for _ in lanes]
+
+    def _work_for_threads(
+        self, address: int, lanes: int, steps: int, cost: int | None
+    ) -> Callable[[], None] | None:
+        """Threads share out the lanes if each then reads few weights, and else each large step."""
+        layout = self.layout
+        cost = lanes * steps * self._typical_cost if cost is None else cost
+        if cost + 2 * layout.weight_bytes * layout.splits < _LEAST_SHARED_WORK:
+            return None
+        has_many = lanes >= _LEAST_PARTS and cost >= _LEAST_PARTS * layout.weight_bytes * _REUSE
+        if layout.splits and not has_many:
+            return self._team_work(address, lanes, steps)
+        return self._shared_work(address, lanes, steps) if lanes > 1 else None
+
+    def _team_work(self, address: int, lanes: int, steps: int) -> Callable[[], None]:
+        team = aligned_bytes(_TEAM_BYTES)
+        whole_call = address, self._constants_address, lanes, steps
+
+        def work() -> None:
+            if self._code.team_entry(*whole_call, team.ctypes.data, TEAM_SIZE):
+                self._count_nan_event()
+
+        return work
 
     def _shared_work(self, address: int, lanes: int, steps: int) -> Callable[[], None]:
         """Threads take lanes as they come free, so one that has no core holds little up."""
@@ -310,13 +295,14 @@ class Kernel:
             self.nan_events += 1
 
 
-def _check(tokens: Sequence[Array], view: Tensor) -> None:
-    shape, dtype = view.shape, view.dtype
-    for token in tokens:
-        if token.shape != shape or (token.dtype is not dtype and token.dtype != dtype):
-            raise TypeError(
-                f"expected {dtype} of shape {shape}, got {token.dtype} of shape {token.shape}"
-            )
+def filled_in(message: str, shown: Sequence[Dim | Shape], symbols: Mapping[str, int]) -> str:
+    for each in shown:
+        if isinstance(each, tuple):
+            text = str(tuple(sizes.substitute(size, symbols) for size in each))
+        else:
+            text = str(sizes.substitute(each, symbols))
+        message = message.replace("{}", text, 1)
+    return message
 
 
 def _stage(staged: Array, tokens: Sequence[Any]) -> None:
@@ -330,8 +316,3 @@ def _stage(staged: Array, tokens: Sequence[Any]) -> None:
             staged.data.cast("B")[: len(joined)] = joined
             return
     staged[: len(tokens)] = tokens
-
-
-def split(stacked: Array) -> list[Array]:
-    stacked.setflags(write=False)
-    return list(stacked) if stacked.ndim > 1 else [stacked[i, ...] for i in range(len(stacked))]

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.kernels.cpu.kernel import Fault, Kernel, Lane, Tokens, split
+from dataflow.kernels.cpu.kernel import Kernel, Tokens
+from dataflow.kernels.cpu.lane import Fault, Lane, split
+from dataflow.kernels.cpu.layout import Port
 from dataflow.kernels.cpu.memory import aligned_bytes, whole_lines
-from dataflow.kernels.ir.instructions import Array, Tensor
+from dataflow.kernels.ir.instructions import Array
 
 _LEAST_ROWS = 16
 
@@ -30,7 +32,7 @@ class LaneTable:
 
     def lane(self, row: int) -> Lane:
         """A view, which lasts until the next `add`."""
-        return Lane(self._kernel, self._rows[row])
+        return Lane(self._kernel.layout, self._rows[row])
 
     def add(self) -> int:
         if self._free:
@@ -94,7 +96,7 @@ def _by_steps(lanes: Array) -> Iterator[tuple[int, Array]]:
         yield count, order[steps == count]
 
 
-def _stacked(tokens: Sequence[Any], view: Tensor) -> Array:
+def _stacked(tokens: Sequence[Any], view: Port) -> Array:
     try:
         return np.frombuffer(b"".join(tokens), view.dtype).reshape(len(tokens), *view.shape)
     except TypeError:  # one is not contiguous

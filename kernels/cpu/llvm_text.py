@@ -5,6 +5,7 @@ Text is several times quicker to make than llvmlite's objects, and lets equal fu
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
@@ -18,8 +19,6 @@ from dataflow.kernels.ir.instructions import (
     INT32,
     INT64,
     DType,
-    Tensor,
-    merge_axes,
 )
 
 Integer: TypeAlias = int | str
@@ -48,19 +47,9 @@ class Vector:
 class Axis:
     """One loop. Each pointer moves by its stride, in bytes, and `width` elements go at a time."""
 
-    size: int
-    strides: Sequence[int]
+    size: Integer
+    strides: Sequence[Integer]
     width: int = 1
-
-
-def merged_axes(shape: Sequence[int], views: Sequence[Tensor], axes: Sequence[int]) -> list[Axis]:
-    """The fewest loops that move a pointer into each view along `axes`, in that order."""
-    in_bytes = (
-        [view.strides[axis] * view.dtype.itemsize if axis < view.ndim else 0 for axis in axes]
-        for view in views
-    )
-    sizes, strides = merge_axes([shape[axis] for axis in axes], *in_bytes)
-    return [Axis(size, [each[axis] for each in strides]) for axis, size in enumerate(sizes)]
 
 
 def vector_type(dtype: DType, width: int) -> str:
@@ -75,6 +64,10 @@ def splat(number: float, dtype: DType, width: int) -> Vector:
     return Vector(f"splat ({_ELEMENTS[dtype]} {literal})", dtype, width)
 
 
+def _suffix(dtype: DType, width: int) -> str:
+    return f"v{width}{dtype.kind}{8 * dtype.itemsize}"
+
+
 def _mask(lanes: Sequence[int]) -> str:
     return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
@@ -83,13 +76,14 @@ class Function:
     """The body of one function, written from top to bottom."""
 
     def __init__(self) -> None:
-        self._lines = ["entry:"]
+        self._lines: list[str] = []
+        self._allocas: list[str] = []
         self._block = "entry"
         self._count = 0
 
     @property
     def body(self) -> str:
-        return "\n".join(self._lines)
+        return "\n".join(["entry:", *self._allocas, *self._lines])
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -99,17 +93,55 @@ class Function:
         self.do(f"{name} = {instruction}")
         return name
 
+    def alloca(self, size: int) -> str:
+        """Stack memory. It is taken at the function's start, so a loop does not take it again."""
+        name = f"%{self._fresh()}"
+        self._allocas.append(f"{name} = alloca i8, i64 {size}, align 64")
+        return name
+
+    def read(self, type_: str, pointer: str, word: int = 0) -> str:
+        """The "i64" or "ptr" that lies so many words on."""
+        return self.let(f"load {type_}, ptr {self.advance(pointer, word, 8)}")
+
+    def write(self, type_: str, value: Integer, pointer: str, word: int = 0) -> None:
+        self.do(f"store {type_} {value}, ptr {self.advance(pointer, word, 8)}")
+
+    def test(self, relation: str, left: Integer, right: Integer) -> str:
+        return self.let(f"icmp {relation} i64 {left}, {right}")
+
+    def choose(self, condition: str, if_true: Integer, if_false: Integer) -> str:
+        return self.let(f"select i1 {condition}, i64 {if_true}, i64 {if_false}")
+
+    @contextlib.contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        inside, after = self._fresh(), self._fresh()
+        self.do(f"br i1 {condition}, label %{inside}, label %{after}")
+        self._begin(inside)
+        yield
+        self.do(f"br label %{after}")
+        self._begin(after)
+
     def integer(self, operation: str, left: Integer, right: Integer) -> str:
         """An instruction on two i64s, or their "smin" or "smax"."""
         if operation in ("smin", "smax"):
             return self.let(f"call i64 @llvm.{operation}.i64(i64 {left}, i64 {right})")
         return self.let(f"{operation} i64 {left}, {right}")
 
-    def advance(self, pointer: str, count: Integer, stride: int = 1) -> str:
-        if count == 0 or stride == 0:
+    def advance(self, pointer: str, count: Integer, stride: Integer = 1) -> str:
+        if (offset := self.times(count, stride)) == 0:
             return pointer
-        offset = count * stride if isinstance(count, int) else self.integer("mul", count, stride)
         return self.let(f"getelementptr i8, ptr {pointer}, i64 {offset}")
+
+    def times(self, left: Integer, right: Integer) -> Integer:
+        if isinstance(left, int) and isinstance(right, int):
+            return left * right
+        if 0 in (left, right):
+            return 0
+        return left if right == 1 else right if left == 1 else self.integer("mul", left, right)
+
+    def prefetch(self, pointer: str) -> None:
+        """Into the second-level cache. The address need not be valid."""
+        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
 
     def copy(self, destination: str, source: str, size: Integer) -> None:
         self.do(
@@ -121,14 +153,14 @@ class Function:
     ) -> Iterator[str]:
         """Yield the index once; what is written meanwhile is the loop's body.
 
-        The body replaces the entries of `carried`, which then pass from round to round. Such a
-        loop must have at least one round.
+        The body replaces the entries of `carried`, which then pass from round to round.
         """
         before, head, after = self._block, self._fresh(), self._fresh()
-        entered = "true" if carried else self.let(f"icmp slt i64 {start}, {stop}")
-        self.do(
-            f"br label %{head}" if carried else f"br i1 {entered}, label %{head}, label %{after}"
-        )
+        always_runs = isinstance(start, int) and isinstance(stop, int) and start < stop
+        if always_runs:
+            self.do(f"br label %{head}")
+        else:
+            self.do(f"br i1 {self.test('slt', start, stop)}, label %{head}, label %{after}")
         self._begin(head)
         phis, index, initial = len(self._lines), f"%{self._fresh()}", list(carried or ())
         inside = [attrs.evolve(vector, name=f"%{self._fresh()}") for vector in initial]
@@ -145,7 +177,12 @@ class Function:
             f"{name} = phi {type_} [{first}, %{before}], [{last}, %{self._block}]"
             for name, type_, first, last in merges
         ]
+        end = self._block
         self._begin(after)
+        if carried and not always_runs:
+            for number, (first, last) in enumerate(zip(initial, carried, strict=True)):
+                phi = f"phi {last.type} [{first.name}, %{before}], [{last.name}, %{end}]"
+                carried[number] = attrs.evolve(last, name=self.let(phi))
 
     def any(self, mask: Vector) -> str:
         """An i1 that says whether any element of a vector of bools is true."""
@@ -173,43 +210,43 @@ class Function:
     ) -> Iterator[Sequence[str]]:
         """Nested loops, which yield the moved pointers. `unroll` writes out a short innermost one.
 
-        Where a width does not divide its axis, the last round overlaps the one before.
+        Where a width does not divide its axis, the last round overlaps the one before. So the axis
+        must be no shorter than its width.
         """
         if not axes:
             yield pointers
             return
         axis, *inner = axes
-        rounds = range(0, axis.size, axis.width)
-        last = axis.size - axis.width
+        size, width = axis.size, axis.width
+        most = _MOST_UNROLLED if unroll and not inner else 1
         indices: Iterator[Integer]
-        if len(rounds) <= (_MOST_UNROLLED if unroll and not inner else 1):
-            indices = (min(index, last) for index in rounds)
-        elif axis.size % axis.width:
-            indices = (
-                self.integer("smin", i, last) for i in self.loop(0, axis.size, axis.width, carried)
-            )
+        if isinstance(size, int) and size <= most * width:
+            indices = (min(index, size - width) for index in range(0, size, width))
+        elif width == 1 or (isinstance(size, int) and size % width == 0):
+            indices = self.loop(0, size, width, carried)
         else:
-            indices = self.loop(0, axis.size, axis.width, carried)
+            last = size - width if isinstance(size, int) else self.integer("sub", size, width)
+            indices = (self.integer("smin", i, last) for i in self.loop(0, size, width, carried))
         for index in indices:
             moved = [self.advance(p, index, s) for p, s in zip(pointers, axis.strides, strict=True)]
             yield from self.walk(moved, inner, carried, unroll=unroll)
 
-    def load(self, pointer: str, dtype: DType, width: int, stride: int = 1) -> Vector:
+    def load(self, pointer: str, dtype: DType, width: int, stride: Integer = 1) -> Vector:
         """`width` elements that lie `stride` elements apart. It reads nothing past the last."""
         if width == 1 or stride == 1:
             return self._load_dense(pointer, dtype, width)
-        if abs(stride) > 2:
-            places = (self.advance(pointer, i * stride * dtype.itemsize) for i in range(width))
+        if isinstance(stride, str) or abs(stride) > 2:
+            places = (self.advance(pointer, i * dtype.itemsize, stride) for i in range(width))
             return self._from_singles([self._load_dense(place, dtype, 1) for place in places])
         lowest = min(0, (width - 1) * stride)
         span = (width - 1) * abs(stride) + 1
         dense = self._load_dense(self.advance(pointer, lowest * dtype.itemsize), dtype, span)
         return self.pick(dense, [lane * stride - lowest for lane in range(width)])
 
-    def store(self, pointer: str, vector: Vector, stride: int = 1) -> None:
+    def store(self, pointer: str, vector: Vector, stride: Integer = 1) -> None:
         if vector.width > 1 and stride != 1:
             for lane in range(vector.width):
-                place = self.advance(pointer, lane * stride * vector.dtype.itemsize)
+                place = self.advance(pointer, lane * vector.dtype.itemsize, stride)
                 self.store(place, self.pick(vector, [lane]))
         elif vector.dtype == BOOL:
             bytes_ = f"<{vector.width} x i8>"
@@ -218,6 +255,27 @@ class Function:
             )
         else:
             self.do(f"store {vector}, ptr {pointer}, align 1")
+
+    def first_lanes(self, count: Integer, width: int) -> Vector:
+        """A mask that is true in the first `count` lanes."""
+        limit = self.spread(self.let(f"trunc i64 {count} to i32"), INT32, width)
+        lanes = _mask(range(width))
+        return Vector(self.let(f"icmp slt {lanes}, {limit.name}"), BOOL, width)
+
+    def load_masked(self, pointer: str, dtype: DType, mask: Vector) -> Vector:
+        type_ = vector_type(dtype, mask.width)
+        function = f"@llvm.masked.load.{_suffix(dtype, mask.width)}.p0"
+        call = f"call {type_} {function}(ptr {pointer}, i32 1, {mask}, {type_} zeroinitializer)"
+        return Vector(self.let(call), dtype, mask.width)
+
+    def store_masked(self, pointer: str, vector: Vector, mask: Vector) -> None:
+        function = f"@llvm.masked.store.{_suffix(vector.dtype, mask.width)}.p0"
+        self.do(f"call void {function}({vector}, ptr {pointer}, i32 1, {mask})")
+
+    def spread(self, scalar: Integer, dtype: DType, width: int) -> Vector:
+        element = f"{_ELEMENTS[dtype]} {scalar}"
+        single = self.let(f"insertelement {vector_type(dtype, 1)} poison, {element}, i32 0")
+        return self.pick(Vector(single, dtype, 1), [0] * width)
 
     def pick(self, vector: Vector, lanes: Sequence[int]) -> Vector:
         if list(lanes) == list(range(vector.width)):
@@ -238,19 +296,19 @@ class Function:
         name = self.let(f"shufflevector {low}, {high}, {_mask(range(2 * low.width))}")
         return Vector(name, low.dtype, 2 * low.width)
 
-    def load_transposed(self, pointer: str, dtype: DType, width: int, stride: int) -> Vector:
+    def load_transposed(self, pointer: str, dtype: DType, width: int, stride: Integer) -> Vector:
         """Four strided loads that start at neighbouring elements, end to end, by 4 x 4 blocks."""
-        size = stride * dtype.itemsize
+        size = self.times(stride, dtype.itemsize)
         runs = [self._load_dense(self.advance(pointer, n, size), dtype, 4) for n in range(width)]
         return self.join(self._transposed([self.join(runs[first::4]) for first in range(4)]))
 
-    def store_transposed(self, pointer: str, parts: Sequence[Vector], stride: int) -> None:
+    def store_transposed(self, pointer: str, parts: Sequence[Vector], stride: Integer) -> None:
         """Put back what `load_transposed` reads."""
         blocks = self._transposed(parts)
         for lane in range(parts[0].width):
             start = lane - lane % 4
             run = self.pick(blocks[lane % 4], range(start, start + 4))
-            self.store(self.advance(pointer, lane, stride * run.dtype.itemsize), run)
+            self.store(self.advance(pointer, lane * run.dtype.itemsize, stride), run)
 
     def _transposed(self, rows: Sequence[Vector]) -> list[Vector]:
         """Four vectors, with each 4 x 4 block of them transposed."""

@@ -4,63 +4,174 @@ A *tile* is a few rows by a few vectors of columns, whose sums stay in registers
 depth. Vectors run across columns and never along the depth, so each sum takes its terms in the same
 order in any tile, on any processor.
 
-Weights are packed into panels, a few vectors wide, in the order in which they are read. With
-weights, the rows of all tokens in a call are rows of one product. A table says where each row
-starts, so the windows of a convolution are read in place.
+A product first lists where its rows start, in a table on the stack, and then works through the
+table. So the windows of a convolution are read in place. With weights, the rows of all tokens go in
+one table, however many each token has, and the weights are read once for all of them.
+
+Weights are packed into *panels*, a few vectors wide, in the order in which they are read. A
+*streamed* product is blocked for the caches. Its table holds as many rows as stay in the
+second-level cache. They all pass over one panel, or over a piece of a deep one, while the next is
+prefetched. Its epilogue then finds those sums still in the cache. Threads share out the panels.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import attrs
 import numpy as np
 
+from dataflow import blobs
+from dataflow.kernels.cpu.addressing import TEAM, Row, Rows, Span, spans
+from dataflow.kernels.cpu.constants import number_of
 from dataflow.kernels.cpu.functions import Maths
-from dataflow.kernels.cpu.llvm_text import Axis, Function, Integer, Vector, merged_axes, splat
+from dataflow.kernels.cpu.layout import WORD
+from dataflow.kernels.cpu.llvm_text import Axis, Function, Integer, Vector, splat
+from dataflow.kernels.cpu.loops import evaluate
+from dataflow.kernels.cpu.memory import LINE
 from dataflow.kernels.cpu.target import Target
-from dataflow.kernels.ir.instructions import INT64, Array, Buffer, Product, Tensor
+from dataflow.kernels.cpu.team import JOB
+from dataflow.kernels.ir import sizes
+from dataflow.kernels.ir.instructions import INT64, Buffer, Product, Tensor
+from dataflow.kernels.ir.sizes import Dim, is_fixed, typical
+from dataflow.kernels.passes.steps import FusedProduct
 
 _TALLEST = 8
 """Each row of a tile takes a register for its address."""
 _SUMS_IN_FLIGHT = 8
 """Two multiply-adds start in each cycle, and take four."""
+_WHOLE_TILES = 24
+_MOST_TABLED = 10 * _WHOLE_TILES
+_TABLED_BYTES = 256 << 10
+_DEEPEST_PIECE = 1536
+_LEAST_PARTS = 8
+_LEAST_PREFETCHED_BYTES = 128 << 10
+_PREFETCH_BYTES = 4096
+"""How far ahead of the loads, at least."""
+
+# The words of a job's context. The sizes that vary follow, and then the table.
+_COUNT, _RIGHT, _SIZES = range(3)
+# The words of a row's entry in the table. The operands of an epilogue follow.
+_RESULT, _LEFT = range(2)
 
 
 def write_product(
-    code: Function, product: Product, row_bytes: int, most_rows: int, target: Target
-) -> Sequence[Tensor]:
-    """Write the body of f(%rows, %p0, %p1, ...), and return the view that each pointer is to."""
-    left, right = product.operands
-    width, shared = target.vector_bytes // left.dtype.itemsize, right.is_constant
-    each_token = math.prod(product.result.shape[product.batch : -1])
-    tokens = most_rows if shared else 1
-    counts = [each_token * (1 + more) for more in range(tokens)]
-    panel, tiles = _tiling(math.ceil(right.shape[-1] / width), counts, target.registers)
-    panels = (_packed if shared else _in_place)(product, panel * width)
-    writer = _Tiles(code, Maths(code, target), product, panels, panel, width)
-    batch = merged_axes(product.result.shape, [product.result, left, panels], range(product.batch))
-    for token in [0] if shared else code.loop(0, "%rows"):
-        starts = [
-            code.advance(f"%p{number}", token, 0 if view.is_constant else row_bytes)
-            for number, view in enumerate((product.result, left, panels))
-        ]
-        rows = code.integer("mul", "%rows", each_token) if shared else each_token
-        for pointers in code.walk(starts, batch):
-            done: Integer = 0
-            for height, vectors in tiles:
-                spare = code.integer("urem", code.integer("sub", rows, done), height)
-                stop = code.integer("sub", rows, spare)
-                writer.band(pointers, done, stop, height, vectors)
-                done = stop
-    return [product.result, left, panels, _row_table(product, row_bytes, tokens)]
+    rows: Rows,
+    step: Product | FusedProduct,
+    define: Callable[[str, Function], str],
+    target: Target,
+    most_rows: int,
+    is_streamed: bool,
+) -> None:
+    """`define` names a function of its parameters and code. A block has up to `most_rows`."""
+    plan, code = _plan(step, target, most_rows, is_streamed), rows.code
+    job = Function()
+    _Tiles(job, Maths(job, target), plan).write()
+    context = code.alloca(WORD * (plan.table_start + plan.most_tabled * len(plan.tabled)))
+    lister = _Lister(rows, plan, context, define(JOB, job))
+    if plan.joins_tokens:
+        for indices in lister.batches(rows.first):
+            count = [splat(0, INT64, 1)]
+            for row in rows.each(count):
+                lister.list_rows(row, indices, count)
+            lister.work_through(code.element(count[0], 0))
+    else:
+        for row in rows.each():
+            for indices in lister.batches(row):
+                lister.list_rows(row, indices, count := [splat(0, INT64, 1)])
+                lister.work_through(code.element(count[0], 0))
+
+
+@attrs.frozen
+class _Plan:
+    product: Product
+    fused: FusedProduct | None
+    panels: Tensor
+    """The right side, as [*batch, *depth, panel]; a panel's columns are contiguous."""
+    is_packed: bool
+    is_streamed: bool
+    width: int
+    panel: int
+    """The vectors in a panel."""
+    tiles: Sequence[tuple[int, int]]
+    """The rows and vectors of each kind of tile, tallest first."""
+    depth: Sequence[Span]
+    """Its strides are those of the panels and of the left side."""
+    tabled: Sequence[Tensor]
+    most_tabled: int
+    may_overflow: bool
+    joins_tokens: bool
+
+    @property
+    def columns(self) -> Dim:
+        return self.product.result.shape[-1]
+
+    @property
+    def varying(self) -> list[Dim]:
+        dims = (self.columns, *(dim for span in self.depth for dim in (span.size, *span.strides)))
+        return [dim for dim in dict.fromkeys(dims) if not is_fixed(dim)]
+
+    @property
+    def table_start(self) -> int:
+        return _SIZES + len(self.varying)
+
+    @property
+    def row_groups(self) -> int:
+        """With few panels, threads share out the rows too."""
+        return math.ceil(_LEAST_PARTS / int(self.panels.shape[-1]))
+
+
+def _plan(step: Product | FusedProduct, target: Target, most_rows: int, is_streamed: bool) -> _Plan:
+    product, fused = (step, None) if isinstance(step, Product) else (step.product, step)
+    (left, right), batch, result = product.operands, product.batch, product.result
+    width, is_packed = target.vector_bytes // left.dtype.itemsize, right.known is not None
+    terms = slice(left.ndim - product.depth, None)
+    joins_tokens = is_packed and is_fixed(*left.strides[terms])
+    each_token, tokens = sizes.product(result.shape[batch:-1]), most_rows if joins_tokens else 1
+    most_tabled = _MOST_TABLED
+    if is_streamed:
+        deepest = min(int(sizes.product(left.shape[terms])), _DEEPEST_PIECE)
+        most = _TABLED_BYTES // (deepest * left.dtype.itemsize)
+        most_tabled = min(most_tabled, max(2 * _WHOLE_TILES, most - most % _WHOLE_TILES))
+    may_overflow = not sizes.at_most(each_token * tokens, most_tabled)
+    if isinstance(each_token, int) and not is_streamed:
+        counts = [each_token * (1 + more) for more in range(tokens)]
+    else:
+        counts = [_TALLEST, *range(1, _WHOLE_TILES + 1)]
+    vectors = math.ceil(max(1, typical(right.shape[-1])) / width)
+    panel, tiles = _tiling(vectors, counts, target.registers, is_streamed)
+    panels = (_packed if is_packed else _in_place)(product, panel * width)
+    moves = [
+        attrs.evolve(view, shape=left.shape[terms], strides=view.strides[axes])
+        for view, axes in ((panels, slice(batch, -1)), (left, terms))
+    ]
+    tabled = [result, left]
+    if fused:
+        tabled[_RESULT], *others = fused.views.values()
+        tabled += (view for view in others if view.buffer is not result.buffer)
+    return _Plan(
+        product,
+        fused,
+        panels,
+        is_packed,
+        is_streamed,
+        width,
+        panel,
+        tiles,
+        spans(left.shape[terms], moves, range(product.depth)),
+        tabled,
+        min(most_tabled, each_token * tokens) if isinstance(each_token, int) else most_tabled,
+        may_overflow,
+        joins_tokens,
+    )
 
 
 def _tiling(
-    vectors: int, counts: Sequence[int], registers: int
+    vectors: int, counts: Sequence[int], registers: int, is_streamed: bool
 ) -> tuple[int, list[tuple[int, int]]]:
-    """The vectors in a panel, and the tiles, for the least time with the fewest and most rows."""
+    """The vectors in a panel, and the tiles, for the least time with the first and last counts."""
 
     def cycles(tiles: Sequence[tuple[int, int]], rows: int) -> float:
         total, left = 0, rows
@@ -70,68 +181,276 @@ def _tiling(
             total += bands * sum(max(height * n, _SUMS_IN_FLIGHT, height + n) + 1 for n in strips)
         return total / rows
 
+    def tiles_of(panel: int) -> list[tuple[int, int]]:
+        heights = _heights(min(_TALLEST, (registers - panel - 1) // panel), counts)
+        if is_streamed:  # which waits for memory, and not for a sum
+            return [(height, panel) for height in heights]
+        return [(n, panel * math.ceil(_SUMS_IN_FLIGHT / (n * panel))) for n in heights]
+
     panels = [1] if vectors == 1 else range(2, min(vectors, 3 if registers == 16 else 4) + 1)
-    options = [(panel, _tiles(panel, counts, registers)) for panel in panels]
+    options = [(panel, tiles_of(panel)) for panel in panels]
     return min(options, key=lambda each: cycles(each[1], counts[0]) + cycles(each[1], counts[-1]))
 
 
-def _tiles(panel: int, counts: Collection[int], registers: int) -> list[tuple[int, int]]:
-    """(rows, vectors) of the tiles that these numbers of rows need, tallest first."""
-    tallest, needed = min(_TALLEST, (registers - panel - 1) // panel), []
+def _heights(tallest: int, counts: Collection[int]) -> list[int]:
+    """Those that these numbers of rows need, tallest first."""
+    needed = []
     for height in [tallest, *range(min(tallest - 1, 4), 0, -1)]:
         if max(counts) >= height:
-            needed.append((height, panel * math.ceil(_SUMS_IN_FLIGHT / (height * panel))))
+            needed.append(height)
         counts = {count % height for count in counts}
     return needed
 
 
 @attrs.frozen
+class _Lister:
+    """Writes the step's own function, which fills the table and calls the job."""
+
+    rows: Rows
+    plan: _Plan
+    context: str
+    job: str
+
+    def batches(self, row: Row) -> Iterator[list[Integer]]:
+        """The loops over the batch axes. Each round's right side is put in the context."""
+        code, plan = self.rows.code, self.plan
+        for word, dim in enumerate(plan.varying, _SIZES):
+            code.write("i64", row.size(dim), self.context, word)
+
+        def nested(indices: list[Integer]) -> Iterator[list[Integer]]:
+            if len(indices) == plan.product.batch:
+                code.write("ptr", self._start(row, plan.panels, indices), self.context, _RIGHT)
+                yield indices
+                return
+            count = row.size(plan.product.result.shape[len(indices)])
+            for index in [0] if count == 1 else code.loop(0, count):
+                yield from nested([*indices, index])
+
+        return nested([])
+
+    def list_rows(self, row: Row, indices: Sequence[Integer], count: list[Vector]) -> None:
+        code, plan, result = self.rows.code, self.plan, self.plan.product.result
+        starts = [self._start(row, view, indices) for view in plan.tabled]
+        axes = row.axes(spans(result.shape, plan.tabled, range(len(indices), result.ndim - 1)))
+        table = code.advance(self.context, plan.table_start, WORD)
+        for pointers in code.walk(starts, axes, count):
+            listed = code.element(count[0], 0)
+            entry = code.advance(table, listed, WORD * len(pointers))
+            for word, pointer in enumerate(pointers):
+                code.write("ptr", pointer, entry, word)
+            listed = code.integer("add", listed, 1)
+            if plan.may_overflow:
+                with code.when(is_full := code.test("eq", listed, plan.most_tabled)):
+                    self.work_through(listed)
+                listed = code.choose(is_full, 0, listed)
+            count[0] = code.spread(listed, INT64, 1)
+
+    def work_through(self, count: Integer) -> None:
+        code, plan = self.rows.code, self.plan
+        code.write("i64", count, self.context, _COUNT)
+        if not plan.is_streamed:
+            code.do(f"call void {self.job}(ptr {self.context}, i64 0, i64 1, i64 0)")
+            return
+        team, parts = self.rows.argument(TEAM), plan.panels.shape[-1] * plan.row_groups
+        with code.when(code.test("sgt", count, 0)):
+            code.do(
+                f"call void @offer(ptr {team}, ptr {self.job}, ptr {self.context}, i64 {parts})"
+            )
+
+    def _start(self, row: Row, view: Tensor, indices: Sequence[Integer]) -> str:
+        pointer = row.pointer(view)
+        for index, stride in zip(indices, view.strides, strict=False):
+            pointer = self.rows.code.advance(pointer, index, row.size(stride * view.dtype.itemsize))
+        return pointer
+
+
+@attrs.frozen
+class _Strip:
+    """Some columns over some of the depth. `column` and `term` are in bytes from a row's starts."""
+
+    right: str
+    column: Integer
+    term: Integer
+    depth: Sequence[Axis]
+    resumes: str | None = None
+    """An i1 that says whether the result has sums to go on from."""
+
+
 class _Tiles:
-    code: Function
-    maths: Maths
-    product: Product
-    panels: Tensor
-    """The right side, as [*batch, *depth, panel]; a panel's columns are contiguous."""
-    panel: int
-    """The vectors in a panel."""
-    width: int
+    """Writes the job, which works through the rows in the table."""
 
-    def band(
-        self, pointers: Sequence[str], start: Integer, stop: Integer, height: int, vectors: int
+    def __init__(self, code: Function, maths: Maths, plan: _Plan) -> None:
+        self._code, self._maths, self._plan = code, maths, plan
+        self._dtype, self._size = plan.product.result.dtype, plan.product.result.dtype.itemsize
+        self._count, self._right = (
+            code.read("i64", "%context"),
+            code.read("ptr", "%context", _RIGHT),
+        )
+        self._sizes = {
+            dim: code.read("i64", "%context", word) for word, dim in enumerate(plan.varying, _SIZES)
+        }
+        self._table = code.advance("%context", plan.table_start, WORD)
+        self._depth = [
+            Axis(self._known(span.size), list(map(self._known, span.strides)))
+            for span in plan.depth
+        ]
+
+    def write(self) -> None:
+        if self._plan.is_streamed:
+            for part in self._code.loop("%first", "%stop"):
+                self._streamed(part)
+            return
+        whole = _Strip(self._right, 0, 0, self._depth)
+        for start, stop, height, vectors in self._bands(0, self._count):
+            for strip, columns, mask in self._strips(whole, vectors):
+                for row in self._code.loop(start, stop, height):
+                    self._tile(strip, row, height, columns, mask)
+
+    def _bands(self, start: Integer, end: Integer) -> Iterator[tuple[Integer, Integer, int, int]]:
+        """The rows that each kind of tile takes, and its rows and vectors."""
+        code = self._code
+        for height, vectors in self._plan.tiles:
+            spare = code.integer("urem", code.integer("sub", end, start), height)
+            stop = code.integer("sub", end, spare)
+            with code.when(code.test("slt", start, stop)):
+                yield start, stop, height, vectors
+            start = stop
+
+    def _strips(self, whole: _Strip, vectors: int) -> Iterator[tuple[_Strip, int, Vector | None]]:
+        """All columns, so many vectors at a time. What is left of a varying number is masked."""
+        code, plan, span = self._code, self._plan, vectors * self._plan.width
+
+        def strip_at(column: Integer) -> _Strip:
+            terms = int(plan.panels.strides[-1]) // (plan.panel * plan.width)
+            right = code.advance(whole.right, column, terms * self._size)
+            return attrs.evolve(whole, right=right, column=code.times(column, self._size))
+
+        if isinstance(columns := self._known(plan.columns), int):
+            filled, rest = columns - columns % span, columns % span
+            for column in [0] if filled == span else code.loop(0, filled, span) if filled else ():
+                yield strip_at(column), span, None
+            if rest:
+                yield strip_at(filled), rest, None
+            return
+        end = code.integer("sub", columns, code.integer("urem", columns, span))
+        for column in code.loop(0, end, span):
+            yield strip_at(column), span, None
+        for column in code.loop(end, columns, plan.width):
+            mask = code.first_lanes(code.integer("sub", columns, column), plan.width)
+            yield strip_at(column), plan.width, mask
+
+    def _streamed(self, part: str) -> None:
+        """One panel, for one group of the rows."""
+        code, plan = self._code, self._plan
+        span, groups, (tallest, _) = plan.panel * plan.width, plan.row_groups, plan.tiles[0]
+        panel, start, end = part, 0, self._count
+        if groups > 1:
+            panel, rounds = (
+                code.integer("udiv", part, groups),
+                self._rounded_up(end, groups * tallest),
+            )
+            share = code.times(rounds, tallest)
+            start = code.integer("smin", code.times(code.integer("urem", part, groups), share), end)
+            end = code.integer("smin", code.integer("add", start, share), end)
+        right = code.advance(self._right, panel, int(plan.panels.strides[-1]) * self._size)
+        whole = _Strip(right, code.times(panel, span * self._size), 0, self._depth)
+        filled, rest = divmod(int(plan.columns), span)
+        for columns, relation in (span * bool(filled), "slt"), (rest, "eq"):
+            if columns:
+                with code.when(code.test(relation, panel, filled)):
+                    for strip in self._pieces(whole):
+                        self._panel(strip, start, end, columns)
+                    if plan.fused:
+                        self._epilogue(plan.fused, whole, start, end, columns)
+
+    def _pieces(self, whole: _Strip) -> Iterator[_Strip]:
+        """A deep panel in equal pieces. The sums wait in the result, so their order is the same."""
+        code, depth = self._code, whole.depth
+        terms = math.prod(int(axis.size) for axis in depth)
+        counts = range(math.ceil(terms / _DEEPEST_PIECE), terms // (_DEEPEST_PIECE // 4) + 1)
+        pieces = next((count for count in counts if int(depth[0].size) % count == 0), 1)
+        if pieces == 1:
+            yield whole
+            return
+        outer = attrs.evolve(depth[0], size=int(depth[0].size) // pieces)
+        for first in code.loop(0, depth[0].size, outer.size):
+            right = code.advance(whole.right, first, outer.strides[0])
+            term, resumes = code.times(first, outer.strides[1]), code.test("ne", first, 0)
+            yield _Strip(right, whole.column, term, [outer, *depth[1:]], resumes)
+
+    def _panel(self, strip: _Strip, start: Integer, end: Integer, columns: int) -> None:
+        """Each of the n tiles prefetches an nth of what is read next, so that none waits for it."""
+        code, plan = self._code, self._plan
+        tallest, line_bytes = plan.tiles[0][0], plan.panel * plan.width * self._size
+        piece_bytes = line_bytes * math.prod(int(axis.size) for axis in strip.depth)
+        tiles = code.integer("smax", self._rounded_up(code.integer("sub", end, start), tallest), 1)
+        pace = code.integer("udiv", line_bytes, tiles)
+        share = code.integer("udiv", piece_bytes, tiles)
+        lead = code.integer("sub", piece_bytes + _PREFETCH_BYTES, share)
+        prefetches = plan.panels.buffer.size * self._size >= _LEAST_PREFETCHED_BYTES
+        for first, stop, height, _ in self._bands(start, end):
+            for row in code.loop(first, stop, height):
+                number = code.integer("udiv", code.integer("sub", row, start), tallest)
+                ahead = code.advance(code.advance(strip.right, lead), number, share)
+                self._tile(strip, row, height, columns, None, (ahead, pace) if prefetches else None)
+
+    def _tile(
+        self,
+        strip: _Strip,
+        row: str,
+        height: int,
+        columns: int,
+        mask: Vector | None,
+        prefetch: tuple[str, Integer] | None = None,
     ) -> None:
-        """All columns of some rows. A panel stays in the cache while the rows go by."""
-        code, size = self.code, self.panels.dtype.itemsize
-        span = vectors * self.width
-        whole, rest = divmod(self.product.result.shape[-1], span)
-        strides = [span * size, 0, vectors // self.panel * self.panels.strides[-1] * size]
-        for moved in code.walk(pointers, [Axis(whole, strides)]) if whole else ():
-            for row in code.loop(start, stop, height):
-                self._tile(moved, row, height, span)
-        if rest:
-            moved = [code.advance(p, whole, s) for p, s in zip(pointers, strides, strict=True)]
-            for row in code.loop(start, stop, height):
-                self._tile(moved, row, height, rest)
+        code, plan = self._code, self._plan
+        kept = self._vectors(columns)
+        widths = [plan.width] * len(kept) if plan.is_packed else kept
+        sums = [splat(0, self._dtype, width) for _ in range(height) for width in widths]
+        if strip.resumes is not None:
+            places = self._places(strip, row, height, kept)
+            sums = [self._resumed(strip.resumes, *pair) for pair in zip(places, sums, strict=True)]
+        lefts = [code.advance(self._listed(row, n, _LEFT), strip.term) for n in range(height)]
+        pointers, line_bytes = [strip.right, *lefts], plan.panel * plan.width * self._size
+        axes = [Axis(a.size, [a.strides[0], *[a.strides[1]] * height]) for a in strip.depth]
+        if prefetch is not None:
+            pointers.append(prefetch[0])
+            paces = (code.times(prefetch[1], int(a.strides[0]) // line_bytes) for a in axes)
+            axes = [Axis(a.size, [*a.strides, pace]) for a, pace in zip(axes, paces, strict=True)]
+        for moved in code.walk(pointers, axes, sums, unroll=True):
+            for offset in range(0, line_bytes, LINE) if prefetch else ():
+                code.prefetch(code.advance(moved[-1], offset))
+            self._add_terms(sums, moved[1 : 1 + height], moved[0], widths, mask)
+        for (place, count), total in zip(self._places(strip, row, height, kept), sums, strict=True):
+            if mask is None:
+                code.store(place, code.pick(total, range(count)))
+            else:
+                code.store_masked(place, total, mask)
 
-    def _tile(self, pointers: Sequence[str], row: str, height: int, columns: int) -> None:
-        code, dtype = self.code, self.panels.dtype
-        result, left, right = pointers
-        entries = code.advance("%p3", row, 2 * INT64.itemsize)
-        lefts = [self._look_up(left, entries, 2 * n) for n in range(height)]
-        kept = [min(self.width, columns - start) for start in range(0, columns, self.width)]
-        widths = [self.width] * len(kept) if self.panels.is_constant else kept
-        sums = [splat(0, dtype, width) for _ in lefts for width in widths]
-        for moved in code.walk([right, *lefts], self._depth(height), sums, unroll=True):
-            self._add_terms(sums, moved[1:], moved[0], widths)
+    def _resumed(self, resumes: str, place: tuple[str, int], zero: Vector) -> Vector:
+        pointer, count = place
+        stored = self._code.load(pointer, self._dtype, count)
+        stored = self._code.pick(stored, [min(lane, count - 1) for lane in range(zero.width)])
+        return attrs.evolve(zero, name=self._code.let(f"select i1 {resumes}, {stored}, {zero}"))
+
+    def _places(
+        self, strip: _Strip, row: str, height: int, kept: Sequence[int]
+    ) -> Iterator[tuple[str, int]]:
+        """Where each of a tile's vectors goes in the result, and how much of it."""
         for n in range(height):
-            start = self._look_up(result, entries, 2 * n + 1)
+            start = self._code.advance(self._listed(row, n, _RESULT), strip.column)
             for vector, count in enumerate(kept):
-                place = code.advance(start, vector * self.width * dtype.itemsize)
-                code.store(place, code.pick(sums[n * len(kept) + vector], range(count)))
+                yield self._code.advance(start, vector * self._plan.width * self._size), count
 
     def _add_terms(
-        self, sums: list[Vector], lefts: Sequence[str], right: str, widths: Sequence[int]
+        self,
+        sums: list[Vector],
+        lefts: Sequence[str],
+        right: str,
+        widths: Sequence[int],
+        mask: Vector | None,
     ) -> None:
-        code, dtype = self.code, self.panels.dtype
+        code, plan, dtype = self._code, self._plan, self._dtype
         factors: dict[tuple[int, int], Vector] = {}
         weights: dict[int, Vector] = {}
         cells = [(n, vector) for n in range(len(lefts)) for vector in range(len(widths))]
@@ -141,51 +460,73 @@ class _Tiles:
             if (n, width) not in factors:
                 factors[n, width] = code.load(lefts[n], dtype, width, stride=0)
             if vector not in weights:
-                panel, part = divmod(vector, self.panel)
-                ahead = panel * self.panels.strides[-1] + part * self.width
-                place = code.advance(right, ahead, dtype.itemsize)
-                weights[vector] = code.load(place, dtype, width)
+                panel, part = divmod(vector, plan.panel)
+                ahead = panel * int(plan.panels.strides[-1]) + part * plan.width
+                place = code.advance(right, ahead, self._size)
+                loaded = (
+                    code.load_masked(place, dtype, mask) if mask else code.load(place, dtype, width)
+                )
+                weights[vector] = loaded
             at = n * len(widths) + vector
-            sums[at] = self.maths("multiply_add", factors[n, width], weights[vector], sums[at])
+            sums[at] = self._maths("multiply_add", factors[n, width], weights[vector], sums[at])
 
-    def _depth(self, height: int) -> list[Axis]:
-        left, batch, depth = self.product.operands[0], self.product.batch, self.product.depth
-        left = left[(*[0] * (left.ndim - depth), ...)]
-        views = [self.panels[(*[0] * batch, ...)], *[left] * height]
-        return merged_axes(left.shape, views, range(depth))
+    def _epilogue(
+        self, fused: FusedProduct, strip: _Strip, start: Integer, end: Integer, columns: int
+    ) -> None:
+        """In place, over the sums that the tiles have left in the result."""
+        code, plan = self._code, self._plan
+        first_column = code.integer("udiv", strip.column, self._size)
+        for row in code.loop(start, end):
+            starts = [self._listed(row, 0, word) for word in range(len(plan.tabled))]
+            for vector, width in enumerate(self._vectors(columns)):
+                column = code.integer("add", first_column, vector * plan.width)
+                place = code.advance(starts[_RESULT], column, self._size)
+                read = functools.partial(self._operand, fused, starts, column, width)
+                code.store(place, evaluate(self._maths, fused.epilogue, read))
 
-    def _look_up(self, base: str, entries: str, number: int) -> str:
-        entry = self.code.advance(entries, number * INT64.itemsize)
-        return self.code.advance(base, self.code.let(f"load i64, ptr {entry}"))
+    def _operand(
+        self, fused: FusedProduct, starts: Sequence[str], column: str, width: int, view: Tensor
+    ) -> Vector:
+        if view not in fused.views:
+            return splat(number_of(view), view.dtype, width)
+        is_sums = view.buffer is fused.product.result.buffer
+        word = _RESULT if is_sums else self._plan.tabled.index(fused.views[view], _LEFT + 1)
+        stride = int(self._plan.tabled[word].strides[-1])
+        pointer = self._code.advance(starts[word], column, stride * view.dtype.itemsize)
+        return self._code.load(pointer, view.dtype, width, stride)
+
+    def _vectors(self, columns: int) -> list[int]:
+        return [min(self._plan.width, columns - n) for n in range(0, columns, self._plan.width)]
+
+    def _listed(self, row: str, ahead: int, word: int) -> str:
+        words = len(self._plan.tabled)
+        entry = self._code.advance(self._table, row, WORD * words)
+        return self._code.read("ptr", entry, ahead * words + word)
+
+    def _known(self, dim: Dim) -> Integer:
+        return dim if isinstance(dim, int) else self._sizes[dim]
+
+    def _rounded_up(self, count: Integer, divisor: int) -> str:
+        return self._code.integer("udiv", self._code.integer("add", count, divisor - 1), divisor)
 
 
 def _packed(product: Product, span: int) -> Tensor:
     weights = product.operands[1].known
     assert weights is not None
-    *outer, columns = weights.shape
-    padded = np.zeros((*outer, math.ceil(columns / span), span), weights.dtype)
-    padded.reshape(*outer, -1)[..., :columns] = weights
-    by_panel = _constant(np.moveaxis(padded, -2, product.batch))
-    return by_panel.moveaxis(product.batch, -2)[..., 0]
+    batch, (*outer, columns) = product.batch, weights.shape
+    shape = (*outer[:batch], math.ceil(columns / span), *outer[batch:], span)
+    packed = np.zeros(shape, weights.dtype)
+    for panel, start in enumerate(range(0, columns, span)):
+        part = weights[..., start : start + span]
+        np.moveaxis(packed, batch, 0)[panel, ..., : part.shape[-1]] = part
+    blobs.page_out(product.operands[1].buffer.data)
+    whole = Tensor.whole(Buffer(packed.dtype, packed.size, packed.reshape(-1)), shape)
+    panels = whole.moveaxis(batch, -2)[..., 0]
+    stride = math.prod(outer[batch:]) * span
+    return attrs.evolve(panels, strides=(*panels.strides[:-1], stride))
 
 
 def _in_place(product: Product, span: int) -> Tensor:
     right = product.operands[1]
-    shape = (*right.shape[:-1], math.ceil(right.shape[-1] / span))
+    shape = (*right.shape[:-1], (right.shape[-1] + span - 1) // span)
     return Tensor(right.buffer, right.offset, shape, (*right.strides[:-1], span))
-
-
-def _row_table(product: Product, row_bytes: int, tokens: int) -> Tensor:
-    """For each row of so many tokens, where it starts on the left and in the result, in bytes."""
-    columns = []
-    for view in product.operands[0], product.result:
-        starts = np.arange(tokens) * (0 if view.is_constant else row_bytes)
-        for axis in range(product.batch, product.result.ndim - 1):
-            step = view.strides[axis] * view.dtype.itemsize
-            starts = np.add.outer(starts, np.arange(view.shape[axis]) * step)
-        columns.append(starts.reshape(-1))
-    return _constant(np.stack(columns, axis=-1).astype(INT64))
-
-
-def _constant(array: Array) -> Tensor:
-    return Tensor.whole(Buffer(array.dtype, array.size, array.reshape(-1)), array.shape)

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from dataflow.kernels.cpu import jit
-from dataflow.kernels.cpu.emit import CLOCK, Lap
+from dataflow.kernels.cpu.calls import CLOCK, ProfileCounter
 from dataflow.kernels.cpu.generate import generate
 from dataflow.kernels.cpu.image import INSTRUMENTED, Image
 from dataflow.kernels.cpu.llvm_text import Function
@@ -25,23 +25,23 @@ _READINGS = 1000
 class Profile:
     """The time taken by the kernels that were compiled under `profiling`."""
 
-    readings: list[tuple[list[Lap], Array]] = attrs.Factory(list)
+    readings: list[tuple[list[ProfileCounter], Array]] = attrs.Factory(list)
 
     def image_of(self, routine: Routine, target: Target) -> Image:
-        laps: list[Lap] = []
-        image = generate(routine, target, laps)
-        self.readings.append((laps, image.constants))
+        counters: list[ProfileCounter] = []
+        image = generate(routine, target, counters=counters)
+        self.readings.append((counters, image.constants))
         return image
 
-    def take(self) -> list[tuple[Lap, float]]:
+    def take(self) -> list[tuple[ProfileCounter, float]]:
         """Each step's seconds since the last call. Fused work has the path of its last node."""
         tick, overhead = _clock()
         found = []
-        for laps, constants in self.readings:
-            for lap in laps:
-                counters = np.frombuffer(constants, np.int64, 2, lap.offset)
-                found.append((lap, tick * max(0.0, float(counters[0] - overhead * counters[1]))))
-                counters[:] = 0
+        for counters, constants in self.readings:
+            for counter in counters:
+                words = np.frombuffer(constants, np.int64, 2, counter.offset)
+                found.append((counter, tick * max(0.0, float(words[0] - overhead * words[1]))))
+                words[:] = 0
         return found
 
 

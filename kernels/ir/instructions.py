@@ -5,12 +5,16 @@ written once, before any of the buffer is read, so instructions may run in any o
 their operands. Only a `Repeat` writes an element again, over the first value of what it carries.
 That must come after the first write, read or not, so such a buffer counts among its operands too.
 Nothing here knows of lanes, steps or processors.
+
+Sizes, offsets and strides may vary, as expressions over the sizes of a routine's inputs. A view is
+within its buffer for all values of them that keep the routine's `Bound`s, which are checked before
+any instruction runs. A tensor's own methods raise `Varies` where they would need a bound, and the
+builder has forms of them that add one.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
@@ -19,9 +23,13 @@ import attrs
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from dataflow.kernels.ir import sizes
+from dataflow.kernels.ir.sizes import Dim, Size, Varies
+
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
-Index: TypeAlias = int | slice | EllipsisType | None
+Shape: TypeAlias = tuple[Dim, ...]
+Index: TypeAlias = "Dim | slice | EllipsisType | None"
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = DTYPES = tuple(
     map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
@@ -53,8 +61,8 @@ def supports(function: str, dtype: DTypeLike) -> bool:
 
 
 @functools.lru_cache(1024)
-def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(sizes.product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @attrs.frozen(eq=False)
@@ -62,8 +70,12 @@ class Buffer:
     """A run of `size` elements. A constant has `data`; any other buffer is private to a token."""
 
     dtype: DType
-    size: int
+    size: Dim
     data: Array | None = attrs.field(default=None, repr=False)
+
+
+POSITIONS = Buffer(INT64, 1 << 60, np.empty(0, INT64))
+"""A constant whose element i is i. It is in no memory, so only a map may read it."""
 
 
 @attrs.frozen
@@ -71,14 +83,18 @@ class Tensor:
     """A view of a buffer. `offset` and `strides` count elements. Its methods never copy."""
 
     buffer: Buffer
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    offset: Dim
+    shape: Shape
+    strides: Shape
 
     @classmethod
-    def whole(cls, buffer: Buffer, shape: Sequence[int]) -> Tensor:
-        sizes = tuple(map(int, shape))
-        return cls(buffer, 0, sizes, dense_strides(sizes))
+    def whole(cls, buffer: Buffer, shape: Sequence[Dim]) -> Tensor:
+        dims = tuple(map(sizes.as_dim, shape))
+        return cls(buffer, 0, dims, dense_strides(dims))
+
+    @classmethod
+    def new(cls, shape: Sequence[Dim], dtype: DType) -> Tensor:
+        return cls.whole(Buffer(dtype, sizes.as_dim(sizes.product(shape))), shape)
 
     @property
     def dtype(self) -> DType:
@@ -89,12 +105,38 @@ class Tensor:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Dim:
+        return sizes.product(self.shape)
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is the same elements of its buffer for every token."""
+        return sizes.is_fixed(self.offset, *self.shape, *self.strides)
+
+    @property
+    def fixed_axes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape and the strides, for code that has made sure that they are fixed."""
+        return tuple(map(int, self.shape)), tuple(map(int, self.strides))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its buffer, in order."""
+        return self.offset == 0 and self.size == self.buffer.size and self.is_contiguous
 
     @property
     def is_constant(self) -> bool:
         return self.buffer.data is not None
+
+    @property
+    def is_number(self) -> bool:
+        """Whether all its elements are one number that is known now."""
+        if not self.is_constant or self.buffer is POSITIONS or not sizes.is_fixed(self.offset):
+            return False
+        return not any(step and n != 1 for n, step in zip(self.shape, self.strides, strict=True))
 
     @property
     def is_contiguous(self) -> bool:
@@ -103,8 +145,11 @@ class Tensor:
 
     @property
     def known(self) -> Array | None:
-        """The elements, if this is a view of a constant."""
-        return None if self.buffer.data is None else self.view_of(self.buffer.data)
+        """The elements, if this is a fixed view of a constant."""
+        data = self.buffer.data
+        if data is None or self.buffer is POSITIONS or not self.is_fixed:
+            return None
+        return self.view_of(data)
 
     def view_of(self, flat: Array) -> Array:
         """The same view of an array that stands for the buffer."""
@@ -126,14 +171,15 @@ class Tensor:
         order.insert(range(self.ndim)[destination], order.pop(source))
         return self.transpose(order)
 
-    def broadcast_to(self, shape: Sequence[int]) -> Tensor:
+    def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:
         """As `numpy.broadcast_to`."""
         added = len(shape) - self.ndim
         axes = list(
             zip((1,) * added + self.shape, (0,) * added + self.strides, shape, strict=False)
         )
         if added < 0 or any(old not in (1, new) for old, _, new in axes):
-            raise ValueError(f"shape {self.shape} does not broadcast to {tuple(shape)}")
+            error = ValueError if sizes.is_fixed(*self.shape, *shape) else Varies
+            raise error(f"shape {self.shape} does not broadcast to {tuple(shape)}")
         return self._with_axes([(new, stride if old == new else 0) for old, stride, new in axes])
 
     def windows(self, axis: int, size: int, step: int = 1, dilation: int = 1) -> Tensor:
@@ -142,10 +188,21 @@ class Tensor:
             raise ValueError(f"expected windows of positive measures, got {size, step, dilation}")
         axes = list(zip(self.shape, self.strides, strict=True))
         length, stride = axes[axis]
-        axes[axis] = len(range(0, length - (size - 1) * dilation, step)), stride * step
+        starts = sizes.maximum(length - (size - 1) * dilation, 0)
+        axes[axis] = (starts + step - 1) // step, stride * step
         return self._with_axes([*axes, (size, stride * dilation)])
 
-    def along(self, axis: int, index: int | slice) -> Tensor:
+    def part(self, axis: int, start: Dim, count: Dim) -> Tensor:
+        """A slice that the caller knows to lie within the axis, and so is not clamped."""
+        axes = list(zip(self.shape, self.strides, strict=True))
+        axes[axis] = count, self.strides[axis]
+        return self._with_axes(axes, self.offset + start * self.strides[axis])
+
+    def at(self, axis: int, position: Dim) -> Tensor:
+        """An index that the caller knows to lie within the axis."""
+        return self.part(axis, position, 1).along(axis, 0)
+
+    def along(self, axis: int, index: Dim | slice) -> Tensor:
         """Index one axis."""
         return self[(*[slice(None)] * range(self.ndim)[axis], index)]
 
@@ -162,38 +219,42 @@ class Tensor:
                 axes.append((1, 0))
             elif isinstance(item, EllipsisType):
                 axes += [next(remaining) for _ in range(skipped)]
+            elif isinstance(item, slice):
+                size, stride = next(remaining)
+                start, count, step = sizes.slice_of(size, item)
+                offset += stride * start
+                axes.append((count, stride * step))
             else:
                 size, stride = next(remaining)
-                picked = range(size)[item]
-                offset += stride * (picked.start if isinstance(picked, range) else picked)
-                if isinstance(picked, range):
-                    axes.append((len(picked), stride * picked.step))
+                if not -size <= item < size:
+                    raise IndexError(f"index {item} is out of bounds for size {size}")
+                offset += stride * (item + size if item < 0 else item)
         return self._with_axes([*axes, *remaining], offset)
 
-    def _with_axes(self, axes: Sequence[tuple[int, int]], offset: int | None = None) -> Tensor:
-        shape = tuple([int(size) for size, _ in axes])
-        strides = tuple([0 if size == 1 else int(stride) for size, stride in axes])
-        return Tensor(self.buffer, self.offset if offset is None else offset, shape, strides)
+    def _with_axes(self, axes: Sequence[tuple[Dim, Dim]], offset: Dim | None = None) -> Tensor:
+        as_dim = sizes.as_dim
+        shape = tuple([as_dim(size) for size, _ in axes])
+        strides = tuple([0 if size == 1 else as_dim(stride) for size, stride in axes])
+        start = self.offset if offset is None else as_dim(offset)
+        return Tensor(self.buffer, start, shape, strides)
 
 
-def merge_axes(
-    shape: Sequence[int], *strides: Sequence[int]
-) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+def merge_axes(shape: Sequence[Dim], *strides: Sequence[Dim]) -> tuple[Shape, list[Shape]]:
     """The fewest axes that visit the same elements of several views in the same order."""
-    merged: list[tuple[int, tuple[int, ...]]] = []
+    merged: list[tuple[Dim, Shape]] = []
     for axis, size in enumerate(shape):
         steps = tuple(each[axis] for each in strides)
         if merged and merged[-1][1] == tuple(step * size for step in steps):
             merged[-1] = merged[-1][0] * size, steps
         elif size != 1:
             merged.append((size, steps))
-    sizes = tuple(size for size, _ in merged)
-    return sizes, [tuple(steps[view] for _, steps in merged) for view in range(len(strides))]
+    fewer = tuple(size for size, _ in merged)
+    return fewer, [tuple(steps[view] for _, steps in merged) for view in range(len(strides))]
 
 
 @attrs.frozen(eq=False)
 class Instruction:
-    """Writes every element of `result`, for the node at `path`. No tensor in it is empty."""
+    """Writes every element of `result`, for the node at `path`. No fixed size in it is 0."""
 
     path: str
     result: Tensor
@@ -221,10 +282,28 @@ class Gather(Instruction):
 
 
 @attrs.frozen(eq=False)
+class Scatter(Instruction):
+    """For operands (source, offsets, updates): a copy of source, in which each update in row-major
+    order replaces the element at its offset, or is folded into it by a map's `function`."""
+
+    function: str | None
+
+
+PARTIAL_SUMS = 16
+"""It fixes the order of sums, so it must never depend on the processor."""
+
+
+@attrs.frozen(eq=False)
 class Reduce(Instruction):
-    """result[i] = operand[i, k] folded by a map's `function`, over k in row-major order."""
+    """result[i] = operand[i, k] folded by a map's `function`, over k in row-major order.
+
+    If it is `interleaved`, a term goes to one of `PARTIAL_SUMS` folds, by its position on the last
+    axis modulo that number. Then the second half of them is folded onto the first, until one is
+    left. Those are independent and so fast, and zeros at the end of the axis change no bit.
+    """
 
     function: str
+    interleaved: bool = False
 
 
 @attrs.frozen(eq=False)
@@ -244,8 +323,8 @@ class Cursor:
     """In round i, a buffer stands for `home` from element step * ((i + ahead) % period) on."""
 
     home: Buffer
-    step: int
-    period: int
+    step: Dim
+    period: Dim
     ahead: int = 0
 
 
@@ -265,7 +344,7 @@ class Repeat(Generic[_Inner]):
     """Runs `body` `count` times. What it writes, but not through a cursor, lasts for one round."""
 
     path: str
-    count: int
+    count: Dim
     body: tuple[_Inner, ...]
     cursors: Mapping[Buffer, Cursor]
 
@@ -291,12 +370,43 @@ class Repeat(Generic[_Inner]):
 Work: TypeAlias = "Instruction | Repeat[Work]"
 
 
+ERRORS: dict[str, type[Exception]] = {
+    error.__name__: error for error in (IndexError, ValueError, MemoryError, np.linalg.LinAlgError)
+}
+"""What a token that fails a check or a bound may raise."""
+
+
 @attrs.frozen
 class Check:
-    """What a failed run-time check says. The offending number takes the place of `{}`."""
+    """What a failed run-time check says. The offending number, then `shown`, go in for `{}`."""
 
     path: str
     message: str
+    shown: Shape = ()
+    error: str = "IndexError"
+    """One of `ERRORS`."""
+
+
+@attrs.frozen
+class Bound:
+    """A token's sizes must leave `slack` at 0 or more. `shown` goes in for each `{}`."""
+
+    path: str
+    slack: Dim
+    message: str
+    shown: tuple[Dim | Shape, ...]
+    error: str = "ValueError"
+
+
+@attrs.frozen
+class Growth:
+    """A state's new value is its old one, in place, and then more along `axis`.
+
+    There is room for `capacity` along it. The buffers of the two values are one piece of memory.
+    """
+
+    axis: int
+    capacity: Size
 
 
 @attrs.frozen(eq=False)
@@ -306,11 +416,15 @@ class State:
     previous: Tensor
     fed: Tensor
     delay: int
+    growth: Growth | None = None
 
 
 @attrs.frozen(eq=False)
 class Routine:
-    """One step of a region. Its inputs, parameters, states and outputs are contiguous."""
+    """One step of a region. Its inputs, parameters, states and outputs are contiguous.
+
+    Each symbol is the size of some axis of an input, a parameter or a state's previous value.
+    """
 
     inputs: tuple[Tensor, ...]
     parameters: tuple[Tensor, ...]
@@ -320,3 +434,4 @@ class Routine:
     checks: tuple[Check, ...] = ()
     """If there are any, an extra last output holds the first that failed, counted from 1, or 0,
     and then the offending number."""
+    bounds: tuple[Bound, ...] = ()

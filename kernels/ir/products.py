@@ -1,34 +1,72 @@
 """The instructions that best do a matrix product, by its shapes and its weights.
 
-These choices fix the order of sums, so they must never depend on the processor.
+These choices fix the order of sums. So they never depend on the processor, on how an operand lies
+in memory, or on the number of rows: only the way to the same sums does.
 """
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
 
+from dataflow.kernels.ir import sizes
+from dataflow.kernels.ir.emitter import Emitter
 from dataflow.kernels.ir.instructions import Array, Map, Product, Tensor
-from dataflow.kernels.ir.views import memory_order
-
-if TYPE_CHECKING:
-    from dataflow.kernels.ir.builder import Builder
+from dataflow.kernels.ir.views import rotated, seen_through
 
 _UNROLLED_DEPTH = 32
 _LEAST_MIRRORED = 64
+_MOST_MIRRORED = 1 << 24
 _FEW_COLUMNS, _LONG = 4, 16
+_MOST_MAPS_SEEN_THROUGH = 4
 
 
-def multiply(builder: Builder, left: Tensor, right: Tensor, batch: int, depth: int) -> Tensor:
-    """As `Builder.contract`, for a right side with one axis of columns."""
+def contract(builder: Emitter, left: Tensor, right: Tensor, batch: int, depth: int) -> Tensor:
+    """As `Builder.contract`, for operands whose batch and depth axes agree."""
+    outer, columns = left.shape[: left.ndim - depth], right.shape[batch + depth :]
+    if left.size == 0 or right.size == 0:
+        return builder.constant(0, left.dtype).broadcast_to((*outer, *columns))
+    if left.known is not None and right.known is None:
+        left, right = rotated(right, batch, depth), rotated(left, batch, len(outer) - batch)
+        return rotated(contract(builder, left, right, batch, depth), batch, len(columns))
+    right = builder.reshape(right, (*right.shape[: batch + depth], sizes.product(columns)))
+    if (zeros := builder.known_zeros.get(left.buffer)) is not None and left.is_fixed:
+        left, right = _without_zero_terms(left, right, zeros, batch, depth)
+    if batch and (group := _repeats(builder, right, batch - 1)) > 1:
+        left, right = (_split(x, batch - 1, group) for x in (left, right))
+        right = right.along(batch, 0)
     folded = _folded_product(builder, left, right, batch, depth)
-    return folded or _product(builder, left, right, batch, depth)
+    result = folded or _product(builder, left, right, batch, depth)
+    return builder.reshape(result, (*outer, *columns))
 
 
-def without_zero_terms(
+def _repeats(builder: Emitter, x: Tensor, axis: int) -> int:
+    """How many neighbours along an axis are equal, as the keys of grouped attention heads are.
+
+    Those that share a right side are more rows of one product, and the copies are never made.
+    """
+
+    def is_same(view: Tensor, maps: int) -> bool:
+        if view.strides[axis + 1] == 0:
+            return True
+        writer = builder.maps.get(view.buffer) if maps else None
+        operands = writer and seen_through(writer.result, writer.operands, view)
+        return bool(operands) and all(is_same(each, maps - 1) for each in operands or ())
+
+    count = x.shape[axis]
+    if not isinstance(count, int) or (x.strides[axis] and x.buffer not in builder.maps):
+        return 1
+    groups = (group for group in range(count, 1, -1) if count % group == 0)
+    return next((n for n in groups if is_same(_split(x, axis, n), _MOST_MAPS_SEEN_THROUGH)), 1)
+
+
+def _split(x: Tensor, axis: int, group: int) -> Tensor:
+    return x.windows(axis, group, group).moveaxis(-1, axis + 1)
+
+
+def _without_zero_terms(
     left: Tensor, right: Tensor, zeros: Array, batch: int, depth: int
 ) -> tuple[Tensor, Tensor]:
     """Drop the ends of each depth axis at which finite weights only ever meet padding."""
@@ -43,22 +81,24 @@ def without_zero_terms(
 
 
 def _folded_product(
-    builder: Builder, left: Tensor, right: Tensor, batch: int, depth: int
+    builder: Emitter, left: Tensor, right: Tensor, batch: int, depth: int
 ) -> Tensor | None:
     """Half the work where the weights mirror themselves: a w + b w = (a + b) w."""
-    length, columns = max(right.shape[:-1], default=1), right.shape[-1]
-    is_matrix = right.size == length * columns and math.prod(right.shape[:batch]) == 1
-    if right.known is None or not is_matrix or min(length, columns) < _LEAST_MIRRORED:
+    if (known := right.known) is None or known.size > _MOST_MIRRORED:
         return None
-    weights = right.known.reshape(length, columns)
-    if not np.isfinite(weights).all() or (mirror := _find_mirror(weights)) is None:
+    length, columns = max(known.shape[:-1], default=1), known.shape[-1]
+    is_matrix = known.size == length * columns and math.prod(known.shape[:batch]) == 1
+    if not is_matrix or min(length, columns) < _LEAST_MIRRORED:
+        return None
+    weights = known.reshape(length, columns)
+    if (mirror := _find_mirror(weights)) is None or not np.isfinite(weights).all():
         return None
     rows, pairs = builder.reshape(left, (*left.shape[: left.ndim - depth], length)), mirror.pairs
     kept = length - (pairs.stop - pairs.start)
     near, far, halves = rows[..., pairs], rows[..., : kept - 1 : -1], []
     for function, chosen in ("add", mirror.even), ("subtract", mirror.odd):
         if chosen.size:
-            folded = builder.placeholder((*rows.shape[:-1], kept), rows.dtype)
+            folded = Tensor.new((*rows.shape[:-1], kept), rows.dtype)
             builder.add(Map(builder.path, folded[..., pairs], (near, far), function))
             for unpaired in slice(pairs.start), slice(pairs.stop, kept):
                 builder.copy(folded[..., unpaired], rows[..., unpaired])
@@ -67,43 +107,43 @@ def _folded_product(
     return builder.take(builder.concatenate(halves, -1), order, -1)
 
 
-def _product(builder: Builder, left: Tensor, right: Tensor, batch: int, depth: int) -> Tensor:
+def _product(builder: Emitter, left: Tensor, right: Tensor, batch: int, depth: int) -> Tensor:
     outer = left.ndim - depth
-    order = [axis - outer for axis in memory_order(left) if axis >= outer]
-    left = left.transpose([*range(outer), *(outer + axis for axis in order)])
-    right = right.transpose([*range(batch), *(batch + axis for axis in order), -1])
-    rows, terms, columns = left.shape[batch:outer], left.shape[outer:], right.shape[-1]
-    if columns == 1 and math.prod(terms) <= _UNROLLED_DEPTH:
+    terms, columns = sizes.product(left.shape[outer:]), right.shape[-1]
+    if columns == 1 and isinstance(terms, int) and terms <= _UNROLLED_DEPTH:
         return _weighted_sum(builder, left, right[..., 0], batch, depth)
-    dense = [n for n in range(batch, outer) if left.strides[n] == 1 and left.shape[n] >= _LONG]
-    if columns <= _FEW_COLUMNS and dense and not left.is_constant:
+    if columns == 1 and terms in left.shape[outer:]:
+        spread = right[(*[slice(None)] * batch, *[None] * (outer - batch))]
+        products = builder.map("multiply", left[..., None], spread)
+        return builder.reduce("sum", products, range(outer, left.ndim))
+    dense = [
+        axis
+        for axis in range(batch, outer)
+        if left.strides[axis] == 1 and sizes.typical(left.shape[axis]) >= _LONG
+    ]
+    if sizes.at_most(columns, _FEW_COLUMNS) and dense and not left.is_constant:
         return _product_along_rows(builder, left, right, batch, depth, dense[-1])
-    is_scattered = not right.is_constant and columns > 1 and right.strides[-1] != 1
-    is_one_row = is_scattered and math.prod(rows) == 1
-    if (columns == 1 or is_one_row) and math.prod(terms) == max(terms) > _UNROLLED_DEPTH:
-        spread = right[(*[slice(None)] * batch, *[None] * len(rows))]
-        summed = range(outer, left.ndim)
-        return builder.reduce("sum", builder.map("multiply", left[..., None], spread), summed)
-    right = builder.contiguous(right) if is_scattered else right
-    result = builder.placeholder((*left.shape[:outer], columns), left.dtype)
+    if right.known is None and columns != 1 and right.strides[-1] != 1:
+        right = builder.contiguous(right)
+    result = Tensor.new((*left.shape[:outer], columns), left.dtype)
     return builder.add(Product(builder.path, result, (left, right), batch, depth))
 
 
 def _product_along_rows(
-    builder: Builder, left: Tensor, right: Tensor, batch: int, depth: int, axis: int
+    builder: Emitter, left: Tensor, right: Tensor, batch: int, depth: int, axis: int
 ) -> Tensor:
     """Too few columns to fill a vector change places with a contiguous axis of the rows."""
     wide, others = left.moveaxis(axis, -1), left.ndim - depth - 1
     narrow = right.moveaxis(-1, batch)[(*[slice(None)] * batch, *[None] * (others - batch))]
     narrow = narrow.broadcast_to((*wide.shape[:others], *narrow.shape[others:]))
-    result = builder.placeholder((*narrow.shape[: others + 1], wide.shape[-1]), left.dtype)
+    result = Tensor.new((*narrow.shape[: others + 1], wide.shape[-1]), left.dtype)
     return builder.add(Product(builder.path, result, (narrow, wide), others, depth)).moveaxis(
         -1, axis
     )
 
 
 def _weighted_sum(
-    builder: Builder, left: Tensor, weights: Tensor, batch: int, depth: int
+    builder: Emitter, left: Tensor, weights: Tensor, batch: int, depth: int
 ) -> Tensor:
     """A short product with no columns to fill a vector, as maps, which use any axis."""
     weights = weights[(*[slice(None)] * batch, *[None] * (left.ndim - weights.ndim))]

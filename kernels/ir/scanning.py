@@ -23,17 +23,20 @@ from dataflow.kernels.ir.instructions import (
     Map,
     Product,
     Repeat,
+    Scatter,
     Tensor,
     Work,
 )
+from dataflow.kernels.ir.sizes import Dim, is_fixed
 
 _MOST_WIDENED_BYTES = 16 << 20
+_LIKELY_ROUNDS = 256
 
 
 class Scan:
     """One loop, while it is built: `slice` and `carry`, then write the body, then `close`."""
 
-    def __init__(self, path: str, count: int) -> None:
+    def __init__(self, path: str, count: Dim) -> None:
         self._path, self._count = path, count
         self._cursors: dict[Buffer, Cursor] = {}
         self._initial: dict[Tensor, Tensor] = {}
@@ -92,7 +95,7 @@ class Scan:
         free, owned = _written(each for each in body if isinstance(each, Instruction)), []
         free -= _written(each for each in body if isinstance(each, Repeat))
         for view in fed:
-            if view.buffer in free and view.is_contiguous and view.size == view.buffer.size:
+            if view.buffer in free and view.is_whole:
                 free.remove(view.buffer)
                 owned.append(view)
             else:
@@ -116,18 +119,20 @@ class Scan:
         self, previous: Tensor, fed: Tensor, escaping: set[Buffer], before: list[Work]
     ) -> Tensor:
         """Give a carried value its places, fill the first, and return the last."""
-        places = 2 if escaping.isdisjoint([previous.buffer, fed.buffer]) else self._count + 1
-        home = Tensor.whole(Buffer(fed.dtype, places * fed.size), (places, *fed.shape))
+        takes_turns = escaping.isdisjoint([previous.buffer, fed.buffer])
+        places = 2 if takes_turns else self._count + 1
+        home = Tensor.new((places, *fed.shape), fed.dtype)
         self._cursors[previous.buffer] = Cursor(home.buffer, fed.size, places)
         self._cursors[fed.buffer] = Cursor(home.buffer, fed.size, places, ahead=1)
         before += self._copy(home[0], self._initial[previous])
-        return home[self._count % places]
+        return home.at(0, self._count % 2 if takes_turns else self._count)
 
     def _can_widen(self, each: Work) -> bool:
-        if not isinstance(each, Instruction):
+        if not isinstance(each, Instruction) or isinstance(each, Scatter):
             return False
-        result = each.result
-        return self._count * result.buffer.size * result.dtype.itemsize <= _MOST_WIDENED_BYTES
+        round_bytes = each.result.buffer.size * each.result.dtype.itemsize
+        rounds = self._count if is_fixed(self._count) else _LIKELY_ROUNDS
+        return is_fixed(round_bytes) and rounds * round_bytes <= _MOST_WIDENED_BYTES
 
     def _for_all_rounds(self, each: Work) -> Instruction:
         assert isinstance(each, Instruction)

@@ -32,6 +32,7 @@ _Terms: TypeAlias = "dict[Monomial, int]"
 
 _LONGEST_TEXT = 4000
 """An expression that uses the one before it twice doubles at each step."""
+_TYPICAL = 300
 _MOST_CASES = 6
 """How deep a proof may go into minima, maxima and quotients."""
 
@@ -157,6 +158,16 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def total(dims: Iterable[Dim]) -> Dim:
     return functools.reduce(operator.add, dims, 0)
+
+
+def typical(dim: Dim) -> int:
+    """A likely value, for choices that only decide speed."""
+    return _typical(dim) if isinstance(dim, Size) else dim
+
+
+@functools.lru_cache(1 << 12)
+def _typical(size: Size) -> int:
+    return int(substitute(size, dict.fromkeys(size.symbols, _TYPICAL)))
 
 
 def minimum(*dims: Dim) -> Dim:

@@ -5,28 +5,39 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import attrs
 import numpy as np
 
-from dataflow.kernels.ir.instructions import Array, Buffer, DType, Tensor, dense_strides, merge_axes
+from dataflow.kernels.ir import sizes
+from dataflow.kernels.ir.instructions import (
+    Array,
+    DType,
+    Shape,
+    Tensor,
+    dense_strides,
+    merge_axes,
+)
+from dataflow.kernels.ir.sizes import Dim, at_most, typical
 
 _COPIED_RUNS = 4
 
 
 def memory_order(x: Tensor) -> list[int]:
     """Axes from outermost to innermost. Those along which nothing varies come first."""
-    steps = [abs(stride) * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True)]
+    axes = zip(x.shape, x.strides, strict=True)
+    steps = [abs(typical(stride)) * (size not in (0, 1)) for size, stride in axes]
     return sorted(range(x.ndim), key=lambda axis: -(steps[axis] or math.inf))
 
 
-def laid_out_like(operands: Sequence[Tensor], shape: Sequence[int], dtype: DType) -> Tensor:
+def laid_out_like(operands: Sequence[Tensor], shape: Sequence[Dim], dtype: DType) -> Tensor:
     """A new tensor whose axes lie in memory like those of the largest run-time operand."""
 
     def weight(x: Tensor) -> tuple[bool, int]:
-        distinct = math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride)
-        return not x.is_constant, distinct
+        axes = zip(x.shape, x.strides, strict=True)
+        return not x.is_constant, math.prod(typical(n) for n, stride in axes if stride)
 
     order = memory_order(max(operands, key=weight))
-    dense = Tensor.whole(Buffer(dtype, math.prod(shape)), [shape[axis] for axis in order])
+    dense = Tensor.new([shape[axis] for axis in order], dtype)
     return dense.transpose([order.index(axis) for axis in range(len(order))])
 
 
@@ -35,21 +46,97 @@ def rotated(x: Tensor, start: int, count: int) -> Tensor:
     return x.transpose([*range(start), *range(start + count, x.ndim), *range(start, start + count)])
 
 
-def reshaped_strides(x: Tensor, shape: Sequence[int]) -> tuple[int, ...] | None:
+def reshaped_strides(x: Tensor, shape: Sequence[Dim]) -> Shape | None:
     """Strides that give `x` the new shape, if each new axis lies within one evenly spaced run."""
-    if x.size == 0:
+    if x.is_contiguous:
         return dense_strides(tuple(shape))
-    sizes, (steps,) = merge_axes(x.shape, x.strides)
-    runs = zip(sizes, steps, strict=True)
-    strides, left, step = [], 1, 0
+    lengths, (steps,) = merge_axes(x.shape, x.strides)
+    runs = zip(lengths, steps, strict=True)
+    strides: list[Dim] = []
+    left: Dim = 1
+    step: Dim = 0
     for size in shape:
-        if left == 1 and size > 1:
-            left, step = next(runs)
-        if left % size:
+        if left == 1 and size != 1:
+            left, step = next(runs, (1, 0))
+        left, rest = sizes.divided(left, size)
+        if rest:
             return None
-        left //= size
         strides.append(left * step)
-    return tuple(strides)
+    return tuple(strides) if left == 1 and next(runs, None) is None else None
+
+
+@attrs.frozen
+class Location:
+    """Where a view lies along the axes of another: its first element, and how its own axes move."""
+
+    start: Shape
+    moves: tuple[Shape, ...]
+    lowest: Shape
+    highest: Shape
+
+    def view(self, shape: Shape, of: Tensor, strides: Sequence[Dim]) -> Tensor:
+        """The same elements of a tensor whose strides along those axes are `strides`."""
+        moved = tuple(_dot(move, strides) for move in self.moves)
+        return Tensor(of.buffer, of.offset + _dot(self.start, strides), shape, moved)
+
+
+def locate(view: Tensor, offset: Dim, shape: Shape, strides: Shape) -> Location | None:
+    """None unless it lies squarely within those axes, which come outermost first.
+
+    Any moves that add up to the right distance, and provably stay within each axis, reach the right
+    element. So they may be guessed. The proofs take it that nothing is empty, or nothing is read.
+    """
+    start = _digits(view.offset - offset, strides)
+    if start is None:
+        return None
+    moves, lowest, highest = [], list(start), list(start)
+    for count, stride in zip(view.shape, view.strides, strict=True):
+        move = _digits(0 if count == 1 else stride, strides)
+        if move is None:
+            return None
+        moves.append(move)
+        for axis, digit in enumerate(move):
+            if not digit:
+                continue
+            if at_most(0, digit):
+                highest[axis] += digit * (count - 1)
+            elif at_most(digit, 0):
+                lowest[axis] += digit * (count - 1)
+            else:
+                return None
+    for size, low, high in zip(shape, lowest, highest, strict=True):
+        if not (at_most(0, low) or at_most(size - 1, low)):
+            return None
+        if not (at_most(high, 0) or at_most(high, size - 1)):
+            return None
+    return Location(start, tuple(moves), tuple(lowest), tuple(highest))
+
+
+def seen_through(result: Tensor, operands: Sequence[Tensor], view: Tensor) -> list[Tensor] | None:
+    """The views of a map's operands that give `view`, if it lies squarely within the result."""
+    order = memory_order(result)
+    shape, (strides, *others) = merge_axes(
+        [result.shape[axis] for axis in order],
+        *([each.strides[axis] for axis in order] for each in (result, *operands)),
+    )
+    location = locate(view, result.offset, shape, strides)
+    if location is None:
+        return None
+    return [location.view(view.shape, *pair) for pair in zip(operands, others, strict=True)]
+
+
+def _digits(distance: Dim, strides: Shape) -> Shape | None:
+    """A distance in memory as a move along each axis, if it is one."""
+    sign = -1 if typical(distance) < 0 else 1
+    rest, digits = sign * distance, []
+    for stride in strides:
+        digit, rest = sizes.divided(rest, stride) if rest and stride else (0, rest)
+        digits.append(sign * digit)
+    return None if rest else tuple(digits)
+
+
+def _dot(digits: Sequence[Dim], strides: Sequence[Dim]) -> Dim:
+    return sizes.total(digit * stride for digit, stride in zip(digits, strides, strict=True))
 
 
 def as_slices(table: Array) -> list[slice]:

@@ -3,6 +3,7 @@
 Exported models slice, join, pad and scatter the same data again and again. Here each copied
 element is traced to its *origin*. A copy is cut down to the box that its readers need, and that box
 into a few pieces whose origins are each one strided view. The copies between then have no reader.
+Elements are traced one by one, so only for fixed views of buffers that are not too large.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import attrs
 import numpy as np
 
 from dataflow.kernels.ir.instructions import Array, Buffer, Gather, Map, Repeat, Tensor, Work
+from dataflow.kernels.ir.sizes import is_fixed
 
 Box: TypeAlias = tuple[slice, ...]
 
@@ -31,11 +33,11 @@ class Origins:
         self._traced: dict[Buffer, Array] = {}
         repeats = (each for each in instructions if isinstance(each, Repeat))
         rewritten = {view.buffer for repeat in repeats for view in repeat.results}
-        for each in instructions:
-            if isinstance(each, Map) and each.is_copy:
-                buffer = each.result.buffer
-                if buffer not in rewritten and buffer.size <= _MOST_TRACED:
-                    self._trace(each)
+        copies = [each for each in instructions if isinstance(each, Map) and each.is_copy]
+        rewritten.update(each.result.buffer for each in copies if not _is_traceable(each))
+        for each in copies:
+            if each.result.buffer not in rewritten:
+                self._trace(each)
 
     def __contains__(self, buffer: Buffer) -> bool:
         return buffer in self._traced
@@ -82,7 +84,13 @@ class Origins:
         return Tensor(self._buffers[number], offset, codes.shape, strides)
 
 
-def route(instructions: Sequence[Work], leaving: Iterable[Tensor]) -> list[Work]:
+def _is_traceable(copy: Map) -> bool:
+    views = copy.result, copy.operands[0]
+    size = copy.result.buffer.size
+    return all(view.is_fixed for view in views) and is_fixed(size) and size <= _MOST_TRACED
+
+
+def propagate_copies(instructions: Sequence[Work], leaving: Iterable[Tensor]) -> list[Work]:
     origins = Origins(instructions)
     read: dict[Buffer, Array] = {}
 
@@ -90,7 +98,7 @@ def route(instructions: Sequence[Work], leaving: Iterable[Tensor]) -> list[Work]
         if view.buffer in origins:
             if view.buffer not in read:
                 read[view.buffer] = np.zeros(view.buffer.size, bool)
-            view.view_of(read[view.buffer])[...] = True
+            (view.view_of(read[view.buffer]) if view.is_fixed else read[view.buffer])[...] = True
 
     for view in leaving:
         mark(view)

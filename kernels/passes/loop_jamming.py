@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from dataflow.kernels.ir.instructions import Buffer, Repeat
-from dataflow.kernels.passes.loop_fusion import Step
+from dataflow.kernels.passes.steps import Step
 
 _MOST_STEPS_APART = 64
 _MOST_BODY_STEPS = 16

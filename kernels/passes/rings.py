@@ -13,9 +13,9 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from dataflow.kernels.cpu.memory import size_of
 from dataflow.kernels.ir.instructions import Buffer, Map, State, Tensor, Work, dense_strides
 from dataflow.kernels.passes.copy_propagation import Box, Origins
+from dataflow.kernels.passes.references import is_passed_by_reference
 
 _LEAST_FRAME_BYTES = 128
 _LEAST_SHIFTED_BYTES = 2048
@@ -41,21 +41,27 @@ class Ring:
         """The ring that loads just the frames under these views of `loaded`."""
         used = np.zeros(self.loaded.size, bool)
         for view in read:
-            view.view_of(used)[...] = True
+            (view.view_of(used) if view.is_fixed else used)[...] = True
         frames = np.flatnonzero(used.reshape(-1, self.fed.size).any(axis=1)) if used.size else used
         runs = np.split(frames, np.flatnonzero(np.diff(frames) > 1) + 1)
         return attrs.evolve(self, spans=[range(run[0], run[-1] + 1) for run in runs if run.size])
 
 
 def as_rings(states: Sequence[State], work: Sequence[Work]) -> tuple[list[Ring], list[Work]]:
-    """The rings, and the instructions with the copies between rings and states added."""
+    """The rings, and the instructions with the copies between rings and states added.
+
+    A state that is large and does not shift, or that varies in size, gets none.
+    """
     origins = Origins(work)
     rings: list[Ring] = []
     first: list[Work] = []
     last: list[Work] = []
     for number, state in enumerate(states):
         previous, fed = state.previous, state.fed
-        parts = _parts(state, origins) if state.delay == 1 and fed.buffer in origins else []
+        may_shift = state.delay == 1 and previous.is_fixed and fed.is_fixed
+        parts = _parts(state, origins) if may_shift and fed.buffer in origins else []
+        if not parts and state.delay == 1 and is_passed_by_reference(previous):
+            continue
         if not parts:
             held = Buffer(fed.dtype, state.delay * fed.size)
             frames = Tensor.whole(held, (state.delay, *fed.shape))
@@ -72,7 +78,7 @@ def as_rings(states: Sequence[State], work: Sequence[Work]) -> tuple[list[Ring],
 def _parts(state: State, origins: Origins) -> list[Tensor]:
     """The state's previous value, shared out among rings. Nothing if no part of it shifts."""
     previous = state.previous
-    if size_of(previous) < _LEAST_SHIFTED_BYTES:
+    if previous.nbytes < _LEAST_SHIFTED_BYTES:
         return []
     pieces = origins.pieces(state.fed, _MOST_PIECES) or []
     taken, parts = np.zeros(previous.size, bool), []
@@ -107,11 +113,11 @@ def _shifting(previous: Tensor, box: Box, origin: Tensor) -> Tensor | None:
         windows = span.windows(axis, abs(shift), abs(shift))
         frames = windows.moveaxis(axis, 0).moveaxis(-1, axis + 1)[:: 1 if shift > 0 else -1]
         is_worthwhile = (
-            size_of(frames[0]) >= _LEAST_FRAME_BYTES and size_of(place) >= _LEAST_SHIFTED_BYTES
+            frames[0].nbytes >= _LEAST_FRAME_BYTES and place.nbytes >= _LEAST_SHIFTED_BYTES
         )
         return frames if is_worthwhile else None
     return None
 
 
 def _like(view: Tensor) -> Tensor:
-    return Tensor.whole(Buffer(view.dtype, view.size), view.shape)
+    return Tensor.new(view.shape, view.dtype)

@@ -120,9 +120,9 @@ def test_keys_do_not_share_a_start_that_can_change():
 
 
 def test_keys_that_are_ready_share_one_call(monkeypatch):
-    widths, execute = [], fusion._Region.execute
+    widths, execute = [], fusion._SharedRegion.execute
     monkeypatch.setattr(
-        fusion._Region,
+        fusion._SharedRegion,
         "execute",
         lambda self, claims, *more: widths.append(len(claims)) or execute(self, claims, *more),
     )
@@ -135,7 +135,7 @@ def test_keys_that_are_ready_share_one_call(monkeypatch):
 def test_a_long_call_leaves_the_loop_and_changes_no_bit(monkeypatch):
     feeds = random_feeds(0)
     expected = exact(df.compile(keyed_graph(gru)).run_static(feeds))
-    monkeypatch.setattr(fusion, "kernel_seconds", lambda kernel: 1e6)
+    monkeypatch.setattr(fusion, "step_seconds", lambda cost: 1e6)
     assert exact(trio.run(df.compile(keyed_graph(gru)).run, feeds)) == expected
 
 

@@ -3,8 +3,8 @@
 import attrs
 import numpy as np
 
+from dataflow.kernels.cpu.frames import load
 from dataflow.kernels.cpu.generate import generate
-from dataflow.kernels.cpu.kernel import Kernel, Lane
 from dataflow.kernels.cpu.target import host
 from dataflow.kernels.ir.builder import Builder
 
@@ -16,15 +16,17 @@ def routine_of(write, *arrays):
 
 
 def kernel_of(routine, target=None):
-    return Kernel(generate(routine, target or host()))
+    return load(generate(routine, target or host()))
 
 
 def evaluate(write, *arrays, target=None):
     """The outputs for one token, which must be the same alone as among other lanes and steps."""
     kernel = kernel_of(routine_of(write, *arrays), target)
-    alone = [token for (token,) in kernel.run_one(Lane(kernel), [[array] for array in arrays])]
+    alone = [token for (token,) in kernel.run_one(kernel.new_lane(), [[array] for array in arrays])]
     steps = min(3, kernel.most_steps)
-    for lane in kernel.run([Lane(kernel) for _ in range(5)], [[[x] * steps for x in arrays]] * 5):
+    for lane in kernel.run(
+        [kernel.new_lane() for _ in range(5)], [[[x] * steps for x in arrays]] * 5
+    ):
         assert [[token.tobytes() for token in port] for port in lane] == [
             [token.tobytes()] * steps for token in alone
         ]

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from dataflow.kernels.cpu.kernel import Lane
 from dataflow.kernels.cpu.scheduling import schedule
 from dataflow.kernels.ir.builder import Builder
 from dataflow.kernels.ir.instructions import State
@@ -105,7 +104,7 @@ def test_a_shifted_cache_is_a_ring_that_reads_and_writes_as_the_plain_array(upda
     fed, output = update(builder, previous, x)
     kernel = kernel_of(builder.finish([x], [output], states=[State(previous, fed, 1)]))
     assert sorted(ring.shape[0] for ring in kernel.layout.lane.rings) == lengths
-    lanes = [Lane(kernel), Lane(kernel)]
+    lanes = [kernel.new_lane(), kernel.new_lane()]
     kernel.run(lanes[1:], [[tokens[:5]]])  # so that the two lanes' rings are out of step
     lanes[0].set_state(0, [cache])
     for turn, start in enumerate(range(0, 30, 10)):

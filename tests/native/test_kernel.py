@@ -7,9 +7,9 @@ import pytest
 
 from dataflow.kernels.cpu import jit
 from dataflow.kernels.cpu.emit import emit
-from dataflow.kernels.cpu.kernel import Lane
 from dataflow.kernels.cpu.scheduling import schedule
 from dataflow.kernels.cpu.target import Target, host
+from dataflow.kernels.cpu.weights import Pool, in_memory
 from dataflow.kernels.ir.builder import Builder
 from dataflow.kernels.ir.instructions import State
 from tests.native.harness import kernel_of, routine_of
@@ -48,7 +48,7 @@ def tokens_for(seed, count):
 
 
 def new_lane(kernel, seed):
-    lane = Lane(kernel)
+    lane = kernel.new_lane()
     lane.set_parameter(0, np.float32(0.001 * (seed + 1)))
     return lane
 
@@ -87,7 +87,7 @@ def test_a_processor_with_no_optional_feature_gives_the_same_bits(routine, kerne
     ],
 )
 def test_it_compiles_for_other_processors(routine, target, machine):
-    text, _ = emit(schedule(routine), target)
+    text = emit(schedule(routine), target, Pool(in_memory))
     elf = jit.assemble(text, target)
     assert (elf[:4], elf[18]) == (b"\x7fELF", machine)
 
@@ -175,7 +175,7 @@ def test_threads_do_not_share_scratch_memory(kernel):
 def test_a_result_holds_nothing_of_other_lanes_and_no_later_call_changes_it(shape, steps):
     tokens = [[[np.full(shape, lane, "float32")] * steps] for lane in range(4)]
     kernel = kernel_of(routine_of(lambda b, x: [x, b.map("absolute", x)], tokens[0][0][0]))
-    lanes = [Lane(kernel) for _ in tokens]
+    lanes = [kernel.new_lane() for _ in tokens]
     results = kernel.run(lanes, tokens)
     kernel.run(lanes, tokens[::-1])
     for lane, ports in enumerate(results):

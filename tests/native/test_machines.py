@@ -12,7 +12,6 @@ from dataflow import ops
 from dataflow.kernels.cpu import jit
 from dataflow.kernels.cpu.float_mode import default_mode, swap_mode
 from dataflow.kernels.cpu.generate import generate
-from dataflow.kernels.cpu.kernel import Lane
 from dataflow.kernels.cpu.llvm_text import Function
 from dataflow.kernels.cpu.target import host
 from tests.native.harness import evaluate, kernel_of, normal, routine_of
@@ -117,7 +116,7 @@ def test_flush_to_zero_on_a_helper_thread_changes_no_bit():
 
     x = normal(0, 24, 512) * 1e-20
     kernel = kernel_of(routine_of(write, x))
-    lanes, tokens, calls = [Lane(kernel) for _ in range(8)], [[[x]]] * 8, []
+    lanes, tokens, calls = [kernel.new_lane() for _ in range(8)], [[[x]]] * 8, []
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         shared = kernel.run(lanes, tokens, lambda w: calls.append(pool.submit(helped, w).result()))
     assert calls

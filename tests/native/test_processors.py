@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow.kernels.cpu import jit, kernel
+from dataflow.kernels.cpu import jit
 from dataflow.kernels.cpu.emit import emit
 from dataflow.kernels.cpu.generate import generate
 from dataflow.kernels.cpu.image import INSTRUMENTED
 from dataflow.kernels.cpu.scheduling import schedule
 from dataflow.kernels.cpu.target import Target
+from dataflow.kernels.cpu.weights import Pool, in_memory
 from tests.native.harness import WIDTHS, kernel_of, normal
 from tests.shared import SHARED, needs_shared, packaged_silero
 
@@ -44,11 +45,11 @@ def test_every_vector_width_gives_the_same_bits(routine):
     tokens, results = list(normal(0, 14, *routine.inputs[0].shape)), []
     for target in WIDTHS:
         compiled = kernel_of(routine, target)
-        results.append(np.array(compiled.run([kernel.Lane(compiled)], [[tokens]])))
+        results.append(np.array(compiled.run([compiled.new_lane()], [[tokens]])))
     assert np.isfinite(results[0]).all()
     assert len({result.tobytes() for result in results}) == 1
 
 
 def test_it_compiles_for_aarch64(routine):
-    elf = jit.assemble(emit(schedule(routine), AARCH64)[0], AARCH64)
+    elf = jit.assemble(emit(schedule(routine), AARCH64, Pool(in_memory)), AARCH64)
     assert (elf[:4], elf[18]) == (b"\x7fELF", _ELF_AARCH64)

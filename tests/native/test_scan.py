@@ -3,7 +3,6 @@ import functools
 import numpy as np
 import pytest
 
-from dataflow.kernels.cpu.kernel import Fault, Lane
 from dataflow.kernels.cpu.scheduling import schedule
 from dataflow.kernels.ir.builder import Builder
 from dataflow.kernels.ir.instructions import Product, Repeat, State
@@ -104,7 +103,7 @@ def test_a_loop_carries_a_state_from_token_to_token():
     x, h = builder.placeholder((4, 9), "float32"), builder.placeholder((9,), "float32")
     last, stack = recurrent_layer(builder, x, h)
     kernel = kernel_of(builder.finish([x], [stack], states=[State(h, last, 1)]))
-    ((chunks,),) = kernel.run([Lane(kernel)], [[np.split(rows, 3)]])
+    ((chunks,),) = kernel.run([kernel.new_lane()], [[np.split(rows, 3)]])
     _, whole = evaluate(recurrent_layer, rows, np.zeros(9, "float32"))
     np.testing.assert_array_equal(np.concatenate(chunks), whole)
 
@@ -133,11 +132,12 @@ def test_an_index_out_of_range_fails_its_own_lane_at_its_own_step(bad, in_a_loop
 
     good = np.int64([1, -1])
     kernel = kernel_of(routine_of(write, good))
-    lanes = [Lane(kernel), Lane(kernel)]
+    lanes = [kernel.new_lane(), kernel.new_lane()]
     results = kernel.run(lanes, [[[good, np.int64([0, bad]), good]], [[good] * 3]])
     assert [np.array(port).tolist() for (port,) in results] == [[[10, 40]], [[10, 40]] * 3]
     message = f"index {bad} is out of bounds for axis 0 with size 5"
-    assert [lane.fault for lane in lanes] == [Fault("lookup", message), None]
+    fault, other = (lane.fault for lane in lanes)
+    assert (fault.path, repr(fault.error), other) == ("lookup", repr(IndexError(message)), None)
     assert kernel.run_one(lanes[1], [[np.int64([bad, 0])]]) == [[]]
 
 
@@ -175,4 +175,4 @@ def test_a_carry_that_starts_from_a_state_and_is_never_read_ends_as_it_was_fed(c
     (unread, total), _ = b.scan(body, [state, state], [rows])
     kernel = kernel_of(b.finish([rows], [unread], states=[State(state, total, 1)]))
     tokens = list(np.arange(1, 1 + 2 * count).reshape(2, count))
-    assert kernel.run([Lane(kernel)], [[tokens]]) == [[[-count, -2 * count]]]
+    assert kernel.run([kernel.new_lane()], [[tokens]]) == [[[-count, -2 * count]]]
