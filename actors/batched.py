@@ -27,6 +27,7 @@ import contextvars
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any, cast
 
@@ -182,6 +183,8 @@ class SharedCalls:
         """The firings that have just begun. All else is the tasks' side's."""
         self._queue = BatchQueue[BatchedJob]()
         self._gathering: _SharedCall | None = None
+        self._held_until = -math.inf
+        """When the limit last let a batch go that had waited, and so held up the whole queue."""
 
     @functools.cached_property
     def loop(self) -> Loop:
@@ -384,17 +387,22 @@ class SharedCalls:
             job.call, call.jobs[job] = call, None
 
     def _count(self, jobs: Sequence[BatchedJob], call: _SharedCall, *, is_first: bool) -> None:
-        size, waited = len(jobs), None if call.place is None else call.place.waited
+        size, waited, now = len(jobs), None if call.place is None else call.place.waited, call.now()
+        was_queued = is_first and not call.is_part
+        if was_queued and waited is not None:
+            self._held_until = now
         for job in jobs:
             tally = job.owner.actor.tally
             if is_first:
                 sizes = tally.batch_sizes = tally.batch_sizes or {}
                 sizes[size] = sizes.get(size, 0) + 1
+            if was_queued:
+                waited = now - job.running_since if job.running_since < self._held_until else None
             if waited is not None:
                 tally.limit_waits += 1
-                tally.limit_seconds += (seconds := min(waited, call.now() - job.running_since))
+                tally.limit_seconds += waited
                 if job.span is not None:
-                    job.span.note_wait("limit", seconds)
+                    job.span.note_wait("limit", waited)
 
     def _fail(self, call: _SharedCall, error: Exception) -> None:
         for job in call.jobs:

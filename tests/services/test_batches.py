@@ -248,6 +248,7 @@ def test_a_batch_takes_one_place_at_a_limit_and_fills_while_it_waits(on):
     results, counts = clients(on, program, range(12), after=lambda x: x * 0.05)
     assert (len(results), sizes(calls), limit.in_flight) == (12, [1, 8, 3], 0)
     assert (counts.limit_waits, counts.errors) == (11, 0)
+    assert counts.limit_seconds == pytest.approx(counts.seconds - 12, abs=0.1)
 
 
 @pytest.mark.parametrize("seed", range(8))
