@@ -15,7 +15,7 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.graph.value import Value, plain_dtype
-from dataflow.kernels.ir.builder import Builder, Tensor, supports
+from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.numpy import activations
 from dataflow.ops import formulas, transcendental
 from dataflow.ops.formulas import Formula
@@ -55,7 +55,7 @@ def _lowering(kernel: Callable[..., Any], formula: Formula | None = None) -> dic
         return chosen.write(builder, *(builder.cast(operand, dtype) for operand in operands))
 
     def lowerable(node: Node) -> bool:
-        return supports(chosen.needs, working_dtype(kernel, node.inputs))
+        return chosen.serves(working_dtype(kernel, node.inputs))
 
     return {"lower": lower, "lowerable": lowerable}
 
@@ -66,7 +66,7 @@ def _lower_power(builder: Builder, x: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _power_is_lowerable(node: Node) -> bool:
-    return supports(formulas.power(node.inputs[1].known).needs, node.outputs[0].dtype)
+    return formulas.power(node.inputs[1].known).serves(node.outputs[0].dtype)
 
 
 def _lower_where(builder: Builder, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -168,12 +168,12 @@ cos: Unary = _unary(
 )
 arctan = _unary(
     np.arctan,
-    formulas.curve(transcendental.arctan, "divide"),
+    formulas.curve(transcendental.arctan),
     gradient=lambda g, y, x: g / (1 + x * x),
 )
 erf = _unary(
     activations.erf,
-    formulas.curve(transcendental.erf),
+    formulas.curve(transcendental.erf, is_rough=True),
     doc="The error function.",
     gradient=lambda g, y, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)),
 )

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import numpy as np
 
 from dataflow.graph.types import Array
-from dataflow.kernels.ir.builder import Builder, Tensor
+from dataflow.kernels.ir.builder import Builder, Tensor, supports
 from dataflow.ops import transcendental
 from dataflow.ops.expressions import Expression
 
@@ -26,6 +27,11 @@ class Formula:
 
     needs: str
     write: Callable[..., Tensor]
+    is_rough: bool = False
+    """It is as accurate as float32 needs, and no more."""
+
+    def serves(self, dtype: np.dtype[Any]) -> bool:
+        return supports(self.needs, dtype) and not (self.is_rough and dtype == np.float64)
 
 
 def direct(function: str) -> Formula:
@@ -38,8 +44,11 @@ def rounding(function: str) -> Formula:
     )
 
 
-def curve(series: Callable[..., Expression], needs: str = "exp") -> Formula:
-    return Formula(needs, lambda builder, *xs: series(*(Expression(builder, x) for x in xs)).tensor)
+def curve(series: Callable[..., Expression], *, is_rough: bool = False) -> Formula:
+    def write(builder: Builder, *operands: Tensor) -> Tensor:
+        return series(*(Expression(builder, x) for x in operands)).tensor
+
+    return Formula("exp", write, is_rough)
 
 
 def _log1p(builder: Builder, x: Tensor) -> Tensor:
@@ -129,7 +138,7 @@ SQUARE = Formula("multiply", lambda builder, x: builder.map("multiply", x, x))
 RECIPROCAL = Formula("divide", lambda builder, x: builder.map("divide", 1, x))
 RELU = Formula("maximum", lambda builder, x: builder.map("maximum", x, 0))
 LOG1P = Formula("log", _log1p)
-LOG10 = Formula("log", _log10)
+LOG10 = Formula("log", _log10, is_rough=True)
 SIGN = Formula("absolute", _sign)
 ISFINITE = Formula("subtract", _isfinite)
 CLIP = Formula("maximum", _clip)
@@ -138,17 +147,17 @@ CLIP = Formula("maximum", _clip)
 def power(exponents: Array | None) -> Formula:
     """The cheapest formula of x and its exponent, given the exponents if they are constant."""
     if exponents is None or not exponents.size or not np.isfinite(exponents).all():
-        return curve(transcendental.power)
+        return curve(transcendental.power, is_rough=True)
     if (exponents != exponents.flat[0]).any():
-        return curve(transcendental.power)
+        return curve(transcendental.power, is_rough=True)
     exponent = float(exponents.flat[0])
     count = abs(int(exponent))
     if exponent == 0.5:
         return Formula("sqrt", lambda builder, x, _: builder.map("sqrt", x))
     if not exponent.is_integer():
-        return curve(transcendental.fractional_power)
+        return curve(transcendental.fractional_power, is_rough=True)
     if count > _LARGEST_EXPONENT:
-        return curve(transcendental.power)
+        return curve(transcendental.power, is_rough=True)
     if exponent < 0:
         return Formula("divide", lambda b, x, _: _whole_power(b, b.map("divide", 1, x), count))
     return Formula("multiply", lambda builder, x, _: _whole_power(builder, x, count))

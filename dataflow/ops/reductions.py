@@ -179,6 +179,7 @@ def _infer_softmax(x: TokenType, *, axis: Any) -> TokenType:
 
 
 def _lower_softmax(builder: Builder, x: Tensor, *, axis: Any) -> Tensor:
+    x = builder.cast(x, result_dtype(np.exp, x.dtype))
     if x.size == 0:
         return x
     axes = axes_in(x.ndim, axis)

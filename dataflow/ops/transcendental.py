@@ -1,6 +1,6 @@
-"""Curved functions of float32 as series in native code's own operations.
+"""Curved functions as series in native code's own operations.
 
-Like those, they give the same bits on every processor.
+Like those, they give the same bits on every processor. `erf` and the powers are for float32 alone.
 """
 
 from __future__ import annotations
@@ -13,7 +13,10 @@ from dataflow.ops.expressions import Expression
 
 _HALF_PI_ERROR = 6.123233995736766e-17
 """What the float64 nearest to pi / 2 lacks."""
-_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
+_HALF_PI_REST = -1.4973849048591698e-33
+_DOUBLE_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(9)]
+_DOUBLE_COSINE = [(-1) ** k / math.factorial(2 * k) for k in range(9)]
+_SINE = _DOUBLE_SINE[:7]
 _ARCTAN = [(-1) ** k / (2 * k + 1) for k in range(21)]
 _ARCTAN_TERMS_OF_FLOAT32 = 9
 _ERF = [(-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(11)]
@@ -32,6 +35,8 @@ def cos(x: Expression) -> Expression:
 
 def _sine(x: Expression, quarter_turns: int) -> Expression:
     """Whole half turns are taken off in float64, which is accurate once the angle is wrapped."""
+    if x.tensor.dtype == np.float64:
+        return _double_sine(x, quarter_turns)
     wide = x.astype(np.float64).map("wrap_angle")
     half_turns = (wide * (1 / math.pi) + quarter_turns / 2).map("rint")
     quarters = half_turns * 2 - quarter_turns
@@ -39,6 +44,19 @@ def _sine(x: Expression, quarter_turns: int) -> Expression:
     angle = rest.astype(np.float32).map("minimum", 2).map("maximum", -2)
     sine = (angle * (angle * angle).polynomial(_SINE)).map("minimum", 1).map("maximum", -1)
     return _is_odd(half_turns).choose(-sine, sine)
+
+
+def _double_sine(x: Expression, quarter_turns: int) -> Expression:
+    """The sine or the cosine of what is left after whole quarter turns."""
+    rest = x.map("wrap_double_angle")
+    quarters = (rest * (2 / math.pi)).map("rint")
+    for part in (math.pi / 2, _HALF_PI_ERROR, _HALF_PI_REST):
+        rest = quarters.equals(0).choose(rest, quarters.map("multiply_add", -part, rest))
+    square, turned = rest * rest, quarters + quarter_turns
+    size = _is_odd(turned).choose(
+        square.polynomial(_DOUBLE_COSINE), rest * square.polynomial(_DOUBLE_SINE)
+    )
+    return _is_odd((turned * 0.5).map("floor")).choose(-size, size)
 
 
 def _is_odd(whole: Expression) -> Expression:

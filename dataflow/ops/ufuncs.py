@@ -37,8 +37,6 @@ from dataflow.ops.rules import Operand, broadcast, result_dtype
 _HUGE = 1e9
 """From here on, x * x + 1 and x * x - 1 round to x * x."""
 _LN2 = math.log(2)
-_EXPONENTS = range(-126, 128)
-"""Those of the normal float32 numbers."""
 
 
 def _define(
@@ -193,19 +191,21 @@ _scaling(180 / math.pi, np.rad2deg, np.degrees)
 
 def _log2(x: Value) -> Value:
     """Exact at powers of two, since its floor is how one counts bits."""
-    estimate = log(x) / _LN2
-    whole = clip(rint(estimate), _EXPONENTS[0], _EXPONENTS[-1])
-    return whole + log(x / _two_to(whole)) / _LN2
+    whole, power = _nearest_power(log(x) / _LN2)
+    return whole + log(x / power) / _LN2
 
 
 def _exp2(x: Value) -> Value:
-    whole = clip(rint(x), _EXPONENTS[0], _EXPONENTS[-1])
-    return exp((x - whole) * _LN2) * _two_to(whole)
+    whole, power = _nearest_power(x)
+    return exp((x - whole) * _LN2) * power
 
 
-def _two_to(whole: Value) -> Value:
-    places = where(isnan(whole), 0, whole - _EXPONENTS[0]).astype(np.int64)
-    return take(np.exp2(_EXPONENTS).astype(whole.dtype), places, 0)
+def _nearest_power(exponent: Value) -> tuple[Value, Value]:
+    """The nearest whole exponent of a normal number, and two to that power."""
+    least, most = np.finfo(exponent.dtype).minexp, np.finfo(exponent.dtype).maxexp - 1
+    whole = clip(rint(where(isnan(exponent), 0, exponent)), least, most)
+    powers = np.ldexp(np.ones((), exponent.dtype), np.arange(least, most + 1))
+    return whole, take(powers, whole.astype(np.int32) - least, 0)
 
 
 _unary(np.log2, _log2, lambda x, y: 1 / (x * _LN2))

@@ -10,7 +10,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 
 import attrs
 import numpy as np
@@ -41,21 +42,65 @@ _RELATIONS = {
 }
 _INTRINSICS = ("sqrt", "floor", "ceil", "rint", "trunc", "copysign")
 
-_LN2_HIGH = float(np.float32(math.log(2)))
-_LN2_LOW = math.log(2) - _LN2_HIGH
-_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
-_ROUNDER = 1.5 * 2**_MANTISSA_BITS + _EXPONENT_BIAS
-"""Adding this to a small float32 rounds it, and the low bits then hold it as an exponent."""
-_EXP_SERIES = (0.499999981, 0.166665432, 0.0416672018, 0.00836658034, 0.00138825101)
-"""(e^r - 1 - r) / r^2 for |r| <= ln 2 / 2, fitted for the least worst error relative to e^r - 1."""
+_MANTISSA_BITS = 23
 _WIDEST_ANGLE = 2.0**44
-_TURNS_IN_A_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410
-"""1 / 2 pi, to 192 binary places."""
+_TURN_PLACES = 192
+"""Of 1 / 2 pi: enough to wrap any float32. A float64 needs `_DOUBLE_TURN_PLACES`."""
+_DOUBLE_TURN_PLACES = 1152
 _PIECE_BITS = 29
 """So many bits times a float32's 24 fit a float64 exactly."""
 _KEPT_OF_LOW_WORD = 3
 """Of a float64's last 32 bits, those that a float32 has too."""
 _SPLITTER = 2.0**27 + 1
+
+
+@attrs.frozen
+class _Precision:
+    """What exp, log and their kin need to know of a float dtype."""
+
+    integer: DType
+    mantissa_bits: int
+    bias: int
+    ln2: tuple[float, float]
+    """The nearest float, and what it lacks."""
+    exp_series: tuple[float, ...]
+    """(e^r - 1 - r) / r^2, for |r| <= ln 2 / 2."""
+    log_terms: int
+    exp_range: tuple[float, float]
+    """Below it e^x is 0, and above it infinite."""
+    saturation: float
+    """From here on, tanh is 1."""
+
+    @property
+    def rounder(self) -> float:
+        """Adding this to a small float rounds it, and the low bits then hold it as an exponent."""
+        return 1.5 * 2.0**self.mantissa_bits + self.bias
+
+
+_LN2 = float(np.float32(math.log(2)))
+_PRECISIONS = {
+    FLOAT32: _Precision(
+        INT32,
+        _MANTISSA_BITS,
+        bias=127,
+        ln2=(_LN2, math.log(2) - _LN2),
+        # Fitted for the least worst error relative to e^r - 1.
+        exp_series=(0.499999981, 0.166665432, 0.0416672018, 0.00836658034, 0.00138825101),
+        log_terms=5,
+        exp_range=(-105, 89),
+        saturation=10,
+    ),
+    FLOAT64: _Precision(
+        INT64,
+        52,
+        bias=1023,
+        ln2=(math.log(2), 2.3190468138462996e-17),
+        exp_series=tuple(1 / math.factorial(k) for k in range(2, 14)),
+        log_terms=11,
+        exp_range=(-746, 710),
+        saturation=20,
+    ),
+}
 
 
 class Maths:
@@ -203,48 +248,57 @@ class Maths:
         return self("select", self("isnan", y), y, best) if x.dtype.kind == "f" else best
 
     def _exp(self, x: Vector) -> Vector:
-        n, r = self._reduce(self("minimum", self("maximum", x, -105), 89))
+        p = _PRECISIONS[x.dtype]
+        n, r = self._reduce(self("minimum", self("maximum", x, p.exp_range[0]), p.exp_range[1]))
         # Two factors, since 2^n alone may be out of range where the result is not.
-        twice_biased = self("subtract", n, _bits(_ROUNDER) - 2 * _EXPONENT_BIAS)
+        twice_biased = self("subtract", n, _bits(p.rounder, x.dtype) - 2 * p.bias)
         half = self("right_shift", twice_biased, 1)
-        scaled = self("multiply", self._polynomial(r, [1, 1, *_EXP_SERIES]), self._two_to(half))
+        scaled = self("multiply", self._polynomial(r, [1, 1, *p.exp_series]), self._two_to(half))
         return self("multiply", scaled, self._two_to(self("subtract", twice_biased, half)))
 
     def _sigmoid(self, x: Vector) -> Vector:
-        """Below about -88.4, 2^n overflows and the result is 0."""
-        n, r = self._reduce(self("maximum", self("minimum", self("negative", x), 89), -80))
-        power = self._polynomial(r, [1, 1, *_EXP_SERIES])
+        """Where the result would be subnormal, 2^n may overflow, and then it is 0."""
+        p = _PRECISIONS[x.dtype]
+        exponent = self("minimum", self("negative", x), p.exp_range[1])
+        n, r = self._reduce(self("maximum", exponent, -80))
+        power = self._polynomial(r, [1, 1, *p.exp_series])
         return self("divide", 1, self("multiply_add", power, self._two_to(n), 1))
 
     def _tanh(self, x: Vector) -> Vector:
         """t / (t + 2) for t = e^2|x| - 1, which is formed without cancellation near 0."""
-        size = self("minimum", self("absolute", x), 10)
+        p = _PRECISIONS[x.dtype]
+        size = self("minimum", self("absolute", x), p.saturation)
         n, r = self._reduce(self("add", size, size))
-        rest = self("multiply_add", self("multiply", r, r), self._polynomial(r, _EXP_SERIES), r)
+        rest = self("multiply_add", self("multiply", r, r), self._polynomial(r, p.exp_series), r)
         scale = self._two_to(n)
         t = self("multiply_add", scale, rest, self("subtract", scale, 1))
         return self("copysign", self("divide", t, self("add", t, 2)), x)
 
     def _reduce(self, x: Vector) -> tuple[Vector, Vector]:
-        """For x = n ln 2 + r with r small: the bits of n + `_ROUNDER`, and r."""
-        shifted = self("multiply_add", x, 1 / math.log(2), _ROUNDER)
-        whole = self("subtract", shifted, _ROUNDER)
-        r = self("multiply_add", whole, -_LN2_LOW, self("multiply_add", whole, -_LN2_HIGH, x))
-        return self._convert("bitcast", shifted, INT32), r
+        """For x = n ln 2 + r with r small: the bits of n + the rounder, and r."""
+        p = _PRECISIONS[x.dtype]
+        shifted = self("multiply_add", x, 1 / math.log(2), p.rounder)
+        whole = self("subtract", shifted, p.rounder)
+        r = self("multiply_add", whole, -p.ln2[1], self("multiply_add", whole, -p.ln2[0], x))
+        return self._convert("bitcast", shifted, p.integer), r
 
     def _log(self, x: Vector) -> Vector:
         """n ln 2 + 2 artanh((m - 1) / (m + 1)), for x = 2^n m with m within a factor √2 of 1."""
-        is_tiny = self("less", x, float(np.finfo(np.float32).tiny))
-        normal = self("select", is_tiny, self("multiply", x, 2.0**_MANTISSA_BITS), x)
-        bits = self._convert("bitcast", normal, INT32)
-        n = self("right_shift", self("subtract", bits, _bits(math.sqrt(0.5))), _MANTISSA_BITS)
-        reduced = self("subtract", bits, self("left_shift", n, _MANTISSA_BITS))
-        m = self._convert("bitcast", reduced, FLOAT32)
+        p = _PRECISIONS[x.dtype]
+        is_tiny = self("less", x, float(np.finfo(x.dtype).tiny))
+        normal = self("select", is_tiny, self("multiply", x, 2.0**p.mantissa_bits), x)
+        bits = self._convert("bitcast", normal, p.integer)
+        above_least = self("subtract", bits, _bits(math.sqrt(0.5), x.dtype))
+        n = self("right_shift", above_least, p.mantissa_bits)
+        reduced = self("subtract", bits, self("left_shift", n, p.mantissa_bits))
+        m = self._convert("bitcast", reduced, x.dtype)
         s = self("divide", self("subtract", m, 1), self("add", m, 1))
-        series = self._polynomial(self("multiply", s, s), [2 / k for k in range(1, 11, 2)])
-        whole = self.cast(self("select", is_tiny, self("subtract", n, _MANTISSA_BITS), n), FLOAT32)
-        small = self("multiply_add", s, series, self("multiply", whole, _LN2_LOW))
-        result = self("multiply_add", whole, _LN2_HIGH, small)
+        terms = [2 / (2 * k + 1) for k in range(p.log_terms)]
+        series = self._polynomial(self("multiply", s, s), terms)
+        exponent = self("select", is_tiny, self("subtract", n, p.mantissa_bits), n)
+        whole = self.cast(self.cast(exponent, INT32), x.dtype)
+        small = self("multiply_add", s, series, self("multiply", whole, p.ln2[1]))
+        result = self("multiply_add", whole, p.ln2[0], small)
         result = self("select", self("less", x, math.inf), result, x)
         result = self("select", self("less", x, 0), math.nan, result)
         return self("select", self("equal", x, 0), -math.inf, result)
@@ -252,14 +306,34 @@ class Maths:
     def _wrap_angle(self, x: Vector) -> Vector:
         """Payne and Hanek's reduction: x times a piece of 1 / 2 pi is exact, as is its fraction."""
 
+        def products() -> Iterator[Vector]:
+            return (self("multiply", x, float(piece)) for piece in _pieces(_TURN_PLACES))
+
+        return self._wrapped(x, products)
+
+    def _wrap_double_angle(self, x: Vector) -> Vector:
+        """The same for any float64, whose products need a second word to be exact.
+
+        The last pieces are too small for a float64, so x is scaled down and they up.
+        """
+
+        def products() -> Iterator[Vector]:
+            scaled = self("multiply", x, 2.0**-256)
+            for piece in _pieces(_DOUBLE_TURN_PLACES):
+                factor = float(piece * 2**256)
+                high = self("multiply", scaled, factor)
+                yield from (high, self("multiply_add", scaled, factor, self("negative", high)))
+
+        return self._wrapped(x, products)
+
+    def _wrapped(self, x: Vector, products: Callable[[], Iterator[Vector]]) -> Vector:
         def fraction(turns: Vector) -> Vector:
             return self("subtract", turns, self("rint", turns))
 
         def wrapped() -> Vector:
             turns = splat(0, FLOAT64, x.width)
-            for end in range(_PIECE_BITS, 192 + _PIECE_BITS, _PIECE_BITS):
-                piece = (_TURNS_IN_A_RADIAN << end >> 192) % (1 << _PIECE_BITS) / 2**end
-                turns = fraction(self("add", turns, fraction(self("multiply", x, piece))))
+            for product in products():
+                turns = fraction(self("add", turns, fraction(product)))
             return self("multiply", turns, math.tau)
 
         is_wide = self("greater", self("absolute", x), _WIDEST_ANGLE)
@@ -274,8 +348,10 @@ class Maths:
         )
 
     def _two_to(self, biased: Vector) -> Vector:
-        """2^n, from an integer whose low nine bits hold n plus the exponent's bias."""
-        return self._convert("bitcast", self("left_shift", biased, _MANTISSA_BITS), FLOAT32)
+        """2^n, from an integer whose low bits hold n plus the exponent's bias, and a 0 above."""
+        dtype = FLOAT32 if biased.dtype == INT32 else FLOAT64
+        shifted = self("left_shift", biased, _PRECISIONS[dtype].mantissa_bits)
+        return self._convert("bitcast", shifted, dtype)
 
     def _convert(self, conversion: str, x: Vector, dtype: DType) -> Vector:
         name = self._code.let(f"{conversion} {x} to {vector_type(dtype, x.width)}")
@@ -290,5 +366,18 @@ class Maths:
         return attrs.evolve(x, name=self._code.let(instruction))
 
 
-def _bits(number: float) -> int:
-    return int(np.float32(number).view(np.int32))
+def _bits(number: float, dtype: DType) -> int:
+    return int(np.array(number, dtype).view(_PRECISIONS[dtype].integer))
+
+
+@functools.cache
+def _pieces(places: int) -> list[Fraction]:
+    """1 / 2 pi to so many binary places, in pieces of `_PIECE_BITS`. Pi is by Machin's formula."""
+    one = 1 << (places + 64)
+
+    def arctan_of_inverse(n: int) -> int:
+        return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(places // 2))
+
+    turns = (one << places) // (32 * arctan_of_inverse(5) - 8 * arctan_of_inverse(239))
+    ends = range(_PIECE_BITS, places + _PIECE_BITS, _PIECE_BITS)
+    return [Fraction((turns << end >> places) % (1 << _PIECE_BITS), 2**end) for end in ends]

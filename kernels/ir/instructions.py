@@ -46,8 +46,9 @@ _OPERAND_DTYPES = {
     **dict.fromkeys(("add", "subtract", "multiply", "negative", "absolute"), _NUMBERS),
     **dict.fromkeys(("multiply_add", "sum", "matmul"), _NUMBERS),
     **dict.fromkeys(("divide", "sqrt", "floor", "ceil", "rint", "trunc"), _FLOATS),
-    **dict.fromkeys(("exp", "log", "tanh", "sigmoid"), (FLOAT32,)),
+    **dict.fromkeys(("exp", "log", "tanh", "sigmoid"), _FLOATS),
     "wrap_angle": (FLOAT64,),
+    "wrap_double_angle": (FLOAT64,),  # for any float64, and not only a float32's value
     "fmod": _FLOATS,
     **dict.fromkeys(("left_shift", "right_shift"), (INT32, INT64)),  # by less than the width
     **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "invert"), (BOOL, INT32, INT64)),

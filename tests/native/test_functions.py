@@ -29,7 +29,7 @@ def anywhere(count):
 
 def native(function, x):
     graph = df.Graph()
-    graph.output("y", getattr(ops, function)(graph.input("x", x.shape)))
+    graph.output("y", getattr(ops, function)(graph.input("x", x.shape, x.dtype)))
     (y,) = df.compile(graph).run_static({"x": [x]})["y"]
     return y
 
@@ -50,9 +50,30 @@ def test_series_are_good_to_four_ulp_over_all_floats(function):
     assert ulps.max() <= 4
 
 
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="there is no wider float to judge")
+@pytest.mark.parametrize("function", sorted(EXACT.keys() - {"erf", "log10"}))
+def test_in_float64_too(function):
+    random = np.random.default_rng(0)
+    edges = [*SPECIALS, 709.78, 709.79, -745.1, 5e-324, 1.7e308, *(np.pi / 2 * np.arange(99))]
+    x = np.concatenate([anywhere(40_000).view("f8"), random.uniform(-20, 20, 20_000), edges])
+    x = np.concatenate([x, np.exp(random.uniform(-40, 31, 20_000)), random.uniform(-760, 720, 999)])
+    if function == "sigmoid":
+        x = x[~(x < -708)]
+    actual = native(function, x)
+    with np.errstate(all="ignore"):
+        exact = EXACT[function](x.astype(np.longdouble))
+        rounded = exact.astype(np.float64)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+    is_wrapped = (abs(x) > 2**44) & (function in ("sin", "cos"))
+    allowed = np.where(is_wrapped, 1e-14, 4 * np.spacing(np.abs(np.where(finite, rounded, 0))))
+    assert (np.abs(actual[finite] - exact[finite]) / allowed[finite]).max() <= 1
+
+
 @pytest.mark.parametrize("function", ["tanh", "sin", "arctan", "erf", "expm1", "log1p"])
-def test_the_sign_of_zero_is_kept(function):
-    assert np.signbit(native(function, np.float32([0.0, -0.0]))).tolist() == [False, True]
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_sign_of_zero_is_kept(function, dtype):
+    assert np.signbit(native(function, dtype([0.0, -0.0]))).tolist() == [False, True]
 
 
 def test_sine_and_cosine_of_the_float32_nearest_to_a_multiple_of_half_pi():

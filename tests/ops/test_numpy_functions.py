@@ -150,6 +150,7 @@ def test_they_all_lower_to_machine_code():
 
 def test_decompositions_in_machine_code():
     cases = [*each("np.{f}(edges())", UFUNCS), f"np.sort({HOLED}, 0)", "i64(9) << i64(9) * 20"]
+    cases += each("np.{f}(edges('float64')), np.{f}(f64(9))", "tan arccos sinh arcsinh log2 exp2")
     harness.check(cases, "native", all_native=True)
 
 
