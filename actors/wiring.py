@@ -53,6 +53,8 @@ class Environment:
     spans: Telemetry | None = None
     stream: Hashable = attrs.Factory(object)
     """Stands for the stream where streams take turns, as at a limit."""
+    seed: int = 0
+    """For the jitter of retries. Random nodes read theirs from a parameter."""
 
     def token(self, producer: Hashable) -> Any:
         return (self.variables if producer in self.variables else self.constants)[producer]

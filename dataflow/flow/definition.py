@@ -254,6 +254,7 @@ class Definition:
             closes="close" in self.functions,
             mutable=_mutable_ports(node),
             stream=environment.stream,
+            seed=environment.seed,
         )
 
     def behavior(self, node: Node, environment: Environment) -> Behavior:

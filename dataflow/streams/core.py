@@ -54,6 +54,7 @@ class StreamCore(Endpoint):
             self.warn,
             storage=snapshot.KeyStorage,
             spans=self.spans,
+            seed=options.seed or 0,
         )
         wiring = plan.static_wiring if scheduler.host.is_static else plan.wiring
         parts = wiring, environment, scheduler.queue_for, notify, self._behavior, deadlock.relieve
