@@ -38,7 +38,7 @@ The other flags only spare work. Each says that something besides a token may gi
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -104,6 +104,8 @@ class Ledger:
         """Sources that go on only for the sake of accepted tokens, and whether they end broken."""
         self.holding = 0
         """How many snapshots wait for rest. Meanwhile no firing starts in a task."""
+        self.paused: Collection[Actor] = ()
+        """Those that may begin no firing for now."""
         self.executing: Actor | None = None
         self.holder: Actor | None = None
         """The actor that runs it, if it is nested in another network."""
@@ -414,6 +416,12 @@ class Actor:
         """Whether it has work that waits for nothing but the processor."""
         return self.turn is QUEUED or self.detached is not None or self.behavior.computing
 
+    def is_mid_firing(self) -> bool:
+        """Whether its state is not to be had until a firing ends."""
+        behavior = self.behavior
+        is_busy = (behavior.busy or behavior.in_flight) and not self.finished
+        return bool(is_busy) and behavior.export_firing() is None
+
     def has_moves_due(self) -> bool:
         return self.allowance is not None and self.allowance.moves > 0
 
@@ -468,6 +476,11 @@ class Actor:
             return None
         if self.awaits_room:
             self.network.blocked.pop(self, None)
+            self.awaits_room = self.spec.lazy
+        if self in self.network.paused:
+            self.awaits_room = True  # so that its next turn comes here too
+            if not self.is_mid_firing():
+                return None
             self.awaits_room = self.spec.lazy
         count = 0 if behavior.busy else behavior.ready(self.inputs)
         if not (count or behavior.busy):

@@ -197,6 +197,8 @@ class Behavior(NodeState):
     """Until a token comes or one of those firings reports, another turn would find nothing."""
     done = False
     """It will never fire again, whatever arrives."""
+    is_held = False
+    """It waits for something outside the network, which is sure to let it go on."""
     computing = False
     """Its state is ahead of its commits, by work that needs only the processor."""
 

@@ -62,9 +62,9 @@ def relieve(network: Network) -> None:
     waits = Waits(network, suspects)
     full = _worth_growing(network, waits, hungry)
     bounds = network.wiring.bounds
-    if growable := [channel for channel in full if _grown(channel, bounds)]:
+    if growable := [channel for channel in full if grown(channel, bounds)]:
         smallest = min(growable, key=lambda channel: channel.capacity)
-        while smallest.is_full and (sizes := _grown(smallest, bounds)):
+        while smallest.is_full and (sizes := grown(smallest, bounds)):
             smallest.resize(*sizes)
         if smallest.is_full or (
             isinstance(smallest.producer, Inlet) and smallest.producer.room <= 0
@@ -104,7 +104,7 @@ def _leads_to_work(network: Network, channel: Channel) -> bool:
     return False
 
 
-def _grown(channel: Channel, bounds: Bounds) -> tuple[int, int | None] | None:
+def grown(channel: Channel, bounds: Bounds) -> tuple[int, int | None] | None:
     """A full channel's next capacity, in tokens and in bytes, unless it is at its limit."""
     tokens, size = channel.capacity, channel.capacity_bytes
     if size is not None and channel.is_full_by_weight:
@@ -133,6 +133,7 @@ def _will_act(party: Party) -> bool:
         return (party.has_feeder or party.awaits_room) and party.room > 0
     if isinstance(party, Actor):
         held = party.network.holding and party.behavior.traits.asynchronous
+        held = held or party.behavior.is_held or party in party.network.paused
         return held or party in party.network.working
     return isinstance(party, Outlet)
 

@@ -27,7 +27,7 @@ class Drain:
 
     def __init__(self, network: Network, sinks: list[Actor]) -> None:
         self._network, self.sinks = network, sinks
-        self._actors, self._sources = _upstream(sinks), _find_sources(network)
+        self._actors, self._sources = _upstream(sinks), find_sources(network)
         self._flushes = True
 
     @classmethod
@@ -105,7 +105,7 @@ def _cuts_below(inlet: Inlet) -> Iterable[Channel]:
             yield channel
 
 
-def _find_sources(network: Network) -> set[Actor]:
+def find_sources(network: Network) -> set[Actor]:
     """The actors that make tokens out of nothing: those with no input, and loops with none."""
     roots = [a for a in network.actors if not any(c.spec.counted for c in a.inputs)]
     starts = [c for inlet in network.inlets.values() for c in inlet.channels]

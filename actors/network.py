@@ -1,7 +1,7 @@
 """One stream's actors and channels, as the layers above see them.
 
     the owner    accept, close_inlet, set_waiting, deliver, deliver_all, set_collecting,
-                 set_holding, stop_sources, halt
+                 set_holding, pause, stop_sources, halt
     a control    defer, and the functions of `control.py`
     anyone       is_at_rest, is_over, failure, leftovers, and the actors, inlets and outlets
 
@@ -97,6 +97,13 @@ class Network(Ledger):
         return not (self.pending or self.working)
 
     @property
+    def is_quiet(self) -> bool:
+        """At rest, but for sources whose reads have changed nothing yet, and may take for ever."""
+        return not self.pending and all(
+            actor.spec.is_source and not actor.is_mid_firing() for actor in self.working
+        )
+
+    @property
     def is_over(self) -> bool:
         return not (self.unfinished or self.open_inlets or self.tasks)
 
@@ -165,6 +172,15 @@ class Network(Ledger):
             if actor.behavior.traits.asynchronous:
                 actor.wake()
 
+    def pause(self, actors: Collection[Actor]) -> None:
+        """These begin no more firings, and any that were paused before go on."""
+        earlier, self.paused = self.paused, actors
+        for actor in self.actors:
+            if actor in actors:
+                actor.awaits_room = True
+            elif actor in earlier:
+                actor.wake()
+
     def defer(self, event: Any, *, first: bool = False) -> None:
         """Apply a `control.Deferred` when it is due, which may be now. No input comes till then."""
         self.deferred.insert(0 if first else len(self.deferred), event)
@@ -223,6 +239,9 @@ class Network(Ledger):
         actor.finish(broken=True)
         self.stop_sources((other for other in self.actors if other.spec.is_source), broken=True)
         self.set_collecting(self.collecting)
+        for other in self.actors:
+            if other.behavior.is_held:
+                other.wake()
         for inlet in self.inlets.values():
             self.close_inlet(inlet)
         self.notify()

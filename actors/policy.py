@@ -94,6 +94,7 @@ class Methods:
     open: Callable[[], Any] | None = None
     flush: Callable[[], Any] | None = None
     close: Callable[[], Any] | None = None
+    committed: Callable[[], Any] | None = None
     is_coroutine: bool = False
     """`call` is sure to give a coroutine, whose result is the firing's."""
 

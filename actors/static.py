@@ -14,13 +14,15 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from time import perf_counter
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior
 from dataflow.actors.hosts import Callback, Host, PrivateHost
 from dataflow.actors.network import Network
+
+_POLL_SECONDS = 0.01
 
 
 class StaticScheduler:
@@ -48,15 +50,26 @@ class StaticScheduler:
         else:
             self._nested.append(actor)
 
-    def run(self, network: Network, can_feed: Callable[[], bool] | None = None) -> None:
-        """Fire until nothing can and no firing is pending, or until a batch could be fed more."""
-        self._fire_all(network.actors)
+    def run(
+        self,
+        network: Network,
+        can_feed: Callable[[], bool] | None = None,
+        until: Callable[[], bool] | None = None,
+    ) -> bool:
+        """Fire until nothing can and no firing is pending, or until a batch could be fed more.
+
+        `until` is asked after each sweep, and now and then in a wait. Returns whether it said stop.
+        """
+        if self._fire_all(network.actors, until):
+            return True
         while network.working or self._has_mail() or (network.tasks and _is_ending(network)):
             if self.host.partial_batches and can_feed is not None and can_feed():
-                return
-            first = min(network.working, key=lambda a: (a.spec.is_source, a.rank), default=None)
-            self._await_mail(first)()
-            self._fire_all(network.actors)
+                break
+            first = min(network.working, key=_waiting_order, default=None)
+            self._await_mail(first, None if until is None else _POLL_SECONDS)()
+            if self._fire_all(network.actors, until) or (until is not None and until()):
+                return True
+        return False
 
     def close(self, network: Network) -> None:
         """Wait for the tasks of a network that has halted."""
@@ -64,7 +77,7 @@ class StaticScheduler:
         while self._has_mail():
             self._await_mail(None)()
 
-    def _fire_all(self, actors: Sequence[Actor]) -> None:
+    def _fire_all(self, actors: Sequence[Actor], until: Callable[[], bool] | None) -> bool:
         while (due := self._this_sweep) or self._next_sweep or self._nested:
             while due:
                 self._rank = rank = heappop(due)
@@ -76,6 +89,9 @@ class StaticScheduler:
                 actor, start = self._nested.popleft(), perf_counter()
                 actor.fire(math.inf)
                 actor.seconds += perf_counter() - start
+            if until is not None and until():
+                return True
+        return False
 
     def _post(self, actor: Actor, callback: Callback) -> None:
         while (holder := actor.network.holder) is not None:  # it is the one that is waited for
@@ -85,15 +101,23 @@ class StaticScheduler:
     def _has_mail(self) -> bool:
         return bool(self._mail) or not self._inbox.empty()
 
-    def _await_mail(self, actor: Actor | None) -> Callback:
+    def _await_mail(self, actor: Actor | None, seconds: float | None = None) -> Callback:
         while not (self._inbox.empty() and (actor in self._mail if actor else self._mail)):
-            addressee, callback = self._inbox.get()
+            try:
+                addressee, callback = self._inbox.get(timeout=seconds)
+            except Empty:
+                return lambda: None
             self._mail.setdefault(addressee, deque()).append(callback)
         actor = actor or min(self._mail, key=lambda each: each.rank)
         callback = self._mail[actor].popleft()
         if not self._mail[actor]:
             del self._mail[actor]
         return callback
+
+
+def _waiting_order(actor: Actor) -> tuple[bool, bool, int]:
+    is_source = actor.spec.is_source
+    return is_source, is_source and not actor.is_mid_firing(), actor.rank
 
 
 def _is_ending(network: Network) -> bool:

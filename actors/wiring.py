@@ -51,6 +51,8 @@ class Environment:
     storage: Any = None
     """Has `capture` and `restore` for a nested network, which only the layers above can store."""
     spans: Telemetry | None = None
+    committed: Mapping[str, range | None] | None = None
+    """If the stream keeps a checkpoint: what each committing sink's count can be, if known."""
     stream: Hashable = attrs.Factory(object)
     """Stands for the stream where streams take turns, as at a limit."""
     seed: int = 0

@@ -11,6 +11,7 @@ from .autodiff import Adam as Adam
 from .autodiff import Tape as Tape
 from .autodiff import clip_gradients as clip_gradients
 from .autodiff import gradients as gradients
+from .errors import CheckpointError as CheckpointError
 from .errors import DataflowError as DataflowError
 from .errors import DataflowWarning as DataflowWarning
 from .errors import DeadlockError as DeadlockError

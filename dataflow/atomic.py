@@ -49,6 +49,16 @@ def replacing(
         raise
 
 
+def sync_folder(path: str | os.PathLike[str]) -> None:
+    """After this, a power cut cannot bring back the file that `path` replaced."""
+    if os.name == "posix":
+        folder = os.open(Path(os.path.realpath(path)).parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
 def remove_drafts(path: str | os.PathLike[str]) -> None:
     """Clear away what a process left, if it was killed as it wrote `path`."""
     target = Path(os.path.realpath(path))

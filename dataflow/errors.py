@@ -71,6 +71,10 @@ class UndeliveredError(StreamFailure):
         """How many tokens were queued or in flight."""
 
 
+class CheckpointError(StreamFailure):
+    """A checkpoint could not be taken or written. The last one is still whole."""
+
+
 class DataflowWarning(UserWarning):
     """The base of every warning that this package gives."""
 

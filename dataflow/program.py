@@ -26,7 +26,7 @@ from dataflow.graph.types import TokenType, declare_count
 from dataflow.kernels.backend import Backend, backend_named
 from dataflow.recording.recorder import Recorder
 from dataflow.recording.trace import TraceWriter
-from dataflow.streams import feeding, static
+from dataflow.streams import checkpoint_file, feeding, static
 from dataflow.streams.core import StreamCore
 from dataflow.streams.endpoint import Options, Outputs
 from dataflow.streams.node_scopes import check_interrupts
@@ -129,7 +129,8 @@ class Program:
 
     def open_static_stream(self, **options: Unpack[StreamOptions]) -> StaticStream:
         """A stream whose `step` and `finish` are synchronous."""
-        return StaticStream(self._plan, interpret_options(options, {}))
+        with checkpoint_file.opened(self._plan, options) as (file, resuming):
+            return StaticStream(self._plan, interpret_options(resuming, {}), checkpoint=file)
 
     def report(self) -> Report:
         """The static schedule, the regions and the memory plan. Print it to read it."""
@@ -184,8 +185,10 @@ def interpret_options(options: StreamOptions, defaults: Mapping[str, Any]) -> Op
     ):
         raise UsageError(f"tapes= takes a list of df.Tape, got {tapes!r}")
     watchers += (tape.__watch_stream__ for tape in tapes)
-    seed = check_seed(options.get("seed"))
-    return Options(*given, watchers, bool(tapes), defaults, traced=True, seed=seed)
+    seed, checkpointed = check_seed(options.get("seed")), options.get("checkpoint") is not None
+    return Options(
+        *given, watchers, bool(tapes), defaults, traced=True, seed=seed, checkpointed=checkpointed
+    )
 
 
 def watchers_for(record: Any, trace: Any) -> list[Callable[[StreamCore], Observer]]:

@@ -15,6 +15,7 @@ from typing import Any
 from dataflow.autodiff.arrays import input_gradients
 from dataflow.autodiff.formulas import GradientFormula, straight_line
 from dataflow.compiler.partition import Lockstep, partition
+from dataflow.flow.sinks import COMMIT_GATE
 from dataflow.flow.timing import DROP_OLDEST, INTERRUPT, LATEST, MERGE
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.graph import Graph
@@ -22,7 +23,7 @@ from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator
 from dataflow.graph.value import Value
 
-_TIMED = (MERGE, LATEST, DROP_OLDEST, INTERRUPT)
+_TIMED = (MERGE, LATEST, DROP_OLDEST, INTERRUPT, COMMIT_GATE)
 
 
 def grouped(graph: Graph) -> Graph:

@@ -34,7 +34,7 @@ class Fleet:
         spawn: Spawn,
         timeout: float | None,
     ) -> None:
-        self._connection, self._loop, self._spawn = connection, loop, spawn
+        self._connection, self._loop, self.spawn = connection, loop, spawn
         self._program = connection.share(program)
         self._timeout = timeout
         self.links: dict[int, Link] = {}
@@ -63,7 +63,7 @@ class Fleet:
         if stream.crash_count > 1:
             self._isolated.append(stream)
             if len(self._isolated) == 1:
-                self._spawn(self._try_each_alone)
+                self.spawn(self._try_each_alone)
         elif links := self.usable:
             min(links, key=lambda link: (not link.is_ready, len(link.streams))).adopt(stream)
         else:
@@ -103,7 +103,7 @@ class Fleet:
         link = Link(next(self._numbers), self._loop, actor, self._on_leave)
         if not spare:
             self.links[link.number] = link
-        self._spawn(functools.partial(self._run, link, attempts), self_ending=True)
+        self.spawn(functools.partial(self._run, link, attempts), self_ending=True)
         return link
 
     async def _run(self, link: Link, attempts: int) -> None:

@@ -23,13 +23,15 @@ from dataflow.cluster.shipping import (
     unpack_error,
 )
 from dataflow.compiler.plan import Plan
-from dataflow.errors import DataflowError, DeadlockError, GraphError, StreamFailure
+from dataflow.errors import CheckpointError, DataflowError, DeadlockError, GraphError, StreamFailure
+from dataflow.streams.barrier import Cut
 from dataflow.streams.endpoint import Options
 from dataflow.streams.local import LocalEndpoint
 
 _COLLECTING = frozenset({Goal.REST, Goal.OVER})
 _DRAINING = frozenset({Goal.DRAIN, Goal.FLUSH})
-_HOLDING = frozenset({Goal.SNAPSHOT, Goal.LEAVE})
+_STORING = frozenset({Goal.SNAPSHOT, Goal.CUT})
+_HOLDING = _STORING | {Goal.LEAVE}
 
 
 class Hosted(Observer):
@@ -43,10 +45,16 @@ class Hosted(Observer):
         else:
             parameters, restore = self._resumed.header.parameters, self._resumed.header.snapshot
         options = Options(
-            parameters, pickle.loads(opening.context), restore, traced=opening.span_headers or False
+            parameters,
+            pickle.loads(opening.context),
+            restore,
+            traced=opening.span_headers or False,
+            checkpointed=opening.checkpointed,
         )
         self.core = LocalEndpoint(plan, dispatcher, options, notify)
         self.network = self.core.network
+        if self._resumed is not None and (sinks := self.network.environment.committed):
+            self.network.environment.committed = dict.fromkeys(sinks)  # checked as it first opened
         self.is_gone = False
         """It has been closed or given up, and has made its last report."""
         self._goals: dict[int, int] = {}
@@ -81,6 +89,8 @@ class Hosted(Observer):
         self._allowed = order.allowed
         for kind, argument in order.commands:
             self._apply(kind, argument)
+        if self.core.barrier is not None:
+            self.core.barrier.confirm(order.confirmed)
         self._pursue(order.goals)
         for name, inlet in network.inlets.items():
             waits = name in order.waiting and inlet.room <= 0 and not inlet.closed
@@ -94,8 +104,9 @@ class Hosted(Observer):
         network, core = self.network, self.core
         self._deliver()
         answers = {n: self._answer(goal) for n, goal in self._goals.items() if self._is_met(goal)}
+        answers = {n: each for n, each in answers.items() if each or self._goals[n] != Goal.CUT}
         reached = {self._goals[number] for number in answers}
-        if answers:
+        if answers or not _STORING.isdisjoint(self._goals.values()):
             self._pursue({n: goal for n, goal in self._goals.items() if n not in answers})
         entries = [] if self._entry is None else [self._entry]
         entries += [] if core.closed else [self._log.next_entry()]
@@ -117,7 +128,7 @@ class Hosted(Observer):
     def _fail_as_before(self, failure: StreamFailure) -> None:
         network = self.network
         network.failure = self._known_failure = failure
-        if isinstance(failure, DeadlockError):
+        if isinstance(failure, DeadlockError | CheckpointError):
             network.halt()
         network.stop_sources((a for a in network.actors if a.spec.is_source), broken=True)
         network.set_collecting(False)
@@ -131,6 +142,8 @@ class Hosted(Observer):
             core.end(argument)
         elif kind == "set":
             core.set(unpack_all(argument))
+        elif kind == "halt":
+            network.halt(unpack_error(argument))
         elif kind == "reset":
             core.reset(argument)
         else:
@@ -144,7 +157,13 @@ class Hosted(Observer):
         collecting = not _COLLECTING.isdisjoint(goals.values())
         if collecting != network.collecting:
             network.set_collecting(collecting)
-        network.set_holding(len(_HOLDING.intersection(goals.values())))
+        # A firing that is run again has given tokens that a snapshot would make it give twice.
+        holders = set(goals.values()) - (_STORING if self._log.firings.is_repeating else set())
+        if (barrier := self.core.barrier) is not None:
+            barrier.hold(Goal.CUT in holders)
+            if Goal.PAUSE in holders:
+                barrier.pause_sources()
+        network.set_holding(len(_HOLDING & holders))
         if not (self._is_draining or _DRAINING.isdisjoint(goals.values())):
             self._is_draining = True
             self.core.begin_drain(flush=Goal.FLUSH in goals.values())
@@ -157,15 +176,19 @@ class Hosted(Observer):
             return network.is_over
         if goal in _DRAINING:
             return self.core.drain_status() is None
-        if goal == Goal.REST and network.holding:
-            return False  # it is at rest only because firings are held back
-        return goal == Goal.LEAVE_NOW or network.is_at_rest
+        if goal == Goal.REST:
+            return self.core.is_at_rest()
+        if goal == Goal.PAUSE or (goal in _STORING and self._log.firings.is_repeating):
+            return False
+        return goal in (Goal.LEAVE_NOW, Goal.CUT) or network.is_quiet
 
-    def _answer(self, goal: int) -> bytes | DataflowError | None:
-        if goal != Goal.SNAPSHOT or self.network.failure is not None:
+    def _answer(self, goal: int) -> bytes | Cut | DataflowError | None:
+        """A cut that is None is to be tried again."""
+        barrier = self.core.barrier
+        if goal not in _STORING or self.network.failure is not None or self.core.closed:
             return None
         try:
-            return self.core.snapshot()
+            return barrier.cut() if barrier and goal == Goal.CUT else self.core.snapshot()
         except DataflowError as error:
             return error
 
@@ -193,6 +216,7 @@ class Hosted(Observer):
             exhausted,
             self.core.drain_status(),
             self._is_draining,
+            self.core.barrier is not None and self.core.barrier.is_wanted(),
         )
 
     def _failure(self) -> bytes | None:

@@ -11,16 +11,18 @@ whole with each order, so that any worker can take it up.
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from dataflow.actors.draining import DrainStatus
 from dataflow.cluster.shipping import PackedToken
 from dataflow.errors import DataflowError
 from dataflow.recording.flight import Extent
+from dataflow.streams.barrier import Cut
 
 Command: TypeAlias = tuple[str, Any]
-"""`input` or `set` with packed by name, `end` with names, `reset` or `interrupt` with a path."""
+"""`input` or `set` with packed tokens by name, `end` with names, `reset` or `interrupt` with a
+path, or `halt` with a packed error."""
 
 
 class Goal(enum.IntEnum):
@@ -32,6 +34,11 @@ class Goal(enum.IntEnum):
     FLUSH = enum.auto()
     """The same, with the inputs ended."""
     SNAPSHOT = enum.auto()
+    CUT = enum.auto()
+    """The same, for a checkpoint."""
+    PAUSE = enum.auto()
+    """The sources are paused. It is never answered, so that it holds on any worker."""
+    QUIET = enum.auto()
     LEAVE = enum.auto()
     """Give the stream up, once no firing is under way."""
     LEAVE_NOW = enum.auto()
@@ -69,6 +76,7 @@ class Opening(NamedTuple):
     failure: bytes | None = None
     watching: Watching | None = None
     span_headers: dict[str, str] | None = None
+    checkpointed: bool = False
 
 
 class Order(NamedTuple):
@@ -80,6 +88,8 @@ class Order(NamedTuple):
     """How many tokens of each output may have been sent, since the stream began."""
     waiting: list[str]
     """The inputs on which a sender waits for room."""
+    confirmed: Mapping[str, int]
+    """The counts of the last checkpoint that is on disk."""
 
 
 class Status(NamedTuple):
@@ -90,6 +100,7 @@ class Status(NamedTuple):
     """The outputs that have ended, and hold no more tokens."""
     drain: DrainStatus | None = None
     is_draining: bool = False
+    wants_checkpoint: bool = False
 
 
 class LogEntry(NamedTuple):
@@ -108,7 +119,7 @@ class StreamUpdate(NamedTuple):
     entries: list[LogEntry]
     outputs: list[tuple[str, list[PackedToken] | None]]
     """None drops the output's unread tokens."""
-    answers: dict[int, bytes | DataflowError | None]
+    answers: dict[int, bytes | Cut | DataflowError | None]
     """For each goal that was reached."""
     notes: Notes | None
     counts: bytes

@@ -19,6 +19,7 @@ from dataflow.cluster.archive import Archive
 from dataflow.cluster.counts import StreamCounts
 from dataflow.cluster.fleet import Fleet
 from dataflow.cluster.messages import Goal, Opening
+from dataflow.cluster.remote_barrier import RemoteBarrier
 from dataflow.cluster.remote_state import RemoteStreamState
 from dataflow.cluster.shipping import dumps, pack_all
 from dataflow.compiler.plan import Plan
@@ -55,9 +56,10 @@ class RemoteEndpoint(LiveEndpoint):
         opening = Opening(
             _packed_context(options.context), parameters, restore, span_headers=headers
         )
+        opening = opening._replace(checkpointed=options.checkpointed)
         self.state = RemoteStreamState(number, loop, opening, plan.inputs, plan.graph.outputs)
         self.loop, self.changed, self.thread = loop, self.state.changed, get_ident()
-        self.warnings = self.state.warnings
+        self.warnings, self.barrier = self.state.warnings, RemoteBarrier(self.state)
         self._model, self._fleet = model, fleet
         self._accepted = dict.fromkeys(plan.inputs, 0)
         self._ended: set[str] = set()

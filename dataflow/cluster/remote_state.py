@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from dataflow.actors.channel import ChannelSpec
@@ -66,6 +66,7 @@ class RemoteStreamState:
         self.waiting: Counter[str] = Counter()
         self.goals: dict[int, int] = {}
         self.answers: dict[int, Any] = {}
+        self.confirmed: Mapping[str, int] = {}
         self._token_bytes: dict[str, int] = {}
         self._numbers = itertools.count()
         self._unsent: list[Command] = []
@@ -132,7 +133,15 @@ class RemoteStreamState:
                 watching=None if self.archive is None else self.archive.watching(),
             )
         self._sent, self._unsent = self._unsent, []
-        return Order(self.number, opening, self._sent, self.goals, self.allowed, [*+self.waiting])
+        return Order(
+            self.number,
+            opening,
+            self._sent,
+            self.goals,
+            self.allowed,
+            [*+self.waiting],
+            self.confirmed,
+        )
 
     def take(self, report: StreamUpdate) -> set[int]:
         """Returns the goals that were reached."""

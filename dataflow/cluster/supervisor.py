@@ -135,7 +135,7 @@ async def supervise(
         endpoint.keep_in(options.get("record"), options.get("trace"))
         return Stream(endpoint)
 
-    roster = Roster(model.plan, loop, limits, new_stream)
+    roster = Roster(model.plan, loop, fleet.spawn, limits, new_stream)
     try:
         await fleet.add(workers)
         yield Supervisor(roster, fleet)

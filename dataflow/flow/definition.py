@@ -25,6 +25,8 @@ from dataflow.actors.values import ATOMS, seal, unshare
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError, InputError
 from dataflow.flow import inspection
+from dataflow.flow.sinks import committing
+from dataflow.flow.sources import ReadingInline, ReadingInTask
 from dataflow.graph.gradient import Declared, declare_gradient
 from dataflow.graph.node import Node
 from dataflow.graph.operator import CONSTANT, Operator, Rates
@@ -32,6 +34,7 @@ from dataflow.graph.tokens import conform
 from dataflow.graph.types import ANY, TokenType
 
 _HOOKS = ("open", "flush", "close")
+_FIXED_PORTS = {"read": inspect.Signature(), "commit": inspect.signature(lambda *inputs: None)}
 _DEFERRED = (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
 _NO_TOKENS = frozenset((type(NOTHING), *_DEFERRED))
 
@@ -51,6 +54,8 @@ class Definition:
     """It is an actor in a body, so each firing must give a token. A sink gives None."""
     is_paced: bool = False
     """Its last input only says when to fire, and reaches neither its code nor its fallback."""
+    entry: str = "__call__"
+    """The method that a class fires through. `sources.py` has `read`, and `sinks.py` `commit`."""
 
     def configured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Definition:
         return attrs.evolve(self, settings=(args, kwargs))
@@ -79,8 +84,13 @@ class Definition:
         """All of the user's code that may be called, by the name of its role."""
         if not self.is_class:
             return {"__call__": self.code}
-        found = {name: getattr(self.code, name, None) for name in ("__init__", "__call__", *_HOOKS)}
+        found = {name: getattr(self.code, name, None) for name in ("__init__", *self._hooks)}
+        found["__call__"] = getattr(self.code, self.entry, None)
         return {name: each for name, each in found.items() if inspect.isroutine(each)}
+
+    @property
+    def _hooks(self) -> tuple[str, ...]:
+        return (*_HOOKS, "committed") if self.entry == "commit" else _HOOKS
 
     @functools.cached_property
     def with_context(self) -> frozenset[str]:
@@ -114,7 +124,7 @@ class Definition:
 
     @property
     def ports(self) -> inspect.Signature:
-        return inspection.ports_of(self.code)
+        return _FIXED_PORTS.get(self.entry) or inspection.ports_of(self.code)
 
     @property
     def waits(self) -> bool:
@@ -134,8 +144,11 @@ class Definition:
         return not (self.is_async or policy.blocking or self.with_context or as_source)
 
     def check(self, where: str) -> None:
-        if self.is_class and not inspection.has_call_method(self.code):
-            raise GraphError(f"{where}: a class needs a __call__ method that takes its inputs")
+        if self.is_class and self.entry == "__call__" and not inspection.has_call_method(self.code):
+            raise GraphError(
+                f"{where}: a class needs a __call__ method that takes its inputs; "
+                "a source may have `read` in its place, and a sink `commit`"
+            )
         for is_wrong, problem in (
             *self._code_problems(),
             *self._batch_problems(),
@@ -276,9 +289,11 @@ class Definition:
             parts = code, len(self.outputs), threads, host
             make = functools.partial(SharedCalls, *parts, needs_task=bool(needs_task))
             return Batched(code, threads, host, host.shared((node.path, id(self.code)), make))
+        if self.entry == "commit":
+            code = committing(code, environment, is_async=self.is_async)
         if needs_task or (self.waits and not host.is_static):
-            return Awaiting(code, threads, host)
-        return Inline(code, threads)
+            return (ReadingInTask if self.entry == "read" else Awaiting)(code, threads, host)
+        return (ReadingInline if self.entry == "read" else Inline)(code, threads)
 
     def to_row(self, result: Any) -> Row:
         """Check what the code gave, and make a token or `NOTHING` of it for each output."""
@@ -331,9 +346,11 @@ class Definition:
         args, kwargs = self.settings
         instance = given_context("__init__", self.code)(*args, **kwargs)
         state = DeclaredState(instance, self.state or (), (*args, *kwargs.values(), context))
-        hooks = {n: given_context(n, getattr(instance, n)) for n in _HOOKS if n in self.functions}
+        present = (name for name in self._hooks if name in self.functions)
+        hooks = {name: given_context(name, getattr(instance, name)) for name in present}
+        call = instance if self.entry == "__call__" else getattr(instance, self.entry)
         return Methods(
-            self._taking_tokens(given_context("__call__", instance), keywords),
+            self._taking_tokens(given_context("__call__", call), keywords),
             state,
             **hooks,
             is_coroutine=self.is_coroutine,

@@ -14,6 +14,7 @@ from dataflow.actors.limits import Limit
 from dataflow.actors.policy import Policy
 from dataflow.actors.values import is_atom, is_other
 from dataflow.errors import GraphError
+from dataflow.flow import connectors
 from dataflow.flow.definition import Definition, PythonOperator
 from dataflow.flow.inspection import is_async, is_generator, takes, without_context
 from dataflow.graph.meta import bind_ports
@@ -50,7 +51,8 @@ def operator(
     """Make a function, generator, `async def`, async generator or class usable as a node.
 
     Its parameters are its ports, but for `context`, which gets the stream's. A class is made once
-    for each stream, fires through `__call__`, and may have `open`, `flush` and `close`.
+    for each stream, fires through `__call__`, and may have `open`, `flush` and `close`. To take
+    part in checkpoints, a source has `read` in place of `__call__`, and a sink has `commit`.
 
     `outputs` names the ports, and may map each to `{"shape": ..., "dtype": ...}`; `shape` and
     `dtype` declare a lone one. With none, the node is a sink. `state` names the attributes that
@@ -93,6 +95,7 @@ def operator(
         types = _output_types(where, outputs, shape, dtype)
         names = None if state is None else _names(f"{where}: state=", state)
         definition = Definition(title, code, types, policy, names, pure, streaming)
+        definition = connectors.recognised(where, definition)
         definition.check(where)
         definition = definition.with_gradient(where, gradient)
         return _configurable(definition) if inspect.isclass(code) else _callable(definition)
@@ -126,7 +129,7 @@ def _callable(definition: Definition) -> Callable[..., Any]:
     record = PythonOperator(
         definition.title,
         tuple(signature.parameters),
-        lambda *_, **__: tuple(definition.outputs.values()),
+        lambda *_, **__: connectors.output_types(definition),
         outputs=tuple(definition.outputs),
         behavior=definition.behavior,
         rates=definition.rates,
@@ -145,7 +148,7 @@ def _callable(definition: Definition) -> Callable[..., Any]:
         attributes: dict[str, Any] = {"keywords": tuple(bound.kwargs)} if bound.kwargs else {}
         if shared := tuple(port for port, each in enumerate(given) if _is_shared(each)):
             attributes["shared"] = shared
-        values = record.apply(operands, attributes, name).outputs
+        values = connectors.add_nodes(record, operands, attributes, name)
         return values[0] if len(values) == 1 else values or None
 
     call.operator = record  # type: ignore[attr-defined]

@@ -72,6 +72,7 @@ _ATTRIBUTES: dict[str, dict[str, Check]] = {
         "reduces": _FLAG,
     },
     "trim_samples": {"skip": _WHOLE},
+    "unbatch": {"type": _TYPE},
     "while_loop": {"carried": _WHOLE, "max_iterations": _WHOLE},
     "window_tokens": {"size": _POSITIVE, "hop": _POSITIVE},
     "windows": {

@@ -22,6 +22,7 @@ from dataflow.actors.values import is_atom
 from dataflow.compiler.plan import Plan
 from dataflow.flow import inspection
 from dataflow.flow.definition import Definition, PythonOperator, is_recorded
+from dataflow.flow.sinks import COMMIT_GATE
 from dataflow.flow.timing import DROP_OLDEST, INTERRUPT, LATEST, MERGE
 from dataflow.graph.graph import Graph
 from dataflow.graph.node import Node, nested_nodes
@@ -62,7 +63,8 @@ def _signatures(plan: Plan) -> dict[str, Signature]:
     return {
         node.path: _signature(node, plan.statics.constants)
         for node in single_nodes(plan).values()
-        if is_recorded(node) or node.operator in (MERGE, LATEST, DROP_OLDEST, INTERRUPT)
+        if is_recorded(node)
+        or node.operator in (MERGE, LATEST, DROP_OLDEST, INTERRUPT, COMMIT_GATE)
     }
 
 

@@ -21,6 +21,7 @@ from dataflow.compiler.plan import Plan
 from dataflow.errors import StreamFailure
 from dataflow.gc_pause import gc_paused
 from dataflow.streams import node_scopes, snapshot, usage_errors
+from dataflow.streams.barrier import Barrier
 from dataflow.streams.endpoint import Endpoint, Offer, Options, Outputs, derive
 
 _MANY_ACTORS = 100
@@ -35,6 +36,8 @@ class Scheduler(Protocol):
 
 
 class StreamCore(Endpoint):
+    barrier: Barrier | None = None
+
     def __init__(
         self,
         plan: Plan,
@@ -66,6 +69,8 @@ class StreamCore(Endpoint):
         self.drain: Drain | None = None
         """Set once the owner has left cleanly, if there are sinks."""
         self._closing: list[Observer] = []
+        if options.checkpointed:
+            self.barrier = Barrier(plan, self.network, lambda: self.parameters, self.restored)
 
     def start(self, *, strict: bool = True) -> None:
         """Open the nodes. If this raises, the stream must still be closed."""

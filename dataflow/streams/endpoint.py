@@ -55,6 +55,7 @@ class Options:
     traced: bool | Mapping[str, str] = False
     """It has spans if OpenTelemetry is in use. On a worker, these headers name their parent."""
     seed: int | None = None
+    checkpointed: bool = False
 
 
 class Endpoint:

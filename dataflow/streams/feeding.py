@@ -79,7 +79,7 @@ class Feeder:
 
     def feed(self) -> None:
         network = self._core.network
-        if network.failure is None:
+        if network.failure is None and self._core.barrier is None:  # else checkpoints hold it all
             self._deliver({name: network.deliver(o) for name, o in network.outlets.items()})
         for inlet, tokens in self._open.items():
             if not inlet.closed:
@@ -197,6 +197,11 @@ async def run_whole(
 
 def _check_feeds(core: StreamCore, feeds: Mapping[str, Any]) -> None:
     core.check_mapping(feeds, "tokens")
+    if core.barrier is not None and core.plan.inputs:
+        raise UsageError(
+            "a whole run with checkpoint= cannot tell where its feeds should go on from; read them "
+            "with a source class, or open a stream and send what follows its `accepted` counts"
+        )
     for name, tokens in feeds.items():
         core.check_input(name)
         bare = isinstance(tokens, np.ndarray | bytes | bytearray | memoryview | str | Mapping)

@@ -135,6 +135,14 @@ class Stream(Controls):
         finally:
             endpoint.end_snapshot(ticket)
 
+    @enable_ki_protection
+    async def checkpoint(self) -> None:
+        """Write a checkpoint now. Once this returns, all that was accepted is on disk."""
+        self._endpoint.check_open("write a checkpoint")
+        if self._endpoint.checkpoints is None:
+            raise usage_errors.no_checkpoint()
+        await self._endpoint.checkpoints.save_now()
+
     def read(self, output: str) -> AsyncIterator[Any]:
         """The tokens of one output, for a task of its own. Iterating the stream then skips it."""
         graph = self._endpoint.plan.graph

@@ -77,10 +77,14 @@ class LocalEndpoint(StreamCore, LiveEndpoint):
             dispatcher.work(network)
         if dispatcher.ready:
             dispatcher.kick()
-        return not (network.pending or network.working or network.blocked or self.closed)
+        return not (
+            network.pending or network.working or network.blocked or network.holding or self.closed
+        )
 
     def is_at_rest(self) -> bool:
-        return self.network.is_at_rest
+        """Not if its firings only wait for a snapshot or a checkpoint."""
+        network, barrier = self.network, self.barrier
+        return network.is_at_rest and not (network.holding or (barrier and barrier.is_wanted()))
 
     def is_settled(self) -> bool:
         """Whether all that was sent has been worked on, bar firings that take their time."""
@@ -129,7 +133,7 @@ class LocalEndpoint(StreamCore, LiveEndpoint):
         return 0
 
     def has_snapshot(self, ticket: int) -> bool:
-        return self.network.is_at_rest
+        return self.network.is_quiet
 
     def take_snapshot(self, ticket: int) -> bytes:
         return self.snapshot()
@@ -137,6 +141,7 @@ class LocalEndpoint(StreamCore, LiveEndpoint):
     def end_snapshot(self, ticket: int) -> None:
         self.network.set_holding(self.network.holding - 1)
         self.dispatcher.kick()
+        self.changed.notify()
 
     def drain_status(self) -> DrainStatus | None:
         drain = self.drain or Drain.of(self.network)

@@ -26,6 +26,10 @@ class StreamOptions(TypedDict, total=False):
     """Given to each Python node that has a parameter of this name. It is never recorded."""
     restore: bytes | None
     """A snapshot to go on from."""
+    checkpoint: str | os.PathLike[str] | None
+    """A file that keeps the stream's state. If it exists, the stream goes on from it."""
+    checkpoint_every: float | None
+    """The seconds between checkpoints."""
     record: str | os.PathLike[str] | Watcher | None
     """A new file for a recording, or a `FlightRecorder`."""
     trace: str | os.PathLike[str] | None

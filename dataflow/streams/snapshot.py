@@ -49,18 +49,13 @@ def check_declared(network: Network, skipped: Collection[Actor] = ()) -> None:
             if code.once:
                 raise GraphError(
                     f"cannot take a snapshot: {where} keeps its state in a generator that lives "
-                    "as long as the stream; write it as a class with declared state"
+                    "as long as the stream; write it as a class with `read`, or with declared state"
                 )
 
 
 def mid_firing(network: Network, skipped: Collection[Actor] = ()) -> Actor | None:
     """An actor whose state is not to be had until its firing ends."""
-    for actor in network.actors:
-        behavior = actor.behavior
-        busy = (behavior.busy or behavior.in_flight) and not (actor in skipped or actor.finished)
-        if busy and behavior.export_firing() is None:
-            return actor
-    return None
+    return next((a for a in network.actors if a not in skipped and a.is_mid_firing()), None)
 
 
 def take(

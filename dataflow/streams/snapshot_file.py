@@ -97,6 +97,8 @@ class Snapshot:
     """The nodes that have ended, and whether by a failure."""
     accepted: dict[str, int] = attrs.field(validator=_by_name(int))
     ended: list[str] = attrs.field(validator=_listed(str))
+    nodes: dict[str, int] = attrs.field(factory=dict, kw_only=True, validator=_by_name(int))
+    """In a checkpoint, a digest of each node of its graph."""
 
 
 def map_tokens(snapshot: Snapshot, function: Callable[[Any], Any]) -> Snapshot:

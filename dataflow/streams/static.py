@@ -14,6 +14,8 @@ from dataflow.actors.static import StaticScheduler
 from dataflow.compiler.plan import Plan
 from dataflow.errors import InputError
 from dataflow.streams import usage_errors
+from dataflow.streams.checkpoint_file import CheckpointFile
+from dataflow.streams.checkpoints import StaticCheckpointer
 from dataflow.streams.controls import Controls
 from dataflow.streams.core import StreamCore
 from dataflow.streams.endpoint import Options, Outputs
@@ -29,10 +31,17 @@ class StaticStream(Controls):
     _is_released = True
 
     def __init__(
-        self, plan: Plan, options: Options, scheduler: StaticScheduler | None = None
+        self,
+        plan: Plan,
+        options: Options,
+        scheduler: StaticScheduler | None = None,
+        checkpoint: CheckpointFile | None = None,
     ) -> None:
         self._scheduler = scheduler or StaticScheduler(plan.graph.loop)
         self._endpoint = StreamCore(plan, self._scheduler, lambda: None, options, perf_counter)
+        self._checkpoints = checkpoint and StaticCheckpointer(
+            self._endpoint, self._scheduler, checkpoint
+        )
         self._lock = threading.RLock()
         self._is_working = self._is_released = False
         try:
@@ -53,6 +62,12 @@ class StaticStream(Controls):
     def snapshot(self) -> bytes:
         """The stream's state, for `restore=`."""
         return self._alone("take a snapshot", self._snapshot)
+
+    def checkpoint(self) -> None:
+        """Write a checkpoint now. Once this returns, all that was accepted is on disk."""
+        if self._checkpoints is None:
+            raise usage_errors.no_checkpoint()
+        self._alone("write a checkpoint", self._checkpoints.save_now)
 
     def _alone(self, action: str, work: Callable[..., T], *arguments: Any) -> T:
         """Refuse a second caller. Ctrl-C may strike anywhere, so nothing goes on after it."""
@@ -103,6 +118,9 @@ class StaticStream(Controls):
         return self._endpoint.snapshot()
 
     def _deliver_to_sinks(self) -> None:
+        if self._checkpoints is not None:
+            self._checkpoints.suspend()
+            return
         self._endpoint.begin_drain()
         if self._endpoint.drain is not None:
             self._work()
@@ -110,7 +128,10 @@ class StaticStream(Controls):
                 self._endpoint.warn_of_leftovers()
 
     def _work(self, can_feed: Callable[[], bool] | None = None) -> None:
-        self._scheduler.run(self._endpoint.network, can_feed)
+        if self._checkpoints is None:
+            self._scheduler.run(self._endpoint.network, can_feed)
+        else:
+            self._checkpoints.work()
 
     def _close(self, *, cleanly: bool) -> None:
         self._is_released = True
@@ -120,6 +141,8 @@ class StaticStream(Controls):
             try:
                 self._scheduler.close(self._endpoint.network)
             finally:
+                if self._checkpoints is not None:
+                    self._checkpoints.release()
                 self._endpoint.release()
         self._endpoint.leave(cleanly=cleanly)
 

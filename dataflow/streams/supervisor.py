@@ -14,13 +14,15 @@ from trio.lowlevel import enable_ki_protection
 
 from dataflow.actors.dispatcher import Dispatcher
 from dataflow.actors.hosts import Host
-from dataflow.actors.loop import Event, Loop, Signal
+from dataflow.actors.loop import Event, Loop, Signal, Spawn
 from dataflow.actors.statistics import NodeStatistics, SupervisorStatistics, add_counts
 from dataflow.actors.threads import Threads
 from dataflow.actors.workers import Workers
 from dataflow.compiler.plan import Plan
 from dataflow.errors import OverloadError, UndeliveredError, UsageError
 from dataflow.graph.ports import check_parameters
+from dataflow.streams import checkpoint_file
+from dataflow.streams.checkpoints import Checkpointer
 from dataflow.streams.endpoint import Options, derive
 from dataflow.streams.live import Stream, endpoint_of
 from dataflow.streams.local import LocalEndpoint
@@ -52,11 +54,12 @@ class Roster(Generic[S]):
         self,
         plan: Plan,
         loop: Loop,
+        spawn: Spawn,
         limits: StreamLimits,
         new_stream: Callable[[StreamOptions, Mapping[str, Any]], S],
     ) -> None:
         self._plan, self.limits, self._new_stream = plan, limits, new_stream
-        self._loop, self._thread = loop, get_ident()
+        self._loop, self._spawn, self._thread = loop, spawn, get_ident()
         self.endpoints: dict[LiveEndpoint, None] = {}
         self._defaults: Mapping[str, Any] = {}
         self._stream_closed = Signal(loop)
@@ -71,6 +74,16 @@ class Roster(Generic[S]):
             raise UsageError(
                 f"cannot {action}: the supervisor is closed; do so inside its `async with` block"
             )
+
+    async def open_with_checkpoint(self, options: StreamOptions) -> S:
+        self.check_open("open a stream")
+        with checkpoint_file.opened(self._plan, options) as (file, resuming):
+            stream = await self.open(resuming)
+        if file is not None:
+            endpoint = endpoint_of(stream)
+            endpoint.checkpoints = checkpointer = Checkpointer(endpoint, endpoint.barrier, file)
+            self._spawn(checkpointer.run, self_ending=True)
+        return stream
 
     async def open(self, options: StreamOptions) -> S:
         self._admit()
@@ -162,7 +175,9 @@ class StreamBlock(AbstractAsyncContextManager[S]):
 
     @enable_ki_protection
     async def __aenter__(self) -> S:
-        self._stream = await self._roster.open(self._options)
+        roster, options = self._roster, self._options
+        keeps_one = "checkpoint" in options or "checkpoint_every" in options
+        self._stream = await (roster.open_with_checkpoint if keeps_one else roster.open)(options)
         return self._stream
 
     @enable_ki_protection
@@ -200,8 +215,8 @@ async def supervise(
     def new_stream(options: StreamOptions, defaults: Mapping[str, Any]) -> Stream:
         return Stream(LocalEndpoint(plan, dispatcher, interpret(options, defaults)))
 
-    roster = Roster(plan, loop, limits, new_stream)
     async with loop.open_tasks() as spawn:
+        roster = Roster(plan, loop, spawn, limits, new_stream)
         stopping = loop.event()
         if not dispatcher.host.shares_thread:
             spawn(functools.partial(_stop_host, dispatcher.host, loop, stopping), self_ending=True)

@@ -54,6 +54,12 @@ def undelivered(count: int, sinks: Iterable[str], grace: float | None) -> Undeli
     )
 
 
+def no_checkpoint() -> UsageError:
+    return UsageError(
+        "cannot write a checkpoint: the stream has none; open it with checkpoint=path"
+    )
+
+
 def input_ended(name: str) -> UsageError:
     return UsageError(
         f"cannot send to input {name!r}: it has ended; "

@@ -4,13 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from threading import get_ident
-from typing import Any
+from typing import Any, Protocol
 
 from dataflow.actors.draining import DrainStatus
 from dataflow.actors.loop import Loop, Signal
 from dataflow.errors import LOG, StreamFailure
 from dataflow.streams import usage_errors
 from dataflow.streams.endpoint import Endpoint, Offer
+
+
+class Checkpoints(Protocol):
+    """The `Checkpointer` of a stream that has one, which takes over its leaving."""
+
+    async def save_now(self) -> None: ...
+
+    def depart(self, grace: float) -> None: ...
+
+    def stop(self) -> None: ...
+
+    async def until_ended(self) -> None: ...
+
+    def release(self) -> None: ...
 
 
 class LiveEndpoint(Endpoint):
@@ -23,6 +37,9 @@ class LiveEndpoint(Endpoint):
     """Whether a step must say that it collects before it sends, and not only before it waits."""
     close_seconds: float | None = None
     """The longest wait for `is_released`."""
+    barrier: Any
+    """With `checkpoint=`, it has the `BarrierCalls`."""
+    checkpoints: Checkpoints | None = None
     _grace: float | None = None
     """Set once its sinks are being waited for."""
 
@@ -159,13 +176,19 @@ class LiveEndpoint(Endpoint):
         """Close the stream to its owner, and start the clock for its sinks."""
         if not self.closed:
             self.closed = True
-            self.begin_drain()
-            if self.drain_status() is not None:
+            if self.checkpoints is None:
+                self.begin_drain()
+            else:
+                self.checkpoints.depart(grace)
+            if self.checkpoints is not None or self.drain_status() is not None:
                 self._grace, self._progress, self._progress_at = grace, -1, self.loop.now()
             self.changed.notify()
 
     async def until_delivered(self) -> None:
         """After `depart`, wait for the sinks for as long as they get anywhere."""
+        if self.checkpoints is not None and self._grace is not None:
+            await self.checkpoints.until_ended()
+            return
         while self._grace is not None and (status := self.drain_status()) is not None:
             if status.progress != self._progress or status.is_busy:
                 self._progress, self._progress_at = status.progress, self.loop.now()
@@ -181,7 +204,9 @@ class LiveEndpoint(Endpoint):
     def abandon(self, grace: float | None = None) -> None:
         """Close the stream where it stands. It has failed if tokens were on their way to sinks."""
         status, self._grace = self.drain_status(), None
-        if status is not None and (status.undelivered or grace is not None):
+        if self.checkpoints is not None:  # what it has lost is made again
+            self.checkpoints.stop()
+        elif status is not None and (status.undelivered or grace is not None):
             failure = usage_errors.undelivered(status.undelivered, status.sinks, grace)
             LOG.error("%s", failure)
             self.fail(failure)
@@ -201,12 +226,18 @@ class LiveEndpoint(Endpoint):
             self._grace = None
             self.close()
             try:
+                if self.checkpoints is not None:
+                    self.checkpoints.stop()
+                    with self.loop.scope(shield=True):
+                        await self.checkpoints.until_ended()
                 if not self.is_released():
                     with self.loop.scope(shield=True) as scope:
                         scope.set_timeout(self.close_seconds)
                         while not self.is_released():
                             await self.changed.wait()
             finally:
+                if self.checkpoints is not None:
+                    self.checkpoints.release()
                 self.release()
         self.leave(cleanly=grace is not None)
 
