@@ -514,8 +514,10 @@ class Actor:
         if len(self.inputs) == 1:
             claim.tokens = (self.inputs[0].tokens[: count * claim.needs[0]],)
         elif (port := self.behavior.only_port) is None:
-            pairs = zip(self.inputs, claim.needs, strict=True)
-            claim.tokens = [channel.tokens[: count * need] for channel, need in pairs]
+            claim.tokens = tokens = []
+            inputs = self.inputs
+            for port, need in enumerate(claim.needs):  # `zip` with a keyword costs twice as much
+                tokens.append(inputs[port].tokens[: count * need] if need else [])
         else:
             claim.tokens = [self.inputs[port].tokens[:count]]
 
@@ -526,10 +528,13 @@ class Actor:
             channel = self.inputs[behavior.only_port]
             channel.consume(taken)
             return channel.closed or self._has_unseen_end or behavior.ready(self.inputs) > 0
-        for channel, need in zip(self.inputs, claim.needs, strict=True):
+        needs = claim.needs
+        for port, channel in enumerate(self.inputs):
             if channel.spec.producer is None:
-                channel.consume(taken * need)
-                again = again or channel.closed or len(channel.tokens) > 0
+                if need := needs[port]:
+                    channel.consume(taken * need)
+                if channel.tokens or channel.closed:
+                    again = True
         for port in claim.released:
             self.inputs[port].abandon()
         if claim is self._claim:

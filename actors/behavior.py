@@ -222,7 +222,7 @@ class Behavior(NodeState):
     def ready(self, inputs: Sequence[Channel]) -> int:
         """How many firings the queued tokens allow."""
         count = 1 << 30
-        for channel, need in zip(inputs, self.needs, strict=False):
+        for channel, need in zip(inputs, self.needs):  # noqa: B905 - a keyword doubles its cost
             if need and len(channel.tokens) < count * need:
                 count = len(channel.tokens) // need
         return count

@@ -55,6 +55,8 @@ class _Checks:
 
 
 def truth(token: Any) -> bool:
+    if type(token) is bool:
+        return token
     return bool(_only_element(token, "b", "one bool as the condition"))
 
 
