@@ -56,7 +56,7 @@ def main(rows: tuple[str, ...]) -> None:
     os.environ[cache.VARIABLE] = ""
     versions = (
         f"{each.name} {each.version}"
-        for name in ("onnxruntime", "tract", "aidge_core")
+        for name in ("onnxruntime", "tract", "aidge_core", "langgraph")
         for each in importlib.metadata.distributions(name=name)
     )
     machine = f"{host().cpu}, {8 * host().vector_bytes}-bit vectors"

@@ -224,7 +224,8 @@ def _check_outline(where: str, title: str, expected: Any, given: Any) -> None:
     if given != expected:
         raise GraphError(
             f"{where}: expected {title} to return {expected}, got {given}; "
-            "return the same number of values, nested in the same way"
+            "return the same number of values, nested in the same way. To pass a list or dict "
+            "as one token, write graph.constant(data, object)"
         )
 
 
