@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from dataflow.autodiff.records import (
     layout_of,
 )
 from dataflow.autodiff.zeros import evaluate_guarded
+from dataflow.graph.evaluator import Evaluator, EvaluatorStep
 from dataflow.graph.node import Node
 from dataflow.graph.value import Value
 
@@ -148,31 +149,36 @@ class Runnable:
 
     def __call__(self, how: Manner, tokens: Sequence[Any]) -> Any:
         if how.outer or how.is_guarded:
-            return self._node_by_node(how, tokens)
-        return self._quick(*tokens)
+            mover = Mover(self._blamed, how.outer)
+            pairs = zip(self._arguments, tokens, strict=True)
+            arrays = [None if v is None else mover.same(np.asarray(t), t) for v, t in pairs]
+            results = self._watched([how, *arrays])
+        else:
+            results = self._bare(tokens)
+        return list(zip(self._part.results, results))  # noqa: B905 - a keyword doubles its cost
 
     @functools.cached_property
-    def _quick(self) -> Callable[..., Any]:
-        return self._part.compiled(self._arguments)
+    def _bare(self) -> Evaluator:
+        return self._part.evaluator(self._arguments, self._part.bare_steps())
 
     @functools.cached_property
-    def _rules(self) -> list[ArrayRule]:
-        return [ArrayRule(node, self._blamed) for node in self._part.nodes]
+    def _watched(self) -> Evaluator:
+        """Each step is also given the pass's manner."""
+        steps, gradients = [], set(self._gradients)
+        for node in self._part.nodes:
+            place = next((n for n, value in enumerate(node.inputs) if value in gradients), None)
+            gradients.update(() if place is None else node.outputs)
+            call = functools.partial(self._evaluate, ArrayRule(node, self._blamed), place)
+            steps.append(EvaluatorStep(node, call, [Manner, *node.inputs], node.outputs))
+        return self._part.evaluator([Manner, *self._arguments], steps)
 
-    def _node_by_node(self, how: Manner, tokens: Sequence[Any]) -> Any:
-        mover, known = Mover(self._blamed, how.outer), dict(self._part.constants)
-        gradients = set(self._gradients) if how.is_guarded else set()
-        for value, token in zip(self._arguments, tokens, strict=True):
-            if value is not None:
-                known[value] = mover.same(np.asarray(token), token)
-        for rule in self._rules:
-            node, inputs = rule.node, [known[value] for value in rule.node.inputs]
-            if places := [n for n, value in enumerate(node.inputs) if value in gradients]:
-                gradients.update(node.outputs)
-                outputs = evaluate_guarded(node, inputs, places[0], mover)
-            else:
-                outputs = node.operator.evaluate(inputs, node.attributes)
-            known.update(zip(node.outputs, outputs, strict=True))
-            for history in how.outer:
-                rule.note(history, inputs, outputs)
-        return [(port, known[value]) for port, value in self._part.results.items()]
+    def _evaluate(self, rule: ArrayRule, place: int | None, given: Sequence[Any]) -> Sequence[Any]:
+        """`place` is that of the node's first input which is a gradient."""
+        node, (how, *inputs) = rule.node, given
+        if how.is_guarded and place is not None:
+            outputs = evaluate_guarded(node, inputs, place, Mover(self._blamed, how.outer))
+        else:
+            outputs = node.operator.evaluate(inputs, node.attributes)
+        for history in how.outer:
+            rule.note(history, inputs, outputs)
+        return outputs

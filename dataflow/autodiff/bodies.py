@@ -22,8 +22,9 @@ from dataflow.compiler.subgraph import (
     SubgraphStep,
     compile_subgraphs,
 )
-from dataflow.flow.control.runs import Firing
+from dataflow.flow.control.runs import finish
 from dataflow.flow.memory import MEMORIZE
+from dataflow.graph.evaluator import EvaluatorStep, Pausing
 from dataflow.graph.gradient import Declared, Expansion
 from dataflow.graph.node import Node
 from dataflow.graph.operator import constant
@@ -77,11 +78,13 @@ def _note_expansion(
         history.block(Barrier(node, _UNSETTLED), outputs, history.reach(inputs))
         return
     recorder = TapeRecorder(TapeRules(), [history])
-    tokens = part.constants | {value: inputs[number] for number, value in part.reads.items()}
-    for each in part.nodes:
-        results = recorder.run(each, [tokens[value] for value in each.inputs])
-        tokens.update(zip(each.outputs, results, strict=True))
-    Mover(node, [history]).same(outputs[0], tokens[part.results[0]])
+    steps = (
+        EvaluatorStep(each, functools.partial(recorder.run, each), each.inputs, each.outputs)
+        for each in part.nodes
+    )
+    evaluate = part.evaluator(list(part.reads.values()), steps)
+    (result,) = evaluate([inputs[number] for number in part.reads])
+    Mover(node, [history]).same(outputs[0], result)
 
 
 def is_foreign(node: Node) -> bool:
@@ -115,12 +118,7 @@ class TapeRecorder:
         if not node.bodies:
             return self.note(node, inputs, node.operator.evaluate(inputs, node.attributes))
         control = TapedControl(node, compile_subgraphs(node, NUMPY), Environment({}, {}), self)
-        firing = control.fire(inputs)
-        while True:
-            try:
-                next(firing)
-            except StopIteration as stop:
-                return list(stop.value)
+        return finish(control.fire(inputs))
 
 
 class TapedControl(workers.Control):
@@ -143,7 +141,7 @@ class TapedControl(workers.Control):
         super().__init__(node, runners)
         self._fire, self.fire = self.fire, self._taped_fire
 
-    def _taped_fire(self, tokens: Sequence[Any]) -> Firing:
+    def _taped_fire(self, tokens: Sequence[Any]) -> Pausing:
         first = self._attributes.get("carried", 0)
         self._sequences = tokens[first : first + self._attributes.get("scanned", 0)]
         direction = -1 if self._attributes.get("reverse") else 1
@@ -183,7 +181,7 @@ class _TapedRunner(SubgraphRunner):
         super().__init__(subgraph, environment)
         self._control = control
 
-    def run(self, tokens: Sequence[Any]) -> Firing:
+    def run(self, tokens: Sequence[Any]) -> Pausing:
         results = yield from super().run(self._control.before_body(tokens))
         self._control.after_body(results)
         return results

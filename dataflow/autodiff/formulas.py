@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dataflow import ops
@@ -14,6 +13,7 @@ from dataflow.autodiff.moves import SparseGradient
 from dataflow.autodiff.records import Layout
 from dataflow.errors import GraphError
 from dataflow.graph.bodies import BodySet
+from dataflow.graph.evaluator import Evaluator, EvaluatorStep, kernel_step
 from dataflow.graph.node import Node
 from dataflow.graph.operator import CONSTANT
 from dataflow.graph.order import needed_nodes
@@ -81,15 +81,16 @@ class FormulaPart:
             if node.operator.kernel is None or node.operator.binds_late:
                 raise GraphError(f"it uses {node}, which is not array maths from `ops`")
 
-    def compiled(self, arguments: Sequence[Value | None]) -> Callable[..., Any]:
-        """A function of these operands, which returns each result after its number."""
+    def evaluator(self, inputs: Sequence[Hashable], steps: Iterable[EvaluatorStep]) -> Evaluator:
+        """It gives the results in their order, by a step for each of the nodes."""
+        return Evaluator(inputs, steps, self.constants, self.results.values())
+
+    def bare_steps(self) -> Iterator[EvaluatorStep]:
         read = Counter(value for node in self.nodes for value in node.inputs)
         given = Counter(self.results.values())
-        kernels = {
-            node: _sparse(node) if given[node.outputs[0]] and not read[node.outputs[0]] else None
-            for node in self.nodes
-        }
-        return straight_line(arguments, kernels, self.constants, self.results)
+        for node in self.nodes:
+            is_final = given[node.outputs[0]] and not read[node.outputs[0]]
+            yield kernel_step(node, _sparse(node) if is_final else None)
 
 
 def _sparse(node: Node) -> Callable[..., Any] | None:
@@ -106,37 +107,3 @@ def _is_thin(node: Node) -> bool:
         return False
     (rows, depth), (_, columns) = (value.type.sizes for value in node.inputs)
     return depth <= _THIN and depth < min(rows, columns)
-
-
-def straight_line(
-    arguments: Sequence[Value | None],
-    kernels: Mapping[Node, Callable[..., Any] | None],
-    constants: Mapping[Value, Any],
-    results: Mapping[int, Value] | Sequence[Value],
-) -> Callable[..., Any]:
-    """One Python function that calls the kernel of each node in turn, or its stand-in.
-
-    For small arrays, a loop over the nodes would cost more than their arithmetic. The source holds
-    only numbered names, and no text from a model or a user.
-    """
-    names: dict[Value, str] = {}
-
-    def name(value: Value) -> str:
-        return names.setdefault(value, f"v{len(names)}")
-
-    space = {name(value): token for value, token in constants.items()}
-    listed = (f"_{n}" if value is None else name(value) for n, value in enumerate(arguments))
-    lines = [f"def run({', '.join(listed)}):"]
-    for number, (node, stand_in) in enumerate(kernels.items()):
-        kernel, attributes = stand_in or node.operator.kernel, node.attributes
-        assert kernel is not None
-        space[f"k{number}"] = functools.partial(kernel, **attributes) if attributes else kernel
-        operands = ", ".join(map(name, node.inputs))
-        lines.append(f"    {', '.join(map(name, node.outputs))} = k{number}({operands})")
-    if isinstance(results, Mapping):
-        returned = "".join(f"({n:d}, {name(value)}), " for n, value in results.items())
-    else:
-        returned = "".join(f"{name(value)}, " for value in results)
-    exec("\n".join([*lines, f"    return ({returned})"]), space)
-    function: Callable[..., Any] = space["run"]
-    return function

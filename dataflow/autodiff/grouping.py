@@ -13,11 +13,12 @@ from types import MappingProxyType
 from typing import Any
 
 from dataflow.autodiff.arrays import input_gradients
-from dataflow.autodiff.formulas import GradientFormula, straight_line
+from dataflow.autodiff.formulas import GradientFormula
 from dataflow.compiler.partition import Lockstep, partition
 from dataflow.flow.sinks import COMMIT_GATE
 from dataflow.flow.timing import DROP_OLDEST, INTERRUPT, LATEST, MERGE
 from dataflow.graph.bodies import live_nodes
+from dataflow.graph.evaluator import Evaluator, kernel_step
 from dataflow.graph.graph import Graph
 from dataflow.graph.node import Node
 from dataflow.graph.operator import Operator
@@ -73,7 +74,7 @@ class _TapedGroup:
         self.outputs = [value for value in self._made if value in needed]
 
     def operator(self) -> Operator:
-        run = straight_line(self.inputs, dict.fromkeys(self.members), {}, self.outputs)
+        run = Evaluator(self.inputs, map(kernel_step, self.members), {}, self.outputs)
         types, is_single = tuple(value.type for value in self.outputs), len(self.outputs) == 1
 
         def rule(g: Any, y: Any, *inputs: Value) -> list[Value | None]:
@@ -86,7 +87,7 @@ class _TapedGroup:
             ("*values",),
             lambda *_: types,
             outputs=tuple(f"result{n}" for n in range(len(types))),
-            kernel=(lambda *tokens: run(*tokens)[0]) if is_single else run,
+            kernel=lambda *tokens: run(tokens)[0] if is_single else run(tokens),
             gradient=rule,
         )
 

@@ -10,7 +10,8 @@ import attrs
 
 from dataflow.actors.values import unshare
 from dataflow.errors import GraphError
-from dataflow.graph.bodies import BodySet, Interpreter, live_nodes, working_nodes
+from dataflow.graph.bodies import BodySet, live_nodes, working_nodes
+from dataflow.graph.evaluator import BodyEvaluator
 from dataflow.graph.generic import KERNELS, GenericRecord
 from dataflow.graph.graph import Graph
 from dataflow.graph.lowering import can_lower_body, lower_body
@@ -109,11 +110,11 @@ def _bind_expansion(node: Node, record: GenericRecord, body: Graph) -> None:
             )
         if value.type.admits(result.type):
             value.type = result.type
-    interpret = Interpreter(body)
+    evaluate = BodyEvaluator(body)
     node.operator = attrs.evolve(
         record,
         expansion=body,
-        kernel=lambda *tokens, **_: _conformed(node, interpret(tokens)),
+        kernel=lambda *tokens, **_: _conformed(node, evaluate(tokens)),
         lower=lambda builder, /, *tensors, **_: lower_body(builder, body, tensors),
         lowerable=lambda _: (
             bool(node.outputs) and can_lower_body(body, [value.type for value in node.outputs])

@@ -14,7 +14,7 @@ from dataflow.compiler.cost import off_the_loop
 from dataflow.compiler.plan import Unit
 from dataflow.compiler.subgraph import CompiledSubgraph, compile_subgraphs, start_control
 from dataflow.compiler.workers import BodyFailure, Control
-from dataflow.flow.control.runs import Firing
+from dataflow.graph.evaluator import Pausing
 from dataflow.graph.node import Node
 from dataflow.kernels.backend import Backend
 from dataflow.kernels.cpu.kernel import Kernel
@@ -44,7 +44,7 @@ def _kernels(subgraphs: Sequence[CompiledSubgraph]) -> Iterator[Kernel]:
 class ControlBehavior(Behavior):
     """A loop that outlasts its claim's deadline stays `busy`, and goes on in the next claim."""
 
-    _firing: Firing
+    _firing: Pausing
 
     def __init__(self, node: Node, control: Control) -> None:
         self.needs = (1,) * len(node.inputs)

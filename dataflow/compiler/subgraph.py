@@ -1,4 +1,4 @@
-"""A body, compiled to a straight line of steps over numbered slots.
+"""A body, compiled to regions and single nodes, as steps for the evaluator.
 
 Tokens pass between steps by reference, and are copied only into and out of a region. The memory
 plan spares even that for a loop: a value that no iteration changes is bound to its region once,
@@ -21,10 +21,10 @@ from dataflow.compiler.lower import RegionSpec
 from dataflow.compiler.partition import Levels, partition
 from dataflow.compiler.region import Region
 from dataflow.flow.control.operators import varying_inputs
-from dataflow.flow.control.runs import Firing
 from dataflow.flow.memory import CURRENT, FED, INITIAL, MEMORIZE, PREVIOUS
 from dataflow.graph.alias import carried_aliases
 from dataflow.graph.bodies import fixed_tokens, working_nodes
+from dataflow.graph.evaluator import Convention, Evaluator, EvaluatorStep
 from dataflow.graph.graph import Graph
 from dataflow.graph.lowering import can_lower
 from dataflow.graph.node import Node
@@ -60,15 +60,6 @@ class CompiledSubgraph:
     fixed: Mapping[Value, Any]
     steady: frozenset[Value]
     """Inputs that tend to get the same token again: regions copy one only when it changes."""
-
-    @functools.cached_property
-    def slots(self) -> dict[Value, int]:
-        made = (value for step in self.steps for value in step.outputs)
-        values = dict.fromkeys([*self.body.inputs.values(), *self.fixed, *made])
-        slots = {value: number for number, value in enumerate(values)}
-        # A resident value has no token between iterations, so its stale one is passed along.
-        results = list(self.body.outputs.values())
-        return slots | {results[place]: place for step in self.steps for place in step.resident}
 
 
 def compile_subgraphs(node: Node, backend: Backend) -> list[CompiledSubgraph]:
@@ -196,44 +187,36 @@ class _Compiler:
         )
 
 
-class SubgraphRunner:
+class SubgraphRunner(Evaluator):
     """One stream's state of a subgraph."""
 
     def __init__(self, subgraph: CompiledSubgraph, environment: Environment) -> None:
-        slots = subgraph.slots
         memories: dict[Node, workers.Memory] = {}
         self.workers = [step.make(environment, memories) for step in subgraph.steps]
-        self._program = [
-            (worker, [slots[v] for v in step.inputs], [slots[v] for v in step.outputs], step)
-            for worker, step in zip(self.workers, subgraph.steps, strict=True)
-        ]
         self._regions = [each for each in self.workers if isinstance(each, workers.RegionRunner)]
-        self._results = [slots[value] for value in subgraph.body.outputs.values()]
-        self._rest = [subgraph.fixed.get(value) for value in slots][len(subgraph.body.inputs) :]
+        inputs, results = list(subgraph.body.inputs.values()), list(subgraph.body.outputs.values())
+        # A resident value has no token between iterations, so its stale one is passed along.
+        for place in (place for step in subgraph.steps for place in step.resident):
+            results[place] = inputs[place]
+        steps = map(_calling, subgraph.steps, self.workers)
+        super().__init__(inputs, steps, subgraph.fixed, results)
 
     def enter(self, carried: Sequence[Any]) -> None:
         for region in self._regions:
             region.enter(carried)
 
-    def run(self, tokens: Sequence[Any]) -> Firing:
-        slots = [*tokens, *self._rest]
-        for worker, inputs, outputs, step in self._program:
-            operands = [slots[number] for number in inputs]
-            try:
-                if isinstance(worker, workers.Control):
-                    results: Sequence[Any] = yield from worker.fire(operands)
-                else:
-                    results = worker(operands)
-            except workers.BodyFailure:
-                raise
-            except Exception as error:
-                error.add_note(f"in {step.node}")
-                raise workers.BodyFailure(step.node.path, error) from error
-            for number, token in zip(outputs, results, strict=True):
-                slots[number] = token
-        return [slots[number] for number in self._results]
-
     def leave(self, carried: list[Any]) -> list[Any]:
         for region in self._regions:
             region.leave(carried)
         return carried
+
+    def _blame(self, node: Node, error: Exception) -> None:
+        if not isinstance(error, workers.BodyFailure):
+            error.add_note(f"in {node}")
+            raise workers.BodyFailure(node.path, error) from error
+
+
+def _calling(step: SubgraphStep, worker: workers.StepRunner) -> EvaluatorStep:
+    if isinstance(worker, workers.Control):
+        return EvaluatorStep(step.node, worker.fire, step.inputs, step.outputs, Convention.PAUSING)
+    return EvaluatorStep(step.node, worker.__call__, step.inputs, step.outputs)

@@ -118,17 +118,3 @@ def fixed_tokens(body: Graph) -> dict[Value, Any]:
 
 def is_known(node: Node) -> bool:
     return bool(node.outputs) and all(value.known is not None for value in node.outputs)
-
-
-class Interpreter:
-    """Evaluates a body of array nodes, one by one."""
-
-    def __init__(self, body: Graph) -> None:
-        self._body, self._nodes, self._fixed = body, working_nodes(body), fixed_tokens(body)
-
-    def __call__(self, operands: Sequence[Any]) -> list[Any]:
-        tokens = self._fixed | dict(zip(self._body.inputs.values(), operands, strict=True))
-        for node in self._nodes:
-            results = node.operator.evaluate([tokens[v] for v in node.inputs], node.attributes)
-            tokens.update(zip(node.outputs, results, strict=True))
-        return [tokens[value] for value in self._body.outputs.values()]

@@ -23,12 +23,13 @@ import attrs
 
 from dataflow.errors import GraphError
 from dataflow.flow.control.dims import branch_dims, scan_dims
-from dataflow.flow.control.runs import CaseRun, CondRun, Firing, Run, ScanRun, WhileRun
+from dataflow.flow.control.runs import CaseRun, CondRun, Run, ScanRun, WhileRun, finish
 from dataflow.flow.definition import PythonOperator, is_recorded
 from dataflow.flow.memory import MEMORIZE
 from dataflow.flow.regroup import stacked_type
 from dataflow.flow.steering import may_be_single
-from dataflow.graph.bodies import Interpreter, working_nodes
+from dataflow.graph.bodies import working_nodes
+from dataflow.graph.evaluator import BodyEvaluator
 from dataflow.graph.graph import INPUT, Graph
 from dataflow.graph.lowering import can_lower_body, lower_body
 from dataflow.graph.node import Node, nested_nodes
@@ -80,7 +81,7 @@ class ControlOperator(BodyOperator):
         return attrs.evolve(
             self,
             outputs=tuple(f"result{n}" for n in range(len(bodies[-1].outputs))),
-            kernel=functools.partial(_interpret, self.run) if is_maths else None,
+            kernel=functools.partial(_evaluate, self.run) if is_maths else None,
             runs_user_code=any(record.runs_user_code for record in records),
             pure=not any(map(is_recorded, nodes)),
             binds_late=any(record.binds_late for record in records),
@@ -129,25 +130,9 @@ def _misplaced(node: Node, fault: str) -> GraphError:
     return GraphError(f"a body takes one token and gives one, but {node} {fault}; move it outside")
 
 
-class _Interpreted(Interpreter):
-    def enter(self, carried: Sequence[Any]) -> None:
-        pass
-
-    def run(self, tokens: Sequence[Any]) -> Firing:
-        yield from ()
-        return self(tokens)
-
-    def leave(self, carried: list[Any]) -> list[Any]:
-        return carried
-
-
-def _interpret(run: type[Run], *tokens: Any, **attributes: Any) -> Any:
-    firing = run(attributes, [_Interpreted(body) for body in attributes["bodies"]]).fire(tokens)
-    try:
-        while True:
-            next(firing)
-    except StopIteration as stop:
-        return stop.value[0] if len(stop.value) == 1 else stop.value
+def _evaluate(run: type[Run], *tokens: Any, **attributes: Any) -> Any:
+    results = finish(run(attributes, list(map(BodyEvaluator, attributes["bodies"]))).fire(tokens))
+    return results[0] if len(results) == 1 else results
 
 
 def result_types(body: Graph) -> Types:

@@ -5,17 +5,26 @@ A firing is a generator that yields between iterations, so that its actor can pa
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from dataflow.flow.regroup import stacked
+from dataflow.graph.evaluator import Pausing
 from dataflow.graph.graph import Graph
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import TokenType
 
-Firing: TypeAlias = Generator[None, None, list[Any]]
+
+def finish(firing: Pausing) -> list[Any]:
+    """Its results, with no pause."""
+    try:
+        while True:
+            next(firing)
+    except StopIteration as stop:
+        results: list[Any] = stop.value
+        return results
 
 
 class BodyRunner(Protocol):
@@ -23,7 +32,7 @@ class BodyRunner(Protocol):
 
     def enter(self, carried: Sequence[Any]) -> None: ...
 
-    def run(self, tokens: Sequence[Any]) -> Firing: ...
+    def run(self, tokens: Sequence[Any]) -> Pausing: ...
 
     def leave(self, carried: list[Any]) -> list[Any]: ...
 
@@ -33,7 +42,7 @@ class Run:
         self._attributes, self._runners = attributes, runners
         self._bodies: Sequence[Graph] = attributes["bodies"]
 
-    def fire(self, tokens: Sequence[Any]) -> Firing:
+    def fire(self, tokens: Sequence[Any]) -> Pausing:
         raise NotImplementedError
 
 
@@ -82,7 +91,7 @@ class CaseRun(Run):
             )
         return index
 
-    def fire(self, tokens: Sequence[Any]) -> Firing:
+    def fire(self, tokens: Sequence[Any]) -> Pausing:
         chosen = self.choose(tokens[0], len(self._runners))
         return self._checks[chosen]((yield from self._runners[chosen].run(tokens[1:])))
 
@@ -102,7 +111,7 @@ class _LoopRun(Run):
 
 
 class WhileRun(_LoopRun):
-    def fire(self, tokens: Sequence[Any]) -> Firing:
+    def fire(self, tokens: Sequence[Any]) -> Pausing:
         (condition, body), limit = self._runners, self._attributes["max_iterations"]
         carried, captured = list(tokens[: self._carried]), list(tokens[self._carried :])
         body.enter(carried)
@@ -124,7 +133,7 @@ def past_limit(limit: int) -> RuntimeError:
 
 
 class ScanRun(_LoopRun):
-    def fire(self, tokens: Sequence[Any]) -> Firing:
+    def fire(self, tokens: Sequence[Any]) -> Pausing:
         (body,), count = self._runners, self._carried
         end = count + self._attributes["scanned"]
         carried, sequences, captured = list(tokens[:count]), tokens[count:end], tokens[end:]
