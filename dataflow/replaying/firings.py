@@ -10,6 +10,7 @@ import attrs
 
 from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import NOTHING, Claim
+from dataflow.compiler.plan import Unit
 from dataflow.recording.journal import begun, taken_tokens
 from dataflow.replaying.stand_in import StandIn
 
@@ -40,8 +41,11 @@ class ReplayedFiring:
 class OpenFirings:
     """One actor's firings that have begun."""
 
-    def __init__(self, actor: Actor, *, whole: bool) -> None:
+    def __init__(self, actor: Actor, unit: Unit, *, whole: bool) -> None:
         """Unless they are kept `whole`, long firings keep only their latest tokens."""
+        # What a branch or a loop exchanges with its own bodies shows in their nodes' firings.
+        self._ports = len(actor.inputs) - len(unit.rates.returns), len(unit.results)
+        self._first_result = len(unit.outputs) - len(unit.results)
         self._actor, self._first_kept = actor, 0 if whole else -_MOST_KEPT
         behavior = actor.behavior
         self._overlaps = behavior.traits.asynchronous or isinstance(behavior, StandIn)
@@ -76,13 +80,13 @@ class OpenFirings:
             self.begin()
         newest, oldest = self.unfinished[-1], self.unfinished[0]
         self._extend(newest.taken, taken)
-        self._extend(oldest.given, claim.outputs)
+        self._extend(oldest.given, claim.outputs[self._first_result :])
         oldest.is_copy = is_copy
         return [oldest, newest], [self.unfinished.popleft()] if ends else []
 
     def begin(self) -> ReplayedFiring:
         actor = self._actor
-        taken, given = ([list[Any]() for _ in ports] for ports in (actor.inputs, actor.outputs))
+        taken, given = ([list[Any]() for _ in range(count)] for count in self._ports)
         self.unfinished.append(
             ReplayedFiring(actor.name, actor.firings + len(self.unfinished), taken, given)
         )

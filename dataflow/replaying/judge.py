@@ -77,7 +77,8 @@ class Judge(Observer):
         self._locator = Locator(
             header, network.actors, standard.digest, bool(standard.tolerance), self.inner.append
         )
-        self._firings = {a: OpenFirings(a, whole=watch is not None) for a in network.actors}
+        units, whole = {unit.name: unit for unit in run.plan.units}, watch is not None
+        self._firings = {a: OpenFirings(a, units[a.name], whole=whole) for a in network.actors}
         self._callers = {
             number: actor
             for actor, numbers in run.tracks.items()

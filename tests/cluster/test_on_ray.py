@@ -273,3 +273,26 @@ def test_a_local_ray_listens_on_loopback_alone_and_runs_no_api_server():
     addresses = {end.ip for each in sockets for end in (each.laddr, each.raddr) if end}
     assert {"127.0.0.1"} == {ip.removeprefix("::ffff:") for ip in addresses} - {"::1"}
     assert [command for command in commands if "dashboard/dashboard.py" in command] == []
+
+
+def test_a_loop_that_waits_goes_on_when_its_worker_is_killed(tmp_path):
+    marker = tmp_path / "killed"
+
+    @df.operator
+    async def step(history):
+        if len(history) == 3 and not marker.exists():
+            marker.touch()
+            die()
+        return [*history, {"round": len(history)}]
+
+    is_short = df.operator(lambda history: len(history) < 6)
+    program = objects(lambda x: df.flow.while_loop(is_short, step, x)[0])
+
+    async def main():
+        async with cluster.open_supervisor(program, workers=1) as supervisor:
+            async with supervisor.open_stream(record=tmp_path / "run.mcap") as stream:
+                return await stream.step({"x": []})
+
+    assert On("trio")(main, virtual=False) == {"y": [[{"round": n} for n in range(6)]]}
+    assert marker.exists()
+    assert df.replay(tmp_path / "run.mcap", program).matches

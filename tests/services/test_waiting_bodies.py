@@ -1,7 +1,9 @@
 """Branches and loops whose bodies wait, on virtual clocks."""
 
 import collections
+import itertools
 import os
+import pickle
 import random
 import threading
 
@@ -13,6 +15,7 @@ import dataflow as df
 from dataflow import flow, testing
 from dataflow.cluster import log
 from dataflow.streams import snapshot
+from dataflow.streams.local import local_endpoint_of
 from tests.cluster.simulation import at_random, simulated
 from tests.loops import On
 from tests.random_control import random_case
@@ -385,7 +388,9 @@ def test_a_snapshot_of_another_loop_is_refused(damage):
 def test_a_replay_calls_nothing_and_finds_a_change_inside_the_loop(tmp_path):
     path, world = tmp_path / "a.mcap", World(failing=[("act", 2)])
     agent(retries=1, backoff=0).run_static({"x": [ask(3)]}, context=world, record=path)
-    report = df.replay(path, agent(retries=1))
+    seen = {}
+    report = df.replay(path, agent(retries=1), watch=lambda node, *rest: seen.update({node: rest}))
+    assert seen["agent"] == (0, [ask(3)], [answer(3)])
     assert (report.matches, report.outputs) == (True, {"y": [answer(3)]})
     assert sorted(report.not_run) == ["agent/body/act", "agent/body/think"]
     changed = df.replay(path, agent())
@@ -467,3 +472,78 @@ def test_a_loop_goes_on_when_its_worker_dies(checkpoint_bytes, monkeypatch):
     out, workers = on(main)
     assert out == {"y": [answer(9), answer(0), answer(14), answer(7)]}
     assert len(workers) > 2
+
+
+def test_a_flight_recorder_starts_in_mid_loop(on, tmp_path):
+    program, world = agent(), World(on, failing=[("act", 30)])
+    flight = df.FlightRecorder(tmp_path / "a.mcap", seconds=9)
+    with pytest.raises(df.NodeError):
+        on(lambda: on.run(program, {"x": [ask(40)]}, context=world, record=flight))
+    report = df.replay(flight.saved[0], program)
+    assert (report.matches, report.error.node) == (True, "agent/body/act")
+    assert 0 < report.requests < 20
+
+
+def test_a_conversation_is_remembered_around_a_loop(run):
+    @df.operator
+    async def reply(history):
+        return [*history, len(history)]
+
+    def build(x):
+        memory = flow.memorize([])
+        asked = df.operator(lambda history, x: [*history, x])(memory.previous, x)
+        is_short = df.operator(lambda history: len(history) % 3 > 0)
+        return memory.feed(flow.while_loop(is_short, reply, asked)[0])
+
+    assert run(objects(build), {"x": ["a", "b"]}) == {"y": [["a", 1, 2], ["a", 1, 2, "b", 4, 5]]}
+
+
+def test_a_loop_below_an_endless_source_ends_with_its_reader(on):
+    @df.operator
+    def counting():
+        yield from itertools.count()
+
+    @df.operator
+    async def halve(n):
+        return n // 2
+
+    graph, is_even = df.Graph(), df.operator(lambda n: n > 0 and n % 2 == 0)
+    graph.output("y", flow.take(flow.while_loop(is_even, halve, counting())[0], 7))
+    assert on(lambda: on.run(df.compile(graph))) == {"y": [0, 1, 1, 3, 1, 5, 3]}
+
+
+def test_each_key_has_its_own_loop_and_its_own_state_inside(on):
+    @df.operator(shape=(), dtype="int64")
+    async def less(n):
+        await on.sleep(1)
+        return n - 1
+
+    def total_steps(n):
+        def step(n, _):
+            steps = flow.memorize(0)
+            return less(n), steps.feed(steps.previous + 1)
+
+        return flow.while_loop(lambda n, _: n > 0, step, n, 0)[1]
+
+    graph = graph_of(lambda x: flow.keyed(total_steps, x, key=x % 2)[1], dtype="int64")
+    assert listed(on(lambda: on.run(df.compile(graph), {"x": [3, 2, 1, 4]}))) == {"y": [3, 2, 4, 6]}
+
+
+def test_a_program_that_waits_is_pickled_as_it_was_written():
+    twin = pickle.loads(pickle.dumps(agent()))
+    assert twin.run_static({"x": [ask(2)]}, context=World()) == {"y": [answer(2)]}
+
+
+def test_a_reset_during_a_snapshot_loses_no_loop(on):
+    async def main():
+        async with on.stream(agent(), context=World(on)) as stream:
+            await stream.send({"x": ask(3)})
+            await on.sleep(0.5)
+            endpoint = local_endpoint_of(stream)
+            ticket = endpoint.request_snapshot()
+            await on.sleep(1)
+            stream.reset()
+            endpoint.end_snapshot(ticket)
+            return await stream.finish()
+
+    assert on(main) == {"y": [answer(3)]}
