@@ -14,6 +14,6 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 def __getattr__(name: str) -> object:
     with gc_paused():
         export = _load(name)
-        if "dataflow.graph.value" in sys.modules:
+        if "dataflow.graph.node" in sys.modules:
             importlib.import_module("dataflow.ops")  # registers the operators behind `a + b`
     return export

@@ -30,7 +30,7 @@ from .graph.generic import register_kernel as register_kernel
 from .graph.graph import Graph as Graph
 from .graph.meta import meta_operator as meta_operator
 from .graph.node import Node as Node
-from .graph.value import Value as Value
+from .graph.node import Value as Value
 from .onnx.export.writer import export_onnx as export_onnx
 from .onnx.load import load_onnx as load_onnx
 from .onnx.saved import load as load

@@ -16,8 +16,8 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from dataflow.errors import GraphError, InputError, UsageError
 from dataflow.graph.graph import Graph
+from dataflow.graph.node import Value
 from dataflow.graph.types import Array, TokenType, type_of
-from dataflow.graph.value import Value
 from dataflow.kernels.backend import backend_named
 from dataflow.onnx.instantiate import add_step
 from dataflow.onnx.limits import Unsupported

@@ -21,8 +21,7 @@ from dataflow.autodiff.records import (
 )
 from dataflow.autodiff.zeros import evaluate_guarded
 from dataflow.graph.evaluator import Evaluator, EvaluatorStep
-from dataflow.graph.node import Node
-from dataflow.graph.value import Value
+from dataflow.graph.node import Node, Value
 
 MOST_LAYOUTS = 256
 """How many combinations of shapes a node's rule stays traced for."""

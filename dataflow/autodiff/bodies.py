@@ -26,9 +26,8 @@ from dataflow.flow.control.runs import finish
 from dataflow.flow.memory import MEMORIZE
 from dataflow.graph.evaluator import EvaluatorStep, Pausing
 from dataflow.graph.gradient import Declared, Expansion
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import constant
-from dataflow.graph.value import Value
 from dataflow.kernels.backend import NUMPY
 
 Note = Callable[[History, Sequence[Any], Sequence[Any]], None]

@@ -29,11 +29,10 @@ from dataflow.autodiff.records import (
 from dataflow.errors import GraphError
 from dataflow.flow.definition import PythonOperator
 from dataflow.graph.gradient import Declared, DeclaredEntry
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import as_value
 from dataflow.graph.signatures import signature_of
 from dataflow.graph.types import TokenType, type_of
-from dataflow.graph.value import Value
 
 
 class DeclaredRule:

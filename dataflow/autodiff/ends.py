@@ -12,8 +12,8 @@ from dataflow.autodiff.backward import Pass
 from dataflow.autodiff.records import History, Layout, Leaf, Link, Record, is_real, layout_of
 from dataflow.errors import InputError, choices
 from dataflow.graph.graph import Graph
+from dataflow.graph.node import Value
 from dataflow.graph.types import Array, type_of
-from dataflow.graph.value import Value
 
 
 @attrs.define

@@ -14,11 +14,10 @@ from dataflow.autodiff.records import Layout
 from dataflow.errors import GraphError
 from dataflow.graph.bodies import BodySet
 from dataflow.graph.evaluator import Evaluator, EvaluatorStep, kernel_step
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import CONSTANT
 from dataflow.graph.order import needed_nodes
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.ops.indexing import PLACE, numpy_key
 from dataflow.ops.linear import MATMUL
 

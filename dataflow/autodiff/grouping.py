@@ -20,9 +20,8 @@ from dataflow.flow.timing import DROP_OLDEST, INTERRUPT, LATEST, MERGE
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.evaluator import Evaluator, kernel_step
 from dataflow.graph.graph import Graph
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator
-from dataflow.graph.value import Value
 
 _TIMED = (MERGE, LATEST, DROP_OLDEST, INTERRUPT, COMMIT_GATE)
 

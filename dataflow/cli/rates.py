@@ -12,9 +12,9 @@ from dataflow.cli.feeds import Feed
 from dataflow.cli.recipe import AudioOptions
 from dataflow.errors import InputError
 from dataflow.files.results import JobResults
+from dataflow.graph.node import Value
 from dataflow.graph.ports import find_signals
 from dataflow.graph.sample_rates import SignalRate, audio_rate, input_signal
-from dataflow.graph.value import Value
 from dataflow.signal.pcm import WIDTHS
 
 _SLACK_SAMPLES, _SLACK_SHARE = 1024, 0.02

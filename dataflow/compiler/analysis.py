@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataflow.compiler.plan import Unit
 from dataflow.errors import GraphError
 from dataflow.graph.graph import Graph
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value
 from dataflow.reach import reachable
 
 

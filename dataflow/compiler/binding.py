@@ -15,10 +15,9 @@ from dataflow.graph.evaluator import BodyEvaluator
 from dataflow.graph.generic import KERNELS, GenericRecord
 from dataflow.graph.graph import Graph
 from dataflow.graph.lowering import can_lower_body, lower_body
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.tokens import conform
 from dataflow.graph.tracing import traced_by
-from dataflow.graph.value import Value
 from dataflow.kernels.backend import NATIVE, NUMPY, Backend
 
 

@@ -15,9 +15,8 @@ from dataflow.graph.bodies import live_nodes
 from dataflow.graph.folding import fold_node
 from dataflow.graph.generic import expansion_of
 from dataflow.graph.graph import PARAMETER, Graph
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import CONSTANT
-from dataflow.graph.value import Value
 
 
 @attrs.frozen

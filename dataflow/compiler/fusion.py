@@ -19,9 +19,7 @@ from dataflow.compiler.region import Region, stop_at
 from dataflow.compiler.units import node_unit
 from dataflow.flow.memory import FED, INITIAL, MEMORIZE, PREVIOUS
 from dataflow.graph.lowering import can_hold, can_lower
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Rates
-from dataflow.graph.value import Value
+from dataflow.graph.node import Node, Rates, Value
 
 WORK_PER_CALL = 48_000_000
 """Multiply-adds, or about a millisecond: one call must not hold the event loop for long."""

@@ -27,11 +27,10 @@ from dataflow.graph.bodies import fixed_tokens, working_nodes
 from dataflow.graph.gradient import Movement
 from dataflow.graph.graph import Graph
 from dataflow.graph.names import Label, NameScope
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.node import Node, Rates, Value
+from dataflow.graph.operator import Operator
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import ANY, TokenType
-from dataflow.graph.value import Value
 
 Partition: TypeAlias = Callable[[Sequence[Node], Sequence[Value], Mapping[Value, Any]], list[Unit]]
 """From sorted nodes, the values that leave them, and the constants, to their units."""

@@ -10,8 +10,7 @@ import attrs
 
 from dataflow.flow.memory import CURRENT, FED, MEMORIZE
 from dataflow.graph.lowering import Lowering, shapes_of
-from dataflow.graph.node import Node
-from dataflow.graph.value import Value
+from dataflow.graph.node import Node, Value
 from dataflow.kernels.ir.builder import Builder
 from dataflow.kernels.ir.instructions import Growth, Routine, Shape, State
 from dataflow.kernels.ir.sizes import symbol

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 
 from dataflow.graph.graph import Graph
+from dataflow.graph.node import Value
 from dataflow.graph.symbols import dims_of, first_named, forget_sizes, names_of, set_names
 from dataflow.graph.tracing import traced_by
-from dataflow.graph.value import Value
 from dataflow.ops.varying import check_size
 
 

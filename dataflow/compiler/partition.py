@@ -18,8 +18,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
 import attrs
 
-from dataflow.graph.node import Node
-from dataflow.graph.value import Value
+from dataflow.graph.node import Node, Value
 
 
 class Ported(Protocol):

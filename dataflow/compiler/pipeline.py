@@ -24,9 +24,8 @@ from dataflow.flow.random import bind_seed
 from dataflow.gc_pause import gc_paused
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.graph import INPUT, Graph
-from dataflow.graph.node import Node, nested_nodes
+from dataflow.graph.node import Node, Value, nested_nodes
 from dataflow.graph.ports import declare_inferred_rates
-from dataflow.graph.value import Value
 from dataflow.kernels.backend import NUMPY, Backend
 from dataflow.kernels.subnormals import keeps_subnormals
 

@@ -16,10 +16,8 @@ from dataflow.actors.wiring import Environment, Wiring
 from dataflow.compiler.fold import Statics
 from dataflow.compiler.subgraph import CompiledSubgraph
 from dataflow.graph.graph import Graph
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Rates
+from dataflow.graph.node import Node, Rates, Value
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.kernels.backend import Backend
 from dataflow.kernels.cpu.kernel import Kernel
 

@@ -27,9 +27,8 @@ from dataflow.graph.bodies import fixed_tokens, working_nodes
 from dataflow.graph.evaluator import Convention, Evaluator, EvaluatorStep
 from dataflow.graph.graph import Graph
 from dataflow.graph.lowering import can_lower
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.order import topological
-from dataflow.graph.value import Value
 from dataflow.kernels.backend import Backend
 from dataflow.kernels.cpu.kernel import Kernel
 

@@ -12,8 +12,7 @@ from dataflow.compiler.plan import Unit, most_bytes
 from dataflow.flow.steering import BUFFER
 from dataflow.flow.timing import INTERRUPT
 from dataflow.graph.graph import Graph
-from dataflow.graph.node import nested_nodes
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value, nested_nodes
 
 
 class Topology:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,12 +14,10 @@ from dataflow.actors.wiring import Environment
 from dataflow.compiler.region import Region
 from dataflow.errors import NaNWarning
 from dataflow.flow.control.operators import ControlOperator
+from dataflow.flow.control.runs import BodyRunner
 from dataflow.graph.node import Node
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import TokenType
-
-if TYPE_CHECKING:
-    from dataflow.compiler.subgraph import SubgraphRunner
 
 States = dict[str, Any]
 
@@ -154,10 +152,14 @@ class RegionRunner(StepRunner):
             (carried[place],) = self._lane.get_state(number)
 
 
+class SteppedBody(BodyRunner, Protocol):
+    workers: list[StepRunner]
+
+
 class Control(StepRunner):
     """A branch or a loop. It can pause, so it is fired and not called."""
 
-    def __init__(self, node: Node, runners: Sequence[SubgraphRunner]) -> None:
+    def __init__(self, node: Node, runners: Sequence[SteppedBody]) -> None:
         assert isinstance(node.operator, ControlOperator)
         self._runners = runners
         self.fire = node.operator.run(node.attributes, runners).fire

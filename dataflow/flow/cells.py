@@ -17,9 +17,9 @@ from dataflow.errors import GraphError
 from dataflow.flow.memory import Memorize, memorize
 from dataflow.graph.meta import meta_operator
 from dataflow.graph.names import user_line
+from dataflow.graph.node import Value
 from dataflow.graph.operator import as_value, constant
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 
 Activation = Callable[[Value], Value]
 

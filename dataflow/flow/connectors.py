@@ -15,9 +15,9 @@ from dataflow.flow.sinks import batches_of
 from dataflow.flow.sources import tokens_of
 from dataflow.graph.meta import open_scope
 from dataflow.graph.names import user_line
+from dataflow.graph.node import Value
 from dataflow.graph.tracing import TRACER
 from dataflow.graph.types import ANY, TokenType
-from dataflow.graph.value import Value
 
 _PARAMETERS = {"read": ("position",), "commit": ("tokens", "count"), "committed": ()}
 

@@ -28,8 +28,8 @@ from dataflow.flow import inspection
 from dataflow.flow.sinks import committing
 from dataflow.flow.sources import ReadingInline, ReadingInTask
 from dataflow.graph.gradient import Declared, declare_gradient
-from dataflow.graph.node import Node
-from dataflow.graph.operator import CONSTANT, Operator, Rates
+from dataflow.graph.node import Node, Rates
+from dataflow.graph.operator import CONSTANT, Operator
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import ANY, TokenType
 

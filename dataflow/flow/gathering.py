@@ -11,11 +11,10 @@ from dataflow.errors import GraphError
 from dataflow.flow.regroup import stacked, stacked_type
 from dataflow.flow.steering import check_single
 from dataflow.graph.gradient import Movement
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.node import Node, Rates, Value
+from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import ANY, TokenType, declare_count
-from dataflow.graph.value import Value
 
 
 def _gathered_type(x: TokenType, n: int | None) -> TokenType:

@@ -19,12 +19,11 @@ from dataflow.errors import GraphError, NaNWarning
 from dataflow.flow.steering import check_single
 from dataflow.graph.gradient import Movement
 from dataflow.graph.names import user_line
-from dataflow.graph.node import Node, unite
-from dataflow.graph.operator import Operator, Rates, as_value, constant
+from dataflow.graph.node import Node, Rates, Value, unite
+from dataflow.graph.operator import Operator, as_value, constant
 from dataflow.graph.registry import register
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import TokenType, declare_count, declare_type, type_of
-from dataflow.graph.value import Value
 
 INITIAL, FED = 0, 1
 CURRENT, PREVIOUS = 0, 1

@@ -19,9 +19,9 @@ from dataflow.flow.definition import Definition, PythonOperator
 from dataflow.flow.inspection import is_async, is_generator, takes, without_context
 from dataflow.graph.meta import bind_ports
 from dataflow.graph.names import user_line
+from dataflow.graph.node import Value
 from dataflow.graph.operator import CONSTANT, constant
 from dataflow.graph.types import ANY, TokenType, declare_count, declare_type
-from dataflow.graph.value import Value
 
 
 def operator(

@@ -22,13 +22,12 @@ from dataflow.flow.memory import memorize
 from dataflow.graph.graph import Graph
 from dataflow.graph.meta import open_scope
 from dataflow.graph.names import user_line
-from dataflow.graph.node import Node, nested_nodes
+from dataflow.graph.node import Node, Value, nested_nodes
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.ports import SEED_PARAMETER
 from dataflow.graph.registry import register
 from dataflow.graph.tracing import traced_by
 from dataflow.graph.types import declare_count, declare_type
-from dataflow.graph.value import Value
 from dataflow.ops.checks import REQUIRE
 from dataflow.ops.elementwise import IDENTITY
 from dataflow.ops.philox import UNIFORM, WORD

@@ -12,11 +12,10 @@ from dataflow.actors.behavior import Behavior, Claim, Expanding, Traits
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.graph.gradient import Movement
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.node import Node, Rates, Value
+from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import ANY, TokenType, declare_count, has_masked
-from dataflow.graph.value import Value
 
 
 def _popped_type(x: TokenType) -> TokenType:

@@ -29,11 +29,10 @@ from dataflow.actors.policy import Code, Methods, OutputError
 from dataflow.actors.values import weigh
 from dataflow.actors.wiring import Environment
 from dataflow.flow.steering import buffer
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.node import Node, Rates, Value
+from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import ANY
-from dataflow.graph.value import Value
 
 MOST_HELD, MOST_HELD_BYTES = 16_384, 16 << 20
 """A gate that has this much takes no more, and calls for a checkpoint at once."""

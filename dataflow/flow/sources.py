@@ -23,10 +23,10 @@ from dataflow.actors.calling import Calling, Inline
 from dataflow.actors.policy import Code, Firing, Methods, OutputError
 from dataflow.actors.values import seal, unshare
 from dataflow.flow.steering import buffer
-from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.node import Rates, Value
+from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 
 _END: Row = ()
 

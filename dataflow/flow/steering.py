@@ -15,11 +15,10 @@ from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.graph.gradient import Movement
 from dataflow.graph.meta import open_scope
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates, as_value
+from dataflow.graph.node import Node, Rates, Value
+from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType, declare_count
-from dataflow.graph.value import Value
 
 
 def may_be_single(type_: TokenType, kinds: str) -> bool:

@@ -21,11 +21,10 @@ from dataflow.flow import inspection
 from dataflow.flow.event_time import PLAIN_KEYS, Tick, Watermark, as_key, declare_durations
 from dataflow.flow.open_windows import Closed, FixedWindows, OpenWindows, Sessions
 from dataflow.graph.names import user_line
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates, constant
+from dataflow.graph.node import Node, Rates, Value
+from dataflow.graph.operator import Operator, constant
 from dataflow.graph.registry import register
 from dataflow.graph.types import ANY, TokenType, declare_count
-from dataflow.graph.value import Value
 
 _LATE = 1
 _READ_LATE = "give time_window's second result to an output or a sink"

@@ -16,11 +16,10 @@ from dataflow.errors import GraphError
 from dataflow.flow.steering import check_single, common_type
 from dataflow.graph.gradient import Movement
 from dataflow.graph.names import user_line
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates, as_value
+from dataflow.graph.node import Node, Rates, Value
+from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType, declare_count
-from dataflow.graph.value import Value
 
 _TOKENS, _IS_CLOSED = attrgetter("tokens"), attrgetter("closed")
 

@@ -10,8 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from dataflow.graph.node import Node, nested_nodes
-from dataflow.graph.value import Value
+from dataflow.graph.node import Node, Value, nested_nodes
 from dataflow.reach import reachable
 
 Link = tuple[Value, Value]

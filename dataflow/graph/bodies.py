@@ -12,13 +12,12 @@ from typing import Any
 import attrs
 
 from dataflow.graph.graph import INPUT, PARAMETER, Graph
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import CONSTANT, as_value
 from dataflow.graph.order import needed_nodes, sort_nodes
 from dataflow.graph.symbols import symbolic_of
 from dataflow.graph.tracing import TRACER, Tracer, traced_by
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.graph.weak import stand_for
 
 

@@ -15,7 +15,7 @@ import attrs
 
 from dataflow.errors import GraphError, choices
 from dataflow.graph.names import user_line
-from dataflow.graph.node import Node, NodeSet
+from dataflow.graph.node import Node, NodeSet, Value
 from dataflow.graph.operator import as_value
 from dataflow.graph.order import needed_nodes, sort_nodes
 from dataflow.graph.ports import INPUT, PARAMETER, Ports
@@ -32,7 +32,6 @@ from dataflow.graph.query import (
 )
 from dataflow.graph.symbols import forget_sizes
 from dataflow.graph.tracing import traced_by
-from dataflow.graph.value import Value
 
 Selection = NodeRef | Iterable[NodeRef]
 """One or more nodes. The path of a meta-operator stands for all of its nodes."""

@@ -14,11 +14,10 @@ import numpy as np
 
 from dataflow import blobs
 from dataflow.graph import attribute_json
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.order import sort_nodes
 from dataflow.graph.registry import is_built_in
 from dataflow.graph.types import Array
-from dataflow.graph.value import Value
 from dataflow.lazy import LazyModule
 from dataflow.reach import reachable
 

@@ -12,13 +12,11 @@ import attrs
 
 from dataflow.errors import GraphError, choices
 from dataflow.graph.gradient import declare_gradient
-from dataflow.graph.graph import Graph
 from dataflow.graph.names import user_line
-from dataflow.graph.node import Node
+from dataflow.graph.node import AnyGraph, Node, Value
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.shape_rules import FixedTypes, SameAsInput, SameAsInputs, ShapeRule, TypeRule
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.kernels.backend import backend_named
 
 KERNELS: dict[tuple[str, str], Callable[..., Any]] = {}
@@ -172,7 +170,7 @@ class GenericRecord(Operator):
     """One generic node's operator. `inputs` are the ports that the node was given."""
 
     declared: GenericOperator = attrs.field(kw_only=True)
-    expansion: Graph | None = attrs.field(default=None, kw_only=True)
+    expansion: AnyGraph | None = attrs.field(default=None, kw_only=True)
     """In a program, what the native kernel made of the node."""
 
     def spread(self, given: Sequence[Any]) -> list[Any]:
@@ -208,7 +206,7 @@ class GenericRecord(Operator):
         return inferred
 
 
-def expansion_of(node: Node) -> Graph | None:
+def expansion_of(node: Node) -> AnyGraph | None:
     return node.operator.expansion if isinstance(node.operator, GenericRecord) else None
 
 

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 from dataflow.graph import alias, edit, join, nesting, query
 from dataflow.graph.edit import Selection
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.order import sort_nodes
 from dataflow.graph.ports import INPUT, LOOPS, PARAMETER, Ports
 from dataflow.graph.query import Counts, NodeRef, Part
-from dataflow.graph.value import Value
 from dataflow.lazy import LazyModule
 
 if TYPE_CHECKING:

@@ -9,12 +9,11 @@ import numpy as np
 from dataflow.errors import GraphError, choices
 from dataflow.graph.edit import adopt, editing, is_port, settle
 from dataflow.graph.names import NameScope, Namespace, new_label
-from dataflow.graph.node import NodeSet
+from dataflow.graph.node import NodeSet, Value
 from dataflow.graph.ports import Ports, check_unused
 from dataflow.graph.query import unknown
 from dataflow.graph.sample_rates import expect_rate
 from dataflow.graph.symbols import names_of, set_names
-from dataflow.graph.value import Value
 
 
 def merge_point(graph: Ports, name: str, value: Value) -> None:

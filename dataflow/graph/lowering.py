@@ -10,9 +10,8 @@ import attrs
 
 from dataflow.graph.bodies import is_known, working_nodes
 from dataflow.graph.graph import Graph
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.types import TokenType, type_of
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.ir.instructions import DTYPES, Shape
 from dataflow.kernels.ir.sizes import Varies, symbol

@@ -16,10 +16,10 @@ import numpy as np
 
 from dataflow.errors import GraphError
 from dataflow.graph.names import CURRENT_SCOPE, NameScope, new_label, user_line
+from dataflow.graph.node import Value
 from dataflow.graph.operator import as_value
 from dataflow.graph.signatures import signature_of
 from dataflow.graph.tracing import TRACER
-from dataflow.graph.value import Value
 
 
 @contextlib.contextmanager

@@ -1,10 +1,9 @@
-"""The one record that defines an operator, and how a use of it becomes a node."""
+"""How a use of an operator becomes a node: its operands, its types, and its owner."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -14,91 +13,25 @@ import numpy as np
 from dataflow.actors.values import seal
 from dataflow.blobs import blob_of
 from dataflow.errors import GraphError
+from dataflow.graph.array_methods import assembled, holds_values
 from dataflow.graph.conversion import MASK_REMEDY, converted
 from dataflow.graph.folding import fold_node
 from dataflow.graph.gradient import Movement
 from dataflow.graph.names import new_label, user_line
-from dataflow.graph.node import Node, NodeSet, unite
+from dataflow.graph.node import Node, NodeSet, OperatorRecord, Value, sealed, unite
 from dataflow.graph.registry import register
 from dataflow.graph.symbols import infer_with_sizes
 from dataflow.graph.tracing import TRACER, localize
 from dataflow.graph.types import ANY, NUMERIC_KINDS, Array, TokenType, has_masked, type_of
-from dataflow.graph.value import Value, assembled, holds_values
 from dataflow.graph.weak import Literal, inherit_weakness, refuse_widening, should_widen, widened
-from dataflow.kernels.subnormals import keeps_subnormals
 
 KNOWN_SIZE_LIMIT = 4096
 """Results up to this many elements are computed as their node is added; `compile` does the rest."""
 
 
-@attrs.frozen
-class Rates:
-    """Tokens per firing on each port. None depends on the data."""
-
-    consume: tuple[int | None, ...]
-    produce: tuple[int | Fraction | None, ...]
-    initial: Mapping[int, int] = {}
-    """The tokens that some output ports start with."""
-    sampled: tuple[int, ...] = ()
-    """Input ports that set neither the pace nor the end, and whose spare tokens are ignored."""
-    finite: bool = False
-    """Whether it can end by itself, though its inputs go on."""
-    merging: bool = False
-    """Whether it goes on until all its inputs have ended, and not just one."""
-    returns: Sequence[int] = ()
-    """Input ports that bring back the work of an inlined body, one token for each run of it."""
-
-
 @attrs.frozen(eq=False)
-class Operator:
-    """Everything about one kind of node. Each rule takes the node's attributes by keyword.
-
-    An array operator has a `kernel`: it takes one token from each input and gives one to each
-    output, and keeps no state. Any other operator has a `behavior`.
-    """
-
-    name: str
-    """As in `add` or `memorize`. Saved graphs know it by this."""
-    inputs: tuple[str, ...]
-    """Port names. A last name that starts with `*` stands for any number of ports."""
-    infer: Callable[..., TokenType | tuple[TokenType, ...]]
-    """From input types to output types; it raises `GraphError` for types that do not fit. An
-    array operator's rule sees only arrays of known rank: with any other input, the outputs are
-    untyped."""
-    outputs: tuple[str, ...] = ("output",)
-    kernel: Callable[..., Any] | None = None
-    """From input arrays to an output array, or a tuple of them."""
-    dims: Callable[[Node], Sequence[Any]] | None = None
-    """From a node to its outputs' sizes, if `infer` cannot pass them on: see `symbols.py`."""
-    know: Callable[..., Array | None] | None = None
-    """From input types to the single output's array, for operators such as `shape`."""
-    lower: Callable[..., Any] | None = None
-    """From a builder of native instructions and its tensors to the output tensors."""
-    lowerable: Callable[[Node], bool] = lambda node: True
-    """Whether `lower` handles this node, given that all its types are fixed."""
-    behavior: Callable[..., Any] | None = None
-    """From a node and a stream's environment to the node's behavior in that stream."""
-    rates: Callable[[Node], Rates] = lambda node: Rates(
-        (1,) * len(node.inputs), (1,) * len(node.outputs)
-    )
-    gradient: Any = None
-    """How a gradient passes back through a firing; `gradient.py` describes the forms."""
-    runs_user_code: bool = False
-    """If so, a node is kept even when nothing reads its outputs."""
-    pure: bool = True
-    """Whether its outputs are a function of its inputs, and it has no other effect."""
-    delayed_output: int | None = None
-    widens_integers: bool = False
-    """Whether a Python number may exceed the dtype beside it, as in `int16_samples / 32768`."""
-    has_bodies: bool = False
-    """Whether its nodes own subgraphs, as a tuple under the attribute "bodies"."""
-    binds_late: bool = False
-    """Whether `compile` has to find a kernel before it can be evaluated."""
-
-    def __call__(self, *operands: Any, name: str | None = None, **attributes: Any) -> Value:
-        """Add a node of an operator that has one output."""
-        (value,) = self.apply(operands, attributes, name).outputs
-        return value
+class Operator(OperatorRecord):
+    """An operator's record, with the way that a use of it becomes a node."""
 
     def apply(
         self, operands: Sequence[Any], attributes: Mapping[str, Any], name: str | None = None
@@ -109,7 +42,7 @@ class Operator:
         try:
             node.inputs = self._as_inputs(operands)
             self.derive(node)
-            if self._is_plain_maths and should_widen(node):
+            if self.is_plain_maths and should_widen(node):
                 node.inputs = tuple(as_value(widened(value)) for value in node.inputs)
                 self.derive(node)
         except GraphError as error:
@@ -129,7 +62,7 @@ class Operator:
         if not self.binds_late:
             self._infer_known(node)
         pops_a_table = self.gradient is Movement.COPIES and node.inputs[0].node.is_static
-        if self._is_plain_maths or pops_a_table:
+        if self.is_plain_maths or pops_a_table:
             inherit_weakness(node)
         elif self.delayed_output is not None:
             refuse_widening(node.inputs[0], node.outputs[self.delayed_output])
@@ -138,36 +71,6 @@ class Operator:
             and not self.runs_user_code
             and all(value.node.is_static for value in node.inputs)
         )
-
-    def variant(self, attributes: Mapping[str, Any]) -> Operator:
-        """The record that a node with these attributes holds."""
-        return self
-
-    def copy_attributes(self, attributes: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The attributes for a node's copy. Those that cannot change are shared."""
-        return attributes
-
-    @keeps_subnormals
-    @np.errstate(all="ignore")
-    def evaluate(self, tokens: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Array, ...]:
-        """Run the kernel. Results are contiguous, so later rounding never depends on strides."""
-        assert self.kernel is not None
-        for token in tokens:
-            if type(token) is not np.ndarray and has_masked(token):
-                raise ValueError(f"expected numbers, got masked elements; {MASK_REMEDY}")
-        results = self.kernel(*tokens, **attributes)
-        if len(self.outputs) == 1:
-            return (_sealed(results),)
-        return tuple(map(_sealed, results))
-
-    @property
-    def has_plain_rule(self) -> bool:
-        """Whether `infer` is an array operator's own, which works on sizes as expressions too."""
-        return self._is_plain_maths and not self.runs_user_code
-
-    @property
-    def _is_plain_maths(self) -> bool:
-        return self.kernel is not None and not (self.has_bodies or self.binds_late)
 
     def _as_inputs(self, operands: Sequence[Any]) -> tuple[Value, ...]:
         if self.kernel is None:
@@ -196,7 +99,7 @@ class Operator:
         sizes = [value.type.size for value in node.outputs]
         if self.know is not None and sizes[0] is not None:
             known = self.know(*(value.type for value in node.inputs), **node.attributes)
-            node.outputs[0].known = None if known is None else _sealed(known)
+            node.outputs[0].known = None if known is None else sealed(known)
         elif (
             self.kernel is not None
             and all(value.known is not None for value in node.inputs)
@@ -209,12 +112,6 @@ class Operator:
                 raise GraphError(f"its constant inputs are not valid: {error}") from None
             for value, result in results.items():
                 value.known = result
-
-
-def _sealed(result: Any) -> Array:
-    array = np.asarray(result, order="C")
-    array.setflags(False)  # type: ignore[call-arg]  # twice as quick as `write=`
-    return array
 
 
 CONSTANT = register(Operator("constant", (), infer=lambda token: type_of(token)))
@@ -242,7 +139,7 @@ def unrounded(data: Any, value: Value) -> Array | None:
     """In float64, the Python numbers that a float32 value was made of, if it was."""
     if value.dtype != np.float32 or _has_dtype(data) or np.asarray(data).dtype == np.float32:
         return None
-    return _sealed(np.array(data, np.float64))
+    return sealed(np.array(data, np.float64))
 
 
 def as_token(data: Any, dtype: Any = None) -> Any:
@@ -258,7 +155,7 @@ def as_token(data: Any, dtype: Any = None) -> Any:
     if dtype is None and array.dtype == np.float64 and not _has_dtype(data):
         with contextlib.suppress(ValueError):
             array = converted(array, np.dtype(np.float32))
-    return _sealed(array.astype(array.dtype.name, copy=False))
+    return sealed(array.astype(array.dtype.name, copy=False))
 
 
 def _as_numbers(data: Any, dtype: Any) -> Array | None:

@@ -7,8 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from dataflow.errors import GraphError
-from dataflow.graph.node import Node
-from dataflow.graph.value import Value
+from dataflow.graph.node import Node, Value
 from dataflow.reach import reachable
 
 Item = TypeVar("Item", bound=Hashable)

@@ -17,7 +17,7 @@ import cloudpickle
 import numpy as np
 
 from dataflow.graph.generic import KERNELS, GenericRecord, expansion_of
-from dataflow.graph.node import Node, nested_nodes
+from dataflow.graph.node import Node, OperatorRecord, nested_nodes
 from dataflow.graph.operator import Operator
 from dataflow.graph.ports import Ports
 from dataflow.graph.registry import OPERATORS
@@ -95,7 +95,7 @@ def _fill(node: Node, fields: dict[str, Any]) -> None:
         object.__setattr__(node, name, field)
 
 
-def _built_in(name: str) -> Operator:
+def _built_in(name: str) -> OperatorRecord:
     for home in _OPERATOR_HOMES:
         if name not in OPERATORS:
             importlib.import_module(f"dataflow.{home}")

@@ -12,7 +12,7 @@ import attrs
 from dataflow.actors.values import unshare
 from dataflow.errors import GraphError, InputError, choices
 from dataflow.graph.names import Label, NameScope, user_line
-from dataflow.graph.node import Node, NodeSet, nested_nodes, unite
+from dataflow.graph.node import Node, NodeSet, Value, nested_nodes, unite
 from dataflow.graph.operator import Operator, as_token, as_value, constant, unrounded
 from dataflow.graph.registry import OPERATORS, register
 from dataflow.graph.sample_rates import RULES, SignalRate, audio_rate, infer_signals, input_signal
@@ -27,7 +27,6 @@ from dataflow.graph.types import (
     declare_type,
     type_of,
 )
-from dataflow.graph.value import Value
 
 INPUT = register(Operator("input", (), infer=lambda port, type, names=(): type, dims=input_dims))
 PARAMETER = register(Operator("parameter", (), infer=lambda port, type, default: type))

@@ -10,9 +10,8 @@ import attrs
 
 from dataflow.errors import GraphError, choices
 from dataflow.graph.names import Label, user_line
-from dataflow.graph.node import Node, NodeSet, nested_nodes
+from dataflow.graph.node import Node, NodeSet, Value, nested_nodes
 from dataflow.graph.ports import Ports
-from dataflow.graph.value import Value
 from dataflow.reach import reachable
 
 NodeRef: TypeAlias = Node | Value | str

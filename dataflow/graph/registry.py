@@ -1,26 +1,24 @@
-"""Built-in operators by name, so that a value can use operators defined in the layers above it."""
+"""Built-in operators by name, for saved graphs and for the layers below their definitions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TypeVar
 
-if TYPE_CHECKING:
-    from dataflow.graph.operator import Operator
+from dataflow.graph.array_methods import OPERATOR_CALLS
+from dataflow.graph.node import OperatorRecord
 
-OPERATORS: dict[str, Operator] = {}
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
-"""What builds the nodes for a NumPy function, such as "numpy.linalg.solve", or for an index."""
+OPERATORS: dict[str, OperatorRecord] = {}
+_Operator = TypeVar("_Operator", bound=OperatorRecord)
 
 
-def is_built_in(operator: Operator) -> bool:
+def is_built_in(operator: OperatorRecord) -> bool:
     """Whether its name and a node's attributes say all that there is to it."""
     registered = OPERATORS.get(operator.name)
     return operator is registered or (operator.has_bodies and type(operator) is type(registered))
 
 
-def register(operator: Operator) -> Operator:
+def register(operator: _Operator) -> _Operator:
     if operator.name in OPERATORS:
         raise ValueError(f"two built-in operators are named {operator.name!r}")
-    OPERATORS[operator.name] = operator
+    OPERATORS[operator.name] = OPERATOR_CALLS[operator.name] = operator
     return operator

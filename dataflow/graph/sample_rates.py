@@ -23,11 +23,10 @@ from typing import Any
 import attrs
 
 from dataflow.errors import GraphError
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.order import needed_nodes, sort_nodes
 from dataflow.graph.types import TokenType, loose_array
-from dataflow.graph.value import Value
 
 _RATE_NAMES = {"sr", "sample_rate", "samplerate", "sampling_rate"}
 _TRIAL_LENGTH = 2**12 * 3**3 * 5**3 * 7**2

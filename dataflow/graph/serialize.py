@@ -27,10 +27,9 @@ from dataflow.graph.bodies import working_nodes
 from dataflow.graph.generic import expansion_of
 from dataflow.graph.graph import Graph
 from dataflow.graph.names import CURRENT_SCOPE, Label, NameScope, user_line
-from dataflow.graph.node import Node, NodeSet
+from dataflow.graph.node import Node, NodeSet, Value
 from dataflow.graph.registry import OPERATORS, is_built_in
 from dataflow.graph.types import NUMERIC_KINDS, Array, TokenType
-from dataflow.graph.value import Value
 
 
 def outline_of(

@@ -23,17 +23,12 @@ import re
 import weakref
 from collections.abc import Iterable, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
-
-import attrs
+from typing import Any
 
 from dataflow.errors import GraphError
-from dataflow.graph.types import Array, Dims, Shape, TokenType
+from dataflow.graph.node import Node, Symbolic, Value
+from dataflow.graph.types import Dims, Shape, TokenType
 from dataflow.kernels.ir.sizes import Dim, Size, Varies, substitute, symbol
-
-if TYPE_CHECKING:
-    from dataflow.graph.node import Node
-    from dataflow.graph.value import Value
 
 _NUMBERS = itertools.count()
 
@@ -47,18 +42,6 @@ class Symbol(str):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)
-
-
-@attrs.define(eq=False)
-class Symbolic:
-    """What has been worked out of one value."""
-
-    dims: Dims
-    elements: Array | None = None
-    """Of a small value that is computed from shapes, as the importer finds them."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # another process numbers its symbols anew
 
 
 def dims_of(value: Value) -> Dims:

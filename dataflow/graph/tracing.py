@@ -10,8 +10,7 @@ import attrs
 
 from dataflow.errors import GraphError
 from dataflow.graph.names import CURRENT_SCOPE, user_line
-from dataflow.graph.node import NodeSet
-from dataflow.graph.value import Value
+from dataflow.graph.node import NodeSet, Value
 
 MOST_NESTED = 100
 """Bodies within bodies. Tracing and every pass recurse through them, on Python's stack."""

@@ -16,9 +16,8 @@ import numpy as np
 
 from dataflow.errors import GraphError
 from dataflow.graph.conversion import converted
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.types import Array, TokenType
-from dataflow.graph.value import Value
 
 _DOUBLES = np.dtype(np.float64), np.dtype(np.complex128)
 

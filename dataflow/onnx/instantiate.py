@@ -17,11 +17,11 @@ from dataflow.gc_pause import gc_paused
 from dataflow.graph.graph import PARAMETER, Graph
 from dataflow.graph.meta import open_scope
 from dataflow.graph.names import user_line
+from dataflow.graph.node import Value
 from dataflow.graph.operator import CONSTANT, as_value
 from dataflow.graph.sample_rates import expect_rate, rate_among
 from dataflow.graph.symbols import dims_of, numbered
 from dataflow.graph.types import Array, Shape, TokenType, type_of
-from dataflow.graph.value import Value
 from dataflow.lazy import LazyModule
 from dataflow.onnx import limits, named_sizes, state_sizes
 from dataflow.onnx.naming import node_name

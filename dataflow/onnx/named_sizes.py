@@ -14,8 +14,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 
+from dataflow.graph.node import Value
 from dataflow.graph.symbols import dims_of
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.sizes import Dim, Size, substitute
 from dataflow.onnx.naming import node_name
 from dataflow.onnx.ports import ModelPort

@@ -10,8 +10,7 @@ import attrs
 from dataflow.errors import GraphError
 from dataflow.flow.definition import PythonOperator
 from dataflow.graph import attribute_json
-from dataflow.graph.node import Node
-from dataflow.graph.value import Value
+from dataflow.graph.node import Node, Value
 
 
 @attrs.define

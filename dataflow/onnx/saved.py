@@ -49,11 +49,10 @@ from dataflow.graph import attribute_json, generic
 from dataflow.graph.bodies import BodySet
 from dataflow.graph.graph import INPUT, PARAMETER, Graph
 from dataflow.graph.names import CURRENT_SCOPE, NameScope, new_label, user_line
-from dataflow.graph.node import Node, unite
+from dataflow.graph.node import Node, Value, unite
 from dataflow.graph.operator import CONSTANT, constant
 from dataflow.graph.order import sort_nodes, topological
 from dataflow.graph.registry import OPERATORS
-from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.content import read_file
 from dataflow.onnx.model import DAMAGED, SAVED_DOMAIN, blaming

@@ -21,9 +21,9 @@ import attrs
 
 from dataflow.errors import GraphError
 from dataflow.graph.bodies import live_nodes
+from dataflow.graph.node import Value
 from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.sizes import Dim, at_most, symbols_in
 from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.ports import ModelPort

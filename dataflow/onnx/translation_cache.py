@@ -22,9 +22,8 @@ from dataflow import blobs, cache
 from dataflow.errors import GraphError
 from dataflow.graph import attribute_json
 from dataflow.graph.folding import fold
-from dataflow.graph.node import unite
+from dataflow.graph.node import Value, unite
 from dataflow.graph.serialize import add_outline, outline_of
-from dataflow.graph.value import Value
 from dataflow.lazy import LazyModule
 from dataflow.onnx.content import Content, Span
 from dataflow.onnx.ports import Interface, ModelPort

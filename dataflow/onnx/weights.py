@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 
 from dataflow.errors import GraphError, InputError, choices
+from dataflow.graph.node import Value
 from dataflow.graph.operator import constant
 from dataflow.graph.ports import Ports
 from dataflow.graph.tokens import conform
 from dataflow.graph.tracing import TRACER
 from dataflow.graph.types import Array, type_of
-from dataflow.graph.value import Value
 from dataflow.onnx.model import ModelBody, ModelFile
 from dataflow.onnx.parse import with_weights
 from dataflow.onnx.read import read_model
@@ -138,7 +138,7 @@ class Lifter:
             values += [*tracer.captures, *tracer.operands]
             tracer = tracer.parent
         for owner in (value.node.owner for value in values):
-            if owner.graph is not None and not owner.is_body:
+            if isinstance(owner.graph, Ports) and not owner.is_body:
                 return owner.graph
         raise GraphError(
             "its trainable weights need a graph to be parameters of, and none of its inputs "

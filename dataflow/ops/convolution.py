@@ -10,11 +10,11 @@ import attrs
 import numpy as np
 
 from dataflow.errors import GraphError
-from dataflow.graph.node import Node
+from dataflow.graph.array_methods import plain
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value, plain
 from dataflow.kernels.ir.builder import Builder, Tensor, supports
 from dataflow.kernels.ir.sizes import Size, window_count
 from dataflow.kernels.numpy import convolution

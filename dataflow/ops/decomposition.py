@@ -14,11 +14,10 @@ from typing import Any
 from dataflow.graph.bodies import BodySet
 from dataflow.graph.graph import Graph
 from dataflow.graph.lowering import can_lower_body, lower_body
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.builder import Builder, Tensor
 
 DECOMPOSITIONS: dict[str, Callable[..., Value]] = {}

@@ -13,10 +13,10 @@ import attrs
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.ops.rules import Operand, broadcast, computes_with, listed, promoted, sizes_agree
 

@@ -9,12 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dataflow.graph.array_methods import plain_dtype
 from dataflow.graph.gradient import flat, unchanged
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value, plain_dtype
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.numpy import activations
 from dataflow.ops import formulas, transcendental

@@ -17,11 +17,11 @@ import attrs
 import numpy as np
 
 from dataflow.errors import GraphError
-from dataflow.graph.node import Node
+from dataflow.graph.array_methods import plain
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import Array, TokenType
-from dataflow.graph.value import Value, plain
 from dataflow.kernels.ir.builder import Builder, Tensor, supports
 from dataflow.ops.indexing import placed_along
 from dataflow.ops.rules import Operand, integers, sizes_agree

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.array_methods import ELLIPSIS, INDICES, as_indices, extremes_of, plain
+from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
-from dataflow.graph.value import ELLIPSIS, INDICES, Value, as_indices, extremes_of, plain
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, cut_length, is_integer, resized
 from dataflow.ops.shape import reshape

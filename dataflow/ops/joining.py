@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.array_methods import plain
 from dataflow.graph.conversion import converted
 from dataflow.graph.names import user_line
+from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
-from dataflow.graph.value import Value, plain
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.ops.indexing import placed_along
 from dataflow.ops.rules import (

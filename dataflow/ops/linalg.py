@@ -24,11 +24,11 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from dataflow.errors import GraphError
+from dataflow.graph.array_methods import plain
 from dataflow.graph.names import user_line
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.types import Array, TokenType
-from dataflow.graph.value import Value, plain
 from dataflow.ops.checks import requiring
 from dataflow.ops.decomposition import decomposed
 from dataflow.ops.elementwise import identity, sqrt, where, zeros_like

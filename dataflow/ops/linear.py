@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.ops.rules import (
     Operand,
     broadcast,

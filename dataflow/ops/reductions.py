@@ -10,10 +10,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.array_methods import plain
+from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value, plain
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.numpy import activations
 from dataflow.ops.elementwise import ones_like

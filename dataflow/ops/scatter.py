@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError, choices
-from dataflow.graph.node import Node
+from dataflow.graph.array_methods import as_indices
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Array, TokenType
-from dataflow.graph.value import Value, as_indices
 from dataflow.kernels.ir.builder import Builder, Tensor, supports
 from dataflow.ops.elementwise import where, zeros_like
 from dataflow.ops.rules import Operand

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.array_methods import plain
 from dataflow.graph.gradient import unchanged
+from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value, plain
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.ir.sizes import Dim, is_fixed, product
 from dataflow.ops.rules import (

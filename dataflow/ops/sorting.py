@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import GraphError
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.ops.decomposition import decomposed
 from dataflow.ops.elementwise import isnan, where
 from dataflow.ops.rules import axis_in

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from dataflow.graph.gradient import flat
+from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.ops.decomposition import decomposed
 from dataflow.ops.elementwise import (
     arctan,

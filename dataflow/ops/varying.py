@@ -24,11 +24,11 @@ from numpy.typing import DTypeLike
 
 from dataflow.errors import GraphError
 from dataflow.graph.gradient import flat, unchanged
+from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator, as_value, constant
 from dataflow.graph.registry import register
 from dataflow.graph.symbols import dims_of, origin_of
 from dataflow.graph.types import Array, TokenType, type_of
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.ir.sizes import Dim, Size, is_fixed, substitute, symbol, symbols_in
 from dataflow.ops.rules import Operand, axis_in, checked_dtype, resized, sizes_agree, sizes_in

@@ -12,9 +12,8 @@ from fractions import Fraction
 import attrs
 
 from dataflow.graph.graph import Graph
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.order import sort_nodes
-from dataflow.graph.value import Value
 
 
 @attrs.frozen

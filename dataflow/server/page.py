@@ -20,7 +20,7 @@ from dataflow.graph.drawing.layout import LINE_HEIGHT, Arrangement
 from dataflow.graph.drawing.picture import Arrow, Box, Kind, Picture, Vertex
 from dataflow.graph.drawing.svg import to_svg
 from dataflow.graph.names import printable
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value
 from dataflow.program import plan_of
 from dataflow.server.bodies import json_response
 from dataflow.server.messages import describe_ports

@@ -8,9 +8,9 @@ from typing import Any
 
 import attrs
 
+from dataflow.graph.node import Value
 from dataflow.graph.ports import find_signals
 from dataflow.graph.sample_rates import SignalRate, audio_rate, input_signal
-from dataflow.graph.value import Value
 from dataflow.program import plan_of
 from dataflow.server.decoding import takes_pcm
 from dataflow.server.settings import Model, stated_rate, takes_frames

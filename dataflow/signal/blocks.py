@@ -18,12 +18,11 @@ import numpy as np
 from dataflow.actors.behavior import Behavior, Claim, Expanding, Mapping
 from dataflow.actors.wiring import Environment
 from dataflow.graph.gradient import Movement
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.node import Node, Rates, Value
+from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.sample_rates import RULES, SignalRate
 from dataflow.graph.types import Array, TokenType
-from dataflow.graph.value import Value
 from dataflow.signal.chunks import Stateful, chunk_of, framed_signal, frozen, silence
 from dataflow.signal.cutting import cut_windows, last_windows
 

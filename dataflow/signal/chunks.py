@@ -16,12 +16,11 @@ from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.graph.meta import open_scope
 from dataflow.graph.names import user_line
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import as_value
 from dataflow.graph.sample_rates import SignalRate
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, TokenType, loose_array, type_of
-from dataflow.graph.value import Value
 
 
 @contextlib.contextmanager

@@ -19,10 +19,10 @@ import numpy as np
 
 from dataflow import flow, ops
 from dataflow.errors import GraphError
+from dataflow.graph.node import Value
 from dataflow.graph.operator import constant
 from dataflow.graph.sample_rates import expect_rate
 from dataflow.graph.types import Array, declare_count
-from dataflow.graph.value import Value
 from dataflow.signal.blocks import CUT_BLOCKS, windows
 from dataflow.signal.chunks import declare_number, float_chunk_of, real_array, scope, silence
 from dataflow.signal.design import kaiser_low_pass, kaiser_reach

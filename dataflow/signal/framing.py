@@ -12,13 +12,12 @@ from dataflow.actors.behavior import Expanding
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.graph.gradient import Movement
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.node import Node, Rates, Value
+from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.sample_rates import RULES
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, TokenType, declare_count
-from dataflow.graph.value import Value
 from dataflow.signal.chunks import framed_signal, silence
 from dataflow.signal.cutting import cut_windows, last_windows
 

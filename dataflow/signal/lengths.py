@@ -9,12 +9,11 @@ from dataflow.actors.behavior import Claim, Expanding
 from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment
 from dataflow.graph.gradient import Movement
-from dataflow.graph.node import Node
-from dataflow.graph.operator import Operator, Rates
+from dataflow.graph.node import Node, Rates, Value
+from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.sample_rates import RULES
 from dataflow.graph.types import Array, TokenType, declare_count
-from dataflow.graph.value import Value
 from dataflow.signal.chunks import Stateful, chunk_of, same_signal, silence
 
 _DATA, _LIKE = 0, 1

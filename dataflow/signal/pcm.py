@@ -11,12 +11,11 @@ import numpy as np
 from dataflow.actors.behavior import Behavior, Expanding, Mapping
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError, LeftoverWarning, choices
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.sample_rates import RULES, SignalRate
 from dataflow.graph.types import BYTES, Array, TokenType, declare_count
-from dataflow.graph.value import Value
 from dataflow.kernels.subnormals import keeps_subnormals
 from dataflow.signal.chunks import Stateful, float_chunk_of, frozen, same_signal
 

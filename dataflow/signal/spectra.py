@@ -11,11 +11,10 @@ import numpy as np
 
 from dataflow import flow, ops
 from dataflow.errors import GraphError
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import constant
 from dataflow.graph.sample_rates import expect_rate
 from dataflow.graph.types import Array, declare_count
-from dataflow.graph.value import Value
 from dataflow.ops.fourier import RFFT
 from dataflow.reach import reachable
 from dataflow.signal import design

@@ -22,9 +22,8 @@ from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.channel import Channel
 from dataflow.compiler.plan import Unit
 from dataflow.flow.memory import MEMORIZE, PREVIOUS
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.tokens import conform
-from dataflow.graph.value import Value
 from dataflow.reach import reachable
 
 _Source: TypeAlias = Node | Value

@@ -9,8 +9,7 @@ from dataflow.errors import GraphError, choices
 from dataflow.flow.timing import INTERRUPT
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.graph import INPUT
-from dataflow.graph.node import Node, nested_nodes
-from dataflow.graph.value import Value
+from dataflow.graph.node import Node, Value, nested_nodes
 from dataflow.reach import reachable
 
 

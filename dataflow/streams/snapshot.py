@@ -14,9 +14,8 @@ from dataflow.actors.network import Network
 from dataflow.compiler.plan import Plan, Unit
 from dataflow.errors import GraphError, InputError, UsageError
 from dataflow.flow.keys.table import StoredKey
-from dataflow.graph.node import Node, nested_nodes
+from dataflow.graph.node import Node, Value, nested_nodes
 from dataflow.graph.tokens import conform
-from dataflow.graph.value import Value
 from dataflow.streams import codec
 from dataflow.streams.backlog import Backlog, ports_of
 from dataflow.streams.snapshot_file import Kind, Snapshot, dump, map_state, map_tokens, parse

@@ -8,8 +8,8 @@ import pytest
 
 import dataflow as df
 from dataflow import flow
+from dataflow.graph.array_methods import FUNCTIONS
 from dataflow.graph.lowering import can_lower
-from dataflow.graph.registry import FUNCTIONS
 from tests.ops import harness
 from tests.ops.cases import each, lines
 from tests.shared import ROOT

@@ -13,10 +13,10 @@ from dataflow.flow.control.trees import LEAF, flatten, unflatten
 from dataflow.graph.bodies import BodySet
 from dataflow.graph.graph import Graph
 from dataflow.graph.names import user_line
+from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator, as_value, constant
 from dataflow.graph.signatures import signature_of
 from dataflow.graph.types import TokenType, declare_count
-from dataflow.graph.value import Value
 
 Function = Callable[..., Any]
 Build = Callable[[list[Value]], list[Any]]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.symbols import dims_of, new_symbol, origin_of
 from dataflow.graph.types import Dims, Shape
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.sizes import Dim, symbols_in
 
 

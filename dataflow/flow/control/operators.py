@@ -32,11 +32,10 @@ from dataflow.graph.bodies import working_nodes
 from dataflow.graph.evaluator import BodyEvaluator
 from dataflow.graph.graph import INPUT, Graph
 from dataflow.graph.lowering import can_lower_body, lower_body
-from dataflow.graph.node import Node, nested_nodes
+from dataflow.graph.node import Node, Value, nested_nodes
 from dataflow.graph.operator import CONSTANT, Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.builder import Builder, Tensor
 
 Types = tuple[TokenType, ...]

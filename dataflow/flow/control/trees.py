@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value
 
 
 class _Placeholder:

@@ -23,11 +23,10 @@ from dataflow.flow.timing import DROP_OLDEST, INTERRUPT, LATEST, MERGE
 from dataflow.graph.bodies import BodySet, live_nodes
 from dataflow.graph.graph import Graph
 from dataflow.graph.names import user_line
-from dataflow.graph.node import Node, nested_nodes
-from dataflow.graph.operator import Rates, as_value
+from dataflow.graph.node import Node, Rates, Value, nested_nodes
+from dataflow.graph.operator import as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType, declare_count
-from dataflow.graph.value import Value
 
 KEY, TIME = 0, 1
 MAX_KEYS = 1_000_000

@@ -8,11 +8,10 @@ from typing import Literal, TypeAlias
 import attrs
 
 from dataflow.graph.names import Label, printable
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import CONSTANT
 from dataflow.graph.order import sort_nodes
 from dataflow.graph.ports import INPUT, PARAMETER, Ports
-from dataflow.graph.value import Value
 
 Kind: TypeAlias = Literal["port", "static", "node", "memorize", "meta"]
 FILLS: dict[Kind, str] = {

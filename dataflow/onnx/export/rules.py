@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 
 from dataflow.errors import GraphError
+from dataflow.graph.array_methods import INDICES
 from dataflow.graph.node import Node
-from dataflow.graph.value import INDICES
 from dataflow.onnx.export.builder import LAST, OPSET, GraphBuilder, Wire
 from dataflow.ops import fourier, indexing, joining
 from dataflow.ops.einsum import parse

@@ -16,11 +16,10 @@ from dataflow.flow.memory import CURRENT, FED, INITIAL, MEMORIZE, PREVIOUS
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.folding import fold
 from dataflow.graph.graph import INPUT, PARAMETER, Graph
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import CONSTANT
 from dataflow.graph.order import reachable
 from dataflow.graph.types import Array, TokenType
-from dataflow.graph.value import Value
 from dataflow.onnx.export.builder import LAST, OPSET, GraphBuilder, Wire
 from dataflow.onnx.export.rules import RULES
 from dataflow.onnx.model import type_proto

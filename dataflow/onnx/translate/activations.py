@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataflow import ops
+from dataflow.graph.node import Value
 from dataflow.graph.symbols import dims_of
-from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.reductions import never_empty
 from dataflow.onnx.translate.registry import (

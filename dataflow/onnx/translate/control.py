@@ -16,9 +16,9 @@ from dataflow import flow, ops
 from dataflow.errors import GraphError
 from dataflow.graph.folding import fold
 from dataflow.graph.gradient import flat
+from dataflow.graph.node import Value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (

@@ -9,7 +9,7 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.errors import GraphError
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     along_axis,

@@ -20,9 +20,9 @@ from typing import Any
 import attrs
 import numpy as np
 
+from dataflow.graph.node import Value
 from dataflow.graph.symbols import dims_of, symbolic_of
 from dataflow.graph.types import Array
-from dataflow.graph.value import Value
 from dataflow.kernels.ir import sizes
 from dataflow.kernels.ir.sizes import Dim, Size, Varies
 from dataflow.ops.varying import stated_sizes

@@ -9,9 +9,9 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.graph.folding import fold
+from dataflow.graph.node import Value
 from dataflow.graph.operator import constant
 from dataflow.graph.symbols import dims_of
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.sizes import Size, uncapped
 from dataflow.onnx.model import OnnxNode, numpy_dtype
 from dataflow.onnx.translate.registry import cast, known, translates, unsupported, widened

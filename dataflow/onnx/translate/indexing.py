@@ -7,8 +7,8 @@ import numpy as np
 from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.folding import fold
+from dataflow.graph.node import Value
 from dataflow.graph.symbols import dims_of
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.sizes import Dim, at_most, is_fixed, maximum
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataflow import ops
 from dataflow.errors import GraphError
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import cast, translates, unsupported, widened
 from dataflow.ops.linalg import DET

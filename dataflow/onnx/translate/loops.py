@@ -17,9 +17,9 @@ from dataflow import flow, ops
 from dataflow.errors import GraphError
 from dataflow.flow.control.building import MAX_ITERATIONS
 from dataflow.graph.folding import fold
+from dataflow.graph.node import Value
 from dataflow.graph.operator import CONSTANT, constant
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode, token_type
 from dataflow.onnx.translate.control import failures, tensors_only

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dataflow import ops
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value
 from dataflow.onnx.model import OnnxNode, numpy_dtype
 from dataflow.onnx.translate.pooling import pooled
 from dataflow.onnx.translate.registry import (

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 
 from dataflow.graph import generic
+from dataflow.graph.node import Value
 from dataflow.graph.types import TokenType
-from dataflow.graph.value import Value
 from dataflow.onnx.functions import present_only
 from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.model import OnnxNode, token_type, type_proto

@@ -11,9 +11,9 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.errors import GraphError
+from dataflow.graph.node import Value
 from dataflow.graph.operator import constant
 from dataflow.graph.types import Array
-from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.reductions import extreme

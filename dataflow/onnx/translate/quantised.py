@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dataflow import ops
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value
 from dataflow.onnx.model import OnnxNode, numpy_dtype
 from dataflow.onnx.translate.convolution import convolve
 from dataflow.onnx.translate.registry import along_axis, axis_of, cast, size_of, translates

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dataflow import flow
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode, numpy_dtype
 from dataflow.onnx.translate.registry import cast, translates

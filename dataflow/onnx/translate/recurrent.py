@@ -13,9 +13,9 @@ from dataflow import flow, ops
 from dataflow.errors import GraphError
 from dataflow.flow import cells
 from dataflow.graph.folding import fold
+from dataflow.graph.node import Value
 from dataflow.graph.operator import constant
 from dataflow.graph.symbols import dims_of
-from dataflow.graph.value import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     TRANSLATORS,

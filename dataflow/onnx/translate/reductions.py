@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dataflow import ops
+from dataflow.graph.node import Value
 from dataflow.graph.symbols import dims_of
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.sizes import at_most, maximum, product
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (

@@ -18,11 +18,10 @@ from numpy.typing import DTypeLike
 from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.folding import fold
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import Array, TokenType
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.sizes import Dim, product
 from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.model import ModelBody

@@ -9,8 +9,8 @@ import numpy as np
 from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.folding import fold
+from dataflow.graph.node import Value
 from dataflow.graph.operator import constant
-from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (

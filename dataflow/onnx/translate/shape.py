@@ -11,10 +11,10 @@ import numpy as np
 from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.folding import fold
+from dataflow.graph.node import Value
 from dataflow.graph.operator import constant
 from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import Array
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.sizes import Dim, is_fixed, maximum, product, total
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode, numpy_dtype

@@ -22,11 +22,11 @@ import onnx
 from dataflow.errors import GraphError
 from dataflow.graph.gradient import Expansion
 from dataflow.graph.meta import open_scope
+from dataflow.graph.node import Value
 from dataflow.graph.operator import as_value, constant
 from dataflow.graph.registry import register
 from dataflow.graph.tracing import TRACER
 from dataflow.graph.types import Array, TokenType, type_of
-from dataflow.graph.value import Value
 from dataflow.kernels.ir.sizes import Varies, is_fixed
 from dataflow.onnx import limits
 from dataflow.onnx.functions import function_body, has_function, present_only

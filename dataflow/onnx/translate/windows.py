@@ -8,8 +8,8 @@ import attrs
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.node import Value
 from dataflow.graph.types import Array
-from dataflow.graph.value import Value
 from dataflow.onnx import limits
 from dataflow.onnx.translate.registry import size_of, unsupported
 

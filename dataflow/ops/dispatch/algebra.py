@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value
 from dataflow.ops import linalg
 from dataflow.ops.dispatch.implementing import NoImplementation, array, implements, length, sizes
 from dataflow.ops.dispatch.layout import moveaxis

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.graph.array_methods import plain, plain_dtype
+from dataflow.graph.node import Value
 from dataflow.graph.registry import OPERATORS
-from dataflow.graph.value import Value, plain, plain_dtype
 from dataflow.ops import elementwise, linear, reductions, ufuncs  # noqa: F401  (it has `matmul`)
 from dataflow.ops.cumulative import RUNNING
 from dataflow.ops.dispatch.implementing import (

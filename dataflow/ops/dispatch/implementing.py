@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dataflow.errors import GraphError
+from dataflow.graph.array_methods import FUNCTIONS, PYTHON_NODE, holds_values, numpy_name
 from dataflow.graph.names import user_line
+from dataflow.graph.node import Value
 from dataflow.graph.operator import as_value
-from dataflow.graph.registry import FUNCTIONS
-from dataflow.graph.value import PYTHON_NODE, Value, holds_values, numpy_name
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _WITHOUT_EFFECT = {"out": (None,), "order": (None, "C", "K", "A"), "subok": (True, False)}

@@ -12,7 +12,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dataflow.graph.value import Value, as_indices, holds_values
+from dataflow.graph.array_methods import as_indices, holds_values
+from dataflow.graph.node import Value
 from dataflow.ops import elementwise
 from dataflow.ops.dispatch.implementing import (
     NoImplementation,

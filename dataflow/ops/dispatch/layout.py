@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from dataflow.graph.value import Value, holds_values
+from dataflow.graph.array_methods import holds_values
+from dataflow.graph.node import Value
 from dataflow.ops import elementwise, indexing, joining
 from dataflow.ops.dispatch.implementing import (
     NoImplementation,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.graph.value import Value
+from dataflow.graph.node import Value
 from dataflow.ops import cumulative, fourier, ufuncs
 from dataflow.ops.convolution import conv
 from dataflow.ops.dispatch.implementing import (

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.graph.value import Value, plain
+from dataflow.graph.array_methods import plain
+from dataflow.graph.node import Value
 from dataflow.ops import reductions, shape
 from dataflow.ops.dispatch.implementing import (
     NoImplementation,

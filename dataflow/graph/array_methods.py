@@ -1,4 +1,4 @@
-"""A value: the tokens that one output port will carry. It stands in for an array.
+"""What makes a value stand in for an array.
 
 Operators, indexing, methods and NumPy's own functions all add nodes. The functions come here by
 NumPy's dispatch protocols, and `ops/dispatch/` has their implementations.
@@ -7,19 +7,14 @@ NumPy's dispatch protocols, and `ops/dispatch/` has their implementations.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, cast
 
 import attrs
 import numpy as np
 
 from dataflow.errors import GraphError
 from dataflow.graph.names import user_line
-from dataflow.graph.registry import FUNCTIONS, OPERATORS
 from dataflow.graph.types import Array, Shape, TokenType
-
-if TYPE_CHECKING:
-    from dataflow.graph.node import Node
-    from dataflow.graph.symbols import Symbolic
 
 ELLIPSIS, INDICES = "...", "indices"
 """In an index written as plain data: `...`, and the place of an array of integers."""
@@ -28,49 +23,65 @@ MOST_UNPACKED = 1024
 """Iterating over a value makes a node for each item."""
 _MOST_NESTED = 8
 
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""What builds the nodes for a NumPy function, such as "numpy.linalg.solve", or for an index."""
+OPERATOR_CALLS: dict[str, Callable[..., Any]] = {}
+"""The same for each built-in operator. The layers above fill both tables."""
 
-def _unary(operator: str) -> Callable[[Value], Value]:
-    return lambda value: OPERATORS[operator](value)
-
-
-def _binary(operator: str) -> Callable[[Value, Any], Value]:
-    return lambda value, other: OPERATORS[operator](value, other)
-
-
-def _reflected(operator: str) -> Callable[[Value, Any], Value]:
-    return lambda value, other: OPERATORS[operator](other, value)
+_V = TypeVar("_V", bound="ArrayMethods")
 
 
-def _method(function: str) -> Callable[..., Value]:
-    def method(value: Value, *args: Any, **kwargs: Any) -> Value:
-        result: Value = FUNCTIONS[f"numpy.{function}"](value, *args, **kwargs)
-        return result
+def _apply(operator: str, value: _V, /, *others: Any, **attributes: Any) -> _V:
+    return cast(_V, OPERATOR_CALLS[operator](value, *others, **attributes))
+
+
+def _unary(operator: str) -> Callable[[_V], _V]:
+    return lambda value: _apply(operator, value)
+
+
+def _binary(operator: str) -> Callable[[_V, Any], _V]:
+    return lambda value, other: _apply(operator, value, other)
+
+
+def _reflected(operator: str) -> Callable[[_V, Any], _V]:
+    return lambda value, other: OPERATOR_CALLS[operator](other, value)
+
+
+class _Method(Protocol):
+    """A method that gives a value of its owner's class."""
+
+    def __get__(self, value: _V, owner: object) -> Callable[..., _V]: ...
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def _method(function: str) -> _Method:
+    def method(value: Any, *args: Any, **kwargs: Any) -> Any:
+        return FUNCTIONS[f"numpy.{function}"](value, *args, **kwargs)
 
     method.__doc__ = f"As `numpy.{function}`."
-    return method
+    return cast(_Method, method)
 
 
-def _reduction(function: str) -> Callable[..., Value]:
-    def method(value: Value, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Value:
+def _reduction(function: str) -> _Method:
+    def method(value: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
         return reduce(value, axis, keepdims=keepdims, **options)
 
     reduce = _method(function)
     method.__doc__ = reduce.__doc__
-    return method
+    return cast(_Method, method)
 
 
-@attrs.define(eq=False, repr=False)
-class Value:
-    """The tokens that one output port of a node will carry, with their `shape` and `dtype`."""
+class ArrayMethods:
+    """The base of `Value`, and of nothing else."""
 
-    node: Node
-    """The node that makes it."""
-    index: int
+    __slots__ = ()
     type: TokenType
-    known: Array | None = None
-    """The array that every token equals, if it is known already. It says nothing of their count."""
-    widen: Callable[[Value], Value] | None = None  # only a weak float has it: see weak.py
-    symbolic: Symbolic | None = attrs.field(default=None, init=False)  # see symbols.py
+    known: Array | None
+
+    @property
+    def path(self) -> str:
+        raise NotImplementedError
 
     @property
     def shape(self) -> Shape:
@@ -91,17 +102,6 @@ class Value:
     def size(self) -> int | None:
         """The number of elements in a token, or None if it varies."""
         return self.type.size
-
-    @property
-    def path(self) -> str:
-        """The node's path, with the port's name if the node has several."""
-        ports = self.node.operator.outputs
-        return self.node.path if len(ports) == 1 else f"{self.node.path}.{ports[self.index]}"
-
-    @property
-    def is_delayed(self) -> bool:
-        """Whether this is a Memorize's `previous`, the one kind of edge that may close a cycle."""
-        return self.index == self.node.operator.delayed_output
 
     __add__, __radd__ = _binary("add"), _reflected("add")
     __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
@@ -136,47 +136,47 @@ class Value:
     real, imag = property(_method("real")), property(_method("imag"))
 
     @property
-    def at(self) -> Updates:
+    def at(self) -> Updates[Self]:
         """`x.at[index].set(new)` is `x` with those elements replaced. `x` itself never changes."""
         return Updates(self)
 
     @property
-    def mT(self) -> Value:
+    def mT(self) -> Self:
         """Each token with its last two axes exchanged."""
         return self.swapaxes(-1, -2)
 
     @property
-    def T(self) -> Value:
+    def T(self) -> Self:
         """Each token with its axes reversed."""
         return self.transpose()
 
-    def transpose(self, *axes: Any) -> Value:
+    def transpose(self, *axes: Any) -> Self:
         """As `ops.transpose`."""
-        return OPERATORS["transpose"](self, axes=_spread(axes) if axes else None)
+        return _apply("transpose", self, axes=_spread(axes) if axes else None)
 
-    def reshape(self, *shape: Any) -> Value:
+    def reshape(self, *shape: Any) -> Self:
         """As `ops.reshape`."""
-        return OPERATORS["reshape"](self, shape=_spread(shape))
+        return _apply("reshape", self, shape=_spread(shape))
 
-    def squeeze(self, axis: Any = None) -> Value:
+    def squeeze(self, axis: Any = None) -> Self:
         """As `ops.squeeze`."""
-        return OPERATORS["squeeze"](self, axis=plain(axis))
+        return _apply("squeeze", self, axis=plain(axis))
 
-    def astype(self, dtype: Any) -> Value:
+    def astype(self, dtype: Any) -> Self:
         """As `ops.astype`."""
-        return OPERATORS["astype"](self, dtype=plain_dtype(dtype))
+        return _apply("astype", self, dtype=plain_dtype(dtype))
 
-    def __getitem__(self, key: Any) -> Value:
+    def __getitem__(self, key: Any) -> Self:
         entries = key if isinstance(key, tuple) else (key,)
         index = tuple(map(_plain_entry, entries))
         if index.count(ELLIPSIS) > 1:
             _refuse_index("at most one `...`", key, "write `:` for the other axes")
         if index.count(INDICES) > 1 or any(map(_is_fixed_mask, entries)):
-            picked: Value = FUNCTIONS["index"](self, key)
+            picked: Self = FUNCTIONS["index"](self, key)
             return picked
         arrays = [as_indices(entries[index.index(INDICES)])] if INDICES in index else []
         extremes = extremes_of(arrays[0]) if arrays else ()
-        return OPERATORS["getitem"](self, *arrays, index=index, extremes=extremes)
+        return _apply("getitem", self, *arrays, index=index, extremes=extremes)
 
     def __setitem__(self, key: Any, item: Any) -> NoReturn:
         raise GraphError(
@@ -189,15 +189,15 @@ class Value:
             self._refuse("len(), iteration or unpacking", "index it, or use ops.shape or flow.pop")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Value]:
+    def __iter__(self) -> Iterator[Self]:
         if len(self) > MOST_UNPACKED:
             self._refuse(f"iteration over {len(self)} items", "use flow.scan or flow.pop")
         return (self[number] for number in range(len(self)))
 
-    def __divmod__(self, other: Any) -> tuple[Value, Value]:
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Value, Value]:
+    def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
         return other // self, other % self
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -240,26 +240,23 @@ class Value:
             f"which has none until a stream runs; {remedy}"
         )
 
-    def __repr__(self) -> str:
-        return f"<Value {self.path}: {self.type}>"
 
-
-def _update(combine: str | None) -> Callable[[Updates, Any], Value]:
-    def method(updates: Updates, values: Any) -> Value:
-        result: Value = FUNCTIONS["at"](updates.value, updates.key, values, combine)
+def _update(combine: str | None) -> Callable[[Updates[_V], Any], _V]:
+    def method(updates: Updates[_V], values: Any) -> _V:
+        result: _V = FUNCTIONS["at"](updates.value, updates.key, values, combine)
         return result
 
     return method
 
 
 @attrs.frozen(eq=False)
-class Updates:
+class Updates(Generic[_V]):
     """`x.at[index]`. Where an index repeats, `set` keeps the last, and the others combine all."""
 
-    value: Value
+    value: _V
     key: Any = ...
 
-    def __getitem__(self, key: Any) -> Updates:
+    def __getitem__(self, key: Any) -> Updates[_V]:
         return Updates(self.value, key)
 
     set, add, multiply, min, max = map(_update, (None, "add", "multiply", "minimum", "maximum"))
@@ -287,15 +284,14 @@ def holds_values(data: Any, depth: int = _MOST_NESTED) -> bool:
     if isinstance(data, np.ndarray) and data.dtype == object:
         data = list(data.flat)
     if not isinstance(data, list | tuple):
-        return isinstance(data, Value)
+        return isinstance(data, ArrayMethods)
     is_flat = not depth or {float, int}.issuperset(map(type, data))
     return not is_flat and any(holds_values(item, depth - 1) for item in data)
 
 
-def assembled(data: Any) -> Value:
+def assembled(data: Any) -> Any:
     """One value from nested lists that hold some, as `numpy.array` would join them."""
-    result: Value = FUNCTIONS["assemble"](data)
-    return result
+    return FUNCTIONS["assemble"](data)
 
 
 def plain(argument: Any) -> Any:
@@ -313,7 +309,7 @@ def plain_dtype(dtype: Any) -> Any:
         return dtype
 
 
-def as_indices(indices: Any) -> Value | Array:
+def as_indices(indices: Any) -> Any:
     """With a dtype of their own, since Python's numbers would take that of the array they index."""
     if holds_values(indices):
         return assembled(indices)
@@ -324,9 +320,9 @@ def as_indices(indices: Any) -> Value | Array:
     return array if array.size else array.astype(np.int64)
 
 
-def extremes_of(indices: Value | Array) -> tuple[int, ...]:
+def extremes_of(indices: ArrayMethods | Array) -> tuple[int, ...]:
     """The least and the greatest index, if they are known."""
-    array = indices.known if isinstance(indices, Value) else indices
+    array = indices.known if isinstance(indices, ArrayMethods) else indices
     if array is None or array.size == 0 or array.dtype.kind not in "iu":
         return ()
     return int(array.min()), int(array.max())
@@ -338,7 +334,7 @@ def _spread(arguments: tuple[Any, ...]) -> Any:
 
 
 def _is_fixed_mask(entry: Any) -> bool:
-    if isinstance(entry, Value):
+    if isinstance(entry, ArrayMethods):
         return entry.known is not None and entry.dtype == bool
     is_list = isinstance(entry, list | tuple | np.ndarray) and not holds_values(entry)
     return is_list and as_indices(entry).dtype == bool
@@ -347,7 +343,7 @@ def _is_fixed_mask(entry: Any) -> bool:
 def _plain_entry(entry: Any) -> Any:
     if entry is Ellipsis:
         return ELLIPSIS
-    if isinstance(entry, Value | np.ndarray | list | tuple | range):
+    if isinstance(entry, ArrayMethods | np.ndarray | list | tuple | range):
         return INDICES
     if isinstance(entry, slice):
         bounds = plain((entry.start, entry.stop, entry.step))
