@@ -72,6 +72,12 @@ class Allowance:
 class Ledger:
     """All that an actor knows of its network: the counters that it keeps, and whom it tells."""
 
+    # With these in its dict too, a network would have more than Python can look up quickly.
+    __slots__ = (
+        "blocked", "context", "deferred", "ending", "environment", "executing", "holder", "holding",
+        "notify", "observers", "pending", "queue_for", "stopping", "tasks", "working",
+    )  # fmt: skip
+
     observers: tuple[Any, ...]
     """Each is an `Observer`."""
     free_task: Any = None

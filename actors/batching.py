@@ -129,7 +129,8 @@ class Batcher:
         actors: list[Actor] = []
         claims: list[Claim] = []
         self._waiting = deque()  # a claim that ends an actor may wake others
-        while waiting and firings < self._limit:
+        limit = self._limit
+        while waiting and firings < limit:
             actor = waiting.popleft()
             if (claim := actor.claim()) is None:
                 continue
@@ -138,7 +139,7 @@ class Batcher:
                 if actor.detached is claim:
                     continue
                 if self._predict(estimate := estimate + seconds) >= LONG_SECONDS / 2:
-                    firings = self._limit
+                    firings = limit
             actors.append(actor)
             claims.append(claim)
             firings += claim.count

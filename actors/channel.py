@@ -194,9 +194,7 @@ class Channel:
             return
         fresh = tokens[self._weighed - self.produced :] if self._weighed < self.produced else ()
         self._weighed, typical = self.produced, 0
-        kinds = set(map(type, fresh))
-        is_short_text = kinds == {str} and max(map(len, fresh)) < HEAVY_BYTES
-        if not (kinds <= WEIGHTLESS or is_short_text):
+        if not (WEIGHTLESS.issuperset(map(type, fresh)) or _is_short_text(fresh)):
             for number, token in enumerate(fresh, self.produced - len(fresh) + 1):
                 if type(token) not in WEIGHTLESS and (size := weigh(token)) >= HEAVY_BYTES:
                     self._heavy = self._heavy or _HeavyTokens()
@@ -215,6 +213,10 @@ class Channel:
             more = max(0, self.capacity_bytes - held) // (self._typical or 1)
             least = _LEAST_LIMIT + self.spec.reserve
             self.limit = min(self.capacity, max(least, len(self.tokens) + more))
+
+
+def _is_short_text(tokens: Sequence[Any]) -> bool:
+    return set(map(type, tokens)) == {str} and max(map(len, tokens)) < HEAVY_BYTES
 
 
 class _HeavyTokens:

@@ -200,11 +200,11 @@ class Network(Ledger):
 
     def review(self) -> None:
         """At rest, release whatever would otherwise wait forever, or fail."""
-        is_suspect = self.blocked or self.ending or self.starvable
-        if (is_suspect or not (self.open_inlets or self.working)) and self.unfinished:
+        if self.blocked or self.ending or self.starvable or not (self.open_inlets or self.working):
             if self.pending:
                 return
-            self.relieve(self)
+            if self.unfinished:
+                self.relieve(self)
         if not self.pending:
             self.notify()
 
