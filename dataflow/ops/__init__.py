@@ -1,6 +1,10 @@
 """Array maths under NumPy's names. Each function adds a node that works on one token at a time."""
 
-from dataflow.ops import dispatch  # noqa: F401
+from dataflow.ops import (  # noqa: F401  (graphs name them)
+    dispatch,
+    pooling,
+    transposed_convolution,
+)
 from dataflow.ops.convolution import conv
 from dataflow.ops.cumulative import cumprod, cumsum
 from dataflow.ops.einsum import einsum

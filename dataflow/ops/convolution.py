@@ -25,7 +25,7 @@ from dataflow.ops.shape import swapaxes
 
 
 @attrs.frozen
-class _AxisWindow:
+class AxisWindow:
     """How the window moves along one spatial axis."""
 
     stride: int
@@ -45,7 +45,7 @@ class _AxisWindow:
         return (padded - span) // self.stride + 1
 
 
-def _sweeps(rank: int, strides: Any, pads: Any, dilations: Any) -> list[_AxisWindow]:
+def axis_windows(rank: int, strides: Any, pads: Any, dilations: Any) -> list[AxisWindow]:
     steps, gaps = _per_axis("strides", strides, rank, 1), _per_axis("dilations", dilations, rank, 1)
     edges = _per_axis("pads", pads, rank, (0, 0))
     if not all(len(integers("pads", edge, least=0)) == 2 for edge in edges):
@@ -55,7 +55,7 @@ def _sweeps(rank: int, strides: Any, pads: Any, dilations: Any) -> list[_AxisWin
         )
     steps, gaps = integers("strides", steps, least=1), integers("dilations", gaps, least=1)
     return [
-        _AxisWindow(step, gap, *edge) for step, gap, edge in zip(steps, gaps, edges, strict=True)
+        AxisWindow(step, gap, *edge) for step, gap, edge in zip(steps, gaps, edges, strict=True)
     ]
 
 
@@ -96,7 +96,7 @@ def _infer(x: TokenType, weight: TokenType, *bias: TokenType, groups: Any, **how
         raise GraphError(
             f"expected a bias of shape ({filters},), got {bias[0]}; give one number for each filter"
         )
-    axes = zip(_sweeps(len(x.dims) - 2, **how), x.dims[2:], weight.dims[2:], strict=True)
+    axes = zip(axis_windows(len(x.dims) - 2, **how), x.dims[2:], weight.dims[2:], strict=True)
     space = [None if n is None or k is None else sweep.positions(n, k) for sweep, n, k in axes]
     dtype = np.result_type(np.result_type(x.dtype, weight.dtype), *(each.dtype for each in bias))
     return TokenType((x.dims[0], filters, *space), dtype)
@@ -118,7 +118,7 @@ def _lower(
     x, weight = promoted(builder, x, weight)
     filters, depth, *window = weight.shape
     rank = len(window)
-    sweeps = _sweeps(rank, **how)
+    sweeps = axis_windows(rank, **how)
     x = builder.pad(x, [(0, 0), (0, 0), *((sweep.before, sweep.after) for sweep in sweeps)])
     x = builder.reshape(x, (x.shape[0], groups, depth, *x.shape[2:]))
     for axis, (taps, sweep) in enumerate(zip(window, sweeps, strict=True), start=3):
@@ -142,9 +142,9 @@ def _gradient(
 ) -> tuple[Value, ...]:
     """The convolution is a `take` of each window's elements, and then a product for each group."""
     (batch, channels, *space), (filters, depth, *window) = x.type.sizes, weight.type.sizes
-    sweeps = _sweeps(len(window), **how)
+    sweeps = axis_windows(len(window), **how)
     padded = pad(x, [(0, 0), (0, 0), *((sweep.before, sweep.after) for sweep in sweeps)])
-    met = _places_met(padded.type.sizes[2:], window, y.type.sizes[2:], sweeps)
+    met = places_met(padded.type.sizes[2:], window, y.type.sizes[2:], sweeps)
     flat = padded.reshape(batch, channels, math.prod(padded.type.sizes[2:]))
     columns = take(flat, met, 2).reshape(batch, groups, depth * len(met), met.shape[1])
     rows = weight.reshape(groups, filters // groups, depth * len(met))
@@ -158,11 +158,11 @@ def _gradient(
     )
 
 
-def _places_met(
+def places_met(
     space: Sequence[int],
     window: Sequence[int],
     positions: Sequence[int],
-    sweeps: Sequence[_AxisWindow],
+    sweeps: Sequence[AxisWindow],
 ) -> Any:
     """[tap, position]: the place in the flattened space that a tap meets at a position."""
     taps, starts = (np.indices(each).reshape(len(space), -1) for each in (window, positions))

@@ -37,7 +37,9 @@ def decomposed(
     """Register one. A node that is not small enough for its decomposition stays on NumPy."""
 
     def lower(builder: Builder, *operands: Tensor, **attributes: Any) -> Tensor:
-        body = _body(name, (TokenType(x.shape, x.dtype) for x in operands), attributes)
+        body = _body(
+            name, (TokenType(x.shape, x.dtype).without_sizes() for x in operands), attributes
+        )
         return lower_body(builder, body, operands, builder.path)[0]
 
     def lowerable(node: Node) -> bool:

@@ -44,3 +44,39 @@ def _patches(
     every: NDArray[Any] = sliding_window_view(x, spans, tuple(positions))
     chosen = every[tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))]
     return chosen.transpose(0, 1, *taps, *positions)
+
+
+def conv_transpose(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    trims: tuple[tuple[int, int], ...],
+    groups: int,
+) -> NDArray[Any]:
+    """Add a window of weight[channels, filters / groups, *window] for each element of x.
+
+    `trims` are cut off before and after each axis of the result. A negative one adds zeros.
+    """
+    x, weight = np.asarray(x), np.asarray(weight)
+    (batch, _, *space), (channels, each, *window) = x.shape, weight.shape
+    rows = weight.reshape(groups, channels // groups, each * math.prod(window)).swapaxes(1, 2)
+    terms = rows @ x.reshape(batch, groups, channels // groups, math.prod(space))
+    terms = terms.reshape(batch, groups * each, *window, *space)
+    axes = list(zip(space, window, strides, dilations, trims, strict=True))
+    lengths = [(n - 1) * step + (k - 1) * gap + 1 - sum(trim) for n, k, step, gap, trim in axes]
+    if min(lengths) < 0:
+        raise ValueError(f"it trims more than it makes of shape {x.shape}; give a longer input")
+    room = [n * step + k * gap + abs(a) + abs(b) for n, k, step, gap, (a, b) in axes]
+    whole = np.zeros((batch, groups * each, *room), terms.dtype)
+    for taps in np.ndindex(*window):
+        places = (
+            slice(start := tap * gap - min(before, 0), start + n * step, step)
+            for tap, (n, _, step, gap, (before, _)) in zip(taps, axes, strict=True)
+        )
+        whole[(..., *places)] += terms[(slice(None), slice(None), *taps)]
+    kept = (slice(max(a, 0), max(a, 0) + n) for (a, _), n in zip(trims, lengths, strict=True))
+    result = whole[(..., *kept)]
+    return result if bias is None else result + np.reshape(bias, (-1, *[1] * len(space)))

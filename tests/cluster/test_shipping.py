@@ -27,14 +27,14 @@ from dataflow.cluster.shipping import unpack_program
 from dataflow.program import Program
 
 program, operators = pickle.load(sys.stdin.buffer)
-outputs = Program(unpack_program(program)).run_static({"x": [[3, 1, 4, 2]], "k": [[2]]})
+outputs = Program(unpack_program(program)).run_static({"x": [[3, 1, 4, 2]], "k": [[0]]})
 print(outputs["y"][0].tolist(), len(pickle.loads(operators)))
 """
 
 
 def test_a_fresh_worker_finds_every_built_in_operator(tmp_path):
     inputs = [port("x", (4,)), port("k", (1,), "int64")]
-    nodes = [node("TopK", ["x", "k"], ["y", "places"])]
+    nodes = [node("ReduceMax", ["x", "k"], ["y"])]
     model = df.load_onnx(save_model(tmp_path / "top.onnx", nodes, inputs, [port("y")]))
     graph = df.Graph()
     graph.output("y", model(graph.input("x", (4,)), graph.input("k", (1,), "int64")))
@@ -46,7 +46,7 @@ def test_a_fresh_worker_finds_every_built_in_operator(tmp_path):
     shipped = pack_program(plan_of(df.compile(graph, "numpy"))), dumps(list(OPERATORS.values()))
     command = [sys.executable, "-c", WORKER]
     done = subprocess.run(command, input=pickle.dumps(shipped), capture_output=True)
-    assert done.stdout.decode().strip() == f"[4.0, 3.0] {len(OPERATORS)}", done.stderr.decode()
+    assert done.stdout.decode().strip() == f"[4.0] {len(OPERATORS)}", done.stderr.decode()
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -360,6 +360,20 @@ def _conv(
     raise GraphError("ONNX has no convolution of wide integers; convert its inputs to floats")
 
 
+@emits("conv_transpose")
+def _conv_transpose(
+    s: GraphBuilder, node: Node, *operands: Wire, groups: int, trims: Any, **sweep: Any
+) -> Wire:
+    """ONNX's own `output_padding` must be less than a stride, so what is added is a Pad."""
+    x, weight, *bias = _promoted(s, node, operands)
+    cuts = np.transpose([(0, 0), (0, 0), *trims])
+    pads = np.maximum(cuts[:, 2:], 0).ravel().tolist()
+    if cuts.min() == 0:
+        return s("ConvTranspose", x, weight, *bias, group=groups, pads=pads, **sweep)
+    y = s("Pad", s("ConvTranspose", x, weight, group=groups, **sweep), (-cuts).ravel().tolist())
+    return s("Add", y, s.reshaped(bias[0], [-1, *[1] * len(trims)])) if bias else y
+
+
 @emits("sum", "prod", "mean", "max", "min", "any", "all")
 def _reduce(s: GraphBuilder, node: Node, x: Wire, *, axis: Any, keepdims: bool) -> Wire:
     name, axes = node.operator.name, axes_in(node.inputs[0].ndim, axis)

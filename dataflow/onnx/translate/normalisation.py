@@ -110,6 +110,8 @@ def _lp(node: OnnxNode, x: Value, *, axis: int, p: int) -> Value:
 def _local_response(
     node: OnnxNode, x: Value, *, alpha: float, beta: float, bias: float, size: int
 ) -> Value:
-    (sweep,) = stated_sweeps([size], pads=[(size - 1) // 2, size // 2])
-    energy = pooled(widened(x) ** 2, 1, sweep, "sum")
+    others = [0] * (x.ndim - 2)
+    pads = [(size - 1) // 2, *others, size // 2, *others]
+    sweeps = stated_sweeps([size, *[1] * len(others)], pads=pads)
+    energy = pooled(widened(x)[:, None] ** 2, sweeps, "sum")[:, 0]
     return cast(x / (bias + alpha / size * energy) ** beta, x.dtype)

@@ -21,6 +21,9 @@ _LARGEST_HINT = 64
 
 def inferred_types(node: OnnxNode, inputs: Sequence[Value | None]) -> list[TokenType]:
     """What ONNX's own inference makes of a standard node's outputs."""
+    if node.operator == "ConvTranspose" and inputs[0] is not None:  # it may drop the spatial axes
+        shape = inputs[0].type.shape
+        return [TokenType(shape and (shape[0], *[None] * len(shape[1:])), inputs[0].dtype)]
     proto = present_only(node, inputs)
     values = {name: x for name, x in zip(proto.input, inputs, strict=True) if x is not None}
     data = {

@@ -1,4 +1,4 @@
-"""Pooling, one axis at a time, and Col2Im, which adds windows back together."""
+"""Pooling, and Col2Im, which adds windows back together."""
 
 from __future__ import annotations
 
@@ -7,69 +7,50 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.node import Value
 from dataflow.graph.operator import constant
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import Array
+from dataflow.kernels.ir.sizes import is_fixed
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.reductions import extreme
 from dataflow.onnx.translate.registry import (
     along_axis,
     cast,
     integers,
     moved,
+    number,
     regrouped,
     size_of,
     sizes_of,
-    sliced,
     translates,
     unsupported,
     widened,
 )
-from dataflow.onnx.translate.windows import Sweep, stated_sweeps, sweeps_over
+from dataflow.onnx.translate.windows import Sweep, stated_sweeps, sweeps_over, swept
+from dataflow.ops.pooling import POOL, neutral
 from dataflow.ops.scatter import scatter
-
-_MOST_SLICES = 8
-"""A short window is its taps' slices, combined. A longer one is gathered, and reduced."""
+from dataflow.ops.shape import spread
 
 
-def _count(size: int, sweep: Sweep, ceil_mode: int) -> int:
+def pooled(x: Value, sweeps: Sequence[Sweep], combine: str, ceil_mode: int = 0) -> Value:
+    """The "sum" or the "max" of each window."""
+    add = functools.partial(POOL, combine=combine, window=tuple(each.taps for each in sweeps))
+    moves = list(map(_overhanging, sweeps)) if ceil_mode else sweeps
+    return swept(x, moves, neutral(combine, x.dtype), add)
+
+
+def _overhanging(sweep: Sweep) -> Sweep:
     """With `ceil_mode` a last window may overhang, unless it would start in the padding."""
-    count = sweep.positions(size + (sweep.stride - 1) * bool(ceil_mode))
-    if ceil_mode and (count - 1) * sweep.stride >= size + sweep.before:
-        count -= 1
-    if count < 1:
-        raise GraphError(
-            f"its window spans {sweep.span} elements, but the input has {size}; give a longer one"
-        )
-    return count
-
-
-def pooled(x: Value, axis: int, sweep: Sweep, how: str, ceil_mode: int = 0) -> Value:
-    """The "sum" or the "max" of each window along one axis."""
-    size = size_of(x, axis)
-    count = _count(size, sweep, ceil_mode)
-    reach = (count - 1) * sweep.stride + 1
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = sweep.before, max(reach + sweep.span - 1 - sweep.before - size, 0)
-    if any(widths[axis]):
-        x = ops.pad(x, widths, constant_values=0 if how == "sum" else extreme(x.dtype, lowest=True))
-    if sweep.taps > _MOST_SLICES:
-        windows = ops.take(x, sweep.places(count) + sweep.before, axis)
-        return (ops.sum if how == "sum" else ops.max)(windows, axis + 1)
-    starts = range(0, sweep.span, sweep.dilation)
-    taps = (sliced(x, axis, slice(start, start + reach, sweep.stride)) for start in starts)
-    return functools.reduce(ops.add if how == "sum" else ops.maximum, taps)
-
-
-def _pooled_over(x: Value, sweeps: Sequence[Sweep], how: str, ceil_mode: int) -> Value:
-    for axis, sweep in enumerate(sweeps, start=2):
-        x = pooled(x, axis, sweep, how, ceil_mode)
-    return x
+    if not is_fixed(sweep.after):  # automatic padding leaves no room for another
+        return sweep
+    most = max(sweep.span - 1, sweep.after - sweep.stride)
+    return attrs.evolve(sweep, after=min(sweep.after + sweep.stride - 1, most))
 
 
 @translates("AveragePool")
@@ -83,16 +64,19 @@ def _average_pool(
     **window: Any,
 ) -> Value:
     sweeps = sweeps_over(x, kernel_shape, **window)
-    total = _pooled_over(widened(x), sweeps, "sum", ceil_mode)
-    divisor = np.ones((), total.dtype)
+    total = pooled(widened(x), sweeps, "sum", ceil_mode)
+    divisor: Any = np.ones((), total.dtype)
     for axis, sweep in enumerate(sweeps, start=2):
         before, after = (sweep.before, sweep.after) if count_include_pad else (0, 0)
-        places = sweep.places(size_of(total, axis))
-        if count_include_pad and sweep.dilation > 1 and places.max() >= size_of(x, axis) + after:
+        if not ceil_mode and (before, after) == (sweep.before, sweep.after):
+            divisor = divisor * sweep.taps
+            continue
+        places = sweep.places(dims_of(total)[axis])
+        if count_include_pad and sweep.dilation > 1 and size_of(x, axis) + after <= places.max():
             # ONNX's own evaluator and onnxruntime give different answers.
             raise unsupported("count_include_pad with a dilated window that overhangs")
-        counted = (places >= -before) & (places < size_of(x, axis) + after)
-        divisor = divisor * along_axis(counted.sum(1, dtype=total.dtype), axis, x.ndim)
+        inside = (places >= number(-before)) & (places < number(dims_of(x)[axis] + after))
+        divisor = divisor * along_axis(inside.astype(total.dtype).sum(1), axis, x.ndim)
     return cast(total / divisor, x.dtype)
 
 
@@ -107,7 +91,7 @@ def _lp_pool(
     **window: Any,
 ) -> Value:
     sweeps = sweeps_over(x, kernel_shape, **window)
-    return cast(_pooled_over(abs(widened(x)) ** p, sweeps, "sum", ceil_mode) ** (1 / p), x.dtype)
+    return cast(pooled(abs(widened(x)) ** p, sweeps, "sum", ceil_mode) ** (1 / p), x.dtype)
 
 
 @translates("MaxPool")
@@ -121,7 +105,7 @@ def _max_pool(
     **window: Any,
 ) -> Sequence[Value]:
     sweeps = sweeps_over(x, kernel_shape, **window)
-    y = _pooled_over(x, sweeps, "max", ceil_mode)
+    y = pooled(x, sweeps, "max", ceil_mode)
     if not any(node.outputs[1:]):
         return (y,)
     batch, channels, *space = sizes_of(x)
@@ -153,11 +137,13 @@ def _window_coordinates(
 def _col2im(node: OnnxNode, x: Value, image: Value, block: Value, **window: Any) -> Value:
     space = integers("image_shape", image)
     sweeps = stated_sweeps(integers("block_shape", block), **window)
-    counts = [_count(size, sweep, 0) for size, sweep in zip(space, sweeps, strict=True)]
+    counts = [sweep.positions(size) for size, sweep in zip(space, sweeps, strict=True)]
+    if min(counts) < 1:
+        raise GraphError(f"its blocks do not fit an image of {space}; export the model again")
     coordinates, inside = _window_coordinates(sweeps, space, counts)
     columns = regrouped(x, 1, 2, -1, inside.shape[1])  # [batch, channel, tap, window]
     updates = regrouped(ops.transpose(columns, (3, 2, 0, 1)), 0, 2, inside.size)
-    zeros = ops.broadcast_to(constant(0, x.dtype), (math.prod(space), *sizes_of(columns, (0, 1))))
+    zeros = spread(constant(0, x.dtype), (math.prod(space), *dims_of(columns)[:2]))
     rows = np.ravel_multi_index(coordinates, space)[inside]
     total = scatter(zeros, rows, ops.take(updates, np.flatnonzero(inside), 0), "add")
     return regrouped(moved(total, 0, 2), 2, 3, *space)

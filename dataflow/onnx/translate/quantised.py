@@ -13,9 +13,10 @@ import numpy as np
 
 from dataflow import ops
 from dataflow.graph.node import Value
+from dataflow.graph.symbols import dims_of
 from dataflow.onnx.model import OnnxNode, numpy_dtype
 from dataflow.onnx.translate.convolution import convolve
-from dataflow.onnx.translate.registry import along_axis, axis_of, cast, size_of, translates
+from dataflow.onnx.translate.registry import along_axis, axis_of, cast, counted, translates
 
 
 def _narrowed(whole: Value, dtype: np.dtype[Any]) -> Value:
@@ -42,7 +43,7 @@ def _centred(x: Value, zero: Value | None, axis: int, block_size: int = 0) -> Va
 def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or zero point for the tensor, for each slice along `axis`, or for each block."""
     if block_size:
-        return ops.take(parameter, np.arange(size_of(x, axis)) // block_size, axis)
+        return ops.take(parameter, counted(dims_of(x)[axis]) // block_size, axis)
     if parameter.size == 1:
         return parameter.reshape(())
     spread: Value = along_axis(parameter, axis_of(x, axis), x.ndim)

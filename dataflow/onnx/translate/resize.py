@@ -1,10 +1,15 @@
-"""Resize, one axis at a time: each output is a weighted sum of a few gathered inputs."""
+"""Resize, one axis at a time: each output is a weighted sum of a few gathered inputs.
+
+Where they lie is worked out by one set of formulas. For fixed sizes they run on arrays, now. For
+sizes that vary the same NumPy calls add nodes.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import attrs
@@ -13,27 +18,36 @@ import numpy as np
 from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.node import Value
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import Array
+from dataflow.kernels.ir.sizes import Dim, divided, is_fixed
 from dataflow.onnx import limits
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
+    Undecided,
     along_axis,
     as_floats,
     axis_of,
     cast,
+    counted,
     integers,
     known,
+    number,
     regrouped,
+    shape_from,
     size_of,
-    sizes_of,
     translates,
     unsupported,
 )
+from dataflow.ops.shape import spread
+from dataflow.ops.varying import as_data, size_from
 
 _BEFORE_OPSET_11 = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": None}
+_SIMPLE = 4096
+"""The greatest denominator of a scale that is taken for a fraction."""
 _NEAR_HALF = 1e-6
 """A place this near to a half is a tie, as in onnxruntime."""
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5 - _NEAR_HALF),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5 + _NEAR_HALF),
     "floor": np.floor,
@@ -46,37 +60,49 @@ class _Stretch:
     """One axis: its size before and after, and the part of it that is cropped out."""
 
     axis: int
-    size: int
-    count: int
-    scale: float
+    size: Dim
+    count: Dim
+    scale: float | None
+    """None if it is the ratio of the two sizes, and that varies."""
     crop: Sequence[float] = (0, 1)
+    is_idle: Value | None = None
+    """Whether all axes happen to keep their sizes, so that nothing moves."""
 
-    def sources(self, mode: str, real: type[np.floating[Any]]) -> Array:
+    def sources(self, mode: str, real: type[np.floating[Any]]) -> Any:
         """Where each output lies among the inputs, worked out in the precision of `real`."""
         limits.check_tensor("its output", [self.count])
-        steps: Array = np.arange(self.count, dtype=real)
-        if not self.count:
+        steps = counted(self.count).astype(real)
+        if 0 in (self.count, self.size):
             return steps
-        last, scale, (start, end) = self.size - 1, self.scale, self.crop
-        centred: Array = (steps + 0.5) / scale - 0.5  # Python's floats take the array's precision
+        places = self._places(steps, mode, real).astype(real)
+        return places if self.is_idle is None else ops.where(self.is_idle, steps, places)
+
+    def _places(self, steps: Any, mode: str, real: type[np.floating[Any]]) -> Any:
+        """Python's numbers take the precision of the array beside them."""
+        size, count = (
+            n if is_fixed(n) else cast(as_data(n), real) for n in (self.size, self.count)
+        )
+        scale = count / np.maximum(size, 1) if self.scale is None else self.scale
+        last, (start, end) = size - 1, self.crop
+        gaps = max(count - 1, 1) if isinstance(count, int) else ops.maximum(count - 1, 1)
         match mode:
             case "half_pixel":
-                return centred
+                return (steps + 0.5) / scale - 0.5
             case "half_pixel_symmetric":
-                offset = self.size / 2 * (1 - self.count / (self.size * real(scale)))
-                return np.asarray(offset + (steps + np.float64(0.5)) / real(scale) - 0.5, real)
+                exact = scale if self.scale is None else real(scale)
+                offset = size / 2 * (1 - count / (size * exact))
+                return offset + (steps + np.float64(0.5)) / exact - 0.5
             case "pytorch_half_pixel":
-                return centred * (self.count > 1)
+                return ((steps + 0.5) / scale - 0.5) * (count > 1)
             case "tf_half_pixel_for_nn":
                 return (steps + 0.5) / scale
             case "asymmetric":
                 return steps / scale
             case "align_corners":
-                return np.asarray(steps * last / max(self.count - 1, 1))
-            case "tf_crop_and_resize" if self.count > 1:
-                return steps * (end - start) * last / (self.count - 1) + start * last
+                return steps * last / gaps
             case "tf_crop_and_resize":
-                return steps + (start + end) / 2 * last
+                across = steps * (end - start) * last / gaps + start * last
+                return np.where(count > 1, across, steps + (start + end) / 2 * last)
         raise unsupported(f"coordinate_transformation_mode={mode!r}")
 
 
@@ -94,14 +120,19 @@ class _Filter:
         # A scale of 0.2 is stored a little high, so that exactly, 1 / 0.2 would fall short of 5.
         # Which element is nearest is therefore decided in float32, as it is in onnxruntime.
         how, axis = self.coordinate_transformation_mode, stretch.axis
-        places = stretch.sources(how, np.float32)
-        if np.array_equal(places, np.arange(stretch.size)):
+        if self._repeats(stretch):
+            dims, copies = dims_of(x), int(stretch.scale or 0)
+            shape = (*dims[: axis + 1], copies, *dims[axis + 1 :])
+            return regrouped(spread(ops.expand_dims(x, axis + 1), shape), axis, axis + 2, -1)
+        places, last = stretch.sources(how, np.float32), number(stretch.size - 1)
+        is_table = isinstance(places, np.ndarray) and isinstance(last, int)
+        if is_table and np.array_equal(places, np.arange(last + 1)):
             return x
         if self.mode == "nearest":
             # Opset 10 states no rounding. onnxruntime rounds up when shrinking.
-            rounding = self.nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
+            rounding = self.nearest_mode or ("ceil" if (stretch.scale or 1) < 1 else "floor")
             nearest = _ROUNDINGS[rounding](places.astype(np.float64))
-            y = ops.take(x, nearest.clip(0, stretch.size - 1).astype(np.int64), axis)
+            y = ops.take(x, np.clip(nearest, 0, last).astype(np.int64), axis)
         else:
             terms = (
                 ops.take(x, taps, axis) * along_axis(weights.astype(x.dtype), axis, x.ndim)
@@ -110,23 +141,32 @@ class _Filter:
             y = functools.reduce(ops.add, terms)
         if how != "tf_crop_and_resize":
             return y
-        inside = along_axis((places >= 0) & (places <= stretch.size - 1), axis, x.ndim)
+        inside = along_axis((places >= 0) & (places <= last), axis, x.ndim)
         return ops.where(inside, y, x.dtype.type(self.extrapolation_value))
 
-    def _taps(self, places: Array, stretch: _Stretch) -> list[tuple[Array, Array]]:
+    def _repeats(self, stretch: _Stretch) -> bool:
+        """Whether it gives each element a whole number of times, which needs no indices."""
+        how = self.mode, self.coordinate_transformation_mode, self.nearest_mode or "floor"
+        is_whole = stretch.scale is not None and stretch.count == stretch.size * int(stretch.scale)
+        return how == ("nearest", "asymmetric", "floor") and is_whole and not is_fixed(stretch.size)
+
+    def _taps(self, places: Any, stretch: _Stretch) -> list[tuple[Any, Any]]:
         """Against aliasing, the filter widens as the axis shrinks."""
-        narrowing = min(stretch.scale, 1) if self.antialias else 1
+        if self.antialias and stretch.scale is None:
+            raise Undecided("the width of its filter depends on sizes that vary; fix them")
+        narrowing = min(stretch.scale or 1, 1) if self.antialias else 1
         reach = math.ceil((2 if self.mode == "cubic" else 1) / narrowing)
         limits.check_nodes(8 * reach)
         taps = np.floor(places).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
         weights = self._response(abs(taps - places) * narrowing)
         if self.exclude_outside:
-            weights *= (taps >= 0) & (taps < stretch.size)
+            weights = weights * ((taps >= 0) & (taps < number(stretch.size)))
         total = weights.sum(0)
-        weights /= np.where(total == 0, 1, total)
-        return list(zip(taps.clip(0, stretch.size - 1), weights, strict=True))
+        weights = weights / np.where(total == 0, 1, total)
+        taps = np.clip(taps, 0, number(stretch.size - 1))
+        return [(taps[row], weights[row]) for row in range(2 * reach)]
 
-    def _response(self, distance: Array) -> Array:
+    def _response(self, distance: Any) -> Any:
         if self.mode != "cubic":
             return np.where(distance < 1, 1 - distance, 0)
         a = self.cubic_coeff_a
@@ -144,6 +184,10 @@ def _resized(x: Value, stretches: Sequence[_Stretch], filter_: _Filter) -> Value
         if all(each.count == each.size for each in stretches):
             return x  # as in onnxruntime, though a scale may be a little over 1
         stretches = [each for each in stretches if each.scale != 1]
+        if all(1 < (each.scale or 0) < 2 for each in stretches):
+            gained = sum(each.count - each.size for each in stretches)
+            is_idle = None if is_fixed(gained) else as_data(gained) == 0
+            stretches = [attrs.evolve(each, is_idle=is_idle) for each in stretches]
     y = x if filter_.mode == "nearest" else as_floats(x)
     for stretch in stretches:
         y = filter_.apply(y, stretch)
@@ -157,16 +201,30 @@ def _resized(x: Value, stretches: Sequence[_Stretch], filter_: _Filter) -> Value
 def _by_scales(x: Value, axes: Sequence[int], scales: Array) -> list[_Stretch]:
     if scales.shape != (len(axes),) or not (scales > 0).all():
         raise GraphError(f"expected {len(axes)} positive scales, got {scales}; export it again")
-    stretches = []
-    for axis, scale in zip(axes, scales, strict=True):
-        if scale != 1 or x.shape[axis] is not None:
-            size = size_of(x, axis)
-            # In the scale's own precision, in which 10 * 0.7 is 7.
-            stretches.append(_Stretch(axis, size, int(scale * size), float(scale)))
-    return stretches
+    sizes = [dims_of(x)[axis] for axis in axes]
+    counts = map(_scaled, sizes, scales)
+    return list(map(_Stretch, axes, sizes, counts, scales.tolist()))
 
 
-def _by_sizes(x: Value, axes: Sequence[int], counts: Array, policy: str) -> list[_Stretch]:
+def _scaled(size: Dim, scale: np.floating[Any]) -> Dim:
+    """In the scale's own precision, in which 10 * 0.7 is 7.
+
+    A scale that is a simple fraction, or a hair above one, gives what the fraction does. One that
+    is a hair below may fall short of a whole number or not, so that is left to the arithmetic.
+    """
+    if isinstance(size, int):
+        return int(scale * size)
+    ratio = Fraction(float(scale)).limit_denominator(_SIMPLE)
+    if type(scale)(ratio.numerator / ratio.denominator) == scale and ratio <= float(scale):
+        return size * ratio.numerator // ratio.denominator
+    return size_from(cast(cast(as_data(size), scale.dtype) * scale, np.int64))
+
+
+def _by_sizes(x: Value, axes: Sequence[int], given: Value, policy: str) -> list[_Stretch]:
+    wanted, dims = shape_from("sizes", given), [dims_of(x)[axis] for axis in axes]
+    if policy == "stretch" and not is_fixed(*wanted, *dims):
+        return list(map(_stretch_to, axes, dims, wanted))
+    counts = known("sizes", given)
     sizes = np.array([size_of(x, axis) for axis in axes])
     scales = counts / np.maximum(sizes, 1)
     if policy != "stretch":
@@ -174,6 +232,13 @@ def _by_sizes(x: Value, axes: Sequence[int], counts: Array, policy: str) -> list
         counts = (scales * sizes + 0.5).astype(np.int64)
     columns = axes, sizes.tolist(), counts.tolist(), scales.tolist()
     return [_Stretch(*row) for row in zip(*columns, strict=True)]
+
+
+def _stretch_to(axis: int, size: Dim, count: Dim) -> _Stretch:
+    if isinstance(size, int) and isinstance(count, int):
+        return _Stretch(axis, size, count, count / max(size, 1))
+    times, rest = divided(count, size or 1)
+    return _Stretch(axis, size, count, times if rest == 0 and isinstance(times, int) else None)
 
 
 @translates("AffineGrid")
@@ -206,11 +271,10 @@ def _resize(
         scales, options = roi, {**options, **_BEFORE_OPSET_11}
     chosen, filter_ = [axis_of(x, axis) for axis in axes or range(x.ndim)], _Filter(**options)
     if sizes is not None and sizes.size != 0:
-        stretches = _by_sizes(x, chosen, known("sizes", sizes), keep_aspect_ratio_policy)
+        stretches = _by_sizes(x, chosen, sizes, keep_aspect_ratio_policy)
     else:
         stretches = _by_scales(x, chosen, known("scales", () if scales is None else scales))
     if filter_.coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
         crops = dict(zip(chosen, known("roi", roi).reshape(2, -1).T.tolist(), strict=True))
-        sizes_of(x, chosen)  # defers the node, since an axis that varies has no stretch to crop
         stretches = [attrs.evolve(each, crop=crops[each.axis]) for each in stretches]
     return _resized(x, stretches, filter_)

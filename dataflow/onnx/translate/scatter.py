@@ -14,7 +14,7 @@ from dataflow.graph.node import Value
 from dataflow.graph.operator import constant
 from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import Array
-from dataflow.kernels.ir.sizes import Dim, product
+from dataflow.kernels.ir.sizes import Dim, at_most, product
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import (
     along_axis,
@@ -58,7 +58,7 @@ def _element_coordinates(x: Value, indices: Value, axis: int) -> list[Value | Ar
 
 
 @translates("GatherElements")
-def _gather_elements(node: OnnxNode, x: Value, indices: Value, *, axis: int) -> Value:
+def gather_elements(node: OnnxNode, x: Value, indices: Value, *, axis: int) -> Value:
     return gathered(x, _element_coordinates(x, indices, axis))
 
 
@@ -109,18 +109,59 @@ def _box(positions: Array | None, shape: Sequence[int | None]) -> list[slice]:
     return box if np.array_equal(visited.ravel(), positions.ravel()) else []
 
 
+def _stated_box(indices: Value, sizes: Sequence[Dim]) -> list[slice]:
+    """As `_box`, where sizes vary: each coordinate is then a range along an axis of its own."""
+    parts = indices.node.inputs if indices.node.operator.name == "concatenate" else ()
+    if len(parts) != indices.shape[-1] or indices.node.attributes["axis"] not in (
+        -1,
+        indices.ndim - 1,
+    ):
+        return []
+    box, axes = [], []
+    for part, size in zip(parts, sizes, strict=False):
+        if (found := _as_range(part, size)) is None:
+            return []
+        box.append(found[0])
+        axes += found[1]
+    counted_axes = [axis for axis, n in enumerate(dims_of(indices)[:-1], -indices.ndim) if n != 1]
+    lengths = [each.stop - each.start for each in box if each.stop - each.start != 1]
+    return box if (axes, lengths) == (counted_axes, [dims_of(indices)[a] for a in axes]) else []
+
+
+def _as_range(part: Value, size: Dim) -> tuple[slice, list[int]] | None:
+    """A coordinate's range within `size`, and the axis that it runs along, counted from the end."""
+    if part.node.operator.name != "expand_dims" or part.shape[-1] != 1:
+        return None
+    source = part.node.inputs[0]
+    if part.ndim != source.ndim + 1 or dims_of(part)[:-1] != dims_of(source):
+        return None
+    while source.node.operator.name in ("broadcast_to", "varying_broadcast_to"):
+        source = source.node.inputs[0]
+    axes = [axis for axis, n in enumerate(dims_of(source), -source.ndim - 1) if n != 1]
+    if source.known is None:
+        while source.node.operator.name in ("reshape", "expand_dims"):
+            source = source.node.inputs[0]
+        is_whole = source.node.operator.name == "arange" and dims_of(source) == (size,)
+        return (slice(0, size), axes) if is_whole and len(axes) == 1 else None
+    places = source.known.ravel().tolist()
+    if len(axes) > 1 or not places or places != list(range(places[0], places[0] + len(places))):
+        return None
+    is_inside = places[0] >= 0 and at_most(places[-1] + 1, size)
+    return (slice(places[0], places[-1] + 1), axes) if is_inside else None
+
+
 def _assigned(x: Value, box: Sequence[slice], block: Value, axis: int = 0) -> Value:
     if axis == len(box):
         return block
     span = box[axis]
-    if span.stop - span.start == x.shape[axis]:
+    if span.stop - span.start == dims_of(x)[axis]:
         return _assigned(x, box, block, axis + 1)
     parts = [
         sliced(x, axis, slice(span.start)),
         _assigned(sliced(x, axis, span), box, block, axis + 1),
         sliced(x, axis, slice(span.stop, None)),
     ]
-    return ops.concatenate([part for part in parts if part.shape[axis]], axis)
+    return ops.concatenate([part for part in parts if part.shape[axis] != 0], axis)
 
 
 @translates("ScatterND")
@@ -128,6 +169,9 @@ def _scatter_nd(
     node: OnnxNode, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Value:
     depth, table = size_of(indices, -1), fold(indices)
+    if table is None and reduction == "none" and (box := _stated_box(indices, dims_of(x))):
+        extent = [each.stop - each.start for each in box]
+        return _assigned(x, box, reshaped(updates, [*extent, *dims_of(x)[depth:]]))
     coordinates = [(indices if table is None else table)[..., each] for each in range(depth)]
     positions = _flat_positions(dims_of(x)[:depth], coordinates)
     return _scattered(x, depth, positions, updates, reduction)

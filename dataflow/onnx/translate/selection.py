@@ -11,9 +11,20 @@ from dataflow.errors import GraphError
 from dataflow.graph.folding import fold
 from dataflow.graph.node import Value
 from dataflow.graph.operator import constant
+from dataflow.graph.symbols import dims_of
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.registry import axis_of, integer, known, translates
-from dataflow.ops.varying import NONZERO
+from dataflow.onnx.translate.registry import (
+    axis_of,
+    cast,
+    known,
+    number,
+    shape_from,
+    sliced,
+    translates,
+)
+from dataflow.onnx.translate.scatter import gather_elements
+from dataflow.ops.sorting import ARGSORT
+from dataflow.ops.varying import NONZERO, check_size
 
 
 @translates("NonZero")
@@ -32,17 +43,17 @@ def _top_k(
     node: OnnxNode, x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> Sequence[Value]:
     """Always sorted. Of equal elements, the earlier comes first."""
-    count, chosen = integer("K", k), axis_of(x, axis)
-    rows = np.moveaxis(known("input", x), chosen, -1)
-    if not 0 <= count <= rows.shape[-1]:
-        raise GraphError(f"expected K from 0 to {rows.shape[-1]}, got {count}; check the input")
+    (count,), axis = shape_from("K", k) if isinstance(k, Value) else [k], axis_of(x, axis)
+    size = dims_of(x)[axis]
+    if isinstance(count, int) and (count < 0 or (isinstance(size, int) and count > size)):
+        raise GraphError(f"expected K from 0 to {x.shape[axis]}, got {count}; check the input")
     if largest:
-        order = rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
+        order = number(size - 1) - ops.flip(ARGSORT(ops.flip(x, axis), axis=axis), axis)
     else:
-        order = np.argsort(rows, kind="stable")
-    places = order[..., :count].astype(np.int64)
-    found = np.take_along_axis(rows, places, -1), places
-    return [constant(np.moveaxis(each, -1, chosen)) for each in found]
+        order = ARGSORT(x, axis=axis)
+    first = sliced(cast(order, np.int64), axis, slice(count))
+    places = check_size(first, axis, count, f"axis {axis} of its result", "which is K")
+    return gather_elements(node, x, places, axis=axis), places
 
 
 @translates("Unique")

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
 from dataflow.errors import GraphError
 from dataflow.graph.node import Value
-from dataflow.graph.types import Array
+from dataflow.graph.symbols import dims_of
+from dataflow.kernels.ir.sizes import Dim, is_fixed, maximum
 from dataflow.onnx import limits
-from dataflow.onnx.translate.registry import size_of, unsupported
+from dataflow.onnx.translate.registry import counted, number, unsupported
+from dataflow.ops.joining import VARYING_PAD
+from dataflow.ops.varying import check_size
 
 SAME = ("SAME_UPPER", "SAME_LOWER")
 
@@ -23,23 +27,24 @@ class Sweep:
     taps: int
     stride: int
     dilation: int
-    before: int = 0
-    after: int = 0
+    before: Any = 0
+    after: Any = 0
+    """Automatic padding with a stride depends on the input's size, and so may vary with it."""
 
     @property
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
     def positions(self, size: int) -> int:
-        return (self.before + size + self.after - self.span) // self.stride + 1
+        return int(self.before + size + self.after - self.span) // self.stride + 1
 
-    def places(self, count: int) -> Array:
+    def places(self, count: Dim) -> Any:
         """Where each tap falls in the unpadded input, as [position, tap]."""
         limits.check_tensor("its windows", (count, self.taps))
-        starts = np.arange(count)[:, None] * self.stride - self.before
+        starts = counted(count)[:, None] * self.stride - number(self.before)
         return starts + np.arange(self.taps) * self.dilation
 
-    def padded_by(self, total: int, auto_pad: str) -> Sweep:
+    def padded_by(self, total: Dim, auto_pad: str) -> Sweep:
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         return attrs.evolve(self, before=before, after=total - before)
 
@@ -86,6 +91,20 @@ def sweeps_over(
         return sweeps
     padded = []
     for axis, sweep in enumerate(sweeps, start=2):
-        last_step = 1 if sweep.stride == 1 else (size_of(x, axis) - 1) % sweep.stride + 1
-        padded.append(sweep.padded_by(max(sweep.span - last_step, 0), auto_pad))
+        last_step = (dims_of(x)[axis] - 1) % sweep.stride + 1
+        padded.append(sweep.padded_by(maximum(sweep.span - last_step, 0), auto_pad))
     return padded
+
+
+def swept(x: Value, sweeps: Sequence[Sweep], fill: float, add: Callable[..., Value]) -> Value:
+    """`add(x, strides=, dilations=, pads=)`. Automatic padding that varies is done beforehand."""
+    pads = tuple((sweep.before, sweep.after) for sweep in sweeps)
+    strides, dilations = zip(*((sweep.stride, sweep.dilation) for sweep in sweeps), strict=True)
+    if all(is_fixed(*edges) for edges in pads):
+        return add(x, strides=strides, dilations=dilations, pads=pads)
+    padded = VARYING_PAD.add(x, pad_width=((0, 0), (0, 0), *pads), mode="constant", fill=fill)
+    y = add(padded, strides=strides, dilations=dilations, pads=((0, 0),) * len(pads))
+    for axis, stride in enumerate(strides, start=2):  # the plain quotient, for what follows
+        count = (dims_of(x)[axis] + stride - 1) // stride
+        y = check_size(y, axis, count, f"axis {axis} of its result", "as its padding intends")
+    return y
