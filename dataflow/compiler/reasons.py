@@ -26,6 +26,11 @@ def why_unfused(node: Node) -> str:
         return _ports(node) or _body(record.expansion)
     if record.kernel is None:
         return "it runs Python code" if record.runs_user_code else "it steers or regroups tokens"
+    if record.name == "onnx_node":
+        reason = node.attributes.get("reason", "its shape depends on the tokens")
+        return f"it is translated at each firing, since {reason}"
+    if record.name in ("size_from", "nonzero"):
+        return "it finds a size in the data, which the next region needs before it runs"
     if record.lower is None:
         return f"{record.name} has no native form"
     given = ", ".join(value.type.brief for value in node.inputs)
@@ -40,6 +45,8 @@ def _ports(node: Node) -> str | None:
             if type_.is_array and type_.shape is not None:
                 return f"{value.path!r} is {type_.dtype}, which native code cannot hold"
             return f"{value.path!r} is {type_.brief}, not an array of known rank"
+        if value.node.is_static and not type_.is_fixed:
+            return f"the sizes of {value.path!r} follow from parameters or constants"
     return None
 
 

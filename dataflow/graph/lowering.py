@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,20 +10,22 @@ import attrs
 from dataflow.graph.bodies import is_known, working_nodes
 from dataflow.graph.graph import Graph
 from dataflow.graph.node import Node, Value
+from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import TokenType, type_of
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.ir.instructions import DTYPES, Shape
-from dataflow.kernels.ir.sizes import Varies, symbol
+from dataflow.kernels.ir.sizes import Dim, Size, Varies, substitute, symbol
 
 
 def can_hold(type_: TokenType) -> bool:
-    return type_.is_array and type_.is_fixed and type_.dtype in DTYPES
+    return type_.is_array and type_.shape is not None and type_.dtype in DTYPES
 
 
 def can_lower(node: Node) -> bool:
     return (
         node.operator.lower is not None
         and all(can_hold(value.type) for value in (*node.inputs, *node.outputs))
+        and all(value.type.is_fixed for value in node.inputs if value.node.is_static)
         and node.operator.lowerable(node)
         and needs_fixed_size(node) is None
     )
@@ -45,11 +46,17 @@ def needs_fixed_size(node: Node) -> Varies | None:
 
 def shapes_of(values: Sequence[Value]) -> list[Shape]:
     """In symbols of their own, each of which is the size of some axis among them."""
-    numbers = itertools.count()
-    return [
-        tuple(symbol(f"s{next(numbers)}") if size is None else size for size in value.shape)
-        for value in values
-    ]
+    shapes = [dims_of(value) for value in values]
+    varying = dict.fromkeys(size for dims in shapes for size in dims if isinstance(size, Size))
+    fresh = {size: symbol(f"s{number:04}") for number, size in enumerate(varying)}
+    shown = {name: new for size, new in fresh.items() for name in size.symbols if str(size) == name}
+
+    def renamed(size: Dim) -> Dim:
+        if isinstance(size, Size) and not size.symbols <= shown.keys():
+            return fresh[size]
+        return substitute(size, shown)
+
+    return [tuple(map(renamed, dims)) for dims in shapes]
 
 
 def can_lower_body(body: Graph, results: Sequence[TokenType]) -> bool:

@@ -240,7 +240,7 @@ class _Instantiation:
         constants, state = dict(wiring.constants), dict(wiring.state)
 
         def translated() -> list[Value]:
-            checked = named_sizes.made_equal(values, equal)
+            checked = named_sizes.made_equal(_in_step(values) if previous else values, equal)
             meetings = named_sizes.Meetings(named_sizes.namesakes(wiring.ports, values), checked)
 
             def watch(result: Value) -> None:
@@ -309,6 +309,16 @@ def _expect_rate(values: Mapping[str, Value], constants: Mapping[str, Array]) ->
     audio = next((value for value in values.values() if not value.node.is_static), None)
     if audio is not None and (rate := rate_among({**constants, **known})):
         expect_rate(audio, rate)
+
+
+def _in_step(values: Mapping[str, Value]) -> dict[str, Value]:
+    """Each tied to the others, so that a state that only some of them feed is in the one region."""
+    streams = [each for each in values.values() if not each.node.is_static]
+    return {
+        name: along(value, *others) if others and value.known is None else value
+        for name, value in values.items()
+        for others in [[] if value.node.is_static else [v for v in streams if v is not value]]
+    }
 
 
 def _held(previous: Value, inputs: Iterable[Value]) -> Value:

@@ -122,6 +122,9 @@ def _lower(
     x = builder.pad(x, [(0, 0), (0, 0), *((sweep.before, sweep.after) for sweep in sweeps)])
     x = builder.reshape(x, (x.shape[0], groups, depth, *x.shape[2:]))
     for axis, (taps, sweep) in enumerate(zip(window, sweeps, strict=True), start=3):
+        span = (taps - 1) * sweep.dilation + 1
+        message = "expected a padded input of at least {} elements, a window, got {}"
+        builder.expect(span, x.shape[axis], message, span, x.shape[axis])
         x = x.windows(axis, taps, sweep.stride, sweep.dilation)
     rows = x.moveaxis(2, 2 + rank).moveaxis(1, 0)  # [group, batch, *space, channel, *window]
     columns = builder.reshape(weight, (groups, filters // groups, depth, *window)).moveaxis(1, -1)

@@ -108,8 +108,9 @@ class _Factor:
         """A step along the diagonal of some axes is a step along each of them."""
         labels, strides = "".join(dict.fromkeys(self.labels)), self.tensor.strides
         steps = [[strides[a] for a, each in enumerate(self.labels) if each == n] for n in labels]
+        square = self.builder.conform(self.tensor, list(map(self.size, self.labels)))
         view = attrs.evolve(
-            self.tensor, shape=tuple(map(self.size, labels)), strides=tuple(map(sum, steps))
+            square, shape=tuple(map(self.size, labels)), strides=tuple(map(sum, steps))
         )
         return _Factor(self.builder, view, labels)
 
@@ -121,10 +122,10 @@ class _Factor:
 
     def stretched_to(self, other: _Factor) -> _Factor:
         shape = [
-            other.size(label) if size == 1 and label in other.labels else size
+            broadcast((size,), (other.size(label),))[0] if label in other.labels else size
             for label, size in zip(self.labels, self.tensor.shape, strict=True)
         ]
-        return _Factor(self.builder, self.tensor.broadcast_to(shape), self.labels)
+        return _Factor(self.builder, self.builder.broadcast(self.tensor, shape), self.labels)
 
     def times(self, other: _Factor, wanted: str) -> _Factor:
         left = self.keeping(wanted + other.labels).stretched_to(other)

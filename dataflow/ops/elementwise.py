@@ -62,7 +62,7 @@ def _lowering(kernel: Callable[..., Any], formula: Formula | None = None) -> dic
 
 def _lower_power(builder: Builder, x: Tensor, exponent: Tensor) -> Tensor:
     result = formulas.power(exponent.known).write(builder, *promoted(builder, x, exponent))
-    return result.broadcast_to(np.broadcast_shapes(x.shape, exponent.shape))
+    return builder.broadcast(result, broadcast_shapes(x.shape, exponent.shape))
 
 
 def _power_is_lowerable(node: Node) -> bool:

@@ -23,6 +23,7 @@ from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import Array, TokenType
 from dataflow.kernels.ir.builder import Builder, Tensor, supports
+from dataflow.kernels.ir.sizes import maximum
 from dataflow.ops.indexing import placed_along
 from dataflow.ops.rules import Operand, integers, sizes_agree
 
@@ -75,7 +76,8 @@ def _transform(builder: Builder, x: Tensor, sign: int, bins: int, parts: int = 2
 
 def _fitted(builder: Builder, x: Tensor, n: int) -> Tensor:
     """Cut or padded with zeros to n along the last axis."""
-    return builder.pad(x[..., :n], [(0, 0)] * (x.ndim - 1) + [(0, max(n - x.shape[-1], 0))])
+    widths = [(0, 0)] * (x.ndim - 1) + [(0, maximum(n - x.shape[-1], 0))]
+    return builder.conform(builder.pad(x[..., :n], widths), (*x.shape[:-1], n))
 
 
 def _lower_rfft(builder: Builder, x: Tensor, n: int) -> Tensor:
@@ -152,12 +154,15 @@ class _Rules:
         return (y if self.real_output else np.stack([y.real, y.imag], -1)).astype(dtype)
 
     def lower(self, builder: Builder, x: Tensor, *, n: int | None) -> Tensor:
+        x = x if self.real_input else builder.conform(x, (*x.shape[:-1], 2))
         return self.lowering(builder, x, self.points(x.shape[self.axis], n))
 
     def lowerable(self, node: Node) -> bool:
         (x,) = node.inputs
+        if x.shape[self.axis] is None and (self.real_output or node.attributes["n"] is None):
+            return False
         count = self.points(x.type.sizes[self.axis], node.attributes["n"])
-        return bool(x.size) and supports("matmul", x.dtype) and _is_smooth(count)
+        return 0 not in x.shape and supports("matmul", x.dtype) and _is_smooth(count)
 
     def gradient(self, g: Value, y: Value, x: Value, *, n: int | None) -> tuple[Value]:
         """The input was cut or padded to fit the transform, and so this is padded or cut."""

@@ -19,6 +19,7 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
 from dataflow.kernels.ir.builder import Builder, Tensor
+from dataflow.kernels.ir.sizes import is_fixed
 from dataflow.ops.rules import Axes, Operand, axes_in, axis_in, cut_length, is_integer, resized
 from dataflow.ops.shape import reshape
 from dataflow.ops.varying import varying
@@ -92,7 +93,7 @@ def _getitem(x: Any, indices: Any = None, *, index: tuple[Any, ...], **_: Any) -
 def _lower_getitem(
     builder: Builder, x: Tensor, indices: Tensor | None = None, *, index: tuple[Any, ...], **_: Any
 ) -> Tensor:
-    view = x[numpy_key(index, slice(None))]
+    view = builder.index(x, numpy_key(index, slice(None)))
     if indices is None:
         return view
     entries = one_entry_per_axis(index, x.ndim)
@@ -104,7 +105,9 @@ def _lower_getitem(
 
 def _lower_take(builder: Builder, x: Tensor, indices: Tensor, *, axis: int, **_: Any) -> Tensor:
     table, size = indices.known, x.shape[axis]
-    is_safe = table is not None and ((-size <= table) & (table < size)).all()
+    is_safe = table is not None and not (
+        is_fixed(size) and ((table < -size) | (table >= size)).any()
+    )
     return builder.take(x, table if table is not None and is_safe else indices, axis)
 
 

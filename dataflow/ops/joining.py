@@ -16,6 +16,8 @@ from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import Shape, TokenType
 from dataflow.kernels.ir.builder import Builder, Tensor
+from dataflow.kernels.ir.sizes import Dim, is_fixed, maximum, minimum
+from dataflow.ops.formulas import REMAINDER
 from dataflow.ops.indexing import placed_along
 from dataflow.ops.rules import (
     Operand,
@@ -128,7 +130,7 @@ def _parts(function: str, values: Any) -> Sequence[Operand]:
     return values
 
 
-def piece(size: int, cuts: int | tuple[int, ...], part: int) -> slice:
+def piece(size: Dim, cuts: int | tuple[int, ...], part: int) -> slice:
     if isinstance(cuts, int):
         return slice(part * size // cuts, (part + 1) * size // cuts)
     return slice(*(0, *cuts, size)[part : part + 2])
@@ -149,6 +151,14 @@ def _infer_split(x: TokenType, *, cuts: Any, axis: Any, part: int) -> TokenType:
     return TokenType(resized(x.dims, axis, cut_length(size, piece(size, cuts, part))), x.dtype)
 
 
+def _lower_split(builder: Builder, x: Tensor, *, cuts: Any, axis: int, part: int) -> Tensor:
+    size = x.shape[axis]
+    if not is_integer(cuts):
+        return x.along(axis, piece(size, cuts, part))
+    builder.expect(size % cuts, 0, f"an axis of size {{}} has no {cuts} equal parts", size)
+    return x.part(axis, part * (size // cuts), size // cuts)
+
+
 def _split_gradient(g: Value, y: Value, x: Value, *, cuts: Any, axis: int, part: int) -> Any:
     return (placed_along(g, axis, piece(x.type.sizes[axis], cuts, part), x.shape),)
 
@@ -159,7 +169,7 @@ SPLIT = register(
         ("x",),
         _infer_split,
         kernel=lambda x, cuts, axis, part: np.split(np.asarray(x), cuts, axis)[part],
-        lower=lambda builder, x, cuts, axis, part: x.along(axis, piece(x.shape[axis], cuts, part)),
+        lower=_lower_split,
         gradient=_split_gradient,
     )
 )
@@ -236,9 +246,31 @@ def _lower_pad(builder: Builder, x: Tensor, *, pad_width: Any, mode: Any, fill: 
     if mode == "constant":
         return builder.pad(x, widths, fill)
     for axis, width in enumerate(widths):
-        if any(width):
+        if any(width) and is_fixed(x.shape[axis], *width):
             x = builder.take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
+        elif any(width):
+            size, (before, after) = x.shape[axis], width
+            message = f"axis {axis} is empty, so mode {mode!r} has nothing to repeat"
+            builder.expect(minimum(before + after, 1), size, message)
+            edges = [
+                builder.take(x, _edge_sources(builder, start, count, size, mode), axis)
+                for start, count in ((-before, before), (size, after))
+            ]
+            x = builder.concatenate([edges[0], x, edges[1]], axis)
     return x
+
+
+def _edge_sources(builder: Builder, start: Dim, count: Dim, size: Dim, mode: str) -> Tensor:
+    """For each place from `start` on, which lies outside the axis, the one that it repeats."""
+    builder.expect(0, count, "expected pad widths from 0 up, got {}", count)
+    places = builder.map("add", builder.arange(count), start)
+    if mode == "edge":
+        return builder.map("minimum", builder.map("maximum", places, 0), size - 1)
+    period = size if mode == "wrap" else maximum(2 * size - 2, 1)
+    turned = REMAINDER.write(builder, places, builder.sizes(period))
+    if mode == "wrap":
+        return turned
+    return builder.map("minimum", turned, builder.map("subtract", period, turned))
 
 
 def _pad_gradient(g: Value, y: Value, x: Value, *, pad_width: Any, mode: Any, fill: Any) -> Any:

@@ -16,6 +16,7 @@ from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.kernels.ir.builder import Builder, Tensor
+from dataflow.kernels.ir.sizes import is_fixed
 from dataflow.kernels.numpy import activations
 from dataflow.ops.elementwise import ones_like
 from dataflow.ops.joining import concatenate, split
@@ -102,6 +103,12 @@ def _prod(builder: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """Native code folds no products, so multiply one half by the other until one row is left."""
     rows = _as_rows(builder, x, axes)
     product = builder.constant(1, x.dtype).broadcast_to(rows.shape[1:])
+    if not is_fixed(rows.shape[0]):  # in order, so that a term's place alone decides its rounding
+
+        def step(held: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            return [builder.map("multiply", *held, *row)], []
+
+        return builder.scan(step, [product], [rows])[0][0]
     while count := rows.shape[0]:
         half = count // 2
         if count % 2:
@@ -112,9 +119,7 @@ def _prod(builder: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def _truth(function: str, builder: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """`any` is the "max" of bools and `all` their "min", except that there may be none."""
-    if x.size:
-        return builder.reduce(function, x, axes)
-    return builder.constant(function == "min").broadcast_to(_as_rows(builder, x, axes).shape[1:])
+    return builder.reduce(function, x, axes, may_be_empty=True)
 
 
 def _position(function: str, builder: Builder, x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -123,7 +128,7 @@ def _position(function: str, builder: Builder, x: Tensor, axes: tuple[int, ...])
     best = builder.reduce(function, rows, [-1], keepdims=True)
     found = builder.map("logical_or", builder.map("equal", rows, best), builder.map("isnan", rows))
     count = rows.shape[-1]
-    places = builder.map("select", found, builder.constant(np.arange(count), np.intp), count)
+    places = builder.map("select", found, builder.arange(count), count)
     return builder.reduce("min", places, [-1])
 
 

@@ -18,8 +18,7 @@ from dataflow.ops.rules import Operand
 
 _COMBINATIONS = (None, "add", "multiply", "maximum", "minimum")
 _MOST_ROUNDS = 64
-"""Native code passes over the array once for each update that its busiest row gets."""
-_MOST_COMPARISONS = 2**20
+"""With constant rows, native code passes over the array once for each update of the busiest."""
 
 
 def _infer(x: TokenType, rows: TokenType, updates: TokenType, *, combine: Any) -> TokenType:
@@ -45,41 +44,21 @@ def _scatter(x: Any, rows: Any, updates: Any, *, combine: str | None) -> Any:
 def _lower(
     builder: Builder, x: Tensor, rows: Tensor, updates: Tensor, *, combine: str | None
 ) -> Tensor:
-    count = x.shape[0]
-    if not _is_table(rows.known, count, combine):
-        targets = builder.take(builder.constant(np.arange(count)), rows)
-        return _by_comparing(builder, x, targets, updates, combine)
-    assert rows.known is not None
-    return _by_table(builder, x, rows.known % count, updates, combine)
+    count, table = x.shape[0], rows.known
+    if x.is_fixed and updates.is_fixed and table is not None and _is_table(table, count, combine):
+        return _by_table(builder, x, table % count, updates, combine)
+    return builder.scatter(x, rows, updates, combine)
 
 
-def _is_table(rows: Array | None, count: int, combine: str | None) -> bool:
+def _is_table(rows: Array, count: Any, combine: str | None) -> bool:
     """Whether the rows are constant and in range, and none is hit too often."""
-    if rows is None or not ((-count <= rows) & (rows < count)).all():
+    if not rows.size or not ((-count <= rows) & (rows < count)).all():
         return False
     return combine is None or np.bincount(rows % count).max(initial=0) <= _MOST_ROUNDS
 
 
 def _where_rows(builder: Builder, chosen: Tensor, new: Tensor, x: Tensor) -> Tensor:
     return builder.map("select", chosen[(..., *[None] * (x.ndim - 1))], new, x)
-
-
-def _by_comparing(
-    builder: Builder, x: Tensor, targets: Tensor, updates: Tensor, combine: str | None
-) -> Tensor:
-    """Each row looks for itself among the targets, since native code only gathers."""
-    hits = builder.map("equal", targets[:, None], builder.constant(np.arange(x.shape[0])))
-    if combine is None:
-        numbers = builder.constant(np.arange(targets.size))[:, None]
-        last = builder.reduce("max", builder.map("select", hits, numbers, -1), [0])
-        return _where_rows(
-            builder, builder.map("greater", last, -1), builder.take(updates, last), x
-        )
-
-    def update(held: list[Tensor], given: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        return [_where_rows(builder, given[0], builder.map(combine, *held, given[1]), *held)], []
-
-    return builder.scan(update, [x], [hits, updates])[0][0]
 
 
 def _by_table(
@@ -101,12 +80,7 @@ def _by_table(
 
 
 def _lowerable(node: Node) -> bool:
-    (x, rows, _), combine = node.inputs, node.attributes["combine"]
-    if not (x.size and rows.size and supports(combine or "cast", x.dtype)):
-        return False
-    count = x.type.sizes[0]
-    work = rows.size * (count if combine is None else x.size)
-    return _is_table(rows.known, count, combine) or work <= _MOST_COMPARISONS
+    return supports(node.attributes["combine"] or "cast", node.inputs[0].dtype)
 
 
 def _gradient(

@@ -39,7 +39,7 @@ SHAPE = register(
         lambda x: TokenType((len(x.dims),), _INT64),
         kernel=lambda x: np.array(np.shape(x), _INT64),
         know=lambda x: np.array(x.shape, _INT64) if x.is_fixed else None,
-        lower=lambda builder, x: builder.constant(x.shape, _INT64),
+        lower=lambda builder, x: builder.sizes(x.shape),
     )
 )
 SIZE = register(
@@ -49,7 +49,7 @@ SIZE = register(
         lambda x: TokenType((), _INT64),
         kernel=lambda x: np.array(np.size(x), _INT64),
         know=lambda x: np.array(x.size, _INT64) if x.is_fixed else None,
-        lower=lambda builder, x: builder.constant(x.size, _INT64),
+        lower=lambda builder, x: builder.sizes(x.size),
     )
 )
 ALONG = register(
@@ -84,6 +84,9 @@ def _reshaping(name: str, infer: Callable[..., TokenType], kernel: Callable[...,
 
     def lower(builder: Builder, x: Tensor, **attributes: Any) -> Tensor:
         result = infer(TokenType(x.shape, x.dtype), **attributes)
+        if kernel is np.squeeze and attributes["axis"] is not None:  # even if there are no elements
+            dropped = axes_in(x.ndim, attributes["axis"])
+            x = builder.conform(x, [1 if a in dropped else n for a, n in enumerate(x.shape)])
         return builder.reshape(x, result.sizes)
 
     def gradient(g: Value, y: Value, x: Value, **_: Any) -> tuple[Value]:
@@ -243,13 +246,20 @@ def _infer_broadcast_to(x: TokenType, *, shape: Any) -> TokenType:
     return TokenType(wanted, x.dtype)
 
 
+def _lower_broadcast_to(builder: Builder, x: Tensor, *, shape: Any) -> Tensor:
+    wanted = sizes_in("the shape", shape)
+    for size in wanted:
+        builder.expect(0, size, "expected sizes from 0 up, got shape {}", wanted)
+    return builder.broadcast(x, wanted)
+
+
 BROADCAST_TO = register(
     Operator(
         "broadcast_to",
         ("x",),
         _infer_broadcast_to,
         kernel=np.broadcast_to,
-        lower=lambda builder, x, shape: x.broadcast_to(sizes_in("the shape", shape)),
+        lower=_lower_broadcast_to,
         gradient=unchanged,
     )
 )

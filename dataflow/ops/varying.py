@@ -174,12 +174,17 @@ def _own(name: str, ports: tuple[str, ...], infer: Any, **rules: Any) -> Varying
     return varying(Operator(name, ports, infer, **rules), name)
 
 
+def _lower_arange(builder: Builder, *, count: Dim, dtype: DTypeLike) -> Tensor:
+    builder.expect(0, count, "expected a count from 0 up, got {}", count)
+    return builder.arange(count, dtype)
+
+
 ARANGE = _own(
     "arange",
     (),
     lambda *, count, dtype: TokenType(sizes_in("the count", (count,), 0), checked_dtype(dtype)),
     kernel=lambda *, count, dtype: np.arange(count).astype(dtype),
-    lower=lambda builder, *, count, dtype: builder.arange(count, dtype),
+    lower=_lower_arange,
     gradient=flat,
 )
 
@@ -196,16 +201,12 @@ def _infer_sizes(*, sizes: Any) -> TokenType:
     return TokenType((count,) if isinstance(sizes, tuple) else (), _INT64)
 
 
-def _lower_sizes(builder: Builder, *, sizes: Any) -> Tensor:
-    return builder.sizes(sizes) if isinstance(sizes, tuple) else builder.sizes([sizes])[0]
-
-
 SIZES = _own(
     "sizes",
     (),
     _infer_sizes,
     kernel=lambda *, sizes: np.array(sizes, _INT64),
-    lower=_lower_sizes,
+    lower=lambda builder, *, sizes: builder.sizes(sizes),
     gradient=flat,
 )
 
@@ -238,8 +239,9 @@ def _infer_check(x: TokenType, *, axis: Any, size: Any, subject: str, reason: st
 def _lower_check(
     builder: Builder, x: Tensor, *, axis: int, size: Dim, subject: str, reason: str
 ) -> Tensor:
-    builder.expect(x.shape[axis], size, _misfit(subject, reason, "{low}", "{high}"))
-    builder.expect(size, x.shape[axis], _misfit(subject, reason, "{high}", "{low}"))
+    subject, reason = (text.replace("{", "{{").replace("}", "}}") for text in (subject, reason))
+    actual = x.shape[axis]
+    builder.expect(abs(actual - size), 0, _misfit(subject, reason, "{}", "{}"), actual, size)
     return builder.conform(x, resized(x.shape, axis, size))
 
 

@@ -189,8 +189,7 @@ class Tensor:
             raise ValueError(f"expected windows of positive measures, got {size, step, dilation}")
         axes = list(zip(self.shape, self.strides, strict=True))
         length, stride = axes[axis]
-        starts = sizes.maximum(length - (size - 1) * dilation, 0)
-        axes[axis] = (starts + step - 1) // step, stride * step
+        axes[axis] = sizes.window_count(length, (size - 1) * dilation + 1, step), stride * step
         return self._with_axes([*axes, (size, stride * dilation)])
 
     def part(self, axis: int, start: Dim, count: Dim) -> Tensor:

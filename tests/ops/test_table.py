@@ -21,7 +21,7 @@ def test_it_equals_the_reference(family, backend):
 
 
 @pytest.mark.parametrize("family", TABLE)
-def test_types_hold_when_every_size_varies(family):
+def test_types_hold_when_every_size_varies(family, backend):
     # Which axes a bare `squeeze` removes depends on their sizes.
     cases = [case for case in TABLE[family] if "squeeze" not in case]
-    check(cases, "numpy", varying=True)
+    check(cases, backend, varying=True)
