@@ -15,7 +15,7 @@ from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
-from dataflow.kernels.ir.builder import Builder, Tensor
+from dataflow.kernels.ir.builder import Builder, Tensor, broadcast_shapes
 from dataflow.kernels.numpy import activations
 from dataflow.ops import formulas, transcendental
 from dataflow.ops.formulas import Formula

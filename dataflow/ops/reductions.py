@@ -189,7 +189,7 @@ def _lower_softmax(builder: Builder, x: Tensor, *, axis: Any) -> Tensor:
     if x.size == 0:
         return x
     axes = axes_in(x.ndim, axis)
-    peak = builder.reduce("max", x, axes, keepdims=True)
+    peak = builder.reduce("max", x, axes, keepdims=True, may_be_empty=True)
     weights = builder.map("exp", builder.map("subtract", x, peak))
     return builder.map("divide", weights, builder.reduce("sum", weights, axes, keepdims=True))
 
