@@ -25,7 +25,7 @@ from dataflow.kernels.ir.instructions import (
     Tensor,
     Work,
 )
-from dataflow.kernels.ir.sizes import typical
+from dataflow.kernels.ir.sizes import at_most, typical
 from dataflow.kernels.ir.views import seen_through
 from dataflow.kernels.passes.copy_propagation import propagate_copies
 from dataflow.kernels.passes.steps import Loop, Step, Term
@@ -98,12 +98,21 @@ def _inline(
     return uses
 
 
+def _is_there(part: Tensor, view: Tensor) -> bool:
+    """Whether a part of a buffer has elements whenever the view has. If not, the next is read."""
+    return part.size == part.buffer.size or all(
+        any(at_most(least, size) for least in (1, *view.shape)) for size in part.shape
+    )
+
+
 def _forward_copies(instructions: Sequence[Work]) -> list[Work]:
     copies: dict[Buffer, list[Map]] = {}
 
     def original(view: Tensor) -> Tensor:
         for copy in copies.get(view.buffer, [])[:_MOST_COPIES_SEARCHED]:
-            if operands := seen_through(copy.result, copy.operands, view):
+            if _is_there(copy.result, view) and (
+                operands := seen_through(copy.result, copy.operands, view)
+            ):
                 return operands[0]
         return view
 
