@@ -6,14 +6,14 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint installs
+.PHONY: demo test check lint installs redis
 
 demo: .venv/.product .venv/.silero
 	@$(BIN)/python examples/speech_segments.py $(if $(AUDIO),"$(AUDIO)")
 
 test:
 	$(MAKE) -j 2 lint installs
-	$(MAKE) .venv/.silero .venv/.kserve
+	$(MAKE) .venv/.silero .venv/.kserve redis
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 # For work on one part: PART names a folder or a file in tests/.
@@ -50,3 +50,13 @@ $(BIN)/python:
 .venv/.kserve: | $(BIN)/python
 	$(INSTALL) --no-deps kserve==0.21.0
 	@touch $@
+
+# The events example is tested against a real broker. With none, that test is skipped, except in CI.
+redis:
+	@if command -v redis-server >/dev/null || [ -x .venv/redis/bin/redis-server ]; then true; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+	  apt-get update -qq && apt-get install -y -qq --no-install-recommends redis-server >/dev/null; \
+	elif command -v micromamba >/dev/null; then \
+	  micromamba create -q -y -p "$(CURDIR)/.venv/redis" -c conda-forge redis-server; \
+	elif command -v brew >/dev/null; then brew install redis; \
+	else echo "Install redis-server, or the events example is tested on a file alone."; fi

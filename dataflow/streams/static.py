@@ -39,9 +39,9 @@ class StaticStream(Controls):
     ) -> None:
         self._scheduler = scheduler or StaticScheduler(plan.graph.loop)
         self._endpoint = StreamCore(plan, self._scheduler, lambda: None, options, perf_counter)
-        self._checkpoints = checkpoint and StaticCheckpointer(
-            self._endpoint, self._scheduler, checkpoint
-        )
+        self._checkpoints = None
+        if checkpoint is not None:
+            self._checkpoints = StaticCheckpointer(self._endpoint, self._scheduler, checkpoint)
         self._lock = threading.RLock()
         self._is_working = self._is_released = False
         try:

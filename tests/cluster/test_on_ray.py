@@ -21,6 +21,7 @@ import dataflow as df
 from dataflow import cluster
 from dataflow.cluster.pool import WorkerPool
 from tests.cli.conftest import dataflow  # noqa: F401 - a fixture
+from tests.events.job import World, check_complete, job
 from tests.loops import On
 from tests.running import bits, graph_of, joined, objects
 from tests.server.serving import eventually
@@ -296,3 +297,37 @@ def test_a_loop_that_waits_goes_on_when_its_worker_is_killed(tmp_path):
     assert On("trio")(main, virtual=False) == {"y": [[{"round": n} for n in range(6)]]}
     assert marker.exists()
     assert df.replay(tmp_path / "run.mcap", program).matches
+
+
+def test_each_partition_ends_with_its_rows_once_after_a_cancellation_and_a_kill(tmp_path):
+    on, program = On("trio"), job()
+    worlds = [World(tmp_path / f"{number}.db", length=25, ends=False) for number in range(2)]
+
+    async def partition(supervisor, world):
+        options = {"checkpoint": f"{world.database}.checkpoint", "checkpoint_every": 0.02}
+        async with supervisor.open_stream(context=world, **options) as stream:
+            while len(world.rows()) <= 6 * 25:  # in the first round, until it is cancelled
+                await on.sleep(0.01)
+            if world is worlds[0]:
+                (worker,) = supervisor.workers
+                os.kill(worker.pid, signal.SIGKILL)
+            await stream.finish()
+
+    async def main():
+        async with cluster.open_supervisor(program, workers=1) as supervisor:
+            runs = [functools.partial(partition, supervisor, world) for world in worlds]
+            with on.scope() as scope:
+
+                async def cancel():
+                    while not all(world.rows() for world in worlds):
+                        await on.sleep(0.01)
+                    scope.cancel()
+
+                await on.gather(*runs, cancel)
+            for world in worlds:
+                world.ends, world.length = True, 100
+            await on.gather(*runs)
+
+    on(main, virtual=False)
+    for world in worlds:
+        check_complete(world)
