@@ -30,7 +30,7 @@ def requiring(name: str, error: type[Exception]) -> Operator:
         return x
 
     def lower(builder: Builder, x: Tensor, passed: Tensor, *, message: str) -> Tensor:
-        builder.require(passed, message, builder.constant(0, np.int64))
+        builder.require(passed, message, builder.constant(0, np.int64), error=error)
         return builder.map("select", passed, x, 0)  # so that no state is also reported to hold NaN
 
     ports = "x", "passed"

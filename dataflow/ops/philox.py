@@ -23,6 +23,7 @@ from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import Array, TokenType
 from dataflow.kernels.ir.builder import Builder, Tensor
+from dataflow.kernels.ir.sizes import Dim
 from dataflow.ops.expressions import Expression
 
 WORD = TokenType((), np.dtype(np.int64))
@@ -71,7 +72,7 @@ def _high_product(a: Expression, b: Expression) -> Expression:
     return a_high * b_high + _field(first, 32, 32) + _field(second, 32, 32)
 
 
-def _blocks(builder: Builder, seed: Tensor, count: Tensor, path: str, number: int) -> Tensor:
+def _blocks(builder: Builder, seed: Tensor, count: Tensor, path: str, number: Dim) -> Tensor:
     """[number, 4]. A round treats words 0 and 2 alike, and words 1 and 3, so each pair is one."""
 
     def words(*numbers: int) -> Tensor:
@@ -86,7 +87,10 @@ def _blocks(builder: Builder, seed: Tensor, count: Tensor, path: str, number: in
     steps = words(*(n * step for n in range(_ROUNDS) for step in _KEY_STEPS))
     first_key = builder.concatenate([seed[None], words(_hashed(path))])
     keys = builder.map("add", first_key, builder.reshape(steps, (_ROUNDS, 2)))
-    places, zeros = builder.constant(np.arange(1, number + 1)), words(0).broadcast_to((1, number))
+    places, zeros = (
+        builder.map("add", builder.arange(number), 1),
+        words(0).broadcast_to((1, number)),
+    )
     counter = [builder.concatenate([x.broadcast_to((1, number)), zeros]) for x in (places, count)]
     (even, odd), _ = builder.scan(round_, counter, [keys])
     return builder.concatenate([x[:, None] for x in (even[0], odd[0], even[1], odd[1])], 1)
@@ -104,7 +108,7 @@ def _lower(
     # From int32, a processor converts a whole vector at once.
     parts = [x.astype(f"i{width // 8}").astype(dtype) * 2.0**-digits for x in fields]
     numbers = builder.reshape(builder.concatenate([x.tensor for x in parts], 2), (number * each,))
-    return builder.reshape(numbers[: like.size], like.shape)
+    return builder.reshape(numbers.part(0, 0, like.size), like.shape)
 
 
 UNIFORM = register(

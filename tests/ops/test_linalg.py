@@ -32,6 +32,7 @@ def test_a_singular_matrix_fails_its_node_after_the_results_before_it(matrix, ba
     with pytest.raises(df.NodeError, match="got a singular one; add") as caught:
         program_of(np.linalg.inv, backend).run_static({"a": [np.eye(3), matrix, np.eye(3)]})
     assert (caught.value.node, len(caught.value.outputs["y"])) == ("inv", 1)
+    assert isinstance(caught.value.__cause__, np.linalg.LinAlgError)
 
 
 @BACKENDS

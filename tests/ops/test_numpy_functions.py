@@ -10,6 +10,8 @@ import dataflow as df
 from dataflow import flow
 from dataflow.graph.array_methods import FUNCTIONS
 from dataflow.graph.lowering import can_lower
+from dataflow.graph.registry import FUNCTIONS
+from dataflow.program import plan_of
 from tests.ops import harness
 from tests.ops.cases import each, lines
 from tests.shared import ROOT
@@ -152,6 +154,26 @@ def test_decompositions_in_machine_code():
     cases = [*each("np.{f}(edges())", UFUNCS), f"np.sort({HOLED}, 0)", "i64(9) << i64(9) * 20"]
     cases += each("np.{f}(edges('float64')), np.{f}(f64(9))", "tan arccos sinh arcsinh log2 exp2")
     harness.check(cases, "native", all_native=True)
+
+
+def test_sizes_that_vary_run_as_machine_code():
+    def results(x):
+        return [
+            np.einsum("ni,mi->nm", x, x[1:]) + np.einsum("ii", x @ x.T),
+            np.einsum("ni,ni->i", x, x[:1]),
+            np.arctan2(np.cumsum(x, 0), np.linalg.norm(x, axis=1, keepdims=True)),
+            np.diff(x, axis=0) / (1 + x.at[:, 0].set(3).var(1).sum()),
+        ]
+
+    graph = df.Graph()
+    for number, value in enumerate(results(graph.input("x", (None, 3)))):
+        graph.output(f"y{number}", value)
+    program = df.compile(graph)
+    assert len(plan_of(program).units) == len(program.report().regions)
+    xs = [np.random.default_rng(n).normal(size=(n, 3)).astype(np.float32) for n in (0, 1, 2, 37)]
+    for x, *found in zip(xs, *program.run_static({"x": xs}).values(), strict=True):
+        for ours, theirs in zip(found, results(x), strict=True):
+            np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, strict=True)
 
 
 def test_a_saved_graph_keeps_them(tmp_path):
