@@ -162,7 +162,7 @@ def test_sizes_that_vary_run_as_machine_code():
             np.einsum("ni,mi->nm", x, x[1:]) + np.einsum("ii", x @ x.T),
             np.einsum("ni,ni->i", x, x[:1]),
             np.arctan2(np.cumsum(x, 0), np.linalg.norm(x, axis=1, keepdims=True)),
-            np.diff(x, axis=0) / (1 + x.at[:, 0].set(3).var(1).sum()),
+            np.diff(x, axis=0) / (1 + x.var(1).sum()),
         ]
 
     graph = df.Graph()
@@ -174,6 +174,20 @@ def test_sizes_that_vary_run_as_machine_code():
     for x, *found in zip(xs, *program.run_static({"x": xs}).values(), strict=True):
         for ours, theirs in zip(found, results(x), strict=True):
             np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, strict=True)
+
+
+def test_chunks_of_any_length():
+    cases = lines("""
+        np.roll(f32(5), 7), np.roll(f32(2, 3), [i32(), 1], (0, 1)), np.sort(f32(5)), np.diff(f32(5))
+        np.median(f32(6)), np.percentile(f32(2, 7), [10, 50]), f32(5).std(ddof=1), np.unwrap(f32(5))
+        np.convolve(f32(2), w(3)), np.interp(f32(5), [0, 1], [3, 4]), np.append(f32(5), f32(2))
+    """)
+    harness.check(cases, "numpy", varying=True)
+    graph = df.Graph()
+    graph.output("y", graph.input("x", (None,)).at[1].set(9).at[::-2].add(1))
+    with pytest.raises(df.NodeError, match="out of bounds") as caught:
+        df.compile(graph).run_static({"x": [[0, 0], [0, 0, 0], [0]]})
+    np.testing.assert_equal(caught.value.outputs["y"], [[0, 10], [1, 9, 1]])
 
 
 def test_a_saved_graph_keeps_them(tmp_path):

@@ -17,6 +17,8 @@ from dataflow.graph.array_methods import FUNCTIONS, PYTHON_NODE, holds_values, n
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Value
 from dataflow.graph.operator import as_value
+from dataflow.graph.registry import FUNCTIONS
+from dataflow.ops.shape import shape
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _WITHOUT_EFFECT = {"out": (None,), "order": (None, "C", "K", "A"), "subok": (True, False)}
@@ -99,6 +101,11 @@ def length(x: Value, axis: int = 0) -> int:
     if size is None:
         raise NoImplementation(f"a size that varies, as in {x.type},")
     return size
+
+
+def count(x: Value, axis: int = 0) -> Any:
+    """The size of an axis: a number, or a value where it varies."""
+    return shape(x)[axis] if x.shape[axis] is None else x.shape[axis]
 
 
 def sizes(x: Value) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from dataflow.graph.array_methods import as_indices, holds_values
 from dataflow.graph.node import Value
+from dataflow.graph.symbols import dims_of
 from dataflow.ops import elementwise
 from dataflow.ops.dispatch.implementing import (
     NoImplementation,
@@ -30,6 +31,7 @@ from dataflow.ops.indexing import take
 from dataflow.ops.joining import concatenate
 from dataflow.ops.scatter import scatter
 from dataflow.ops.shape import along, broadcast_to
+from dataflow.ops.varying import arange
 
 _WHOLE = slice(None)
 _DATA_DEPENDENT = "a mask that depends on the tokens, which numpy.where can apply,"
@@ -57,10 +59,12 @@ class _Index:
     """Where NumPy puts the arrays' own axes in the result."""
 
     @classmethod
-    def of(cls, x: Value, key: Any) -> _Index:
+    def of(cls, indexed: Value, key: Any, *, is_advanced: bool = False) -> _Index:
+        """In an advanced index, an integer counts as an array. Only then is its range checked."""
+        x = indexed
         given = key if isinstance(key, tuple) else (key,)
         entries = [entry if _is_basic(entry) else as_indices(entry) for entry in given]
-        is_advanced = not all(map(_is_basic, entries))
+        is_advanced |= not all(map(_is_basic, entries))
         used = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
         if used > x.ndim or sum(entry is ... for entry in entries) > 1:
             raise IndexError(f"expected at most {x.ndim} indices and one `...`, got {key!r}")
@@ -77,6 +81,8 @@ class _Index:
             elif isinstance(entry, slice):
                 box.append(entry)
             elif not is_advanced:
+                if x.shape[axis] is None:
+                    return cls.of(indexed, key, is_advanced=True)
                 box.append(slice(entry, entry + 1 or None))
             else:
                 picked = _positions(entry, x.shape[axis:]) if _is_mask(entry) else [entry]
@@ -191,6 +197,9 @@ def with_block(x: Value, box: tuple[slice, ...], block: Value, axis: int = 0) ->
     if span == _WHOLE:
         return with_block(x, box, block, axis + 1)
     inside = with_block(cut(x, axis, span), box, block, axis + 1)
+    if x.shape[axis] is None:
+        rows, new = (_moved(each, [axis], [0]) for each in (x, inside))
+        return _moved(scatter(rows, arange(dims_of(x)[axis])[span], new), [0], [axis])
     count = length(x, axis)
     places = range(count)[span]
     if places.step == 1 and places:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from dataflow.graph.array_methods import holds_values
 from dataflow.graph.node import Value
+from dataflow.graph.symbols import dims_of
 from dataflow.ops import elementwise, indexing, joining
 from dataflow.ops.dispatch.implementing import (
     NoImplementation,
     array,
+    count,
     cut,
     implements,
     length,
@@ -22,6 +24,7 @@ from dataflow.ops.dispatch.implementing import (
     sizes,
 )
 from dataflow.ops.shape import broadcast_to, expand_dims, squeeze, swapaxes, transpose
+from dataflow.ops.varying import arange
 
 implements(np.ndim)(lambda a: a.ndim)
 implements(np.shape)(lambda a: a.shape)
@@ -167,18 +170,20 @@ def _pad(array: Value, pad_width: Any, mode: Any = "constant", constant_values: 
 def _roll(a: Any, shift: Any, axis: Any = None) -> Value:
     x = array(a)
     if axis is None:
-        return _roll(x.reshape(-1), shift, 0).reshape(sizes(x))
+        return _roll(x, shift, 0) if x.ndim == 1 else _roll(x.ravel(), shift, 0).reshape(sizes(x))
     axes = normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
-    if holds_values(shift):
-        if array(shift).ndim or len(axes) > 1:
-            raise NoImplementation("more than one shift that depends on the tokens")
-        count = length(x, axes[0])
-        return indexing.take(x, (np.arange(count) - shift) % max(count, 1), axes[0])
-    for steps, each in np.broadcast(shift, axes):
-        start = -int(steps) % max(length(x, int(each)), 1)
-        parts = (cut(x, int(each), part) for part in (slice(start, None), slice(start)))
-        x = joining.concatenate(list(parts), int(each))
+    shifts = list(shift) if isinstance(shift, list | tuple) or np.ndim(shift) else [shift]
+    for number, each in np.broadcast(np.arange(len(shifts)), axes):
+        x = _rolled(x, shifts[number], int(each))
     return x
+
+
+def _rolled(x: Value, shift: Any, axis: int) -> Value:
+    if isinstance(shift, Value) or x.shape[axis] is None:
+        sources = (arange(dims_of(x)[axis]) - shift) % np.maximum(count(x, axis), 1)
+        return indexing.take(x, sources, axis)
+    start = -operator.index(shift) % max(length(x, axis), 1)
+    return joining.concatenate([cut(x, axis, slice(start, None)), cut(x, axis, slice(start))], axis)
 
 
 def _taken(parts: Sequence[Value], positions: Any) -> Value:

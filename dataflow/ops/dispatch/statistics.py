@@ -13,6 +13,7 @@ from dataflow.ops import reductions, shape
 from dataflow.ops.dispatch.implementing import (
     NoImplementation,
     array,
+    count,
     floats,
     implements,
     length,
@@ -75,8 +76,8 @@ def _var(
     squares = deviations * deviations
     if not ddof:
         return squares.mean(axis, keepdims=keepdims)
-    count = take(shape.shape(x), axes_in(x.ndim, plain(axis)), 0).prod()
-    return squares.sum(axis, keepdims=keepdims) / maximum(count - ddof, 0).astype(squares.dtype)
+    terms = take(shape.shape(x), axes_in(x.ndim, plain(axis)), 0).prod()
+    return squares.sum(axis, keepdims=keepdims) / maximum(terms - ddof, 0).astype(squares.dtype)
 
 
 @implements(np.std)
@@ -163,9 +164,9 @@ def _sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = No
 
 def _order_statistic(a: Value, axis: Any, keepdims: bool, pick: Callable[[Value], Value]) -> Value:
     """`pick` gets the elements sorted along a first axis. As in NumPy, one NaN gives NaN."""
-    axes, whole = axes_in(a.ndim, plain(axis)), sizes(a)
+    axes = axes_in(a.ndim, plain(axis))
     kept = [each for each in range(a.ndim) if each not in axes]
-    rows = _sort(floats(a).transpose(*axes, *kept).reshape(-1, *(whole[n] for n in kept)), 0)
+    rows = _sort(floats(a).transpose(*axes, *kept).reshape(-1, *(length(a, n) for n in kept)), 0)
     picked = pick(rows)
     result = where(isnan(rows[-1]), np.nan, picked)
     lead = picked.ndim - len(kept)
@@ -175,7 +176,8 @@ def _order_statistic(a: Value, axis: Any, keepdims: bool, pick: Callable[[Value]
 @implements(np.median)
 def _median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     def middle(rows: Value) -> Value:
-        return rows[(length(rows) - 1) // 2 : length(rows) // 2 + 1].mean(0)
+        low, high = rows[(count(rows) - 1) // 2], rows[count(rows) // 2]
+        return where(low == high, low, (low + high) / 2)
 
     return _order_statistic(a, axis, keepdims, middle)
 
@@ -192,9 +194,9 @@ def _quantile(
     dtype = np.quantile(np.ones(1, x.dtype), setting("a quantile", q)).dtype
 
     def interpolated(rows: Value) -> Value:
-        places = fractions * (length(rows) - 1)
+        places = fractions * (count(rows) - 1)
         low, high = (take(rows, f(places).astype(int), 0) for f in (np.floor, np.ceil))
-        weights = np.asarray(places % 1, dtype)[(..., *[None] * (rows.ndim - 1))]
+        weights = array(places % 1, dtype)[(..., *[None] * (rows.ndim - 1))]
         span = high - low
         return array(where(weights < 0.5, low + span * weights, high - span * (1 - weights)), dtype)
 
