@@ -22,6 +22,7 @@ PYTHON_NODE = "call it in a Python node: a function of arrays, under @df.operato
 MOST_UNPACKED = 1024
 """Iterating over a value makes a node for each item."""
 _MOST_NESTED = 8
+_IN_PLACE = ("at", "put", "put_along_axis", "putmask", "place", "copyto", "fill_diagonal")
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """What builds the nodes for a NumPy function, such as "numpy.linalg.solve", or for an index."""
@@ -64,8 +65,10 @@ def _method(function: str) -> _Method:
 
 
 def _reduction(function: str) -> _Method:
-    def method(value: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
-        return reduce(value, axis, keepdims=keepdims, **options)
+    def method(
+        value: Any, axis: Any = None, *more: Any, keepdims: bool = False, **options: Any
+    ) -> Any:
+        return reduce(value, axis, *more, keepdims=keepdims, **options)
 
     reduce = _method(function)
     method.__doc__ = reduce.__doc__
@@ -131,6 +134,7 @@ class ArrayMethods:
     dot, trace, diagonal, swapaxes = map(_method, ("dot", "trace", "diagonal", "swapaxes"))
     clip, round, take, repeat = map(_method, ("clip", "round", "take", "repeat"))
     argsort, searchsorted, copy = map(_method, ("argsort", "searchsorted", "copy"))
+    __round__ = _method("round")
     ravel = flatten = _method("ravel")
     conj = conjugate = _method("conjugate")
     real, imag = property(_method("real")), property(_method("imag"))
@@ -272,7 +276,8 @@ def numpy_name(function: Any) -> str:
 
 def _implementation(name: str) -> Callable[..., Any]:
     if name not in FUNCTIONS:
-        instead = "write x.at[index].add(values) or the like, or " if name.endswith(".at") else ""
+        is_update = name.rpartition(".")[2] in _IN_PLACE
+        instead = "write x = x.at[index].add(values) or the like, or " if is_update else ""
         raise GraphError(
             f"{name} ({user_line()}) is not supported on a graph's values; {instead}{PYTHON_NODE}"
         )

@@ -155,7 +155,7 @@ def test_a_bad_rule(rule, message):
 
 
 def test_a_rule_that_cannot_be_traced_has_no_second_derivative():
-    node = df.operator(gradient=lambda g: np.roll(g, -1))(lambda x: np.roll(x, 1))
+    node = df.operator(gradient=lambda g: np.roll(np.asarray(g), -1))(lambda x: np.roll(x, 1))
     graph, tapes = build(lambda x, w: node(x, name="roll") ** 2), [df.Tape(), df.Tape()]
     check(graph, FEEDS)
     df.compile(graph, "numpy").run_static(FEEDS, tapes=tapes)

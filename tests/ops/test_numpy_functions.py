@@ -80,13 +80,17 @@ IDIOMS = {
     """),
     "statistics": [
         *each("np.{f}({x}(3, 4), 1), np.{f}({x}(3, 4), None)", STATISTICS, "f32 i32"),
-        *each(f"np.{{f}}({HOLED}, 0)", "median sort nansum nanmean nanvar nanmax nanmin"),
+        *each(f"np.{{f}}({HOLED}, 0)", "median nanmedian sort nansum nanmean nanvar nanmax nanmin"),
         *lines("""
             f32(3, 4).std(0, ddof=1, keepdims=True), i32(5).sum(dtype="int32"), b(5).mean()
             f32(4).mean(dtype="float64"), np.argsort(i32(19), stable=True)
             np.median(f32(2, 3), (1, 0), keepdims=True)
             np.average(f32(3, 2), 0, [1, 2, 3]), np.average(i32(3), weights=abs(f32(3)))
             np.quantile(f32(7), 0.3), np.percentile(f32(2, 7), [0, 25, 100], 1, keepdims=True)
+            np.corrcoef(f32(5), f32(5)), np.nanmedian(i32(2, 2), keepdims=True)
+            f32(2).sum(0, float)
+            np.linspace(0, f32(), 5), np.linspace(f64(2), 1, 3, False), *np.meshgrid(f32(2), i32(3))
+            np.isin(i32(2, 3), [1, -2, 0]), round(f64(2)[0], 1)
             np.cov(f32(2, 5)), np.cov(f32(5), f32(5), bias=True), np.array_equal(b(1), b(1))
         """),
     ],

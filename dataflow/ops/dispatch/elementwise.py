@@ -164,6 +164,12 @@ def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: boo
     return _isclose(a, b, rtol, atol, equal_nan).all()
 
 
+@implements(np.isin)
+def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Value:
+    found: Value = (array(element)[..., None] == array(test_elements).ravel()).any(-1)
+    return ~found if invert else found
+
+
 @implements(np.sinc)
 def _sinc(x: Value) -> Value:
     angle = floats(x) * np.pi

@@ -21,7 +21,7 @@ from dataflow.graph.registry import FUNCTIONS
 from dataflow.ops.shape import shape
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_WITHOUT_EFFECT = {"out": (None,), "order": (None, "C", "K", "A"), "subok": (True, False)}
+_WITHOUT_EFFECT = {"out": (None,), "order": (None, "C"), "subok": (True, False)}
 """Tokens are in row-major order, and of no subclass."""
 
 

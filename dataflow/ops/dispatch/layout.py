@@ -62,6 +62,13 @@ def _broadcast_arrays(*args: Any) -> tuple[Value, ...]:
     return tuple(broadcast_to(x, common) for x in values)
 
 
+@implements(np.meshgrid)
+def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Value, ...]:
+    vectors = [array(x).ravel() for x in xi]
+    places = np.meshgrid(*(np.arange(length(x)) for x in vectors), indexing=indexing)  # type: ignore[call-overload]
+    return tuple(x[each] for x, each in zip(vectors, places, strict=True))
+
+
 def _at_least(rank: int, operand: Any) -> Value:
     x = array(operand)
     return x[(None,) * (rank - x.ndim)] if x.ndim < rank else x

@@ -60,6 +60,14 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
     return x
 
 
+@implements(np.linspace)
+def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Value:
+    first, last = promotable(start), promotable(stop)
+    span, steps = floats(last - first), max(setting("a count", num) - bool(endpoint), 1)
+    places = np.arange(num, dtype=span.dtype)[(..., *[None] * span.ndim)]
+    return where(places == steps, last, span / steps * places + first)
+
+
 @implements(np.gradient)
 def _gradient(f: Any, spacing: Any = 1.0, *, axis: int | None = None) -> Value | tuple[Value, ...]:
     x, step = floats(f), promotable(spacing)

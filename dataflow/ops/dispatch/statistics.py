@@ -114,6 +114,15 @@ def _cov(
     return (deviations @ deviations.T / freedom).squeeze()
 
 
+@implements(np.corrcoef)
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Value:
+    covariances = _cov(x, y, rowvar)
+    if not covariances.ndim:
+        return covariances / covariances
+    spreads = sqrt(covariances.diagonal())
+    return (covariances / spreads[:, None] / spreads).clip(-1, 1)
+
+
 @implements(np.nansum)
 def _nansum(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     return where(isnan(a), 0, a).sum(axis, keepdims=keepdims)
@@ -173,13 +182,26 @@ def _order_statistic(a: Value, axis: Any, keepdims: bool, pick: Callable[[Value]
     return shape.expand_dims(result, [lead + each for each in axes]) if keepdims else result
 
 
+def _halfway(low: Value, high: Value) -> Value:
+    return where(low == high, low, (low + high) / 2)
+
+
 @implements(np.median)
 def _median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     def middle(rows: Value) -> Value:
-        low, high = rows[(count(rows) - 1) // 2], rows[count(rows) // 2]
-        return where(low == high, low, (low + high) / 2)
+        return _halfway(rows[(count(rows) - 1) // 2], rows[count(rows) // 2])
 
     return _order_statistic(a, axis, keepdims, middle)
+
+
+@implements(np.nanmedian)
+def _nanmedian(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    """NaN sorts last. Where there is nothing else, both places hold one."""
+    rows, along = _sort(floats(a), axis), 0 if axis is None else axis
+    present = (~isnan(rows)).sum(along, keepdims=True)
+    low, high = (take_along_axis(rows, n // 2, along) for n in (present - 1, present))
+    result = _halfway(low, high).squeeze(along)
+    return shape.expand_dims(result, axes_in(a.ndim, axis)) if keepdims else result
 
 
 @implements(np.quantile)
