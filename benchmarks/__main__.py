@@ -46,6 +46,8 @@ ROWS = {
     "kalman": ("keys", "kalman"),
     "keys": ("keys", "growth"),
     "snapshot": ("snapshots", "small_dicts"),
+    "matrices": ("operators", "matrices"),
+    "draws": ("operators", "draws"),
 }
 _CORES = {"threads": 2, "long": 2}
 

@@ -203,7 +203,7 @@ class _RuleEntry:
         except GraphError as error:
             raise GraphError(
                 f"the gradient rule of {self._node} cannot be traced: {error}. For second "
-                "derivatives, write it with `ops`, operators and NumPy's ufuncs alone"
+                "derivatives, write it with `ops`, operators and NumPy's functions alone"
             ) from error
         return Runnable(part, range(len(kinds)), range(len(self._node.outputs)), self._node)
 

@@ -17,7 +17,6 @@ from dataflow.graph.array_methods import FUNCTIONS, PYTHON_NODE, holds_values, n
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Value
 from dataflow.graph.operator import as_value
-from dataflow.graph.registry import FUNCTIONS
 from dataflow.ops.shape import shape
 
 _F = TypeVar("_F", bound=Callable[..., Any])
