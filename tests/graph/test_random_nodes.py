@@ -11,6 +11,7 @@ import trio
 
 import dataflow as df
 from dataflow import flow
+from dataflow.program import plan_of
 from tests.onnx.models import graph_of, save_text, session
 
 BACKENDS = pytest.mark.parametrize("backend", ["numpy", "native"])
@@ -43,6 +44,7 @@ def test_machine_code_draws_any_number():
     graph = df.Graph()
     graph.output("y", flow.random_uniform(graph.input("x", (None, 3, None)), name="u"))
     program, shapes = df.compile(graph), [(1, 3, 1), (0, 3, 2), (2, 3, 4), (7, 3, 0), (5, 3, 211)]
+    assert len(plan_of(program).units) == len(program.report().regions) == 1
     found = program.run_static({"x": [np.zeros(shape) for shape in shapes]}, seed=3)["y"]
     expected = [philox(3, "u/philox_uniform", n, shape, "f4") for n, shape in enumerate(shapes)]
     np.testing.assert_equal(found, expected)

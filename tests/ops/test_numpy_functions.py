@@ -10,6 +10,7 @@ import dataflow as df
 from dataflow import flow
 from dataflow.graph.array_methods import FUNCTIONS
 from dataflow.graph.lowering import can_lower
+from dataflow.program import plan_of
 from tests.ops import harness
 from tests.ops.cases import each, lines
 from tests.shared import ROOT
@@ -171,6 +172,7 @@ def test_sizes_that_vary_run_as_machine_code():
     for number, value in enumerate(results(graph.input("x", (None, 3)))):
         graph.output(f"y{number}", value)
     program = df.compile(graph)
+    assert len(plan_of(program).units) == len(program.report().regions)
     xs = [np.random.default_rng(n).normal(size=(n, 3)).astype(np.float32) for n in (0, 1, 2, 37)]
     for x, *found in zip(xs, *program.run_static({"x": xs}).values(), strict=True):
         for ours, theirs in zip(found, results(x), strict=True):
