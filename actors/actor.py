@@ -75,7 +75,7 @@ class Ledger:
     # With these in its dict too, a network would have more than Python can look up quickly.
     __slots__ = (
         "blocked", "context", "deferred", "ending", "environment", "executing", "holder", "holding",
-        "notify", "observers", "pending", "queue_for", "stopping", "tasks", "working",
+        "notify", "observers", "paused", "pending", "queue_for", "stopping", "tasks", "working",
     )  # fmt: skip
 
     observers: tuple[Any, ...]

@@ -26,6 +26,7 @@ from dataflow.actors.wiring import ActorSpec, Environment, Wiring
 from dataflow.errors import LOG, NodeError, StreamFailure
 
 _DISCARDED, _UNUSED = attrgetter("discarded"), attrgetter("behavior.unused")
+_NESTED_LEFTOVERS = attrgetter("behavior.leftovers")
 
 
 class Network(Ledger):
@@ -270,7 +271,7 @@ class Network(Ledger):
     def leftovers(self) -> dict[str, int]:
         counts: dict[str, int] = {}
         has_any = any(map(_DISCARDED, self.channels)) or any(map(_UNUSED, self.actors))
-        has_any = has_any or any(actor.behavior.leftovers for actor in self.actors)
+        has_any = has_any or any(map(_NESTED_LEFTOVERS, self.actors))
         for actor in self.actors if has_any else ():
             counts |= actor.behavior.leftovers
             unused = actor.behavior.unused if actor.flushed and actor.finished else 0

@@ -327,7 +327,7 @@ class Definition:
 
     def _function(self, keywords: Sequence[str], context: Any) -> Callable[..., Any]:
         call = functools.partial(self.code, context=context) if self.with_context else self.code
-        return self._taking_tokens(call, keywords)
+        return self._taking_tokens(call, keywords) if keywords or self.is_paced else call
 
     def _taking_tokens(
         self, function: Callable[..., Any], keywords: Sequence[str]
