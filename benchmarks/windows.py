@@ -7,6 +7,7 @@ clock is stopped, and no event is late on either side.
 
 from __future__ import annotations
 
+import functools
 import operator
 import random
 from collections import Counter
@@ -24,6 +25,8 @@ from dataflow import flow
 
 KEYS, EVENTS, PER_SECOND = 2_000, 60_000, 250
 SIZE, HOP, LATENESS = timedelta(seconds=60), timedelta(seconds=30), timedelta(seconds=10)
+BATCHES = 1_000, 20_000
+"""What Bytewax reads at once: its connectors' default, and a size that suits it better."""
 _START = datetime(2026, 1, 1, tzinfo=UTC)
 
 Event = dict[str, Any]
@@ -66,11 +69,11 @@ def _program() -> df.Program:
     return df.compile(graph)
 
 
-def _bytewax(events: list[Event]) -> list[Any]:
-    """`fold_window` with no ordering is its quickest way to a sum, and large batches suit it."""
+def _bytewax(events: list[Event], batch_size: int) -> list[Any]:
+    """`fold_window` with no ordering is its quickest way to a sum."""
     found: list[Any] = []
     dataflow = Dataflow("windows")
-    source = op.input("events", dataflow, TestingSource(events, batch_size=20_000))
+    source = op.input("events", dataflow, TestingSource(events, batch_size=batch_size))
     clock = EventClock(
         operator.itemgetter("at"), LATENESS, now_getter=lambda: _START, to_system_utc=lambda _: None
     )
@@ -97,7 +100,9 @@ def sliding_sums() -> None:
 
     expected = _brute_force(events)
     assert {(each.key, each.start): each.value for each in ours()} == expected
-    assert {(key, _START + n * HOP): total for key, (n, total) in _bytewax(events)} == expected
-    settle()
-    found = compare(ours, lambda: _bytewax(events), rounds=7)
-    print(found.line(f"Sliding sums, {KEYS:,} keys, an event; Bytewax", EVENTS))
+    for size in BATCHES:
+        theirs = functools.partial(_bytewax, events, size)
+        assert {(key, _START + n * HOP): total for key, (n, total) in theirs()} == expected
+        settle()
+        found = compare(ours, theirs, rounds=5)
+        print(found.line(f"Sliding sums; Bytewax in batches of {size:,}", EVENTS))

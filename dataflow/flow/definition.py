@@ -15,7 +15,7 @@ from trio.lowlevel import disable_ki_protection
 from dataflow.actors.actor import Actor
 from dataflow.actors.awaiting import Awaiting, Streaming
 from dataflow.actors.batched import Batched, SharedCalls
-from dataflow.actors.behavior import NOTHING, Behavior, Claim, Filtering, Row, Traits
+from dataflow.actors.behavior import NOTHING, Behavior, Claim, Filtering, Row, Traits, by_port
 from dataflow.actors.calling import Inline
 from dataflow.actors.limits import Limit
 from dataflow.actors.policy import Code, Methods, OutputError, Policy, own_tokens
@@ -108,6 +108,10 @@ class Definition:
     def is_lone_object(self) -> bool:
         """Whether it has one output, of any type."""
         return list(self.outputs.values()) == [ANY]
+
+    @functools.cached_property
+    def gives_several_objects(self) -> bool:
+        return len(self.outputs) > 1 and all(each == ANY for each in self.outputs.values())
 
     @functools.cached_property
     def is_coroutine(self) -> bool:
@@ -384,6 +388,7 @@ class _PlainFunction(Filtering):
         super().__init__(self._fire, inputs, len(definition.outputs))
         self._call, self._definition, self._shared = call, definition, mutable
         self._is_simple = inputs == 1 and definition.is_lone_object
+        self._splits = inputs == 1 and definition.gives_several_objects
 
     def attach(self, actor: Actor) -> None:
         if self._shared:
@@ -396,7 +401,7 @@ class _PlainFunction(Filtering):
     @disable_ki_protection
     def execute(self, claim: Claim) -> None:
         if not self._is_simple:
-            return super().execute(claim)
+            return self._split(claim) if self._splits else super().execute(claim)
         results: list[Any] = []
         call, count = self._call, 0
         claim.outputs = (results,)
@@ -414,6 +419,21 @@ class _PlainFunction(Filtering):
                 count += 1
         finally:
             claim.taken = claim.fired = count
+
+    def _split(self, claim: Claim) -> None:
+        """As a node does that takes a record apart. A tuple of atoms is a row as it stands."""
+        rows: list[Row] = []
+        call, width, deadline, are_atoms = self._call, self.width, claim.deadline, ATOMS.issuperset
+        try:
+            for token in claim.tokens[0]:
+                row = call(unshare(token) if self._shared else token)
+                is_row = type(row) is tuple and len(row) == width and are_atoms(map(type, row))
+                rows.append(row if is_row else self._definition.to_row(row))
+                if perf_counter() > deadline:
+                    break
+        finally:
+            claim.taken = claim.fired = len(rows)
+            claim.outputs = by_port(rows)
 
 
 def _mutable_ports(node: Node) -> tuple[int, ...]:

@@ -10,10 +10,13 @@ What is wrong with an argument is a `GraphError`. What is wrong with a token is 
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
-from collections.abc import Hashable
+import operator
+from collections.abc import Hashable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +29,7 @@ Tick: TypeAlias = float
 PLAIN_KEYS = frozenset((str, int, bytes))
 """These are keys as they are, so a hot loop may test for them before it calls `as_key`."""
 
+_NUMPY = np.generic, np.ndarray
 _MICROSECOND = timedelta(microseconds=1)
 _EPOCHS = {False: datetime(1970, 1, 1), True: datetime(1970, 1, 1, tzinfo=UTC)}
 
@@ -105,7 +109,11 @@ class Watermark:
         kind = type(token)
         if not self.dated and (kind is int or (kind is float and token - token == 0)):
             return token  # type: ignore[no-any-return]
-        time = token if kind is datetime else _scalar(token, "time")
+        if kind is datetime and self.dated:
+            return self._microseconds(token)
+        time = _scalar(token, "time")
+        if type(time) is not kind and type(time) in (int, float):
+            return self.tick(time)
         if isinstance(time, np.datetime64):
             time = math.nan if np.isnat(time) else time.astype("datetime64[us]").item()
         is_number = isinstance(time, numbers.Real) and not isinstance(time, bool)
@@ -127,6 +135,17 @@ class Watermark:
         if is_number:
             return int(time) if isinstance(time, numbers.Integral) else float(time)
         return self._microseconds(time)
+
+    def ticks(self, tokens: Sequence[Any]) -> Iterable[Tick]:
+        """`tick` of each. A run of good times of one type needs no line of Python for each."""
+        kinds = set(map(type, tokens)) if len(tokens) > 1 else None
+        if not self.dated and (kinds == {int} or (kinds == {float} and math.isfinite(sum(tokens)))):
+            return tokens
+        if self.dated and self.zoned is not None and kinds == {datetime}:
+            with contextlib.suppress(TypeError):  # some have zones, and some do not
+                since = map(operator.sub, tokens, repeat(_EPOCHS[self.zoned]))
+                return list(map(operator.floordiv, since, repeat(_MICROSECOND)))
+        return map(self.tick, tokens)
 
     def time(self, tick: Tick) -> Any:
         """A tick as users see it. A datetime is in UTC if the stream's times have zones."""
@@ -157,7 +176,7 @@ class Watermark:
 
 def _scalar(token: Any, what: str) -> Any:
     """Python's own value for one of NumPy's scalars, or for an array of no axes."""
-    if not isinstance(token, np.generic | np.ndarray) or token.shape:
+    if not isinstance(token, _NUMPY) or token.shape:
         return token
     if token.dtype.kind in "Mm":
         return token[()]  # `item` would make a bare int of nanoseconds

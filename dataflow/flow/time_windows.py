@@ -26,7 +26,6 @@ from dataflow.graph.operator import Operator, constant
 from dataflow.graph.registry import register
 from dataflow.graph.types import ANY, TokenType, declare_count
 
-_LATE = 1
 _READ_LATE = "give time_window's second result to an output or a sink"
 
 
@@ -61,7 +60,10 @@ class _TimeWindow(Behavior):
         self._start_afresh()
 
     def attach(self, actor: Actor) -> None:
-        self._late_is_read = bool(actor.outputs[_LATE])
+        windows, late = actor.outputs
+        self._late_is_read = bool(late)
+        if self._settings["reduces"] and len(windows) == 1:  # a reduction shares no token
+            windows[0].is_private = True
 
     @disable_ki_protection
     def execute(self, claim: Claim) -> None:
@@ -112,15 +114,13 @@ class _TimeWindow(Behavior):
     def _take(self, claim: Claim) -> None:
         tokens, times, *keyed = claim.tokens
         keys: Iterable[Any] = keyed[0] if keyed else itertools.repeat(None)
-        watermark, count, deadline = self._watermark, 0, claim.deadline
-        read, add = watermark.tick, self._open.add
+        if keyed and not PLAIN_KEYS.issuperset(map(type, keys)):
+            keys = map(as_key, keys)
+        watermark, add, count, deadline = self._watermark, self._open.add, 0, claim.deadline
         # A graph that no longer has max_jump= may be given a state with a token held back.
         place = self._place if self._max_jump is None and self._held is None else self._vet
         try:
-            for token, time, key in zip(tokens, times, keys, strict=False):
-                tick = read(time)
-                if type(key) not in PLAIN_KEYS and key is not None:
-                    key = as_key(key)
+            for token, tick, key in zip(tokens, watermark.ticks(times), keys, strict=False):
                 if watermark.level <= tick <= watermark.greatest and self._held is None:
                     add(key, tick, token)
                 else:
@@ -185,10 +185,11 @@ class _TimeWindow(Behavior):
         time, reduces = self._watermark.time, self._settings["reduces"]
         for start_tick, end_tick, values in closed:
             start, end = time(start_tick), time(end_tick)
-            self._given += [
-                Window(key, start, end, seal(x) if reduces and type(x) not in ATOMS else x)
-                for key, x in values.items()
-            ]
+            held: Iterable[Any] = values.values()
+            if reduces and not ATOMS.issuperset(map(type, held)):
+                held = map(seal, held)
+            fields = zip(values, itertools.repeat(start), itertools.repeat(end), held)
+            self._given += map(tuple.__new__, itertools.repeat(Window), fields)  # as `_make` does
 
 
 def _window_types(

@@ -65,11 +65,14 @@ def conform_each(
                 token = conform(where(len(made)), expected, token)
             made.append(token.tobytes())
         return list(np.ndarray((len(made), *expected.sizes), dtype, b"".join(made)))
-    as_they_are = ATOMS if dtype is object else ()
     for token in tokens:
-        made.append(
-            token if type(token) in as_they_are else conform(where(len(made)), expected, token)
-        )
+        if dtype is object:
+            try:
+                made.append(token if type(token) in ATOMS else seal(token))
+                continue
+            except ValueError:
+                pass  # it is refused below, by its place
+        made.append(conform(where(len(made)), expected, token))
     return made
 
 
