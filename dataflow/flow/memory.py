@@ -61,6 +61,7 @@ class _Memory(Behavior):
         self._checks = [value.type != self._type for value in node.inputs]
         self._can_be_nan = self._type.is_array and self._type.dtype.kind in "fc"
         self._watches_nan = self._can_be_nan
+        self._watched: Any = None
         self._first: list[Any] = []
         self._held: deque[Any] = deque(maxlen=self._delay)
         self._owed: deque[Any] = deque()
@@ -115,7 +116,7 @@ class _Memory(Behavior):
             return
         if len(held) != self._delay:
             raise ValueError(f"expected {self._delay} tokens, got {len(held)}")
-        self._watches_nan = self._can_be_nan
+        self._watches_nan, self._watched = self._can_be_nan, None
         self._held, channels = deque(held, self._delay), self._actor.outputs[PREVIOUS]
         if self.starting:
             self.needs, self.starting = _AFTER_START, False
@@ -151,9 +152,11 @@ class _Memory(Behavior):
     def _remember(self, fed: list[Any]) -> list[Any]:
         """What `previous` gets for these fed tokens."""
         self._steps_left -= len(fed)
-        if self._watches_nan and any(np.isnan(token).any() for token in fed):
+        new = (token for token in fed if token is not self._watched)  # a cache may just be kept
+        if self._watches_nan and any(np.isnan(token).any() for token in new):
             self._watches_nan = False
             self._environment.warn(NaNWarning.at(self._node.path))
+        self._watched = fed[-1] if fed else self._watched
         replaced = [self._owed.popleft() for _ in range(min(len(fed), len(self._owed)))]
         previous = replaced + fed[len(replaced) :]
         self._held += previous

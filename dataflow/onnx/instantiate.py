@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -240,7 +241,7 @@ class _Instantiation:
         constants, state = dict(wiring.constants), dict(wiring.state)
 
         def translated() -> list[Value]:
-            checked = named_sizes.made_equal(_in_step(values) if previous else values, equal)
+            checked = {name: named_sizes.checked(name, values, equal) for name in values}
             meetings = named_sizes.Meetings(named_sizes.namesakes(wiring.ports, values), checked)
 
             def watch(result: Value) -> None:
@@ -249,12 +250,17 @@ class _Instantiation:
                     equal.update({a: leader for a in (axis, *equal) if equal.get(a, a) == axis})
                     raise _Again
 
-            states = named_sizes.made_equal(previous, leaders)
-            held = {name: _held(each, inputs) for name, each in states.items()}
+            def held(name: str) -> Value:
+                return _held(named_sizes.checked(name, previous, leaders), inputs)
+
+            ports: dict[str, Any] = {**constants, **checked}
+            for name in previous:
+                ports[name] = functools.partial(held, name)
+            for name, value in checked.items() if previous else ():
+                ports[name] = functools.partial(_in_step, value, list(checked.values()))
             body, lift = self._source.model().body, weights.Lifter(self._trainable, inputs)
-            made = translate.translate_model(
-                body, {**constants, **checked, **held}, lift, state, watch if meetings else None
-            )
+            before = {output: previous[name] for output, name in state.items()}
+            made = translate.translate_model(body, ports, lift, before, watch if meetings else None)
             by_name = dict(zip(body.outputs, made, strict=True))
             return [_once_per_step(value, inputs) for value in by_name.values()]
 
@@ -311,14 +317,11 @@ def _expect_rate(values: Mapping[str, Value], constants: Mapping[str, Array]) ->
         expect_rate(audio, rate)
 
 
-def _in_step(values: Mapping[str, Value]) -> dict[str, Value]:
-    """Each tied to the others, so that a state that only some of them feed is in the one region."""
-    streams = [each for each in values.values() if not each.node.is_static]
-    return {
-        name: along(value, *others) if others and value.known is None else value
-        for name, value in values.items()
-        for others in [[] if value.node.is_static else [v for v in streams if v is not value]]
-    }
+def _in_step(value: Value, inputs: Sequence[Value]) -> Value:
+    """Tied to the others, so that a state that only some of them feed is in the one region."""
+    others = [each for each in inputs if each is not value and not each.node.is_static]
+    is_stream = not value.node.is_static and value.known is None
+    return along(value, *others) if others and is_stream else value
 
 
 def _held(previous: Value, inputs: Iterable[Value]) -> Value:

@@ -17,25 +17,22 @@ from collections.abc import Mapping
 from dataflow.graph.node import Value
 from dataflow.graph.symbols import dims_of
 from dataflow.kernels.ir.sizes import Dim, Size, substitute
-from dataflow.onnx.naming import node_name
 from dataflow.onnx.ports import ModelPort
 from dataflow.onnx.state_sizes import Axis
 from dataflow.ops.varying import check_size
 
 
-def made_equal(values: Mapping[str, Value], leaders: Mapping[Axis, Axis]) -> dict[str, Value]:
-    """The ports' values, each checked for the sizes that it shares with a leader."""
-    checked = dict(values)
-    for (name, axis), (other, its_axis) in leaders.items():
-        checked[name] = check_size(
-            checked[name],
-            axis,
-            dims_of(values[other])[its_axis],
+def checked(name: str, values: Mapping[str, Value], leaders: Mapping[Axis, Axis]) -> Value:
+    """A port's value, checked for the sizes that it shares with a leader."""
+    value = values[name]
+    for axis in range(value.ndim):
+        other, its_axis = leaders.get((name, axis), (name, axis))
+        subject, reason = (
             f"axis {axis} of input {name!r}",
             f"like axis {its_axis} of input {other!r}",
-            node_name(f"{name}_axis{axis}"),
         )
-    return checked
+        value = check_size(value, axis, dims_of(values[other])[its_axis], subject, reason)
+    return value
 
 
 def namesakes(ports: Mapping[str, ModelPort], values: Mapping[str, Value]) -> list[list[Axis]]:

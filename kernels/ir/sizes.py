@@ -22,7 +22,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -133,6 +133,11 @@ class Size:
 
     def __index__(self) -> int:
         raise Varies(f"expected a fixed size, got {self}")
+
+    def __truediv__(self, other: object) -> NoReturn:
+        raise Varies(f"expected a fixed size to divide exactly, got {self}")
+
+    __rtruediv__ = __truediv__
 
 
 def symbol(name: str) -> Size:

@@ -49,21 +49,22 @@ from dataflow.onnx.translate.registry import (
     unsupported,
 )
 
-Names: TypeAlias = MutableMapping[str, Operand | Array | None]
-"""What a body can read. A weight stays an array until a node first uses it."""
+Names: TypeAlias = MutableMapping[str, Operand | Array | Callable[[], Value] | None]
+"""What a body can read. Until a node of it first does, a weight stays an array, and a port may be
+a function that adds its checks. So those go into the branch that needs them."""
 Operands: TypeAlias = Sequence[Operand | None]
 
 
 def translate_model(
     body: ModelBody,
-    given: Mapping[str, Value | Array],
+    given: Mapping[str, Value | Array | Callable[[], Value]],
     lift: Callable[[Array], Value] = constant,
-    state: Mapping[str, str] = {},
+    state: Mapping[str, Value] = {},
     watch: Callable[[Value], None] | None = None,
 ) -> list[Value]:
     """Add the nodes of a model's graph to the current scope, and return its outputs.
 
-    `state` pairs outputs with inputs. `watch` is shown each result whose sizes vary.
+    `state` has what each state's output held before. `watch` is shown each result whose sizes vary.
     """
     results = _Walk(lift, state, watch).body(body, {**body.weights, **given})
     if not all(isinstance(result, Value) for result in results):
@@ -77,7 +78,7 @@ class _Walk:
 
     lift: Callable[[Array], Value] = constant
     """Makes a value of a weight."""
-    state: Mapping[str, str] = {}
+    state: Mapping[str, Value] = {}
     watch: Callable[[Value], None] | None = None
     progress: Progress = attrs.Factory(Progress)
     found: dict[tuple[Any, ...], Sequence[Any]] = attrs.Factory(dict)
@@ -101,6 +102,8 @@ class _Walk:
         found = names[name] if name else None
         if isinstance(found, np.ndarray):
             found = names[name] = self.lift(found)
+        elif callable(found):
+            found = names[name] = found()
         return found
 
     def _located(self, node: OnnxNode, names: Names) -> dict[str, Operand]:
@@ -189,7 +192,7 @@ class _Walk:
 
         def kept(output: str, result: Any) -> Any:
             is_dummy = isinstance(result, Value) and result.node.is_static and result.size == 0
-            return names[self.state[output]] if is_dummy and output in self.state else result
+            return self.state.get(output, result) if is_dummy else result
 
         return lambda: [kept(*pair) for pair in zip(node.outputs, call(), strict=False)]
 
