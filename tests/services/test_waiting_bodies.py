@@ -236,6 +236,9 @@ BAD = {
     r"'case/branch0/lambda'.*one token": lambda x: flow.case(
         0, [lambda x: df.operator(lambda x: df.NOTHING)(echo(x))], x
     ),
+    r"'case/branch0/lambda'.*one token.*\[0, 1\]": lambda x: flow.case(
+        0, [lambda x: df.operator(lambda x: (df.NOTHING, 1), outputs=("a", "b"))(echo(x))], x
+    )[0],
     "'while_loop/body_0'.*carried value 0 takes float32": lambda x: flow.while_loop(
         lambda x: True, giving("text"), x
     )[0],
