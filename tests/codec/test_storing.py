@@ -253,3 +253,13 @@ def test_reading_imports_nothing_and_passes_nothing_off():
     assert codec.decode(data, on_opaque=told.append) == told
     assert "Point is not defined; import antigravity.so.very" in told[0].reason
     assert "antigravity" not in sys.modules
+
+
+def test_a_plain_tree_comes_back_whole_and_nothing_else_passes_for_one():
+    message = {"at": dt.datetime(2026, 1, 2), 3: (1, b"x"), "parts": [{"n": -0.0}, None, True]}
+    restored = codec.decode(codec.encode(codec.pack_tree([message, "text"])))
+    assert repr(restored) == repr([message, "text"])
+    cycle = []
+    cycle.append(cycle)
+    others = [[message, message], cycle, [bytearray(1)], {"x": np.zeros(1)}, [([],)], [{1}]]
+    assert [codec.pack_tree(each) for each in others] == [None] * len(others)

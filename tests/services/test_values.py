@@ -369,3 +369,12 @@ def test_a_copy_of_random_plain_data_is_what_deepcopy_gives():
         for made in (seal(token), unshare(token)):
             # A pickle shows which parts are one object, and a pair's shows what the two share.
             assert pickle.dumps([token, made]) == pickle.dumps([token, copy.deepcopy(token)])
+
+
+def test_a_list_of_flat_records_is_copied_and_keeps_what_it_shares():
+    row = {"n": 1}
+    given = {"last": row, "rows": [row, {"n": 2}, row]}
+    (got,) = objects(lambda x: x).run_static({"x": [given]})["y"]
+    assert got == given
+    assert got["last"] is got["rows"][0] is got["rows"][2] is not row
+    assert got["rows"][1] is not given["rows"][1]

@@ -102,6 +102,9 @@ class _SteeredLoop(Behavior):
     """One firing at a time. It takes the first inputs, and ends by giving the last outputs."""
 
     most_firings = 1
+    _operands: list[Any]
+    _stacked: list[Any]
+    """The ys of a scan's steps so far, end to end."""
 
     def __init__(self, node: Node, bodies: Sequence[BodyPorts], whole: Node) -> None:
         self._path, self._bodies, self._whole = node.path, bodies, whole
@@ -141,9 +144,7 @@ class _SteeredLoop(Behavior):
 
     def abort(self) -> None:
         self._running, self._iterations, self.needs = _IDLE, 0, self._needs_when_idle
-        self._operands: list[Any] = []
-        self._stacked: list[Any] = []
-        """The ys of a scan's steps so far, end to end."""
+        self._operands, self._stacked = [], []
 
     refill = abort
 
