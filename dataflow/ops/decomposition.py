@@ -37,9 +37,8 @@ def decomposed(
     """Register one. A node that is not small enough for its decomposition stays on NumPy."""
 
     def lower(builder: Builder, *operands: Tensor, **attributes: Any) -> Tensor:
-        body = _body(
-            name, (TokenType(x.shape, x.dtype).without_sizes() for x in operands), attributes
-        )
+        shapes = (tuple(n if isinstance(n, int) else None for n in x.shape) for x in operands)
+        body = _body(name, map(TokenType, shapes, (x.dtype for x in operands)), attributes)
         return lower_body(builder, body, operands, builder.path)[0]
 
     def lowerable(node: Node) -> bool:

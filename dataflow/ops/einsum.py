@@ -18,6 +18,7 @@ from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType
 from dataflow.kernels.ir.builder import Builder, Tensor
+from dataflow.kernels.ir.sizes import Dim
 from dataflow.ops.rules import Operand, broadcast, computes_with, listed, promoted, sizes_agree
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
@@ -98,7 +99,7 @@ class _Factor:
     tensor: Tensor
     labels: str
 
-    def size(self, label: str) -> int:
+    def size(self, label: str) -> Dim:
         return self.tensor.shape[self.labels.index(label)]
 
     def ordered(self, labels: str) -> Tensor:

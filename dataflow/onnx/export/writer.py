@@ -18,7 +18,6 @@ from dataflow.graph.folding import fold
 from dataflow.graph.graph import INPUT, PARAMETER, Graph
 from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import CONSTANT
-from dataflow.graph.order import reachable
 from dataflow.graph.types import Array, TokenType
 from dataflow.onnx.export.builder import LAST, OPSET, GraphBuilder, Wire
 from dataflow.onnx.export.rules import RULES
@@ -27,6 +26,7 @@ from dataflow.onnx.naming import PRODUCER, STATE_IN, STATE_OUT
 from dataflow.onnx.storing import store, writing
 from dataflow.ops.decomposition import DECOMPOSITIONS, decomposition_of
 from dataflow.ops.philox import UNIFORM
+from dataflow.reach import reachable
 
 _IR_VERSION = 9
 _FLAG, _COUNT = TokenType((), np.dtype(bool)), TokenType((), np.dtype(np.int64))
