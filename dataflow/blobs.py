@@ -75,6 +75,12 @@ def page_out(array: object) -> None:
         blob.page_out()
 
 
+def trim_heap() -> None:
+    """glibc keeps freed memory for reuse, which after packing is as much again as the weights."""
+    if os.name == "posix" and hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(ctypes.c_size_t(0))
+
+
 def bytes_of(array: npt.NDArray[Any]) -> npt.NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 

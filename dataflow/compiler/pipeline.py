@@ -6,6 +6,7 @@ graph alone, so they can be run again for another back end.
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -131,9 +132,13 @@ def compile_bodies(work: Compilation) -> None:
 
 def page_out_weights(work: Compilation) -> None:
     """Machine code reads a packed copy, so the graph's own need not stay in memory."""
-    for node in nested_nodes(work.nodes):
-        for value in node.outputs:
-            blobs.page_out(work.statics.constants.get(value, value.known))
+    values = (value for node in nested_nodes(work.nodes) for value in node.outputs)
+    tokens = (work.statics.constants.get(value, value.known) for value in values)
+    if weights := set(filter(None, map(blobs.blob_of, tokens))):
+        for blob in weights:
+            blob.page_out()
+        gc.collect(0)  # the IR holds the packing buffers in cycles, all made during this pause
+        blobs.trim_heap()
 
 
 GRAPH_PASSES = (

@@ -38,7 +38,7 @@ _Extract: TypeAlias = tuple[bytes, list[Array]]
 """What was taken from a file: some plain bytes, and some blobs."""
 
 
-class Span(NamedTuple):
+class ExternalData(NamedTuple):
     """Where a tensor's external data is."""
 
     location: str
@@ -54,7 +54,7 @@ class Content:
     skeleton: bytes
     tensors: dict[bytes, Array]
     """The bytes of each large tensor, by the placeholder that is now its `raw_data`."""
-    external: dict[Span, bytes] = attrs.Factory(dict)
+    external: dict[ExternalData, bytes] = attrs.Factory(dict)
     """The `raw_data` of each external tensor that has been read."""
 
     @property
@@ -71,9 +71,9 @@ class Content:
             digest.update(self.external[span])
         return digest.hexdigest()
 
-    def read_external(self, spans: Mapping[Span, str]) -> None:
+    def read_external(self, spans: Mapping[ExternalData, str]) -> None:
         """Each span comes with what messages call it. One that has been read stays as it was."""
-        by_file: dict[str, dict[Span, str]] = {}
+        by_file: dict[str, dict[ExternalData, str]] = {}
         for span in sorted(spans.keys() - self.external.keys()):
             by_file.setdefault(span.location, {})[span] = spans[span]
         for location, wanted in by_file.items():
@@ -94,7 +94,7 @@ class Content:
             raise GraphError(f"{what} lies outside the model's folder; keep it beside the model")
         return file
 
-    def _read_spans(self, file: BinaryIO, size: int, spans: Mapping[Span, str]) -> None:
+    def _read_spans(self, file: BinaryIO, size: int, spans: Mapping[ExternalData, str]) -> None:
         is_pointer = file.read(len(LFS_POINTER)) == LFS_POINTER
         for span, what in spans.items():
             if is_pointer:
@@ -105,7 +105,7 @@ class Content:
                     f"its file has {size:,}; export or download the model again"
                 )
 
-        def read(span: Span) -> bytes:
+        def read(span: ExternalData) -> bytes:
             file.seek(span.offset)
             return _exactly(file, span.length)
 

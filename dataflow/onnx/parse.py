@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from dataflow.errors import GraphError
 from dataflow.graph.types import Array
 from dataflow.onnx import limits
-from dataflow.onnx.content import FETCH, LFS_POINTER, Content, Span
+from dataflow.onnx.content import FETCH, LFS_POINTER, Content, ExternalData
 from dataflow.onnx.model import DAMAGED, is_numeric, numpy_dtype, operator_name
 
 
@@ -108,7 +108,7 @@ def _bytes_of(tensor: onnx.TensorProto) -> int:
     return math.prod(tensor.dims) * itemsize
 
 
-def _place_of(tensor: onnx.TensorProto) -> tuple[Span, str]:
+def _place_of(tensor: onnx.TensorProto) -> tuple[ExternalData, str]:
     """Its external data, and what messages call that."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, needed = entries.get("location", ""), _bytes_of(tensor)
@@ -117,4 +117,4 @@ def _place_of(tensor: onnx.TensorProto) -> tuple[Span, str]:
         raise GraphError(
             f"{what} should be {needed:,} bytes, but is given as {length:,}; {DAMAGED}"
         )
-    return Span(location, int(entries.get("offset", 0)), needed), what
+    return ExternalData(location, int(entries.get("offset", 0)), needed), what

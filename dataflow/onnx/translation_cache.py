@@ -25,7 +25,7 @@ from dataflow.graph.folding import fold
 from dataflow.graph.node import Value, unite
 from dataflow.graph.serialize import add_outline, outline_of
 from dataflow.lazy import LazyModule
-from dataflow.onnx.content import Content, Span
+from dataflow.onnx.content import Content, ExternalData
 from dataflow.onnx.ports import Interface, ModelPort
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def _read_external_data(content: Content, parse: Callable[[], ModelFile]) -> Non
     key = cache.key_of("external data", content.digest(), _onnx_version())
     if key and (stored := cache.read(key)) is not None:
         with contextlib.suppress(GraphError):  # the parser will name the tensor
-            content.read_external({Span(*span): "" for span in json.loads(bytes(stored))})
+            content.read_external({ExternalData(*span): "" for span in json.loads(bytes(stored))})
             return
     parse()
     if key:

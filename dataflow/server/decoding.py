@@ -91,7 +91,7 @@ class Decoder:
         return data
 
 
-class _Rows(Decoder):
+class _RowDecoder(Decoder):
     """Bytes, split anywhere, as tokens of one shape or as chunks of such rows."""
 
     def __init__(self, dtype: np.dtype[Any], row: tuple[int, ...], *, chunks: bool) -> None:
@@ -265,8 +265,8 @@ def _array_decoder(
     if type_.shape is None or None in type_.shape[1:] or 0 in type_.shape:
         return _Unsized(where)
     if type_.is_fixed:
-        return _Rows(port.dtype, type_.sizes, chunks=False)
-    return _Rows(port.dtype, type_.sizes[1:], chunks=True)
+        return _RowDecoder(port.dtype, type_.sizes, chunks=False)
+    return _RowDecoder(port.dtype, type_.sizes[1:], chunks=True)
 
 
 class _Unsized(Decoder):

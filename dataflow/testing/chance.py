@@ -88,13 +88,18 @@ class Chance:
         """The node's behavior, with no threads, and with its calls left to chance."""
         fields = attrs.asdict(definition, recurse=False)
         fields["policy"] = attrs.evolve(definition.policy, blocking=False)
-        calls = _Calls(self, node, definition.policy, loop)
+        calls = _SimulatedCalls(self, node, definition.policy, loop)
         return _Simulated(**fields, calls=calls, must_wait=definition.waits).behavior(
             node, environment
         )
 
     def call(
-        self, key: Hashable, what: Callable[[], str], calls: _Calls, streak: int, waits: bool
+        self,
+        key: Hashable,
+        what: Callable[[], str],
+        calls: _SimulatedCalls,
+        streak: int,
+        waits: bool,
     ) -> Departure:
         timeout, rng = calls.policy.timeout, self._random(key)
         drawn = Departure(what, self._delay(rng, min(_LONGEST, (timeout or math.inf) / 2)) * waits)
@@ -125,7 +130,7 @@ class Chance:
         return departure
 
 
-class _Calls:
+class _SimulatedCalls:
     """One node's calls in one run."""
 
     def __init__(self, chance: Chance, node: Node, policy: Policy, loop: Loop) -> None:
@@ -211,7 +216,7 @@ def _first_then_raise(rows: Any, error: MakeError) -> Iterator[Any]:
 
 @attrs.frozen(eq=False, slots=False)
 class _Simulated(Definition):
-    calls: _Calls = attrs.field(kw_only=True)
+    calls: _SimulatedCalls = attrs.field(kw_only=True)
     must_wait: bool = attrs.field(kw_only=True)
 
     @property
