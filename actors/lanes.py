@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from dataflow.actors.behavior import Claim
@@ -19,10 +19,11 @@ class Lanes(Protocol):
 
     def remove(self, lane: int) -> None: ...
 
-    def export_state(self, lane: int) -> dict[str, Any]:
-        """As `NodeState.export_state`."""
+    def export_states(self, lanes: Sequence[int]) -> dict[str, Any]:
+        """By a Memorize's path, one array of what it holds: lane by lane, and oldest first."""
 
-    def load_state(self, lane: int, states: dict[str, Any]) -> None: ...
+    def load_states(self, lanes: Sequence[int], states: Mapping[str, Any]) -> None:
+        """Nodes that are not named keep their states."""
 
     def execute(self, lanes: Sequence[int], claim: Claim) -> None:
         """Execute a claim of the region, with each firing on its own entry of `lanes`.

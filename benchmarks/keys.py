@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import gc
+import contextlib
 import itertools
 import statistics
 import tempfile
 import time
-import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import trio
 from onnx import helper, numpy_helper
 
 import dataflow as df
-from benchmarks.measure import Side, Stopwatch, race, report
+from benchmarks.measure import Side, Stopwatch, race, report, resident
 from dataflow import flow, signal
 
 KEYS, EVENTS, ROUNDS = 2_000, 40_000, 9
@@ -84,59 +85,46 @@ def kalman() -> None:
 
 
 def growth() -> None:
-    rng = np.random.default_rng(0)
-    w, r = (
-        rng.uniform(-0.3, 0.3, (3 * CELLS, size)).astype(np.float32) for size in (FEATURES, CELLS)
-    )
-    functions: dict[str, Callable[[Any], Any]] = {
-        "a GRU": lambda x: flow.gru(x, w, r),
-        "a frame and a GRU": lambda x: flow.gru(signal.frame(x, FEATURES), w, r),
-    }
-    for title, function in functions.items():
-        program = _keyed(function, (FEATURES,), "float32")
-        for keys in 10_000, 100_000:
-            micros, size = trio.run(_hold, program, keys)
-            print(f"{keys:,} keys of {title}: {micros:.2f} us an event, {size:.0f} bytes a key")
-        idle = _keyed(function, (FEATURES,), "float32", idle=1_000)
-        sizes = ", ".join(f"{size / 1e3:,.0f}" for size in _ever_new_keys(idle))
-        print(f"ever new keys of {title}, with idle=: {sizes} kB after each 5,000", flush=True)
+    """Each figure is from a new process, since Python keeps the memory that it has freed."""
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for title, count in ("a GRU", 100_000), ("a frame and a GRU", 10_000):
+            for keys in 10_000, 100_000:
+                micros, size = pool.submit(_hold, title, keys).result()
+                print(f"{keys:,} keys of {title}: {micros:.1f} us an event, {size:.0f} bytes a key")
+            sizes = pool.submit(_ever_new_keys, title, count).result()
+            listed = ", ".join(f"{size / 1e6:.1f}" for size in sizes)
+            print(f"the same with idle=: {listed} MB after each {count:,} new keys", flush=True)
 
 
-async def _hold(program: df.Program, keys: int) -> tuple[float, float]:
+def _hold(title: str, keys: int) -> tuple[float, float]:
     """The time of an event once all the keys are known, and the memory of a key."""
-    names, x = [f"device-{number}" for number in range(keys)], np.ones(FEATURES, np.float32)
-    picked = [names[number] for number in np.random.default_rng(0).integers(0, keys, EVENTS)]
+    names = [f"device-{number}" for number in range(keys)]
+    picked = [names[number] for number in np.random.default_rng(0).integers(0, keys, 10_000)]
     marks: list[float] = []
 
     def feed() -> Iterator[str]:
-        before = _allocated()
-        yield from names
-        marks.append(_allocated() - before)
-        tracemalloc.stop()
-        for _ in range(3):
+        yield from names[:1_000]
+        before = resident()
+        yield from names[1_000:]
+        marks.append(resident() - before)
+        for _ in range(5):
             start = time.process_time()
             yield from picked
             marks.append(time.process_time() - start)
-        raise _Enough
 
-    tracemalloc.start()
-    await _until_enough(program, {"key": feed(), "x": itertools.repeat(x)})
-    return 1e6 * statistics.median(marks[1:]) / EVENTS, marks[0] / keys
+    _feed_all(title, {"key": feed()})
+    return 1e6 * statistics.median(marks[1:]) / len(picked), marks[0] / (keys - 1_000)
 
 
-def _ever_new_keys(program: df.Program) -> list[int]:
-    sizes, x = [], np.ones(FEATURES, np.float32)
+def _ever_new_keys(title: str, count: int) -> list[int]:
+    sizes = []
 
     def feed() -> Iterator[int]:
-        for start in range(0, 20_000, 5_000):
-            yield from range(start, start + 5_000)
-            sizes.append(_allocated())
-        raise _Enough
+        for start in range(0, 5 * count, count):
+            yield from range(start, start + count)
+            sizes.append(resident())
 
-    tracemalloc.start()
-    feeds = {"key": feed(), "time": itertools.count(), "x": itertools.repeat(x)}
-    trio.run(_until_enough, program, feeds)
-    tracemalloc.stop()
+    _feed_all(title, {"key": feed(), "time": itertools.count()}, idle=1_000)
     return sizes
 
 
@@ -144,24 +132,36 @@ class _Enough(Exception):
     """Ends a run with no flush, which is not what is being measured."""
 
 
-async def _until_enough(program: df.Program, feeds: dict[str, Any]) -> None:
-    try:
-        await program.run(feeds)
-    except _Enough:
-        return
+def _feed_all(title: str, feeds: dict[str, Iterator[Any]], **options: Any) -> None:
+    """The results go to a sink, since a run would keep those of an output."""
+    rng = np.random.default_rng(0)
+    w, r = (rng.uniform(-0.3, 0.3, (3 * CELLS, n)).astype(np.float32) for n in (FEATURES, CELLS))
+
+    def function(x: Any) -> Any:
+        return flow.gru(signal.frame(x, FEATURES) if "frame" in title else x, w, r)
+
+    def then_stop(keys: Iterator[Any]) -> Iterator[Any]:
+        yield from keys
+        raise _Enough
+
+    _, y = _add_keyed(graph := df.Graph(), function, (FEATURES,), "float32", **options)
+    df.operator(lambda y: None, outputs=())(y)
+    feeds |= {"key": then_stop(feeds["key"]), "x": itertools.repeat(np.ones(FEATURES, np.float32))}
+    with contextlib.suppress(_Enough):
+        trio.run(df.compile(graph).run, feeds)
 
 
-def _allocated() -> int:
-    gc.collect()
-    return tracemalloc.get_traced_memory()[0]
-
-
-def _keyed(function: Any, shape: tuple[int, ...], dtype: str, **options: Any) -> df.Program:
-    graph = df.Graph()
+def _add_keyed(
+    graph: df.Graph, function: Any, shape: tuple[int, ...], dtype: str, **options: Any
+) -> Any:
     key, x = graph.input("key", dtype=object), graph.input("x", shape, dtype)
     if options:
         options["time"] = graph.input("time", dtype=object)
-    keys, y = flow.keyed(function, x, key=key, **options)
+    return flow.keyed(function, x, key=key, **options)
+
+
+def _keyed(function: Any, shape: tuple[int, ...], dtype: str) -> df.Program:
+    keys, y = _add_keyed(graph := df.Graph(), function, shape, dtype)
     graph.output("key", keys)
     graph.output("y", y)
     return df.compile(graph)

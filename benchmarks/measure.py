@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import gc
 import math
+import mmap
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
+
+from benchmarks.models import Unavailable
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -118,3 +122,11 @@ def on_cores(count: int) -> Iterator[bool]:
         yield len(allowed) >= count
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def resident() -> int:
+    """This process's memory, in bytes."""
+    counters = Path("/proc/self/statm")
+    if not counters.exists():
+        raise Unavailable(f"memory is read from {counters}")
+    return int(counters.read_text().split()[1]) * mmap.PAGESIZE

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import attrs
 
 from dataflow.compiler.plan import Plan, Unit
+from dataflow.flow.keys.behavior import KeyedFunction
 from dataflow.flow.keys.building import KeyedOperator, first_operand, waits
 from dataflow.flow.keys.lanes import KeyedLanes, KeyedRegion
 from dataflow.flow.keys.queueing import KeyedNetwork, KeyedQueues
-from dataflow.flow.keys.table import KeyedFunction
 from dataflow.graph.bodies import as_graph
 from dataflow.graph.graph import Graph
 

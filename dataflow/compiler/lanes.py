@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dataflow.actors.behavior import Claim
@@ -40,11 +40,14 @@ class RegionLanes:
     def remove(self, lane: int) -> None:
         self._table.remove(lane)
 
-    def export_state(self, lane: int) -> dict[str, Any]:
-        return self._region.export_state(self._table.lane(lane))
+    def export_states(self, lanes: Sequence[int]) -> dict[str, Any]:
+        memories = enumerate(self._region.memories)
+        return {node.path: self._table.get_states(number, lanes) for number, node in memories}
 
-    def load_state(self, lane: int, states: dict[str, Any]) -> None:
-        self._region.load_state(self._table.lane(lane), states)
+    def load_states(self, lanes: Sequence[int], states: Mapping[str, Any]) -> None:
+        for number, node in enumerate(self._region.memories):
+            if node.path in states:
+                self._table.set_states(number, lanes, states[node.path])
 
     def execute(self, lanes: Sequence[int], claim: Claim) -> None:
         kernel = self._region.kernel

@@ -13,7 +13,7 @@ from dataflow.actors.channel import Channel
 from dataflow.actors.network import Network
 from dataflow.compiler.plan import Plan, Unit
 from dataflow.errors import GraphError, InputError, UsageError
-from dataflow.flow.keys.table import StoredKey
+from dataflow.flow.keys.storage import StoredKey
 from dataflow.graph.node import Node, Value, nested_nodes
 from dataflow.graph.tokens import conform
 from dataflow.streams import codec

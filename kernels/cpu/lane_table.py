@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from dataflow.kernels.cpu.memory import aligned_bytes, whole_lines
 from dataflow.kernels.ir.instructions import Array
 
 _LEAST_ROWS = 16
+_NAN_MARK, _STEPS = 0, 1
+"""The words that a lane starts with."""
 
 
 class LaneTable:
@@ -56,6 +59,25 @@ class LaneTable:
         place = slice(start, start + token.nbytes)
         self._rows[1 : self._count, place] = self._rows[0, place]
 
+    def get_states(self, number: int, rows: Sequence[int]) -> Array:
+        """For each row, the values that a state holds, oldest first."""
+        values = np.empty(*self._type_of_states(number, len(rows)))
+        for rings, places, frames in self._rings(number, rows, values):
+            frames[...] = rings[places]
+        values.setflags(write=False)
+        return values
+
+    def set_states(self, number: int, rows: Sequence[int], values: Array) -> None:
+        shape, dtype = self._type_of_states(number, len(rows))
+        if (values.shape, values.dtype) != (shape, dtype):
+            raise TypeError(
+                f"expected {dtype} of shape {shape}, got {values.dtype} of shape {values.shape}"
+            )
+        for rings, places, frames in self._rings(number, rows, np.ascontiguousarray(values)):
+            rings[places] = frames
+        marks = self._rows.view(np.int64)[:, _NAN_MARK]
+        marks[np.array(rows, np.intp)[marks[rows] == number + 1]] = 0
+
     def run(self, rows: Sequence[int], tokens: Tokens) -> tuple[list[list[Array]], Fault | None]:
         """A step of `rows[n]` on the nth token of each port. The outputs stop at a fault."""
         kernel = self._kernel
@@ -78,6 +100,25 @@ class LaneTable:
             for whole, part in zip(outputs, made, strict=True):
                 whole[places] = part
         return outputs
+
+    def _type_of_states(self, number: int, count: int) -> tuple[tuple[Any, ...], Any]:
+        state = self._kernel.layout.signature.states[number]
+        return (count, state.delay, *state.previous.shape), state.previous.dtype
+
+    def _rings(
+        self, number: int, rows: Sequence[int], values: Array
+    ) -> Iterator[tuple[Array, tuple[Array, Array], Array]]:
+        """As in a `Lane`, with an axis for the rows: a ring, its frames' order, and its values."""
+        chosen, size = np.array(rows, np.intp)[:, None], values.itemsize
+        steps = self._rows.view(np.int64)[chosen, _STEPS]
+        for ring in self._kernel.layout.lane.rings if values.size else ():
+            if ring.state == number:
+                memory = self._rows[:, ring.start : ring.start + size * math.prod(ring.shape)]
+                rings = memory.view(values.dtype).reshape(-1, *ring.shape)
+                strides = values[0].nbytes, *(stride * size for stride in ring.strides)
+                shape = len(values), *ring.shape
+                frames = np.ndarray(shape, values.dtype, values, ring.offset * size, strides)
+                yield rings, (chosen, (steps + np.arange(shape[1])) % shape[1]), frames
 
     def _allocate(self, rows: int) -> None:
         self._rows = aligned_bytes(rows * self._stride).reshape(rows, self._stride)

@@ -1,8 +1,6 @@
-"""`keyed`: a function of values with a state for each key.
+"""`keyed`: a function of values, with a state for each key.
 
-building.py   the call, and its operator
-table.py      which keys there are, when they go quiet, and how their states are stored
-lanes.py      the behavior for a function that is one region: a key is a lane of its calls
-queueing.py   the behavior for any other: a key's tokens queue for their turn on a network
-networks.py   those networks, which a key borrows while it has work
+`building.py` has the call and its operator, `table.py` the keys, and `storage.py` their snapshots.
+A function that is one region runs in `lanes.py`, where a key is a lane of its calls. Any other runs
+in `queueing.py`, where a key's tokens queue for their turn on one of the `networks.py`.
 """

@@ -13,8 +13,10 @@ from dataflow.actors.behavior import MOST_PER_CLAIM, Claim, Traits
 from dataflow.actors.lanes import Lanes
 from dataflow.actors.wiring import Environment
 from dataflow.flow.event_time import PLAIN_KEYS, as_key
+from dataflow.flow.keys.behavior import Keyed, KeyedFunction, note_key
 from dataflow.flow.keys.building import KEY, TIME
-from dataflow.flow.keys.table import Keyed, KeyedFunction, KeyTable, StoredKey, note_key
+from dataflow.flow.keys.storage import stack_keys
+from dataflow.flow.keys.table import KeyTable
 
 
 @attrs.frozen(eq=False)
@@ -93,22 +95,14 @@ class KeyedLanes(Keyed[int]):
             variables = self._variables_for([channel.tokens for channel in self._inputs])
             self._environment.variables = variables
 
-    def _stateful_paths(self) -> Collection[str]:
-        return self._initial_states()
+    def _export_keys(self, states: Sequence[int]) -> dict[str, Any]:
+        return {path: {"stacked": x} for path, x in self._lanes.export_states(states).items()}
 
-    def _initial_states(self) -> dict[str, Any]:
-        states = self._lanes.export_state(lane := self._lanes.add())
-        self._lanes.remove(lane)
-        return states
-
-    def _export_key(self, state: int) -> StoredKey:
-        return StoredKey(self._lanes.export_state(state), {}, ())
-
-    def _load_key(self, stored: StoredKey) -> int:
-        if stored.finished or any(stored.queues.values()):
-            raise ValueError(f"a key of {self._path!r} has tokens queued, or nodes that have ended")
-        self._lanes.load_state(lane := self._lanes.add(), stored.states)
-        return lane
+    def _load_keys(self, states: dict[str, Any], count: int) -> list[int]:
+        lanes = [self._lanes.add() for _ in range(count)]
+        if lanes:
+            self._lanes.load_states(lanes, stack_keys(self._path, states))
+        return lanes
 
     def _forget_all(self) -> None:
         self._table = KeyTable(self._function.node)
@@ -116,6 +110,7 @@ class KeyedLanes(Keyed[int]):
 
     def _reset_nodes(self, paths: Collection[str]) -> None:
         self._supply()
-        states = {path: each for path, each in self._initial_states().items() if path in paths}
-        for lane in self._table.states.values() if states else ():
-            self._lanes.load_state(lane, states)
+        lanes, new = list(self._table.states.values()), self._lanes.add()
+        initial = self._lanes.export_states([new] * len(lanes))
+        self._lanes.remove(new)
+        self._lanes.load_states(lanes, {path: x for path, x in initial.items() if path in paths})

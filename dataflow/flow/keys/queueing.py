@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -29,9 +29,11 @@ from dataflow.actors.channel import Channel
 from dataflow.actors.wiring import Environment, Wiring
 from dataflow.errors import NodeError
 from dataflow.flow.event_time import as_key
+from dataflow.flow.keys.behavior import Keyed, KeyedFunction, note_key
 from dataflow.flow.keys.building import KEY, TIME
 from dataflow.flow.keys.networks import KeyNetwork, Parked, Prototype
-from dataflow.flow.keys.table import Keyed, KeyedFunction, KeyTable, StoredKey, note_key
+from dataflow.flow.keys.storage import StoredKey, join_keys, split_keys
+from dataflow.flow.keys.table import KeyTable
 from dataflow.graph.tokens import conform
 
 _MOST_ENDING = 64
@@ -396,8 +398,11 @@ class KeyedQueues(Keyed[_KeyPlace]):
 
     # Snapshots and control events.
 
-    def _stateful_paths(self) -> Collection[str]:
-        return self._prototype.paths
+    def _export_keys(self, states: Sequence[_KeyPlace]) -> dict[str, Any]:
+        return join_keys(self._path, self._prototype.paths, list(map(self._export_key, states)))
+
+    def _load_keys(self, states: dict[str, Any], count: int) -> Iterable[_KeyPlace]:
+        return map(self._load_key, split_keys(self._path, states, count))
 
     def _export_key(self, state: _KeyPlace) -> StoredKey:
         held = state.state

@@ -1,4 +1,4 @@
-"""What both behaviors of `keyed` share: the table of keys, and the stored form of their states.
+"""Which keys a `keyed` node holds, and when they go quiet.
 
 A key is quiet once the watermark, which is the greatest time so far, has moved on by `idle` since
 the key's last token. That token's own time does not enter, so a device whose clock is behind keeps
@@ -7,23 +7,15 @@ so finding them needs no search.
 
 With `max_jump`, a time that is further ahead than that is a *suspect*, as the first of all is. It
 moves the watermark only if the next time is near it. Its token is not held back meanwhile.
-
-The stored form does not depend on the back end. The node's own path has the keys, and each node of
-the function has `{"by_key": states}`, in the order of the keys.
 """
 
 from __future__ import annotations
 
 import math
-import operator
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
 
-import attrs
-
-from dataflow.actors.behavior import Behavior
-from dataflow.actors.wiring import Environment
 from dataflow.flow.event_time import Tick, Watermark, as_key
 from dataflow.graph.node import Node
 
@@ -118,105 +110,3 @@ class KeyTable(Generic[State]):
             self._suspect = stored["suspect"]
             self._seen = OrderedDict(zip(keys, stored["seen"], strict=True))
         return keys
-
-
-class StoredKey(NamedTuple):
-    """One key's part of a snapshot."""
-
-    states: dict[str, Any]
-    queues: dict[str, list[Any]]
-    """The tokens that wait at each port."""
-    finished: Collection[str]
-    """The nodes that have ended."""
-
-
-@attrs.frozen(eq=False)
-class KeyedFunction:
-    """What all streams share of a `keyed` node."""
-
-    node: Node
-    inputs: Mapping[str, int]
-    """For each of the function's inputs, the node's port that feeds it."""
-    parameters: Mapping[str, int]
-    """The same, for those of its inputs that are constants or parameters."""
-    constants: Mapping[Any, Any]
-    derive: Callable[[Mapping[str, Any]], dict[Any, Any]]
-    """From those to the function's `Environment.variables`."""
-
-
-class Keyed(Behavior, Generic[State]):
-    def __init__(self, function: KeyedFunction, environment: Environment) -> None:
-        node = function.node
-        self.needs = (1,) * len(node.inputs)
-        self._function, self._path = function, node.path
-        self._table = KeyTable[State](node)
-        self._given = [environment.token(node.inputs[n]) for n in function.parameters.values()]
-        self._variables = self._derive(self._given)
-        self._environment = attrs.evolve(
-            environment, constants=function.constants, variables=dict(self._variables)
-        )
-
-    @property
-    def keys(self) -> int:  # type: ignore[override]
-        return len(self._table.states)
-
-    def export_state(self) -> dict[str, Any]:
-        own = self._table.export_state()
-        stored = [self._export_key(self._table.states[key]) for key in own["keys"]]
-        if any(each.queues for each in stored):
-            own["by_key"] = [each.queues for each in stored]
-        if any(each.finished for each in stored):
-            own["finished"] = [list(each.finished) for each in stored]
-        return {self._path: own} | {
-            path: {"by_key": [each.states.get(path) for each in stored]}
-            for path in self._stateful_paths()
-        }
-
-    def load_state(self, states: dict[str, Any]) -> None:
-        self._forget_all()
-        own = states[self._path]
-        keys = self._table.load_state(own)
-        columns = {path: each["by_key"] for path, each in states.items() if path != self._path}
-        queues, finished = own.get("by_key", [{}] * len(keys)), own.get("finished")
-        for number, key in enumerate(keys):
-            mine = {path: each[number] for path, each in columns.items() if each[number]}
-            stored = StoredKey(mine, queues[number], finished[number] if finished else ())
-            self._table.states[key] = self._load_key(stored)
-
-    def reset(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
-        if self._path in paths:
-            self._forget_all()
-        else:
-            self._reset_nodes(paths)
-
-    def _variables_for(self, tokens: Sequence[Sequence[Any]]) -> dict[Any, Any]:
-        """The same dict, for as long as the parameters among the node's inputs stay the same."""
-        given = [tokens[port][0] for port in self._function.parameters.values()]
-        if any(map(operator.is_not, given, self._given)):
-            self._variables, self._given = self._derive(given), given
-        return self._variables
-
-    def _derive(self, given: Sequence[Any]) -> dict[Any, Any]:
-        return self._function.derive(dict(zip(self._function.parameters, given, strict=True)))
-
-    def _stateful_paths(self) -> Collection[str]:
-        raise NotImplementedError
-
-    def _export_key(self, state: State) -> StoredKey:
-        raise NotImplementedError
-
-    def _load_key(self, stored: StoredKey) -> State:
-        raise NotImplementedError
-
-    def _forget_all(self) -> None:
-        """With no flush. The watermark starts again too."""
-        raise NotImplementedError
-
-    def _reset_nodes(self, paths: Collection[str]) -> None:
-        """For every key."""
-        raise NotImplementedError
-
-
-def note_key(error: Exception, key: Hashable) -> Exception:
-    error.add_note(f"for the key {key!r:.60}")
-    return error
