@@ -23,6 +23,7 @@ from dataflow.actors.draining import find_sources
 from dataflow.actors.network import Network
 from dataflow.compiler.plan import Plan
 from dataflow.errors import GraphError, StreamFailure
+from dataflow.flow.keys.queueing import KeyedQueues
 from dataflow.flow.sinks import CommitGate
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.streams import snapshot
@@ -108,8 +109,7 @@ class Barrier:
 
     def _pause(self) -> None:
         actors = self._network.actors if self.is_holding else ()
-        yielding = {a for a in actors if isinstance(a.behavior, Calling) and a.behavior.code.yields}
-        self._network.pause(self._sources | yielding)
+        self._network.pause(self._sources | set(filter(_fires_over_several_turns, actors)))
 
     def _make_room(self, actor: Actor) -> None:
         if actor.consumers_are_moving():
@@ -125,6 +125,13 @@ class Barrier:
                     )
                 channel.resize(*size)
             self._widened[channel] = self._widened.get(channel, (earlier,))[0], size
+
+
+def _fires_over_several_turns(actor: Actor) -> bool:
+    behavior = actor.behavior
+    return (
+        behavior.code.yields if isinstance(behavior, Calling) else isinstance(behavior, KeyedQueues)
+    )
 
 
 def _committed(restored: snapshot.Snapshot | None, gate: str, sink: str) -> range | None:

@@ -188,8 +188,9 @@ async def run_whole(
             feeder.feed()
             feeding.stop(feeder.unneeded)
             core.dispatcher.work()
-            await loop.checkpoint()
-            await core.until(lambda: feeder.can_feed or network.is_over or bool(feeding.errors))
+            if network.working or not feeder.can_feed or core.should_yield():
+                await loop.checkpoint()
+                await core.until(lambda: feeder.can_feed or network.is_over or bool(feeding.errors))
     if feeding.errors:
         raise feeding.errors.pop(0)
     return feeder.conclude(core.collect)

@@ -77,7 +77,7 @@ def capture(
             "read the outputs first"
         )
     live = [actor for actor in network.actors if not (actor in skipped or actor.finished)]
-    states, nodes, finished = _states(live), _nodes(plan), _finished(network)
+    states, nodes, finished = _states(live), plan.derive(_nodes), _finished(network)
     queues = {
         port: list(channel.tokens)
         for channel in network.channels
@@ -205,7 +205,7 @@ def _conformed(value: Value, tokens: list[Any]) -> list[Any]:
 def _fitting_states(
     plan: Plan, network: Network, snapshot: Snapshot, strict: bool
 ) -> dict[str, Any]:
-    nodes, states = _nodes(plan), {}
+    nodes, states = plan.derive(_nodes), {}
     for actor in network.actors:
         for path in () if _has_finished(actor, snapshot) else actor.behavior.export_state():
             if path in snapshot.states:

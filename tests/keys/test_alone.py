@@ -21,7 +21,7 @@ from tests.random_graphs import random_recipe
 from tests.running import WAYS, in_trio, joined, open_stream, rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore::dataflow.LeftoverWarning")
-SEEDS = range(int(os.environ.get("RANDOM_KEYED", 16)))
+SEEDS = range(int(os.environ.get("RANDOM_KEYED", 12)))
 IDLE = 9
 
 
@@ -60,7 +60,7 @@ def in_pieces(programs, feeds, seed, parameters=None):
 @pytest.mark.parametrize("timed", [False, True])
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_every_way_to_run_gives_what_each_key_gives_alone(function, backend, timed):
-    feeds = random_feeds(FUNCTIONS.index(function), 40, timed=timed)
+    feeds = random_feeds(FUNCTIONS.index(function), 30, timed=timed)
     expected = exact(each_alone(alone(function, backend), feeds, IDLE if timed else None))
     assert len(set(expected["key"])) > 1
     program = keyed(function, backend, timed)

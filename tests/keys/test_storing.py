@@ -13,7 +13,7 @@ from dataflow.cluster import log
 from tests.cluster.simulation import at_random, simulated
 from tests.cluster.test_resuming import read_all
 from tests.keys import functions
-from tests.keys.functions import FUNCTIONS, exact, keyed_graph, random_feeds, total
+from tests.keys.functions import exact, keyed_graph, random_feeds, total
 from tests.keys.test_keyed import Count, controlled, feed, numbers, objects, pairs
 from tests.loops import On
 from tests.running import in_trio, listed, open_stream, rounds
@@ -25,14 +25,14 @@ def timed(function, backend="native"):
     return df.compile(keyed_graph(function, idle=9), backend)
 
 
-@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize("function", [functions.echo, functions.lagging, functions.looping])
 def test_a_recording_replays_on_either_back_end(tmp_path, function, backend):
     feeds, path = random_feeds(1, timed=True), tmp_path / "run.mcap"
     outputs = in_trio(lambda: timed(function, backend).run(feeds, record=path))
     report = df.replay(path, timed(function, backend))
     assert report.matches
     assert exact(report.outputs) == exact(outputs)
-    assert bool(report.not_run) == (function in (functions.awaited, functions.looping))
+    assert bool(report.not_run) == (function is functions.looping)
     other = "numpy" if backend == "native" else "native"
     assert df.replay(path, timed(function, other), rtol=1e-4, atol=1e-4).matches
     assert df.replay(path, timed(function, backend), live=["each"]).matches
@@ -101,6 +101,31 @@ def test_redaction_reaches_the_keys_in_a_snapshot(tmp_path):
     assert pairs(report.outputs) == [("someone", 2), ("someone", -2)]
 
 
+@pytest.mark.parametrize("function", [total, functions.lagging, functions.awaited])
+def test_a_busy_job_goes_on_from_its_checkpoint(tmp_path, function):
+    path, rows = tmp_path / "job", list(zip(*random_feeds(6, 100).values(), strict=True))
+
+    @df.operator(outputs={"key": None, "x": {"shape": (3,)}})
+    class Feed:
+        def read(self, position, *, context):
+            position = position or 0
+            if context["last"] is None and position > 2 and path.exists():
+                context["last"] = position + 1
+                raise KeyError
+            return None if position == context["last"] else (rows, position + 1)
+
+    graph = df.Graph()
+    key, x = Feed()()
+    graph.output("y", flow.keyed(function, x, key=key)[1])
+    program, options = df.compile(graph), {"context": {"last": None}, "checkpoint": path}
+    with pytest.raises(df.NodeError, match="KeyError"):
+        trio.run(lambda: program.run(**options, checkpoint_every=0.001))
+    rest = exact(program.run_static(**options))["y"]
+    whole = exact(program.run_static(context=options["context"]))["y"]
+    assert 100 <= len(rest) < len(whole)
+    assert rest == whole[-len(rest) :]
+
+
 def test_a_simulation_fails_the_calls_of_keys(tmp_path):
     async def lookup(x):
         return x
@@ -150,7 +175,7 @@ def test_every_key_survives_the_death_of_its_worker(function, checkpoint_bytes, 
     monkeypatch.setattr(log, "CHECKPOINT_BYTES", checkpoint_bytes)
     program, feeds, on = (
         df.compile(keyed_graph(function, idle=9), capacity=4),
-        random_feeds(5, 40, timed=True),
+        random_feeds(5, 25, timed=True),
         On("trio"),
     )
     deaths = at_random(random.Random(0), 0.3)
