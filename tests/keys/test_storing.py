@@ -104,12 +104,14 @@ def test_redaction_reaches_the_keys_in_a_snapshot(tmp_path):
 @pytest.mark.parametrize("function", [total, functions.lagging, functions.awaited])
 def test_a_busy_job_goes_on_from_its_checkpoint(tmp_path, function):
     path, rows = tmp_path / "job", list(zip(*random_feeds(6, 100).values(), strict=True))
+    positions, checkpoints = [], {False}
 
     @df.operator(outputs={"key": None, "x": {"shape": (3,)}})
     class Feed:
         def read(self, position, *, context):
-            position = position or 0
-            if context["last"] is None and position > 2 and path.exists():
+            positions.append(position := position or 0)
+            checkpoints.add(path.exists() and path.read_bytes())
+            if context["last"] is None and len(checkpoints) > 3:
                 context["last"] = position + 1
                 raise KeyError
             return None if position == context["last"] else (rows, position + 1)
@@ -120,10 +122,10 @@ def test_a_busy_job_goes_on_from_its_checkpoint(tmp_path, function):
     program, options = df.compile(graph), {"context": {"last": None}, "checkpoint": path}
     with pytest.raises(df.NodeError, match="KeyError"):
         trio.run(lambda: program.run(**options, checkpoint_every=0.001))
-    rest = exact(program.run_static(**options))["y"]
-    whole = exact(program.run_static(context=options["context"]))["y"]
-    assert 100 <= len(rest) < len(whole)
-    assert rest == whole[-len(rest) :]
+    positions.clear()
+    resumed = exact(program.run_static(**options))
+    assert positions[0] > 0
+    assert resumed == exact(program.run_static(context=options["context"]))
 
 
 def test_a_simulation_fails_the_calls_of_keys(tmp_path):
