@@ -167,7 +167,7 @@ class _SharedCall(Firing):
 class SharedCalls:
     """One node's `BatchFunction`, for all the streams of a scheduler."""
 
-    limit, may_be_long = MOST_PER_CLAIM, False
+    limit, may_be_long, shared_seconds = MOST_PER_CLAIM, False, 0.0
 
     def __init__(
         self, code: Code, outputs: int, threads: Threads | None, host: Host, *, needs_task: bool

@@ -317,6 +317,30 @@ def test_a_snapshot_waits_for_the_batch_and_an_interrupt_drops_its_tokens(on):
     on(main)
 
 
+def test_each_token_has_its_own_streams_parameter_as_it_was_sent(on):
+    graph, calls = df.Graph(), []
+
+    @df.operator(batch=4)
+    def scale(xs, gains):
+        calls.append(len(xs))
+        return [x * int(gain) for x, gain in zip(xs, gains, strict=True)]
+
+    graph.output("y", scale(graph.input("x", dtype=object), graph.parameter("gain", 1)))
+
+    async def main():
+        async def client(gain):
+            async with supervisor.open_stream() as stream:
+                await stream.send({"x": 1})
+                stream.set(gain=gain)
+                assert await stream.step({"x": 2}) == {"y": [1, 2 * gain]}
+
+        async with on.open_supervisor(df.compile(graph, "numpy")) as supervisor:
+            await on.gather(lambda: client(10), lambda: client(100))
+
+    on(main)
+    assert calls == [4]
+
+
 def test_a_sink_and_a_loops_body_may_batch(on):
     written, calls = [], []
 
