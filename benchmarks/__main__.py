@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
-import os
 import platform
 
 import click
 
+from benchmarks.hub import Unavailable
 from benchmarks.measure import on_cores
-from benchmarks.models import Unavailable
-from dataflow import cache
 from dataflow.kernels.cpu.target import host
 
 # Each is imported when it is run, so that a missing peer costs only the rows that need it.
@@ -45,17 +43,29 @@ ROWS = {
     "gru": ("keys", "gru"),
     "kalman": ("keys", "kalman"),
     "keys": ("keys", "growth"),
+    "token": ("decoders", "one_stream"),
+    "tokens": ("decoders", "eight_streams"),
+    "context": ("decoders", "long_context"),
+    "prefill": ("decoders", "prefill"),
+    "cache": ("decoders", "growth"),
+    "start-large": ("decoders", "start_up"),
+    "transcript": ("decoders", "transcript"),
+    "minilm": ("large", "minilm"),
+    "piper": ("large", "piper"),
+    "kokoro": ("large", "kokoro"),
+    "encoder": ("large", "encoder"),
+    "encoder-threads": ("large", "encoder_on_two_threads"),
+    "stack": ("large", "stack"),
     "snapshot": ("snapshots", "small_dicts"),
     "matrices": ("operators", "matrices"),
     "draws": ("operators", "draws"),
 }
-_CORES = {"threads": 2, "long": 2}
+_CORES = {"threads": 2, "long": 2, "encoder-threads": 2}
 
 
 @click.command(help=f"Time some rows, or all: {', '.join(ROWS)}.")
 @click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)), metavar="[ROW]...")
 def main(rows: tuple[str, ...]) -> None:
-    os.environ[cache.VARIABLE] = ""
     versions = (
         f"{each.name} {each.version}"
         for name in ("onnxruntime", "tract", "aidge_core", "langgraph")

@@ -21,6 +21,7 @@ import trio
 
 import dataflow as df
 from benchmarks import models
+from benchmarks.hub import Unavailable
 from benchmarks.measure import seconds
 from dataflow import cluster
 from dataflow.cli.jobs import FileJob, JobOutcome
@@ -172,7 +173,7 @@ def main(minutes: float = 60) -> None:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 many_files(connection, Path(folder), minutes)
-        except models.Unavailable as error:
+        except Unavailable as error:
             print(f"GTCRN is left out: {error}")
         trio.run(live_streams, models.silero().program)
 

@@ -14,6 +14,8 @@ import numpy as np
 import soundfile
 
 import dataflow as df
+from benchmarks import hub
+from benchmarks.hub import Unavailable
 from dataflow.graph.types import Array
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -24,10 +26,6 @@ RATE, SIZE, HOP = 16_000, 576, 512
 """Of Silero's frames."""
 ROOT_HANN = np.sqrt(np.hanning(513)[:-1]).astype(np.float32)
 """The window of GTCRN's spectra."""
-
-
-class Unavailable(Exception):
-    """What a row needs is not on this machine."""
 
 
 @attrs.frozen(eq=False)
@@ -98,11 +96,7 @@ def clip_program() -> df.Program:
 
 @functools.cache
 def whisper_encoder() -> df.Program:
-    hub = importlib.import_module("huggingface_hub")
-    try:
-        path = hub.hf_hub_download("Xenova/whisper-tiny.en", "onnx/encoder_model.onnx")
-    except OSError as error:
-        raise Unavailable(f"Whisper could not be downloaded: {error}") from None
+    path = hub.path_of("whisper_encoder")
     graph = df.Graph("whisper")
     graph.output("y", df.load_onnx(path)(graph.input("x", (1, 80, 3000)))[0])
     return df.compile(graph)

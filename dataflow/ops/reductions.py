@@ -191,7 +191,8 @@ def _lower_softmax(builder: Builder, x: Tensor, *, axis: Any) -> Tensor:
     axes = axes_in(x.ndim, axis)
     peak = builder.reduce("max", x, axes, keepdims=True, may_be_empty=True)
     weights = builder.map("exp", builder.map("subtract", x, peak))
-    return builder.map("divide", weights, builder.reduce("sum", weights, axes, keepdims=True))
+    scale = builder.map("divide", 1, builder.reduce("sum", weights, axes, keepdims=True))
+    return builder.map("multiply", weights, scale)
 
 
 SOFTMAX = register(
