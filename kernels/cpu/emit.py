@@ -28,7 +28,7 @@ from dataflow.kernels.cpu.scheduling import Schedule
 from dataflow.kernels.cpu.target import Target
 from dataflow.kernels.cpu.team import team_functions
 from dataflow.kernels.cpu.weights import Pool
-from dataflow.kernels.ir.instructions import BOOL, Tensor
+from dataflow.kernels.ir.instructions import BOOL, FLOAT16, FLOAT32, Tensor
 from dataflow.kernels.passes.rings import Ring
 from dataflow.kernels.passes.steps import Step
 
@@ -223,7 +223,8 @@ class _Module:
         for to, source in code.walk(["%to", "%from"], [Axis(count, [size] * 2, width)], found):
             vector = code.load(source, view.dtype, width)
             code.store(to, vector)
-            found[0] = maths("logical_or", found[0], maths("isnan", vector))
+            wide = maths.cast(vector, FLOAT32) if view.dtype == FLOAT16 else vector
+            found[0] = maths("logical_or", found[0], maths("isnan", wide))
         is_clean = code.let(f"icmp eq i64 {code.let('load i64, ptr %lane')}, 0")
         is_new = code.let(f"and i1 {is_clean}, {code.any(found[0])}")
         for _ in code.loop(0, code.let(f"zext i1 {is_new} to i64")):

@@ -16,9 +16,20 @@ from fractions import Fraction
 import attrs
 import numpy as np
 
+from dataflow.kernels.cpu import halves
 from dataflow.kernels.cpu.llvm_text import Function, Vector, splat, vector_type
 from dataflow.kernels.cpu.target import Target
-from dataflow.kernels.ir.instructions import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from dataflow.kernels.ir.instructions import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    NARROW,
+    UINT8,
+    DType,
+)
 
 _ARITHMETIC = {
     "add": ("fadd", "add"),
@@ -128,6 +139,14 @@ class Maths:
     def cast(self, x: Vector, dtype: DType) -> Vector:
         if x.dtype == dtype:
             return x
+        if x.dtype == FLOAT16:
+            return self.cast(halves.widened(self._code, self, self._target, x), dtype)
+        if dtype == FLOAT16:
+            return halves.narrowed(self._code, self, self._target, self.cast(x, FLOAT32))
+        if x.dtype in NARROW:
+            return self.cast(self._convert("zext" if x.dtype == UINT8 else "sext", x, INT32), dtype)
+        if dtype in NARROW:
+            return self._convert("trunc", self.cast(x, INT32), dtype)
         if dtype == BOOL:
             return self("not_equal", x, 0)
         wider = dtype.itemsize > x.dtype.itemsize

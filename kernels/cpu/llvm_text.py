@@ -14,10 +14,14 @@ import attrs
 
 from dataflow.kernels.ir.instructions import (
     BOOL,
+    FLOAT16,
     FLOAT32,
     FLOAT64,
+    INT8,
+    INT16,
     INT32,
     INT64,
+    UINT8,
     DType,
 )
 
@@ -25,6 +29,7 @@ Integer: TypeAlias = int | str
 """An i64: a number, or the name of a register."""
 
 _ELEMENTS = {BOOL: "i1", INT32: "i32", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
+_ELEMENTS |= {INT8: "i8", UINT8: "i8", INT16: "i16", FLOAT16: "i16"}
 _MOST_UNROLLED = 5
 _UNLIKELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
 
@@ -57,7 +62,9 @@ def vector_type(dtype: DType, width: int) -> str:
 
 
 def splat(number: float, dtype: DType, width: int) -> Vector:
-    if dtype.kind == "f":
+    if dtype == FLOAT16:
+        literal = str(dtype.type(number).view(INT16))
+    elif dtype.kind == "f":
         literal = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
     else:
         literal = str(int(number))
@@ -276,6 +283,10 @@ class Function:
         element = f"{_ELEMENTS[dtype]} {scalar}"
         single = self.let(f"insertelement {vector_type(dtype, 1)} poison, {element}, i32 0")
         return self.pick(Vector(single, dtype, 1), [0] * width)
+
+    def bitcast(self, vector: Vector, dtype: DType) -> Vector:
+        width = vector.width * vector.dtype.itemsize // dtype.itemsize
+        return Vector(self.let(f"bitcast {vector} to {vector_type(dtype, width)}"), dtype, width)
 
     def pick(self, vector: Vector, lanes: Sequence[int]) -> Vector:
         if list(lanes) == list(range(vector.width)):

@@ -21,9 +21,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import attrs
-import numpy as np
 
-from dataflow import blobs
 from dataflow.kernels.cpu.addressing import TEAM, Row, Rows, Span, spans
 from dataflow.kernels.cpu.constants import number_of
 from dataflow.kernels.cpu.functions import Maths
@@ -31,10 +29,11 @@ from dataflow.kernels.cpu.layout import WORD
 from dataflow.kernels.cpu.llvm_text import Axis, Function, Integer, Vector, splat
 from dataflow.kernels.cpu.loops import evaluate
 from dataflow.kernels.cpu.memory import LINE
+from dataflow.kernels.cpu.panels import Plain, Tile, format_of, in_place, packed
 from dataflow.kernels.cpu.target import Target
 from dataflow.kernels.cpu.team import JOB
 from dataflow.kernels.ir import sizes
-from dataflow.kernels.ir.instructions import INT64, Buffer, Product, Tensor
+from dataflow.kernels.ir.instructions import INT64, Product, Tensor
 from dataflow.kernels.ir.sizes import Dim, is_fixed, typical
 from dataflow.kernels.passes.steps import FusedProduct
 
@@ -90,6 +89,7 @@ class _Plan:
     fused: FusedProduct | None
     panels: Tensor
     """The right side, as [*batch, *depth, panel]; a panel's columns are contiguous."""
+    format: Plain
     is_packed: bool
     is_streamed: bool
     width: int
@@ -109,6 +109,15 @@ class _Plan:
         return self.product.result.shape[-1]
 
     @property
+    def panel_bytes(self) -> int:
+        """From one panel to the next."""
+        return int(self.panels.strides[-1] * self.panels.dtype.itemsize)
+
+    @property
+    def group_bytes(self) -> int:
+        return self.panel * self.width * self.format.column_bytes
+
+    @property
     def varying(self) -> list[Dim]:
         dims = (self.columns, *(dim for span in self.depth for dim in (span.size, *span.strides)))
         return [dim for dim in dict.fromkeys(dims) if not is_fixed(dim)]
@@ -126,7 +135,7 @@ class _Plan:
 def _plan(step: Product | FusedProduct, target: Target, most_rows: int, is_streamed: bool) -> _Plan:
     product, fused = (step, None) if isinstance(step, Product) else (step.product, step)
     (left, right), batch, result = product.operands, product.batch, product.result
-    width, is_packed = target.vector_bytes // left.dtype.itemsize, right.known is not None
+    width, is_packed = target.vector_bytes // result.dtype.itemsize, right.is_weights
     terms = slice(left.ndim - product.depth, None)
     joins_tokens = is_packed and is_fixed(*left.strides[terms])
     each_token, tokens = sizes.product(result.shape[batch:-1]), most_rows if joins_tokens else 1
@@ -141,11 +150,14 @@ def _plan(step: Product | FusedProduct, target: Target, most_rows: int, is_strea
     else:
         counts = [_TALLEST, *range(1, _WHOLE_TILES + 1)]
     vectors = math.ceil(max(1, typical(right.shape[-1])) / width)
-    panel, tiles = _tiling(vectors, counts, target.registers, is_streamed)
-    panels = (_packed if is_packed else _in_place)(product, panel * width)
+    format_ = format_of(product, target)
+    panel, tiles = _tiling(vectors, counts, format_, target.registers, is_streamed)
+    span = panel * width
+    panels = packed(product, format_, span) if is_packed else in_place(product, span)
+    groups = left.windows(-1, format_.terms, format_.terms)[..., 0] if format_.terms > 1 else left
     moves = [
-        attrs.evolve(view, shape=left.shape[terms], strides=view.strides[axes])
-        for view, axes in ((panels, slice(batch, -1)), (left, terms))
+        attrs.evolve(view, shape=groups.shape[terms], strides=view.strides[axes])
+        for view, axes in ((panels, slice(batch, -1)), (groups, terms))
     ]
     tabled = [result, left]
     if fused:
@@ -155,12 +167,13 @@ def _plan(step: Product | FusedProduct, target: Target, most_rows: int, is_strea
         product,
         fused,
         panels,
+        format_,
         is_packed,
         is_streamed,
         width,
         panel,
         tiles,
-        spans(left.shape[terms], moves, range(product.depth)),
+        spans(groups.shape[terms], moves, range(product.depth)),
         tabled,
         min(most_tabled, each_token * tokens) if isinstance(each_token, int) else most_tabled,
         may_overflow,
@@ -169,7 +182,7 @@ def _plan(step: Product | FusedProduct, target: Target, most_rows: int, is_strea
 
 
 def _tiling(
-    vectors: int, counts: Sequence[int], registers: int, is_streamed: bool
+    vectors: int, counts: Sequence[int], format_: Plain, registers: int, is_streamed: bool
 ) -> tuple[int, list[tuple[int, int]]]:
     """The vectors in a panel, and the tiles, for the least time with the first and last counts."""
 
@@ -182,7 +195,7 @@ def _tiling(
         return total / rows
 
     def tiles_of(panel: int) -> list[tuple[int, int]]:
-        heights = _heights(min(_TALLEST, (registers - panel - 1) // panel), counts)
+        heights = _heights(min(_TALLEST, format_.tallest(panel, registers)), counts)
         if is_streamed:  # which waits for memory, and not for a sum
             return [(height, panel) for height in heights]
         return [(n, panel * math.ceil(_SUMS_IN_FLIGHT / (n * panel))) for n in heights]
@@ -321,8 +334,7 @@ class _Tiles:
         code, plan, span = self._code, self._plan, vectors * self._plan.width
 
         def strip_at(column: Integer) -> _Strip:
-            terms = int(plan.panels.strides[-1]) // (plan.panel * plan.width)
-            right = code.advance(whole.right, column, terms * self._size)
+            right = code.advance(whole.right, column, plan.panel_bytes // (plan.panel * plan.width))
             return attrs.evolve(whole, right=right, column=code.times(column, self._size))
 
         if isinstance(columns := self._known(plan.columns), int):
@@ -352,7 +364,7 @@ class _Tiles:
             share = code.times(rounds, tallest)
             start = code.integer("smin", code.times(code.integer("urem", part, groups), share), end)
             end = code.integer("smin", code.integer("add", start, share), end)
-        right = code.advance(self._right, panel, int(plan.panels.strides[-1]) * self._size)
+        right = code.advance(self._right, panel, plan.panel_bytes)
         whole = _Strip(right, code.times(panel, span * self._size), 0, self._depth)
         filled, rest = divmod(int(plan.columns), span)
         for columns, relation in (span * bool(filled), "slt"), (rest, "eq"):
@@ -381,13 +393,13 @@ class _Tiles:
     def _panel(self, strip: _Strip, start: Integer, end: Integer, columns: int) -> None:
         """Each of the n tiles prefetches an nth of what is read next, so that none waits for it."""
         code, plan = self._code, self._plan
-        tallest, line_bytes = plan.tiles[0][0], plan.panel * plan.width * self._size
+        tallest, line_bytes = plan.tiles[0][0], plan.group_bytes
         piece_bytes = line_bytes * math.prod(int(axis.size) for axis in strip.depth)
         tiles = code.integer("smax", self._rounded_up(code.integer("sub", end, start), tallest), 1)
         pace = code.integer("udiv", line_bytes, tiles)
         share = code.integer("udiv", piece_bytes, tiles)
         lead = code.integer("sub", piece_bytes + _PREFETCH_BYTES, share)
-        prefetches = plan.panels.buffer.size * self._size >= _LEAST_PREFETCHED_BYTES
+        prefetches = plan.panels.buffer.size >= _LEAST_PREFETCHED_BYTES
         for first, stop, height, _ in self._bands(start, end):
             for row in code.loop(first, stop, height):
                 number = code.integer("udiv", code.integer("sub", row, start), tallest)
@@ -411,16 +423,18 @@ class _Tiles:
             places = self._places(strip, row, height, kept)
             sums = [self._resumed(strip.resumes, *pair) for pair in zip(places, sums, strict=True)]
         lefts = [code.advance(self._listed(row, n, _LEFT), strip.term) for n in range(height)]
-        pointers, line_bytes = [strip.right, *lefts], plan.panel * plan.width * self._size
+        pointers, line_bytes = [strip.right, *lefts], plan.group_bytes
         axes = [Axis(a.size, [a.strides[0], *[a.strides[1]] * height]) for a in strip.depth]
         if prefetch is not None:
             pointers.append(prefetch[0])
             paces = (code.times(prefetch[1], int(a.strides[0]) // line_bytes) for a in axes)
             axes = [Axis(a.size, [*a.strides, pace]) for a, pace in zip(axes, paces, strict=True)]
-        for moved in code.walk(pointers, axes, sums, unroll=True):
+        for moved in code.walk(pointers, axes, sums, unroll=plan.format.terms == 1):
             for offset in range(0, line_bytes, LINE) if prefetch else ():
                 code.prefetch(code.advance(moved[-1], offset))
-            self._add_terms(sums, moved[1 : 1 + height], moved[0], widths, mask)
+            groups = [self._group(moved[0], vector) for vector in range(len(widths))]
+            tile = Tile(code, self._maths, sums, moved[1 : 1 + height], groups, widths, mask)
+            plan.format.add_terms(tile, plan.panel * plan.width)
         for (place, count), total in zip(self._places(strip, row, height, kept), sums, strict=True):
             if mask is None:
                 code.store(place, code.pick(total, range(count)))
@@ -442,33 +456,10 @@ class _Tiles:
             for vector, count in enumerate(kept):
                 yield self._code.advance(start, vector * self._plan.width * self._size), count
 
-    def _add_terms(
-        self,
-        sums: list[Vector],
-        lefts: Sequence[str],
-        right: str,
-        widths: Sequence[int],
-        mask: Vector | None,
-    ) -> None:
-        code, plan, dtype = self._code, self._plan, self._dtype
-        factors: dict[tuple[int, int], Vector] = {}
-        weights: dict[int, Vector] = {}
-        cells = [(n, vector) for n in range(len(lefts)) for vector in range(len(widths))]
-        # The shorter side is held in registers while the longer one passes through.
-        for n, vector in cells if len(lefts) >= len(widths) else sorted(cells, key=lambda c: c[1]):
-            width = widths[vector]
-            if (n, width) not in factors:
-                factors[n, width] = code.load(lefts[n], dtype, width, stride=0)
-            if vector not in weights:
-                panel, part = divmod(vector, plan.panel)
-                ahead = panel * int(plan.panels.strides[-1]) + part * plan.width
-                place = code.advance(right, ahead, self._size)
-                loaded = (
-                    code.load_masked(place, dtype, mask) if mask else code.load(place, dtype, width)
-                )
-                weights[vector] = loaded
-            at = n * len(widths) + vector
-            sums[at] = self._maths("multiply_add", factors[n, width], weights[vector], sums[at])
+    def _group(self, right: str, vector: int) -> tuple[str, int]:
+        """Where a vector's panel has the group whose first panel is at `right`, and its column."""
+        panel, part = divmod(vector, self._plan.panel)
+        return self._code.advance(right, panel * self._plan.panel_bytes), part * self._plan.width
 
     def _epilogue(
         self, fused: FusedProduct, strip: _Strip, start: Integer, end: Integer, columns: int
@@ -508,25 +499,3 @@ class _Tiles:
 
     def _rounded_up(self, count: Integer, divisor: int) -> str:
         return self._code.integer("udiv", self._code.integer("add", count, divisor - 1), divisor)
-
-
-def _packed(product: Product, span: int) -> Tensor:
-    weights = product.operands[1].known
-    assert weights is not None
-    batch, (*outer, columns) = product.batch, weights.shape
-    shape = (*outer[:batch], math.ceil(columns / span), *outer[batch:], span)
-    packed = np.zeros(shape, weights.dtype)
-    for panel, start in enumerate(range(0, columns, span)):
-        part = weights[..., start : start + span]
-        np.moveaxis(packed, batch, 0)[panel, ..., : part.shape[-1]] = part
-    blobs.page_out(product.operands[1].buffer.data)
-    whole = Tensor.whole(Buffer(packed.dtype, packed.size, packed.reshape(-1)), shape)
-    panels = whole.moveaxis(batch, -2)[..., 0]
-    stride = math.prod(outer[batch:]) * span
-    return attrs.evolve(panels, strides=(*panels.strides[:-1], stride))
-
-
-def _in_place(product: Product, span: int) -> Tensor:
-    right = product.operands[1]
-    shape = (*right.shape[:-1], (right.shape[-1] + span - 1) // span)
-    return Tensor(right.buffer, right.offset, shape, (*right.strides[:-1], span))

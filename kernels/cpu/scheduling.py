@@ -21,7 +21,7 @@ from dataflow.kernels.cpu.layout import (
 from dataflow.kernels.cpu.memory import LINE, whole_lines
 from dataflow.kernels.ir import sizes
 from dataflow.kernels.ir.instructions import INT64, Buffer, Product, Repeat, Routine, Tensor
-from dataflow.kernels.passes.costs import ELEMENT_COST, cost_of, weights_of
+from dataflow.kernels.passes.costs import ELEMENT_COST, cost_of, weight_bytes_of
 from dataflow.kernels.passes.epilogues import fuse_epilogues
 from dataflow.kernels.passes.liveness import moments, plan_memory
 from dataflow.kernels.passes.loop_fusion import fuse
@@ -69,8 +69,9 @@ def schedule(routine: Routine) -> Schedule:
     held = sorted(set(range(len(routine.states))) - {ring.state for ring in rings})
     for number in held:
         if probe := nan_probe(routine.states[number]):
-            instructions.append(probe)
-            rings.append(Ring(number, probe.result[None], probe.result, probe.result, spans=()))
+            instructions += probe
+            mark = probe[-1].result
+            rings.append(Ring(number, mark[None], mark, mark, spans=()))
     routine, supplied = with_references(attrs.evolve(routine, instructions=instructions), held)
     stored = [ring.fed for ring in rings]
     leaving = [*routine.outputs, *stored, *(routine.states[number].fed for number in held)]
@@ -83,7 +84,7 @@ def schedule(routine: Routine) -> Schedule:
     )
     moved = sizes.total(view.size for view in (*inputs, *parameters, *outputs, *stored))
     cost = sizes.total(map(cost_of, steps)) + ELEMENT_COST * moved
-    weight_bytes = sum(int(view.nbytes) for view in weights_of(steps))
+    weight_bytes = sum(weight_bytes_of(steps))
     steps = fuse_epilogues(steps, leaving, lambda each: is_streamed(each, weight_bytes))
     taps = [ring.loaded for ring in rings if ring.spans]
     before, recurrent, after = (
@@ -133,7 +134,7 @@ def schedule(routine: Routine) -> Schedule:
 
 def is_streamed(product: Product, weight_bytes: int) -> bool:
     """Whether its weights or its rows are too many for the caches, or may be."""
-    if product.operands[1].known is None:
+    if not product.operands[1].is_weights:
         return False
     is_large = not sizes.at_most(cost_of(product), _LARGE_PRODUCT)
     return is_large or weight_bytes > _CACHED_WEIGHT_BYTES

@@ -30,6 +30,17 @@ class Target:
         """Whether one instruction multiplies and adds with a single rounding."""
         return not self.is_x86 or not {"+fma", "+fma4"}.isdisjoint(self.features.split(","))
 
+    @functools.cached_property
+    def converts_halves(self) -> bool:
+        return self.is_aarch64 or "+f16c" in self.features.split(",")
+
+    @functools.cached_property
+    def has_byte_dot_product(self) -> bool:
+        """Whether one instruction sums four products of uint8 and int8, with no saturation."""
+        features = set(self.features.split(","))
+        is_short = self.vector_bytes < 64
+        return {"+avx512vnni", "+avx512vl"} <= features or (is_short and "+avxvnni" in features)
+
 
 @functools.cache
 def host() -> Target:

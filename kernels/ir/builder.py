@@ -26,13 +26,25 @@ import attrs
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dataflow.kernels.ir import products, sizes
+from dataflow.kernels.ir import products, quantized, sizes
 from dataflow.kernels.ir.emitter import Emitter, broadcast_shapes, common_size, shared_dtype
-from dataflow.kernels.ir.instructions import INT64, Growth, Routine, State, Tensor, supports
+from dataflow.kernels.ir.instructions import (
+    INT8,
+    INT64,
+    UINT8,
+    Array,
+    Blocks,
+    Growth,
+    Routine,
+    State,
+    Tensor,
+    Unsupported,
+    supports,
+)
 from dataflow.kernels.ir.scanning import Scan
 from dataflow.kernels.ir.sizes import Dim, Size
 
-__all__ = ["Builder", "Tensor", "broadcast_shapes", "supports"]
+__all__ = ["Blocks", "Builder", "Tensor", "broadcast_shapes", "supports"]
 
 Body: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 """From the carried values and this round's slices, to the next carried values and the results."""
@@ -60,13 +72,41 @@ class Builder(Emitter):
         the axes left over, if any. Operands may have any strides, so windows are never copied.
         """
         shared_dtype("matmul", [left, right])
+        return products.contract(self, *self._agreed(left, right, batch, depth), batch, depth)
+
+    def contract_integers(
+        self,
+        left: Tensor,
+        left_zero: Tensor,
+        right: Tensor,
+        right_zero: Tensor,
+        *,
+        batch: int = 0,
+        depth: int = 1,
+    ) -> Tensor:
+        """`contract(left - left_zero, right - right_zero)`, of int8 or uint8, exactly in int32.
+
+        `left_zero` broadcasts to [*batch, *rows], and `right_zero` to [*batch, *columns].
+        """
+        if not {left.dtype, right.dtype} <= {INT8, UINT8}:
+            raise Unsupported(f"expected int8 or uint8, got {left.dtype} and {right.dtype}")
+        left, right = self._agreed(left, right, batch, depth)
+        return quantized.contract_integers(self, left, left_zero, right, right_zero, batch, depth)
+
+    def matmul_blocks(self, x: Tensor, codes: Array, blocks: Blocks) -> Tensor:
+        """x[..., depth] times the transpose of the weights that `blocks` makes of `codes`.
+
+        The last block may reach past the depth.
+        """
+        return quantized.matmul_blocks(self, x, codes, blocks)
+
+    def _agreed(self, left: Tensor, right: Tensor, batch: int, depth: int) -> tuple[Tensor, Tensor]:
         outer, count = left.ndim - depth, batch + depth
         if outer < batch or right.ndim < count:
             raise ValueError(f"{left.shape} and {right.shape} lack batch or depth axes")
         shared = list(map(common_size, (*left.shape[:batch], *left.shape[outer:]), right.shape))
         left = self.conform(left, (*shared[:batch], *left.shape[batch:outer], *shared[batch:]))
-        right = self.conform(right, (*shared, *right.shape[count:]))
-        return products.contract(self, left, right, batch, depth)
+        return left, self.conform(right, (*shared, *right.shape[count:]))
 
     def scan(
         self,

@@ -13,7 +13,12 @@ from dataflow.kernels.ir import sizes
 from dataflow.kernels.ir.instructions import (
     BOOL,
     DTYPES,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
     INT64,
+    NARROW,
     PARTIAL_SUMS,
     POSITIONS,
     PREDICATES,
@@ -30,6 +35,7 @@ from dataflow.kernels.ir.instructions import (
     Scatter,
     Shape,
     Tensor,
+    Unsupported,
     Work,
     dense_strides,
     supports,
@@ -39,6 +45,8 @@ from dataflow.kernels.ir.views import as_slices, laid_out_like, reshaped_strides
 
 _FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
 _MOST_KNOWN_ZEROS = 1 << 20
+_MOST_WIDENED = 4096
+"""A narrow constant of more elements is widened as it is read."""
 
 
 class Emitter:
@@ -73,8 +81,10 @@ class Emitter:
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """A tensor of `data`, which must not change until the routine is compiled."""
         array = np.asarray(data, dtype)
-        if array.ndim > 1 and array.flags.f_contiguous and not array.flags.c_contiguous:
-            return self.constant(array.T).transpose()  # transposed weights are not copied
+        if not array.flags.c_contiguous:
+            order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+            if (stored := array.transpose(order)).flags.c_contiguous:  # and so needs no copy
+                return self.constant(stored).transpose(np.argsort(order).tolist())
         flat = np.asarray(array, order="C").reshape(-1)
         return Tensor.whole(Buffer(held(array.dtype), array.size, flat), array.shape)
 
@@ -171,7 +181,10 @@ class Emitter:
         """As `astype`. NaN, or a float out of an integer type's range, gives its least value."""
         if x.dtype == dtype:
             return x
-        if x.known is not None and np.can_cast(x.dtype, dtype):
+        if x.dtype == FLOAT64 and dtype == FLOAT16:
+            raise Unsupported("native code would round float64 to float16 twice")
+        stays_narrow = x.dtype in NARROW and not at_most(x.buffer.size, _MOST_WIDENED)
+        if x.known is not None and np.can_cast(x.dtype, dtype) and not stays_narrow:
             return self.constant(x.known, dtype)
         return self.copy(laid_out_like([x], x.shape, held(dtype)), x)
 
@@ -186,6 +199,9 @@ class Emitter:
         conditions = 1 if function == "select" else 0
         dtype = shared_dtype(function, operands[conditions:])
         tensors = [self._as_tensor(x, dtype) for x in operands]
+        if dtype in NARROW and not conditions:
+            wide = self.map(function, *(self.cast(x, widened(dtype)) for x in tensors))
+            return wide if function in PREDICATES else self.cast(wide, dtype)
         tensors[:conditions] = [self.cast(x, BOOL) for x in tensors[:conditions]]
         shape = broadcast_shapes(*(x.shape for x in tensors))
         spread = tuple(self.broadcast(x, shape) for x in tensors)
@@ -205,7 +221,11 @@ class Emitter:
 
         With `may_be_empty`, the "max" or "min" of nothing is the dtype's least or greatest value.
         """
-        shared_dtype(function, [x])
+        if (dtype := shared_dtype(function, [x])) in NARROW:
+            wide = self.cast(x, widened(dtype))
+            return self.cast(
+                self.reduce(function, wide, axes, keepdims, may_be_empty=may_be_empty), dtype
+            )
         folded = sorted({range(x.ndim)[axis] for axis in axes})
         kept = [axis for axis in range(x.ndim) if axis not in folded]
         ordered = x.transpose([*kept, *folded])
@@ -290,7 +310,8 @@ class Emitter:
 
         The last of equal rows wins. Rows are checked, and may count from the end.
         """
-        shared_dtype(function or "cast", [x, updates])
+        if shared_dtype(function or "cast", [x, updates]) in NARROW and function:
+            raise Unsupported(f"native code cannot fold {x.dtype} into a scatter")
         shape, inner = (*rows.shape, *x.shape[1:]), sizes.product(x.shape[1:])
         starts = self._offsets(rows, x.shape[0], inner, 0, shape)
         if x.size == 0 or sizes.product(shape) == 0:
@@ -400,14 +421,18 @@ def identity(function: str, dtype: DType) -> float:
     return lowest if function == "maximum" else highest
 
 
+def widened(dtype: DType) -> DType:
+    return FLOAT32 if dtype.kind == "f" else INT32
+
+
 def held(dtype: DTypeLike) -> DType:
     if np.dtype(dtype) not in DTYPES:
-        raise ValueError(f"native code cannot hold {np.dtype(dtype)}")
+        raise Unsupported(f"native code cannot hold {np.dtype(dtype)}")
     return np.dtype(dtype)
 
 
 def shared_dtype(function: str, operands: Sequence[object]) -> DType:
     dtypes = list({x.dtype for x in operands if isinstance(x, Tensor)})
     if len(dtypes) != 1 or not supports(function, dtypes[0]):
-        raise ValueError(f"{function!r} takes tensors of one dtype that it supports, got {dtypes}")
+        raise Unsupported(f"{function!r} takes tensors of one dtype that it supports, got {dtypes}")
     return dtypes[0]

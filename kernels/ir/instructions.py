@@ -31,9 +31,12 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[Dim, ...]
 Index: TypeAlias = "Dim | slice | EllipsisType | None"
 
-BOOL, INT32, INT64, FLOAT32, FLOAT64 = DTYPES = tuple(
+BOOL, INT32, INT64, FLOAT32, FLOAT64 = _WIDE = tuple(
     map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
 )
+INT8, UINT8, INT16, FLOAT16 = NARROW = tuple(map(np.dtype, ("int8", "uint8", "int16", "float16")))
+"""These are stored, moved, compared and converted. Arithmetic needs a wider dtype."""
+DTYPES = (*_WIDE, *NARROW)
 _FLOATS = (FLOAT32, FLOAT64)
 _NUMBERS = (INT32, INT64, *_FLOATS)
 
@@ -56,6 +59,10 @@ _OPERAND_DTYPES = {
 }
 
 
+class Unsupported(ValueError):
+    """Native code has no such function for these dtypes."""
+
+
 def supports(function: str, dtype: DTypeLike) -> bool:
     """Whether a map's function, a reduction's, or "matmul" takes operands of `dtype`."""
     return np.dtype(dtype) in _OPERAND_DTYPES.get(function, ())
@@ -67,12 +74,28 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 @attrs.frozen(eq=False)
+class Blocks:
+    """How to decode a matrix of weights [columns, depth], whose codes of `bits` lie low bits first.
+
+    Each run of `size` along the depth is (code - zero) * scale. `scales` and `zeros` are [columns,
+    blocks], and with no `zeros` each is the middle code.
+    """
+
+    bits: int
+    size: int
+    scales: Array
+    zeros: Array | None
+
+
+@attrs.frozen(eq=False)
 class Buffer:
     """A run of `size` elements. A constant has `data`; any other buffer is private to a token."""
 
     dtype: DType
     size: Dim
     data: Array | None = attrs.field(default=None, repr=False)
+    blocks: Blocks | None = attrs.field(default=None, repr=False)
+    """If `data` is only codes. Then it is the whole right side of a product, and nothing else."""
 
 
 POSITIONS = Buffer(INT64, 1 << 60, np.empty(0, INT64))
@@ -148,9 +171,13 @@ class Tensor:
     def known(self) -> Array | None:
         """The elements, if this is a fixed view of a constant."""
         data = self.buffer.data
-        if data is None or self.buffer is POSITIONS or not self.is_fixed:
-            return None
-        return self.view_of(data)
+        is_known = self.is_weights and self.buffer.blocks is None
+        return self.view_of(data) if is_known and data is not None else None
+
+    @property
+    def is_weights(self) -> bool:
+        """Whether it can be packed as the routine is compiled."""
+        return self.is_constant and self.buffer is not POSITIONS and self.is_fixed
 
     def view_of(self, flat: Array) -> Array:
         """The same view of an array that stands for the buffer."""
@@ -312,6 +339,9 @@ class Product(Instruction):
 
     b stands for `batch` axes, k for `depth` axes, r for any number and c for one, along which the
     result is contiguous. The sum starts at zero, and takes each term with one rounding.
+
+    Weights may be narrower than the rest. And uint8 times int8 weights gives int32, if the last
+    depth axis is contiguous on the left, and a multiple of four.
     """
 
     batch: int

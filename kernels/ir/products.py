@@ -28,9 +28,10 @@ def contract(builder: Emitter, left: Tensor, right: Tensor, batch: int, depth: i
     outer, columns = left.shape[: left.ndim - depth], right.shape[batch + depth :]
     if left.size == 0 or right.size == 0:
         return builder.constant(0, left.dtype).broadcast_to((*outer, *columns))
-    if left.known is not None and right.known is None:
+    if _as_stored(builder, left).is_weights and not _as_stored(builder, right).is_weights:
         left, right = rotated(right, batch, depth), rotated(left, batch, len(outer) - batch)
         return rotated(contract(builder, left, right, batch, depth), batch, len(columns))
+    right = _as_stored(builder, right)
     right = builder.reshape(right, (*right.shape[: batch + depth], sizes.product(columns)))
     if (zeros := builder.known_zeros.get(left.buffer)) is not None and left.is_fixed:
         left, right = _without_zero_terms(left, right, zeros, batch, depth)
@@ -40,6 +41,17 @@ def contract(builder: Emitter, left: Tensor, right: Tensor, batch: int, depth: i
     folded = _folded_product(builder, left, right, batch, depth)
     result = folded or _product(builder, left, right, batch, depth)
     return builder.reshape(result, (*outer, *columns))
+
+
+def _as_stored(builder: Emitter, x: Tensor) -> Tensor:
+    """The narrow weights that `x` is an exact conversion of, or else `x`."""
+    view = x
+    while (writer := builder.maps.get(view.buffer)) and writer.function == "cast":
+        operands = seen_through(writer.result, writer.operands, view)
+        if not operands or not np.can_cast(operands[0].dtype, view.dtype):
+            break
+        (view,) = operands
+    return view if view.is_weights else x
 
 
 def _repeats(builder: Emitter, x: Tensor, axis: int) -> int:
@@ -110,6 +122,8 @@ def _folded_product(
 def _product(builder: Emitter, left: Tensor, right: Tensor, batch: int, depth: int) -> Tensor:
     outer = left.ndim - depth
     terms, columns = sizes.product(left.shape[outer:]), right.shape[-1]
+    if sizes.at_most(columns, _FEW_COLUMNS):
+        right = builder.cast(right, left.dtype)
     if columns == 1 and isinstance(terms, int) and terms <= _UNROLLED_DEPTH:
         return _weighted_sum(builder, left, right[..., 0], batch, depth)
     if columns == 1 and terms in left.shape[outer:]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from dataflow.kernels.ir import sizes
-from dataflow.kernels.ir.instructions import Product, Repeat, Tensor
+from dataflow.kernels.ir.instructions import Product, Repeat
 from dataflow.kernels.ir.sizes import Dim
 from dataflow.kernels.passes.steps import FusedProduct, Loop, Step, Tiled
 
@@ -35,10 +35,11 @@ def cost_of(step: Step) -> Dim:
     return ELEMENT_COST * sizes.total(view.size for view in step.operands)
 
 
-def weights_of(steps: Iterable[Step]) -> Iterator[Tensor]:
-    """The constants that products read, which the tokens of one call share."""
+def weight_bytes_of(steps: Iterable[Step]) -> Iterator[int]:
+    """Of the constants that products read, which the tokens of one call share."""
     for step in steps:
         if isinstance(step, Repeat):
-            yield from weights_of(step.body)
-        elif isinstance(step, Product) and step.operands[1].known is not None:
-            yield step.operands[1]
+            yield from weight_bytes_of(step.body)
+        elif isinstance(step, Product) and step.operands[1].is_weights:
+            weights, blocks = step.operands[1], step.operands[1].buffer.blocks
+            yield int(weights.nbytes if blocks is None else weights.size * blocks.bits // 8)

@@ -93,7 +93,7 @@ def _narrowed(
 def _can_cut(each: Instruction, axis: int, start: Dim, count: Dim) -> bool:
     """Weights are packed as the routine is compiled, so their part must be known by then."""
     is_row = not isinstance(each, Product) or each.batch <= axis < each.result.ndim - 1
-    return is_row or is_fixed(start, count)
+    return is_row or (is_fixed(start, count) and each.operands[-1].buffer.blocks is None)
 
 
 def _cut(each: Instruction, axis: int, start: Dim, count: Dim) -> Instruction:

@@ -10,8 +10,18 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import attrs
+import numpy as np
 
-from dataflow.kernels.ir.instructions import Buffer, Map, Reduce, Routine, State, Tensor
+from dataflow.kernels.ir.instructions import (
+    FLOAT32,
+    Buffer,
+    Instruction,
+    Map,
+    Reduce,
+    Routine,
+    State,
+    Tensor,
+)
 from dataflow.kernels.ir.sizes import at_most, is_fixed
 from dataflow.kernels.ir.views import memory_order
 
@@ -53,14 +63,16 @@ def with_references(routine: Routine, held: Collection[int]) -> tuple[Routine, l
     return attrs.evolve(changed, instructions=tuple(work)), list(supplied)
 
 
-def nan_probe(state: State) -> Reduce | None:
+def nan_probe(state: State) -> list[Instruction]:
     """Makes one number that is NaN if anything that is new in a state is."""
     new = state.fed
     if new.dtype.kind != "f" or new.size == 0:
-        return None
+        return []
     if state.growth is not None:
         axis = state.growth.axis
         length = state.previous.shape[axis]
         new = new.part(axis, length, new.shape[axis] - length)
-    operand = new.transpose(memory_order(new))
-    return Reduce("", Tensor.new((), new.dtype), (operand,), "maximum", interleaved=True)
+    ordered = new.transpose(memory_order(new))
+    wide = Tensor.new(ordered.shape, np.promote_types(new.dtype, FLOAT32))
+    greatest = Reduce("", Tensor.new((), wide.dtype), (wide,), "maximum", interleaved=True)
+    return [Map("", wide, (ordered,), "cast"), greatest]
