@@ -8,8 +8,9 @@ from dataflow.flow.memory import INITIAL, MEMORIZE
 from dataflow.graph.bodies import working_nodes
 from dataflow.graph.generic import GenericRecord
 from dataflow.graph.graph import Graph
-from dataflow.graph.lowering import can_hold, can_lower, needs_fixed_size
+from dataflow.graph.lowering import can_hold, can_lower, refusal_of
 from dataflow.graph.node import Node
+from dataflow.kernels.ir.sizes import Varies
 
 
 def why_unfused(node: Node) -> str:
@@ -34,7 +35,7 @@ def why_unfused(node: Node) -> str:
     if record.lower is None:
         return f"{record.name} has no native form"
     given = ", ".join(value.type.brief for value in node.inputs)
-    if _ports(node) is None and record.lowerable(node) and needs_fixed_size(node):
+    if _ports(node) is None and record.lowerable(node) and isinstance(refusal_of(node), Varies):
         return f"{record.name} has no native form for sizes that vary, as in {given}"
     return _ports(node) or f"{record.name} has no native form for {given} and its attributes"
 

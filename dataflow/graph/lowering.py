@@ -13,7 +13,7 @@ from dataflow.graph.node import Node, Value
 from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import TokenType, type_of
 from dataflow.kernels.ir.builder import Builder, Tensor
-from dataflow.kernels.ir.instructions import DTYPES, Shape
+from dataflow.kernels.ir.instructions import DTYPES, NARROW, Shape, Unsupported
 from dataflow.kernels.ir.sizes import Dim, Size, Varies, substitute, symbol
 
 
@@ -27,19 +27,20 @@ def can_lower(node: Node) -> bool:
         and all(can_hold(value.type) for value in (*node.inputs, *node.outputs))
         and all(value.type.is_fixed for value in node.inputs if value.node.is_static)
         and node.operator.lowerable(node)
-        and needs_fixed_size(node) is None
+        and refusal_of(node) is None
     )
 
 
-def needs_fixed_size(node: Node) -> Varies | None:
-    """Where sizes vary, the rule is tried. If it cannot do without one, this says which."""
-    if all(value.type.is_fixed for value in (*node.inputs, *node.outputs)):
+def refusal_of(node: Node) -> Varies | Unsupported | None:
+    """Where a size varies or a dtype is narrow, the rule is tried. This is why it failed."""
+    types = [value.type for value in (*node.inputs, *node.outputs)]
+    if all(type_.is_fixed and type_.dtype not in NARROW for type_ in types):
         return None
     builder, given = Builder(), list(dict.fromkeys(node.inputs))
     placeholders = map(builder.placeholder, shapes_of(given), (value.dtype for value in given))
     try:
         Lowering(builder, dict(zip(given, placeholders, strict=True))).add(node)
-    except Varies as error:
+    except (Varies, Unsupported) as error:
         return error
     return None
 

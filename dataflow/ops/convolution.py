@@ -126,8 +126,10 @@ def _lower(
         message = "expected a padded input of at least {} elements, a window, got {}"
         builder.expect(span, x.shape[axis], message, span, x.shape[axis])
         x = x.windows(axis, taps, sweep.stride, sweep.dilation)
-    rows = x.moveaxis(2, 2 + rank).moveaxis(1, 0)  # [group, batch, *space, channel, *window]
-    columns = builder.reshape(weight, (groups, filters // groups, depth, *window)).moveaxis(1, -1)
+    # Channels come last, as they lie in another convolution's result.
+    rows = x.moveaxis(2, -1).moveaxis(1, 0)  # [group, batch, *space, *window, channel]
+    by_group = builder.reshape(weight, (groups, filters // groups, depth, *window))
+    columns = by_group.moveaxis(2, -1).moveaxis(1, -1)
     product = builder.contract(rows, columns, batch=1, depth=1 + rank)
     grouped = product.moveaxis(0, 1).moveaxis(-1, 2)  # [batch, group, filter, *space]
     result = builder.reshape(grouped, (x.shape[0], filters, *grouped.shape[3:]))

@@ -13,7 +13,7 @@ from dataflow.kernels.cpu.layout import WORD
 from dataflow.kernels.cpu.llvm_text import Function, Integer
 from dataflow.kernels.cpu.loops import row_writer, write_loop, write_scatter
 from dataflow.kernels.cpu.matmul import write_product
-from dataflow.kernels.cpu.scheduling import Schedule, is_streamed
+from dataflow.kernels.cpu.scheduling import Schedule
 from dataflow.kernels.cpu.target import Target
 from dataflow.kernels.cpu.team import JOB
 from dataflow.kernels.cpu.weights import Pool
@@ -111,11 +111,8 @@ class Calls:
         elif isinstance(step, Scatter):
             write_scatter(rows, step, self._target)
         else:
-            streams = isinstance(step, FusedProduct) or is_streamed(
-                step, schedule.layout.weight_bytes
-            )
             most = 1 if caller.rows == 1 else schedule.layout.call.block_rows
-            write_product(rows, step, self.define, self._target, most, streams)
+            write_product(rows, step, self.define, self._target, most, schedule.layout.weight_bytes)
         parameters = [f"{type_of(argument)} {name}" for argument, name in names.items()]
         if (
             isinstance(step, Loop)

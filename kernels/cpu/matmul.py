@@ -29,7 +29,8 @@ from dataflow.kernels.cpu.layout import WORD
 from dataflow.kernels.cpu.llvm_text import Axis, Function, Integer, Vector, splat
 from dataflow.kernels.cpu.loops import evaluate
 from dataflow.kernels.cpu.memory import LINE
-from dataflow.kernels.cpu.panels import Plain, Tile, format_of, in_place, packed
+from dataflow.kernels.cpu.panels import Plain, Tile, Widening, format_of, in_place, packed
+from dataflow.kernels.cpu.scheduling import streams
 from dataflow.kernels.cpu.target import Target
 from dataflow.kernels.cpu.team import JOB
 from dataflow.kernels.ir import sizes
@@ -46,6 +47,10 @@ _MOST_TABLED = 10 * _WHOLE_TILES
 _TABLED_BYTES = 256 << 10
 _DEEPEST_PIECE = 1536
 _LEAST_PARTS = 8
+_FAR_BYTES = 16 << 20
+_WIDENED_ROWS = 32
+"""For so many rows, a piece of narrow weights is widened once and not by each tile."""
+_MOST_WIDENED_BYTES = 400 << 10
 _LEAST_PREFETCHED_BYTES = 128 << 10
 _PREFETCH_BYTES = 4096
 """How far ahead of the loads, at least."""
@@ -62,10 +67,11 @@ def write_product(
     define: Callable[[str, Function], str],
     target: Target,
     most_rows: int,
-    is_streamed: bool,
+    weight_bytes: int,
 ) -> None:
-    """`define` names a function of its parameters and code. A block has up to `most_rows`."""
-    plan, code = _plan(step, target, most_rows, is_streamed), rows.code
+    """`define` names a function of its parameters and code. A block has up to `most_rows`, and
+    the routine's products have `weight_bytes` in all."""
+    plan, code = _plan(step, target, most_rows, weight_bytes), rows.code
     job = Function()
     _Tiles(job, Maths(job, target), plan).write()
     context = code.alloca(WORD * (plan.table_start + plan.most_tabled * len(plan.tabled)))
@@ -132,10 +138,11 @@ class _Plan:
         return math.ceil(_LEAST_PARTS / int(self.panels.shape[-1]))
 
 
-def _plan(step: Product | FusedProduct, target: Target, most_rows: int, is_streamed: bool) -> _Plan:
+def _plan(step: Product | FusedProduct, target: Target, most_rows: int, weight_bytes: int) -> _Plan:
     product, fused = (step, None) if isinstance(step, Product) else (step.product, step)
     (left, right), batch, result = product.operands, product.batch, product.result
     width, is_packed = target.vector_bytes // result.dtype.itemsize, right.is_weights
+    is_streamed = streams(product, weight_bytes)
     terms = slice(left.ndim - product.depth, None)
     joins_tokens = is_packed and is_fixed(*left.strides[terms])
     each_token, tokens = sizes.product(result.shape[batch:-1]), most_rows if joins_tokens else 1
@@ -150,7 +157,10 @@ def _plan(step: Product | FusedProduct, target: Target, most_rows: int, is_strea
     else:
         counts = [_TALLEST, *range(1, _WHOLE_TILES + 1)]
     vectors = math.ceil(max(1, typical(right.shape[-1])) / width)
-    format_ = format_of(product, target)
+    may_have_few_rows = not sizes.at_most(_WIDENED_ROWS, each_token)
+    format_ = format_of(
+        product, target, is_streamed and may_have_few_rows and weight_bytes > _FAR_BYTES
+    )
     panel, tiles = _tiling(vectors, counts, format_, target.registers, is_streamed)
     span = panel * width
     panels = packed(product, format_, span) if is_packed else in_place(product, span)
@@ -285,8 +295,18 @@ class _Strip:
     column: Integer
     term: Integer
     depth: Sequence[Axis]
+    format: Plain
     resumes: str | None = None
     """An i1 that says whether the result has sums to go on from."""
+
+
+@attrs.frozen
+class _Prefetch:
+    """Each round of a tile's loop fetches so many lines, and moves on by `pace` bytes."""
+
+    start: str
+    pace: Integer
+    lines: int
 
 
 class _Tiles:
@@ -302,6 +322,7 @@ class _Tiles:
         self._sizes = {
             dim: code.read("i64", "%context", word) for word, dim in enumerate(plan.varying, _SIZES)
         }
+        self._wide_panel = ""
         self._table = code.advance("%context", plan.table_start, WORD)
         self._depth = [
             Axis(self._known(span.size), list(map(self._known, span.strides)))
@@ -313,7 +334,7 @@ class _Tiles:
             for part in self._code.loop("%first", "%stop"):
                 self._streamed(part)
             return
-        whole = _Strip(self._right, 0, 0, self._depth)
+        whole = _Strip(self._right, 0, 0, self._depth, self._plan.format)
         for start, stop, height, vectors in self._bands(0, self._count):
             for strip, columns, mask in self._strips(whole, vectors):
                 for row in self._code.loop(start, stop, height):
@@ -365,7 +386,7 @@ class _Tiles:
             start = code.integer("smin", code.times(code.integer("urem", part, groups), share), end)
             end = code.integer("smin", code.integer("add", start, share), end)
         right = code.advance(self._right, panel, plan.panel_bytes)
-        whole = _Strip(right, code.times(panel, span * self._size), 0, self._depth)
+        whole = _Strip(right, code.times(panel, span * self._size), 0, self._depth, plan.format)
         filled, rest = divmod(int(plan.columns), span)
         for columns, relation in (span * bool(filled), "slt"), (rest, "eq"):
             if columns:
@@ -379,6 +400,7 @@ class _Tiles:
         """A deep panel in equal pieces. The sums wait in the result, so their order is the same."""
         code, depth = self._code, whole.depth
         terms = math.prod(int(axis.size) for axis in depth)
+        terms *= whole.format.terms if whole.format.is_widened else 1
         counts = range(math.ceil(terms / _DEEPEST_PIECE), terms // (_DEEPEST_PIECE // 4) + 1)
         pieces = next((count for count in counts if int(depth[0].size) % count == 0), 1)
         if pieces == 1:
@@ -388,23 +410,63 @@ class _Tiles:
         for first in code.loop(0, depth[0].size, outer.size):
             right = code.advance(whole.right, first, outer.strides[0])
             term, resumes = code.times(first, outer.strides[1]), code.test("ne", first, 0)
-            yield _Strip(right, whole.column, term, [outer, *depth[1:]], resumes)
+            yield _Strip(right, whole.column, term, [outer, *depth[1:]], whole.format, resumes)
 
     def _panel(self, strip: _Strip, start: Integer, end: Integer, columns: int) -> None:
         """Each of the n tiles prefetches an nth of what is read next, so that none waits for it."""
         code, plan = self._code, self._plan
-        tallest, line_bytes = plan.tiles[0][0], plan.group_bytes
-        piece_bytes = line_bytes * math.prod(int(axis.size) for axis in strip.depth)
-        tiles = code.integer("smax", self._rounded_up(code.integer("sub", end, start), tallest), 1)
-        pace = code.integer("udiv", line_bytes, tiles)
+        tallest, count = plan.tiles[0][0], code.integer("sub", end, start)
+        groups = math.prod(int(axis.size) for axis in strip.depth)
+        piece_bytes = groups * plan.group_bytes
+        tiles = code.integer("smax", self._rounded_up(count, tallest), 1)
         share = code.integer("udiv", piece_bytes, tiles)
         lead = code.integer("sub", piece_bytes + _PREFETCH_BYTES, share)
-        prefetches = plan.panels.buffer.size >= _LEAST_PREFETCHED_BYTES
-        for first, stop, height, _ in self._bands(start, end):
+
+        def band(over: _Strip, first: Integer, stop: Integer, height: int) -> None:
+            each = plan.group_bytes * over.format.terms // plan.format.terms
+            pace = code.integer("udiv", each, tiles)
             for row in code.loop(first, stop, height):
                 number = code.integer("udiv", code.integer("sub", row, start), tallest)
                 ahead = code.advance(code.advance(strip.right, lead), number, share)
-                self._tile(strip, row, height, columns, None, (ahead, pace) if prefetches else None)
+                prefetch = _Prefetch(ahead, pace, math.ceil(each / LINE))
+                is_worthwhile = plan.panels.buffer.size >= _LEAST_PREFETCHED_BYTES
+                self._tile(over, row, height, columns, None, prefetch if is_worthwhile else None)
+
+        rest = start
+        wide_bytes = groups * plan.format.terms * plan.panel * plan.width * self._size
+        if plan.format.is_widened and wide_bytes <= _MOST_WIDENED_BYTES:
+            stop = code.integer("sub", end, code.integer("urem", count, tallest))
+            with code.when(are_many := code.test("sge", count, _WIDENED_ROWS)):
+                band(self._widened(strip, wide_bytes), start, stop, tallest)
+            rest = code.choose(are_many, stop, start)
+        for first, last, height, _ in self._bands(rest, end):
+            band(strip, first, last, height)
+
+    def _widened(self, strip: _Strip, size: int) -> _Strip:
+        """The same weights as a plain panel on the stack."""
+        code, plan, terms = self._code, self._plan, self._plan.format.terms
+        span = plan.panel * plan.width
+        self._wide_panel = self._wide_panel or code.alloca(size)
+        wide = [
+            int(a.strides[0]) // plan.group_bytes * terms * span * self._size for a in strip.depth
+        ]
+        pairs = list(zip(strip.depth, wide, strict=True))
+        axes = [Axis(axis.size, [axis.strides[0], stride]) for axis, stride in pairs]
+        for source, place in code.walk([strip.right, self._wide_panel], axes):
+            for offset in range(0, plan.group_bytes, LINE):
+                code.prefetch(code.advance(source, _PREFETCH_BYTES + offset))
+            groups, widths = (
+                [self._group(source, n) for n in range(plan.panel)],
+                [plan.width] * plan.panel,
+            )
+            plan.format.add_terms(
+                Widening(code, self._maths, [], [place], groups, widths, None, span), span
+            )
+        depth = [Axis(axis.size, [stride, axis.strides[1]]) for axis, stride in pairs]
+        if terms > 1:
+            depth = [Axis(size // (span * self._size), [span * self._size, self._size])]
+        plain = Plain(self._dtype, self._dtype)
+        return attrs.evolve(strip, right=self._wide_panel, depth=depth, format=plain)
 
     def _tile(
         self,
@@ -413,7 +475,7 @@ class _Tiles:
         height: int,
         columns: int,
         mask: Vector | None,
-        prefetch: tuple[str, Integer] | None = None,
+        prefetch: _Prefetch | None = None,
     ) -> None:
         code, plan = self._code, self._plan
         kept = self._vectors(columns)
@@ -423,18 +485,19 @@ class _Tiles:
             places = self._places(strip, row, height, kept)
             sums = [self._resumed(strip.resumes, *pair) for pair in zip(places, sums, strict=True)]
         lefts = [code.advance(self._listed(row, n, _LEFT), strip.term) for n in range(height)]
-        pointers, line_bytes = [strip.right, *lefts], plan.group_bytes
+        pointers, span = [strip.right, *lefts], plan.panel * plan.width
         axes = [Axis(a.size, [a.strides[0], *[a.strides[1]] * height]) for a in strip.depth]
         if prefetch is not None:
-            pointers.append(prefetch[0])
-            paces = (code.times(prefetch[1], int(a.strides[0]) // line_bytes) for a in axes)
+            pointers.append(prefetch.start)
+            group_bytes = span * strip.format.column_bytes
+            paces = (code.times(prefetch.pace, int(a.strides[0]) // group_bytes) for a in axes)
             axes = [Axis(a.size, [*a.strides, pace]) for a, pace in zip(axes, paces, strict=True)]
-        for moved in code.walk(pointers, axes, sums, unroll=plan.format.terms == 1):
-            for offset in range(0, line_bytes, LINE) if prefetch else ():
-                code.prefetch(code.advance(moved[-1], offset))
+        for moved in code.walk(pointers, axes, sums, unroll=strip.format.terms == 1):
+            for line in range(prefetch.lines if prefetch else 0):
+                code.prefetch(code.advance(moved[-1], line, LINE))
             groups = [self._group(moved[0], vector) for vector in range(len(widths))]
             tile = Tile(code, self._maths, sums, moved[1 : 1 + height], groups, widths, mask)
-            plan.format.add_terms(tile, plan.panel * plan.width)
+            strip.format.add_terms(tile, span)
         for (place, count), total in zip(self._places(strip, row, height, kept), sums, strict=True):
             if mask is None:
                 code.store(place, code.pick(total, range(count)))

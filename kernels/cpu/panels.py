@@ -3,21 +3,26 @@
 A panel is a few vectors of columns, all along the depth. It is a run of *groups*, each of which
 holds those columns for one or more terms. Weights stay as narrow as they came, and are widened in
 registers. Each format gives the same sums on every processor.
+
+Many float32 models were trained in 16 bits, and their files hold nothing in the other 16. Where
+reading the weights is what takes the time, they are packed without those, which changes no result.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import attrs
 import numpy as np
 
 from dataflow import blobs
 from dataflow.kernels.cpu.functions import Maths
-from dataflow.kernels.cpu.llvm_text import Function, Vector
+from dataflow.kernels.cpu.llvm_text import Function, Integer, Vector
 from dataflow.kernels.cpu.target import Target
 from dataflow.kernels.ir.instructions import (
+    FLOAT16,
     FLOAT32,
     INT8,
     INT16,
@@ -48,6 +53,15 @@ class Tile:
     """For each vector of columns, its panel's group and its first column in that."""
     widths: Sequence[int]
     mask: Vector | None
+
+    def after(self, terms: Integer, dtype: DType, offset: Integer) -> Self:
+        """For so many terms on, which lie so many bytes on in each group."""
+        lefts = [self.code.advance(left, terms, self._term_bytes(dtype)) for left in self.lefts]
+        groups = [(self.code.advance(group, offset), column) for group, column in self.groups]
+        return attrs.evolve(self, lefts=lefts, groups=groups)
+
+    def _term_bytes(self, dtype: DType) -> int:
+        return int(dtype.itemsize)
 
     def each(
         self, factor: Callable[[int, int], Vector], weight: Callable[[int], Vector]
@@ -83,6 +97,21 @@ class Tile:
 
 
 @attrs.frozen
+class Widening(Tile):
+    """In place of a tile: it writes the group's terms as a plain panel, at its one left pointer."""
+
+    span: int
+
+    def multiply_add(self, dtype: DType, term: int, weight: Callable[[int], Vector]) -> None:
+        start = self.code.advance(self.lefts[0], term, self._term_bytes(dtype))
+        for vector, (_, column) in enumerate(self.groups):
+            self.code.store(self.code.advance(start, column, dtype.itemsize), weight(vector))
+
+    def _term_bytes(self, dtype: DType) -> int:
+        return self.span * int(dtype.itemsize)
+
+
+@attrs.frozen
 class Plain:
     """A group is one term, in the dtype of the sums or a narrower one."""
 
@@ -95,13 +124,17 @@ class Plain:
         """In one group."""
         return int(self.stored.itemsize)
 
+    @property
+    def is_widened(self) -> bool:
+        return self.stored != self.dtype
+
     def tallest(self, panel: int, registers: int) -> int:
         return (registers - panel - 1) // panel
 
     def rows_of(self, right: Tensor) -> list[Array]:
         """What each group holds in turn, as arrays of [*batch, *groups, rows, columns]."""
         assert right.known is not None
-        return [right.known[..., None, :]]
+        return [right.known[..., None, :].astype(self.stored, copy=False)]
 
     def add_terms(self, tile: Tile, span: int) -> None:
         tile.multiply_add(
@@ -109,6 +142,22 @@ class Plain:
             0,
             lambda vector: tile.maths.cast(tile.load(vector, self.stored), self.dtype),
         )
+
+
+@attrs.frozen
+class HighHalves(Plain):
+    """bfloat16: the first 16 bits of each float32."""
+
+    def rows_of(self, right: Tensor) -> list[Array]:
+        assert right.known is not None
+        return [(right.known[..., None, :].view(INT32) >> 16).astype(INT16)]
+
+    def add_terms(self, tile: Tile, span: int) -> None:
+        def weight(vector: int) -> Vector:
+            wide = tile.maths.cast(tile.load(vector, INT16), INT32)
+            return tile.code.bitcast(tile.maths("left_shift", wide, 16), FLOAT32)
+
+        tile.multiply_add(FLOAT32, 0, weight)
 
 
 @attrs.frozen
@@ -124,6 +173,10 @@ class Bytes(Plain):
     @property
     def column_bytes(self) -> int:
         return self.terms
+
+    @property
+    def is_widened(self) -> bool:
+        return False
 
     def tallest(self, panel: int, registers: int) -> int:
         if self.has_dot_product:
@@ -195,13 +248,7 @@ class Blocked(Plain):
         each, zeros = _WORD_BITS // blocks.bits, span * int(blocks.scales.itemsize)
         first = zeros + span * (blocks.zeros is not None)
         for word in code.loop(0, self.terms // each, carried=tile.sums):
-            words = attrs.evolve(
-                tile,
-                lefts=[code.advance(left, word, each * FLOAT32.itemsize) for left in tile.lefts],
-                groups=[
-                    (code.advance(at, word, span * INT32.itemsize), n) for at, n in tile.groups
-                ],
-            )
+            words = tile.after(code.times(word, each), FLOAT32, code.times(word, span * 4))
             for term in range(each):
 
                 def weight(vector: int, words: Tile = words, term: int = term) -> Vector:
@@ -227,13 +274,29 @@ def _raised(tile: Tile, small: Vector) -> Vector:
     return tile.code.bitcast(tile.maths("bitwise_or", small, high), FLOAT32)
 
 
-def format_of(product: Product, target: Target) -> Plain:
+def format_of(product: Product, target: Target, is_bound_by_memory: bool) -> Plain:
     (left, right), dtype = product.operands, product.result.dtype
     if (blocks := right.buffer.blocks) is not None:
         return Blocked(dtype, UINT8, blocks.size, blocks=blocks)
     if left.dtype == UINT8:
         return Bytes(dtype, INT8, 4, target.has_byte_dot_product)
+    if is_bound_by_memory and right.dtype == FLOAT32 and (weights := right.known) is not None:
+        if _holds(weights, lambda part: not (part.view(INT32) & 0xFFFF).any()):
+            return HighHalves(dtype, INT16)
+        if target.converts_halves and _holds(weights, _are_halves):
+            return Plain(dtype, FLOAT16)
     return Plain(dtype, right.dtype)
+
+
+def _holds(weights: Array, test: Callable[[Array], bool]) -> bool:
+    """Piece by piece, so that other weights are told at once."""
+    pieces = np.nditer(weights, ["external_loop", "buffered"], buffersize=1 << 16)
+    return all(map(test, pieces))  # type: ignore[arg-type]
+
+
+@np.errstate(all="ignore")
+def _are_halves(weights: Array) -> bool:
+    return np.array_equal(weights.astype(FLOAT16).astype(FLOAT32), weights)
 
 
 def packed(product: Product, format_: Plain, span: int) -> Tensor:

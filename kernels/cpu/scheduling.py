@@ -85,7 +85,7 @@ def schedule(routine: Routine) -> Schedule:
     moved = sizes.total(view.size for view in (*inputs, *parameters, *outputs, *stored))
     cost = sizes.total(map(cost_of, steps)) + ELEMENT_COST * moved
     weight_bytes = sum(weight_bytes_of(steps))
-    steps = fuse_epilogues(steps, leaving, lambda each: is_streamed(each, weight_bytes))
+    steps = fuse_epilogues(steps, leaving, lambda each: streams(each, weight_bytes))
     taps = [ring.loaded for ring in rings if ring.spans]
     before, recurrent, after = (
         tile(pair_loops(each, _is_small), [*leaving, *_read_by_others(each, steps)])
@@ -132,7 +132,7 @@ def schedule(routine: Routine) -> Schedule:
     )
 
 
-def is_streamed(product: Product, weight_bytes: int) -> bool:
+def streams(product: Product, weight_bytes: int) -> bool:
     """Whether its weights or its rows are too many for the caches, or may be."""
     if not product.operands[1].is_weights:
         return False
@@ -142,7 +142,7 @@ def is_streamed(product: Product, weight_bytes: int) -> bool:
 
 def _splits(step: Step, weight_bytes: int) -> bool:
     if isinstance(step, Product):
-        return is_streamed(step, weight_bytes)
+        return streams(step, weight_bytes)
     return isinstance(step, FusedProduct | Tiled)
 
 

@@ -118,6 +118,7 @@ def matmul_blocks(builder: Emitter, x: Tensor, codes: Array, blocks: Blocks) -> 
     if not (x.size and columns and depth):
         return builder.constant(0, FLOAT32).broadcast_to((*x.shape[:-1], columns))
     x = builder.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, depth - int(x.shape[-1]))])
+    x = x if x.strides[-1] == 1 else builder.contiguous(x)
     buffer = Buffer(FLOAT32, columns * depth, np.ascontiguousarray(codes).reshape(-1), blocks)
     operands = x, Tensor.whole(buffer, (columns, depth)).transpose()
     result = Tensor.new((*x.shape[:-1], columns), FLOAT32)

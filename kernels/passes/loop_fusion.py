@@ -125,7 +125,7 @@ def _forward_copies(instructions: Sequence[Work]) -> list[Work]:
         elif isinstance(each, Product):
             left, right = map(original, each.operands)
             is_usable = right.strides[-1] == 1 and not right.is_constant
-            if left.dtype == UINT8:  # which was copied in order to be contiguous
+            if left.dtype == UINT8 or right.buffer.blocks:  # its terms must stay side by side
                 left = each.operands[0]
             each = attrs.evolve(each, operands=(left, right if is_usable else each.operands[1]))
         elif not isinstance(each, Gather | Scatter):  # which reach outside their views

@@ -59,8 +59,8 @@ def scanning(x, step):
 
 REASONS = {
     "runs Python code": lambda x: df.operator(lambda x: x)(x, name="it"),
-    "float16, which native code cannot hold": lambda x: ops.astype(x, "float16", name="it"),
-    "not an array of fixed shape": lambda x: ops.exp(df.operator(lambda x: x)(x), name="it"),
+    "uint64, which native code cannot hold": lambda x: ops.astype(x, "uint64", name="it"),
+    "not an array of known rank": lambda x: ops.exp(df.operator(lambda x: x)(x), name="it"),
     "after steps=": limited,
     "number of iterations": lambda x: flow.while_loop(lambda y: y[0] > 0, abs, x, name="it")[0],
     "it holds 'it/body/lambda': it runs Python": lambda x: scanning(

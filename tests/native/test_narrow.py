@@ -142,13 +142,31 @@ def test_blocks_give_the_bits_of_their_decoded_weights(form):
     assert ours.tobytes() == plain.tobytes()
 
 
+@pytest.mark.parametrize("mask", [0xFFFF0000, 0xFFFFE000, 0xFFFFFFFF])
+def test_weights_with_nothing_in_their_last_bits_are_packed_without_them(mask, monkeypatch):
+    weights = ((normal(1, 3200, 50) + 4).view("uint32") & np.uint32(mask)).view("float32")
+    builder = Builder()
+    x = builder.placeholder((symbol("n"), 3200), "float32")
+    routine = builder.finish([x], [builder.matmul(x, builder.constant(weights))])
+    plain = kernel_of(routine)
+    monkeypatch.setattr("dataflow.kernels.cpu.matmul._FAR_BYTES", 0)
+    narrow, tokens = kernel_of(routine), [normal(rows, rows, 3200) for rows in (1, 11, 77)]
+    (wide_bytes,), (narrow_bytes,) = (
+        [w.nbytes for w in k._weights.values()] for k in (plain, narrow)
+    )
+    assert wide_bytes == narrow_bytes * (1 if mask == 0xFFFFFFFF else 2)
+    for token in tokens:
+        ours, theirs = (k.run_one(k.new_lane(), [[token]]) for k in (narrow, plain))
+        np.testing.assert_array_equal(ours, theirs)
+
+
 def test_streamed_products_are_the_same_and_compile_for_aarch64():
     builder, (packed, blocks, weights) = Builder(), blocked(4, 32, "float16", True)
     x, a = (builder.placeholder((symbol("n"), n), d) for n, d in ((96, "float32"), (6400, "uint8")))
     w, zero = codes(1, "int8", 6400, 50), builder.constant(0, "int8")
     sums = builder.contract_integers(a, builder.constant(7), builder.constant(w), zero)
     routine = builder.finish([x, a], [builder.matmul_blocks(x, packed, blocks), sums])
-    kernel, x, a = kernel_of(routine), normal(0, 13, 96), codes(2, "uint8", 13, 6400)
+    kernel, x, a = kernel_of(routine), normal(0, 45, 96), codes(2, "uint8", 45, 6400)
     (floats,), (integers,) = kernel.run_one(kernel.new_lane(), [[x], [a]])
     np.testing.assert_allclose(floats, x @ weights, atol=1e-4)
     np.testing.assert_array_equal(integers, (a.astype(int) - 7) @ w)
