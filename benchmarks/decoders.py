@@ -16,7 +16,7 @@ import numpy as np
 
 import dataflow as df
 from benchmarks import hub, peers
-from benchmarks.measure import Stopwatch, race, report
+from benchmarks.measure import Stopwatch, race, report, resident
 from benchmarks.stepping import Feeds, Service, program_of, with_service
 from dataflow import cache
 from dataflow.graph.types import Array
@@ -141,11 +141,6 @@ def prefill() -> None:
 
 
 def growth() -> None:
-    """The resident memory is Linux's count."""
-
-    def resident() -> int:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
-
     def work(service: Service) -> None:
         with service.streams(1) as streams:
             done = 0
