@@ -21,7 +21,12 @@ from tests.random_graphs import random_recipe
 from tests.running import WAYS, in_trio, joined, open_stream, rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore::dataflow.LeftoverWarning")
-SEEDS = range(int(os.environ.get("RANDOM_KEYED", 12)))
+SEEDS = [
+    seed
+    for seed in range(int(os.environ.get("RANDOM_KEYED", 12)))
+    if (feeds := random_recipe(seed).feeds()) and all(feeds.values())
+]
+"""Those whose graphs have tokens to give a key."""
 IDLE = 9
 
 
@@ -96,8 +101,6 @@ def test_a_random_graph_gives_what_each_key_gives_alone(seed, backend):
         graph.output("y", y if is_keyed else function(inputs))
         return df.compile(graph, backend)
 
-    if not tokens or not all(tokens.values()):
-        pytest.skip("this graph has no tokens to give a key")
     feeds = {name: rng.choices(each, k=50) for name, each in tokens.items()}
     feeds["key"] = rng.choices(range(5), k=50)
     parameters, program = recipe.parameters(), build(True)

@@ -97,6 +97,14 @@ def test_operands_and_results_may_nest_and_outer_values_may_be_used(backend):
     assert pairs(outputs) == [("a", 12), ("b", 22), ("a", 44)]
 
 
+def test_a_key_draws_the_random_numbers_that_it_would_alone(backend):
+    program = numbers(lambda x: x + flow.random_normal(()), backend)
+    alone = program.run_static(feed("aaa"), seed=3)["y"]
+    together = program.run_static(feed("babbaa"), seed=3)
+    assert len(set(map(float, alone))) == 3
+    assert [y for key, y in pairs(together) if key == "a"] == alone
+
+
 def test_keyed_nests(backend):
     def by_sign(x):
         return total(flow.keyed(total, x, key=x > 0)[1])

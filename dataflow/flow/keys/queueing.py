@@ -92,7 +92,7 @@ class KeyedQueues(Keyed[_KeyPlace]):
         self.leftovers = self._left = Counter[str]()
         self._jobs: deque[_KeyJob] = deque()
         """In the order of their results."""
-        self._by_key: dict[Hashable, deque[_KeyJob]] = {}
+        self._by_key: dict[Hashable, list[_KeyJob]] = {}
         """Those that are not done."""
         self._startable: deque[_KeyJob] = deque()
         self._running: dict[KeyNetwork, _KeyJob] = {}
@@ -238,7 +238,7 @@ class KeyedQueues(Keyed[_KeyPlace]):
         if job.key in self._by_key:
             self._by_key[job.key].append(job)
         else:
-            self._by_key[job.key] = deque([job])
+            self._by_key[job.key] = [job]
             self._startable.append(job)
 
     def _add_last(
@@ -346,7 +346,7 @@ class KeyedQueues(Keyed[_KeyPlace]):
     def _conclude(self, job: _KeyJob) -> None:
         job.is_done = True
         waiting = self._by_key[job.key]
-        waiting.popleft()
+        del waiting[0]
         if waiting:
             self._startable.append(waiting[0])
         else:
