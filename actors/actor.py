@@ -251,6 +251,9 @@ class Actor:
                 self.network.blocked[self], self.awaits_room = None, True
                 self._pass()
                 return None
+            if count > room:
+                for channel in self.outgoing:
+                    channel.allow_for(self.firings)
             room = max(room, 1)
             count = min(count, room, self.behavior.most_firings)
         claim = self._claim

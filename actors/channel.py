@@ -149,6 +149,15 @@ class Channel:
             self.capacity_bytes = spec.capacity_bytes
             self._set_limit()
 
+    def allow_for(self, firings: int) -> None:
+        """If tokens come too seldom to queue up and be weighed, make room for the firings of two.
+
+        Otherwise an output for rare cases would hold its node to two firings in each claim.
+        """
+        if not self._weighed and self.capacity_bytes is not None:
+            likely = _LEAST_LIMIT * firings // (self.produced + 1)
+            self.limit = min(self.capacity, max(self.limit, likely))
+
     def want(self) -> None:
         """Ask a lazy producer for a token."""
         if not self.wanted:

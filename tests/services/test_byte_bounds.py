@@ -1,5 +1,7 @@
 """Channels are bounded in bytes, and no result depends on the bound."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -57,3 +59,21 @@ def test_the_error_at_the_limit_names_a_remedy_that_works():
 def test_a_bad_bound_is_refused(option, value):
     with pytest.raises(df.DataflowError, match=option):
         objects(lambda x: x, **{option: value})
+
+
+@pytest.mark.parametrize("every", [3, 10**6])
+def test_an_output_for_rare_cases_does_not_keep_its_node_to_short_claims(every):
+    calls = []
+
+    @df.operator(outputs=("all", "rare"))
+    def sort(x):
+        calls.append("sort")
+        return x, df.NOTHING if (x + 1) % every else x
+
+    def build(x):
+        usual, rare = sort(x)
+        df.operator(outputs=())(lambda x: calls.append("next"))(usual)
+        df.operator(outputs=())(lambda x: None)(rare)
+
+    objects(build).run_static({"x": range(500)})
+    assert max(len(list(run)) for name, run in itertools.groupby(calls) if name == "sort") > 32
