@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint installs redis
+.PHONY: demo test check lint installs redis torch
 
 demo: .venv/.product .venv/.silero
 	@$(BIN)/python examples/speech_segments.py $(if $(AUDIO),"$(AUDIO)")
@@ -60,3 +60,9 @@ redis:
 	  micromamba create -q -y -p "$(CURDIR)/.venv/redis" -c conda-forge redis-server; \
 	elif command -v brew >/dev/null; then brew install redis; \
 	else echo "Install redis-server, or the events example is tested on a file alone."; fi
+
+# The manual's PyTorch recipe. torch is large, so `make test` leaves it out.
+torch:
+	$(PYTHON) -m venv .venv/torch
+	.venv/torch/bin/python -m pip install -q --no-compile -e . onnxscript torch==2.13.0
+	.venv/torch/bin/python -m tests.torch_recipe

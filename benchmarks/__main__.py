@@ -40,6 +40,7 @@ ROWS = {
     "length": ("growth", "clips"),
     "streams": ("growth", "streams"),
     "windows": ("windows", "sliding_sums"),
+    "checkpoint": ("windows", "checkpoint_hold"),
     "gru": ("keys", "gru"),
     "kalman": ("keys", "kalman"),
     "keys": ("keys", "growth"),

@@ -20,10 +20,10 @@ from bytewax.operators.windowing import EventClock, SlidingWindower, fold_window
 from bytewax.testing import TestingSink, TestingSource, run_main
 
 import dataflow as df
-from benchmarks.measure import compare, settle
+from benchmarks.measure import compare, seconds, settle
 from dataflow import flow
 
-KEYS, EVENTS, PER_SECOND = 2_000, 60_000, 250
+KEYS, EVENTS, PER_SECOND, OPEN = 2_000, 60_000, 250, 100_000
 SIZE, HOP, LATENESS = timedelta(seconds=60), timedelta(seconds=30), timedelta(seconds=10)
 BATCHES = 1_000, 20_000
 """What Bytewax reads at once: its connectors' default, and a size that suits it better."""
@@ -59,11 +59,11 @@ def fields(event: Event) -> tuple[str, datetime, int]:
     return event["device"], event["at"], event["value"]
 
 
-def _program() -> df.Program:
+def _program(**extent: Any) -> df.Program:
     graph = df.Graph()
     device, at, value = fields(graph.input("events", dtype=object))
     windows, _ = flow.time_window(
-        value, time=at, key=device, size=SIZE, hop=HOP, lateness=LATENESS, reduce=operator.add
+        value, time=at, key=device, lateness=LATENESS, reduce=operator.add, **extent
     )
     graph.output("windows", windows)
     return df.compile(graph)
@@ -93,7 +93,7 @@ def _bytewax(events: list[Event], batch_size: int) -> list[Any]:
 
 
 def sliding_sums() -> None:
-    events, program = _events(), _program()
+    events, program = _events(), _program(size=SIZE, hop=HOP)
 
     def ours() -> list[flow.Window]:
         return program.run_static({"events": events})["windows"]
@@ -106,3 +106,14 @@ def sliding_sums() -> None:
         settle()
         found = compare(ours, theirs, rounds=5)
         print(found.line(f"Sliding sums; Bytewax in batches of {size:,}", EVENTS))
+
+
+def checkpoint_hold() -> None:
+    """A checkpoint holds the event loop for as long as a snapshot takes."""
+    for kind, extent in {"windows": {"size": SIZE}, "sessions": {"gap": SIZE}}.items():
+        with _program(**extent).open_static_stream() as stream:
+            for number in range(OPEN):
+                stream.step({"events": {"device": f"device {number}", "at": _START, "value": 1}})
+            settle()
+            hold, size = min(seconds(stream.snapshot) for _ in range(5)), len(stream.snapshot())
+        print(f"Encoding {OPEN:,} open {kind}: {1e3 * hold:.0f} ms, {size / OPEN:.0f} bytes each")

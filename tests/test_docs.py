@@ -2,7 +2,7 @@
 
 | Language | What is done with it |
 | --- | --- |
-| `python` | A page's samples run in order, as one program. |
+| `python` | A page's samples run in order, as one program. `make torch` runs PyTorch's. |
 | `python`, `js` | One that starts with a comment of a file's name is saved, for others to use. |
 | `sh` | They then run in order, in a folder with a model and a clip. A server stays running. |
 | `text` | Output, or a synopsis, whose flags must exist. |
@@ -51,7 +51,8 @@ def saved_files(text):
 
 
 def program(text):
-    return "".join(body for body in blocks(text, "python") if not FILE_NAME.match(body))
+    samples = (body for body in blocks(text, "python") if "import torch" not in body)
+    return "".join(body for body in samples if not FILE_NAME.match(body))
 
 
 def scripts(text):

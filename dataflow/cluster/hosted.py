@@ -77,7 +77,7 @@ class Hosted(Observer):
         if opening.counts is not None:
             StreamCounts.unpack(opening.counts).carry_over(network)
         self._log = Log(self.core, resumed)
-        self._entry, self._resumed = self._log.checkpoint(), None
+        self._entry, self._resumed = self._log.keyframe(), None
         network.observers = (self._log, self._log.firings, self, *network.observers)
         if self._noting is not None:
             self._noting.follow(self._log.firings)

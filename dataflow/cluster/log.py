@@ -1,4 +1,4 @@
-"""A stream's log, which the driver keeps: a checkpoint, and the journal's events since.
+"""A stream's log, which the driver keeps: its whole state as a *keyframe*, and the events since.
 
 It is what a flight recorder holds, with two differences. It is pickled, so that any token can be
 in it. And it has the states and unfinished firings of the nodes that replay does not call, since
@@ -30,13 +30,13 @@ from dataflow.streams import snapshot
 from dataflow.streams.core import StreamCore
 from dataflow.streams.endpoint import Options
 
-CHECKPOINT_BYTES = 64 << 10
-"""The events are replaced by a checkpoint once they outgrow both this and the last one."""
+KEYFRAME_BYTES = 64 << 10
+"""The events are replaced by a keyframe once they outgrow both this and the last one."""
 _CHANGING_STATE = ("result", "reset", "interrupt")
 
 
 @attrs.frozen
-class Checkpoint:
+class Keyframe:
     header: Header
     """With the snapshot, and only the parameters that differ from the graph's."""
     states: dict[str, dict[str, Any]]
@@ -51,7 +51,7 @@ class Checkpoint:
         recorded: set[Actor],
         firings: FiringsInFlight,
         states: dict[str, Any],
-    ) -> Checkpoint:
+    ) -> Keyframe:
         network, defaults = core.network, core.plan.defaults
         skipped = [actor for actor in network.actors if actor.name in states]
         header = header_of(core, snapshot.take(core.plan, network, {}, skipped), recorded)
@@ -79,7 +79,7 @@ class Checkpoint:
 class Log(Witness):
     """Writes the log of a stream that has started, and has not fired."""
 
-    def __init__(self, core: StreamCore, resumed: Checkpoint | None) -> None:
+    def __init__(self, core: StreamCore, resumed: Keyframe | None) -> None:
         super().__init__(core)
         actors = core.network.actors
         # Replay must not hold up the worker, so it calls no node that waits, pure or not.
@@ -93,12 +93,12 @@ class Log(Witness):
         self._warned = False
         self._room = 0
 
-    def checkpoint(self) -> LogEntry:
+    def keyframe(self) -> LogEntry:
         """Raises whatever keeps the stream's state from being stored."""
-        data = dumps(Checkpoint.take(self.core, self.recorded, self.firings, self.firings.states()))
+        data = dumps(Keyframe.take(self.core, self.recorded, self.firings, self.firings.states()))
         self._entries.clear()
-        self._gap, self._room = None, max(CHECKPOINT_BYTES, len(data))
-        return LogEntry(data, is_checkpoint=True)
+        self._gap, self._room = None, max(KEYFRAME_BYTES, len(data))
+        return LogEntry(data, is_keyframe=True)
 
     def next_entry(self) -> LogEntry:
         if not self._entries:
@@ -108,9 +108,9 @@ class Log(Witness):
         is_due = self._gap is not None or self._room < 0
         if is_due and not snapshot.mid_firing(self.core.network, self.recorded):
             try:
-                return self.checkpoint()
+                return self.keyframe()
             except Exception as error:
-                self._room = CHECKPOINT_BYTES
+                self._room = KEYFRAME_BYTES
                 self._warn(error)
         return LogEntry(batch, gap=self._gap)
 
@@ -146,22 +146,22 @@ class Log(Witness):
             self.core.warn(RecordingWarning(f"the stream may not survive its worker: {error}"))
 
 
-def catch_up(plan: Plan, log: Sequence[bytes]) -> Checkpoint:
+def catch_up(plan: Plan, log: Sequence[bytes]) -> Keyframe:
     """The stream as it was at the end of its log."""
-    checkpoint: Checkpoint = pickle.loads(log[0])
+    keyframe: Keyframe = pickle.loads(log[0])
     if len(log) == 1:
-        return checkpoint
-    scripted = {track.nodes[0] for track in checkpoint.header.tracks if track.recorded}
-    follower = Follower(plan, checkpoint.header, Options(), Matching(scripted))
+        return keyframe
+    scripted = {track.nodes[0] for track in keyframe.header.tracks if track.recorded}
+    follower = Follower(plan, keyframe.header, Options(), Matching(scripted))
     try:
-        return _follow(follower, checkpoint, scripted, log[1:])
+        return _follow(follower, keyframe, scripted, log[1:])
     finally:
         follower.shut()
 
 
 def _follow(
-    follower: Follower, start: Checkpoint, scripted: set[str], batches: Sequence[bytes]
-) -> Checkpoint:
+    follower: Follower, start: Keyframe, scripted: set[str], batches: Sequence[bytes]
+) -> Keyframe:
     actors = follower.network.actors
     recorded = {actor for actor in actors if actor.name in scripted}
     unfinished = _unfinished(actors, recorded, start)
@@ -178,13 +178,13 @@ def _follow(
             for (kind, *fields), parcels in events
         )
     states = states if latest is None else pickle.loads(latest)
-    return Checkpoint.take(follower, recorded, firings, states | firings.states())
+    return Keyframe.take(follower, recorded, firings, states | firings.states())
 
 
 def _unfinished(
-    actors: Sequence[Actor], recorded: set[Actor], checkpoint: Checkpoint | None
+    actors: Sequence[Actor], recorded: set[Actor], keyframe: Keyframe | None
 ) -> dict[Actor, Unfinished]:
-    known = {} if checkpoint is None else checkpoint.unfinished
+    known = {} if keyframe is None else keyframe.unfinished
     return {
         actor: known.get(actor.name, Unfinished())
         for actor in actors

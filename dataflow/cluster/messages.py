@@ -107,10 +107,10 @@ class LogEntry(NamedTuple):
     """The next part of a stream's log."""
 
     data: bytes | None = None
-    is_checkpoint: bool = False
+    is_keyframe: bool = False
     """All earlier parts can be dropped."""
     gap: str | None = None
-    """Why the log is of no use until the next checkpoint."""
+    """Why the log is of no use until the next keyframe."""
 
 
 class StreamUpdate(NamedTuple):

@@ -27,7 +27,7 @@ from dataflow.errors import LOG, DataflowError
 
 _PROBATION_SECONDS = 10.0
 _MOST_LOG_BYTES = 16 << 20
-"""By how much the events may outgrow their checkpoint, while no new one can be taken."""
+"""By how much the events may outgrow their keyframe, while no new one can be taken."""
 
 
 class RemoteStreamState:
@@ -193,7 +193,7 @@ class RemoteStreamState:
 
     def _extend_log(self, entry: LogEntry) -> None:
         self._gap, size = entry.gap, len(entry.data or b"")
-        if entry.is_checkpoint:
+        if entry.is_keyframe:
             self._log, self._log_room = [], _MOST_LOG_BYTES + size
             self._opening = self._opening._replace(parameters={}, restore=None)
         else:

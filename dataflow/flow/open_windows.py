@@ -15,6 +15,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator
 from fractions import Fraction
+from itertools import islice
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -250,19 +251,25 @@ class Sessions(OpenWindows):
 
     def export(self) -> tuple[list[Any], list[Hashable], list[Any]]:
         sessions = [session for each in self._open.values() for session in each]
-        layout = [[s.start, s.end, s.first, *(n for n, _ in s.waiting)] for s in sessions]
-        held = [
-            [token for _, token in s.waiting] + ([] if s.value is NOTHING else [s.value])
-            for s in sessions
+        waiting = [each for session in sessions for each in session.waiting]
+        layout = [
+            self._arrived,
+            *(list(map(attrgetter(name), sessions)) for name in ("start", "end", "first")),
+            [session.value is not NOTHING for session in sessions],
+            [len(session.waiting) for session in sessions],
+            [number for number, _ in waiting],
         ]
-        return [self._arrived, *layout], [session.key for session in sessions], held
+        held = [token for _, token in waiting]
+        held += (session.value for session in sessions if session.value is not NOTHING)
+        return layout, [session.key for session in sessions], held
 
     def load(self, layout: list[Any], keys: list[Hashable], values: list[Any]) -> None:
-        self._arrived, self._count = layout[0], len(keys)
-        for (start, end, first, *numbers), key, held in zip(layout[1:], keys, values, strict=True):
-            value = held[-1] if len(held) > len(numbers) else NOTHING
-            waiting = list(zip(numbers, held, strict=False))
-            session = _SessionWindow(key, start, end, first, value, waiting)
+        self._arrived, *columns, numbers = layout
+        self._count, reduced = len(keys), values[len(numbers) :][::-1]
+        waiting = zip(numbers, values, strict=False)
+        for key, start, end, first, has_value, count in zip(keys, *columns, strict=True):
+            value = reduced.pop() if has_value else NOTHING
+            session = _SessionWindow(key, start, end, first, value, list(islice(waiting, count)))
             self._open.setdefault(key, []).append(session)
             self._watch(session, first)
 

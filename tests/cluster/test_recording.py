@@ -72,7 +72,7 @@ def test_random_graphs_replay(seed, backend, file, on_trio):
 @pytest.mark.parametrize("whole", [True, False], ids=["file", "flight"])
 @pytest.mark.parametrize("seed", SEEDS[::3])
 def test_firings_that_run_again_are_recorded_once(seed, whole, file, on_trio, monkeypatch):
-    monkeypatch.setattr(log, "CHECKPOINT_BYTES", 1 << 16 if seed % 2 else 1)
+    monkeypatch.setattr(log, "KEYFRAME_BYTES", 1 << 16 if seed % 2 else 1)
     program, rng = df.compile(python_graph(), capacity=2), random.Random(seed)
     record = file if whole else df.FlightRecorder(file, seconds=0.2)
 

@@ -20,9 +20,9 @@ from tests.running import bits, joined, objects, rounds, with_leftovers
 SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 12)))
 
 
-@pytest.fixture(params=[1 << 16, 1], ids=["long log", "many checkpoints"])
-def checkpoints(request, monkeypatch):
-    monkeypatch.setattr(log, "CHECKPOINT_BYTES", request.param)
+@pytest.fixture(params=[1 << 16, 1], ids=["long log", "many keyframes"])
+def keyframes(request, monkeypatch):
+    monkeypatch.setattr(log, "KEYFRAME_BYTES", request.param)
 
 
 async def read_all(on, stream, tokens, between=lambda: None, pause=0):
@@ -52,7 +52,7 @@ def fed(values):
 @pytest.mark.parametrize("duplex", [False, True], ids=["step", "duplex"])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graphs_keep_their_bits(seed, duplex, backend, on_trio, monkeypatch):
-    monkeypatch.setattr(log, "CHECKPOINT_BYTES", 1 << 16 if seed % 2 else 1)
+    monkeypatch.setattr(log, "KEYFRAME_BYTES", 1 << 16 if seed % 2 else 1)
     recipe, on = random_recipe(seed), on_trio
     program = df.compile(recipe.graph(), backend, capacity=2)
     deaths = at_random(random.Random(seed), 0.7, spared=3)
@@ -71,7 +71,7 @@ def test_random_graphs_keep_their_bits(seed, duplex, backend, on_trio, monkeypat
     assert (bits(actual), warned_there) == (bits(expected), warned)
 
 
-def test_random_numbers_go_on_where_they_were(checkpoints, on_trio):
+def test_random_numbers_go_on_where_they_were(keyframes, on_trio):
     graph, on = df.Graph(), on_trio
     graph.output("y", flow.random_uniform(graph.input("x", ())))
     program, deaths = df.compile(graph), at_random(random.Random(0), 0.7, spared=3)
@@ -153,7 +153,7 @@ async def delayed_sum(x, previous):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_firings_in_flight_run_again_and_repeat_no_token(seed, checkpoints, on_trio):
+def test_firings_in_flight_run_again_and_repeat_no_token(seed, keyframes, on_trio):
     program, on = df.compile(python_graph(), capacity=2), on_trio
     deaths = at_random(random.Random(seed), 0.3)
 
@@ -233,7 +233,7 @@ class History:
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_order_of_a_merge_survives(seed, checkpoints, on_trio):
+def test_the_order_of_a_merge_survives(seed, keyframes, on_trio):
     program, on = objects(lambda x: History()(flow.merge(x, jittered(x))), capacity=3), on_trio
     deaths = at_random(random.Random(seed), 0.4, spared=12)
 
@@ -458,12 +458,12 @@ def test_the_log_stays_short(on):
             async with supervisor.open_stream() as stream:
                 for _ in range(100):
                     await stream.step({"x": np.ones(1000, np.float32)})
-                    assert sum(map(len, stream._endpoint.state._log[1:])) <= log.CHECKPOINT_BYTES
+                    assert sum(map(len, stream._endpoint.state._log[1:])) <= log.KEYFRAME_BYTES
 
     on(main)
 
 
-def test_the_log_is_given_up_while_no_checkpoint_can_be_taken(on_trio, monkeypatch):
+def test_the_log_is_given_up_while_no_keyframe_can_be_taken(on_trio, monkeypatch):
     monkeypatch.setattr(remote_state, "_MOST_LOG_BYTES", most := 100_000)
 
     def hold(x):
@@ -552,7 +552,7 @@ class Diary:
         yield self.heard
 
 
-def test_a_firing_runs_again_from_the_state_before_its_changes_in_place(checkpoints, on_trio):
+def test_a_firing_runs_again_from_the_state_before_its_changes_in_place(keyframes, on_trio):
     async def main():
         async with simulated(on_trio, objects(lambda x: Diary()(x)), grace=0.1) as supervisor:
             async with supervisor.open_stream() as stream:

@@ -169,12 +169,12 @@ async def slow(x):
     return x
 
 
-@pytest.mark.parametrize("checkpoint_bytes", [1, 1 << 16])
+@pytest.mark.parametrize("keyframe_bytes", [1, 1 << 16])
 @pytest.mark.parametrize(
     "function", [total, functions.lagging, lambda x: functions.lagging(slow(functions.smooth(x)))]
 )
-def test_every_key_survives_the_death_of_its_worker(function, checkpoint_bytes, monkeypatch):
-    monkeypatch.setattr(log, "CHECKPOINT_BYTES", checkpoint_bytes)
+def test_every_key_survives_the_death_of_its_worker(function, keyframe_bytes, monkeypatch):
+    monkeypatch.setattr(log, "KEYFRAME_BYTES", keyframe_bytes)
     program, feeds, on = (
         df.compile(keyed_graph(function, idle=9), capacity=4),
         random_feeds(5, 25, timed=True),

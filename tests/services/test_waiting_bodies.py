@@ -456,9 +456,9 @@ async def slowly_grow(history):
     return [*history, {"result": len(history) * 10}]
 
 
-@pytest.mark.parametrize("checkpoint_bytes", [1, 1 << 16])
-def test_a_loop_goes_on_when_its_worker_dies(checkpoint_bytes, monkeypatch):
-    monkeypatch.setattr(log, "CHECKPOINT_BYTES", checkpoint_bytes)
+@pytest.mark.parametrize("keyframe_bytes", [1, 1 << 16])
+def test_a_loop_goes_on_when_its_worker_dies(keyframe_bytes, monkeypatch):
+    monkeypatch.setattr(log, "KEYFRAME_BYTES", keyframe_bytes)
 
     def step(history):
         return flow.cond(wants_a_tool(history), slowly_grow, lambda history: history, history)
