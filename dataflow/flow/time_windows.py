@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from datetime import timedelta
 from time import perf_counter
@@ -16,7 +17,7 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Claim
 from dataflow.actors.values import ATOMS, seal
 from dataflow.actors.wiring import Environment
-from dataflow.errors import GraphError
+from dataflow.errors import GraphError, choices
 from dataflow.flow import inspection
 from dataflow.flow.event_time import PLAIN_KEYS, Tick, Watermark, as_key, declare_durations
 from dataflow.flow.open_windows import Closed, FixedWindows, OpenWindows, Sessions
@@ -26,6 +27,16 @@ from dataflow.graph.operator import Operator, constant
 from dataflow.graph.registry import register
 from dataflow.graph.types import ANY, TokenType, declare_count
 
+_BY_NAME = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "min": min,
+    "max": max,
+    "numpy.add": np.add,
+    "numpy.minimum": np.minimum,
+    "numpy.maximum": np.maximum,
+}
+"""A node holds these reductions as text, so that its graph can be saved."""
 _READ_LATE = "give time_window's second result to an output or a sink"
 
 
@@ -33,8 +44,11 @@ class Window(NamedTuple):
     """What `time_window` gives. It covers `start <= time < end`."""
 
     key: Any
+    """None if the windows have no keys."""
     start: Any
+    """A number or a datetime, as the times are."""
     end: Any
+    """The first time that is not in it."""
     value: Any
     """The list of its tokens in the order of their arrival, or their reduction."""
 
@@ -102,7 +116,8 @@ class _TimeWindow(Behavior):
 
     def _start_afresh(self) -> None:
         settings = self._settings
-        rest = settings.get("reduce"), settings["max_windows"]
+        reduce = settings.get("reduce")
+        rest = _BY_NAME[reduce] if isinstance(reduce, str) else reduce, settings["max_windows"]
         self._open: OpenWindows = (
             FixedWindows(settings["size"], settings["hop"], *rest)
             if settings["gap"] is None
@@ -196,6 +211,9 @@ def _window_types(
     x: TokenType, time: TokenType, *key: TokenType, dated: bool, **settings: Any
 ) -> tuple[TokenType, TokenType]:
     _check_durations(settings)
+    reduce = settings.get("reduce")
+    if settings["reduces"] != (callable(reduce) or reduce in list(_BY_NAME)):
+        raise GraphError(f"there is no reduction {reduce!r:.60}; {choices(reduce, _BY_NAME)}")
     if time.dtype is not object and (dated or not _is_scalar(time, "iuf")):
         wanted = "a datetime, as the durations are timedeltas" if dated else "one number"
         raise GraphError(
@@ -293,7 +311,7 @@ def time_window(
     return windows, late
 
 
-def _checked_reduce(where: str, reduce: Any) -> Callable[[Any, Any], Any]:
+def _checked_reduce(where: str, reduce: Any) -> Any:
     is_function = callable(reduce) and not hasattr(reduce, "operator")
     is_plain = is_function and not (inspection.is_async(reduce) or inspection.is_generator(reduce))
     if not (is_plain and inspection.takes(reduce, 2)) or reduce in (sum, np.sum, np.mean):
@@ -301,4 +319,4 @@ def _checked_reduce(where: str, reduce: Any) -> Callable[[Any, Any], Any]:
             f"{where}: reduce= takes a plain function of the value so far and the next token, such "
             f"as operator.add or max, got {reduce!r:.60}; or leave it out, and work on the list"
         )
-    return reduce  # type: ignore[no-any-return]
+    return next((name for name, known in _BY_NAME.items() if known is reduce), reduce)

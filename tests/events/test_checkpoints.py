@@ -18,7 +18,7 @@ import dataflow as df
 from dataflow import flow, testing
 from dataflow.flow import sinks
 from tests.cluster.simulation import at_random, simulated
-from tests.events.job import KINDS, Crash, Numbers, Table, World, check_complete, job, pause
+from tests.events.job import KINDS, Crash, Numbers, Table, World, check_complete, job, pause, thrice
 from tests.loops import On
 from tests.running import graph_of, objects
 
@@ -310,6 +310,58 @@ def test_each_run_of_a_job_replays_with_no_source_or_sink(way, world, path, tmp_
         assert (report := df.replay(record, program)).matches, report
     assert (report := df.replay(record, program)).matches, report
     check_complete(world)
+
+
+def test_a_flight_recorder_keeps_the_end_of_a_job(on, live, world, path, tmp_path):
+    program, flight = job(), df.FlightRecorder(tmp_path / "flight.mcap", max_bytes=20_000)
+
+    async def main():
+        async with on.stream(
+            program, context=world, checkpoint=path, record=flight, **OFTEN
+        ) as stream:
+            await until(lambda: len(world.rows()) > 200)
+            world.risk = 1
+            await stream.finish()
+
+    world.length = 10**9
+    with pytest.raises(df.NodeError):
+        live(main)
+    assert (report := df.replay(tmp_path / "flight.mcap", program)).matches, report
+
+
+def test_unread_outputs_are_given_after_a_resume(on, live, path):
+    async def main():
+        async with on.stream(objects(lambda x: x), checkpoint=path) as stream:
+            for number in range(3):
+                await stream.send({"x": number})
+            assert await anext(stream) == ("y", 0)
+        async with on.stream(objects(lambda x: x), checkpoint=path) as stream:
+            assert await stream.finish() == {"y": [1, 2]}
+
+    live(main)
+
+
+def test_a_source_that_never_waits_is_checkpointed_and_paused(on, live, path):
+    @df.operator(state=("count",))
+    class Counter:
+        count = 0
+
+        def __call__(self):
+            self.count += 1
+            return self.count
+
+    seen, graph = [], df.Graph()
+    df.operator(outputs=())(seen.append)(thrice(graph.include(Counter()())))
+    program = df.compile(graph)
+
+    async def main():
+        for least in (50, 100):
+            async with on.stream(program, checkpoint=path, **OFTEN) as stream:
+                await until(lambda: len(seen) > least)  # noqa: B023
+                await stream.checkpoint()
+
+    live(main)
+    assert seen == [(count + 1, part) for count in range(len(seen) // 3) for part in range(3)]
 
 
 def test_a_job_can_be_simulated_and_saved(world, tmp_path):

@@ -356,8 +356,11 @@ def test_a_recording_replays_and_tells_other_windows(tmp_path):
     assert not df.replay(tmp_path / "run.mcap", windowed(size=6 * MINUTE, **options)).matches
 
 
-def test_a_saved_graph_keeps_its_windows(tmp_path):
-    graph = graph_of(lambda x: flow.time_window(x, time=x, gap=MINUTE)[0], None, object)
+@pytest.mark.parametrize(("reduce", "value"), [(None, [NAIVE]), (max, NAIVE)])
+def test_a_saved_graph_keeps_its_windows(reduce, value, tmp_path):
+    graph = graph_of(
+        lambda x: flow.time_window(x, time=x, gap=MINUTE, reduce=reduce)[0], None, object
+    )
     df.save(graph, tmp_path / "graph.onnx")
     out = df.compile(df.load(tmp_path / "graph.onnx")).run_static({"x": [NAIVE]})
-    assert out == {"y": [(None, NAIVE, NAIVE + MINUTE, [NAIVE])]}
+    assert out == {"y": [(None, NAIVE, NAIVE + MINUTE, value)]}
