@@ -153,7 +153,8 @@ class Topology:
             lazy=unit in self._analysis.lazy,
             may_starve=number in self.schedule.may_starve,
             is_source=not unit.pacing and unit.nodes[0].operator.runs_user_code,
-            is_sink=_is_sink(unit, carrying),
+            # A lazy loop fires only for its reader, so a sink in its body cannot keep it going.
+            is_sink=_is_sink(unit, carrying) and unit not in self._analysis.lazy,
             nodes=tuple(node.path for node in nested_nodes(unit.nodes)),
             values=tuple(unit.outputs),
         )

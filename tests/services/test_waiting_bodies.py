@@ -308,6 +308,21 @@ def test_a_loop_on_a_state_alone_waits_for_the_token_that_it_is_joined_with(on, 
     on(main)
 
 
+@pytest.mark.parametrize("blocking", [False, True])
+def test_such_a_loop_ends_with_its_reader_though_it_holds_a_sink(blocking):
+    def double(v):
+        df.operator(lambda v: seen.append(float(v)), outputs=(), blocking=blocking)(v)
+        return v * 2
+
+    def build(x):
+        state = flow.memorize(np.float32(1))
+        return state.feed(flow.while_loop(lambda v: v < 4, double, state.previous)[0] - x)
+
+    seen = []
+    out = df.compile(graph_of(build), "numpy").run_static({"x": [1.0, 5.0]})
+    assert (listed(out), seen) == ({"y": [3, 1]}, [1, 2, 3])
+
+
 def test_an_interrupt_drops_the_loop_and_the_recording_replays(on, tmp_path):
     async def main():
         async with on.stream(program, context=world, record=tmp_path / "a.mcap") as stream:
