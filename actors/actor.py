@@ -299,7 +299,8 @@ class Actor:
         if network.observers:
             self._show(claim)
         self.firings += claim.fired
-        if (sole := self._sole) is not None:
+        # Any other claim may be of a behavior that has just handed over, and had other needs.
+        if (sole := self._sole) is not None and claim is self._claim:
             sole.consume(claim.taken)
             again: object = sole.tokens or sole.closed
         elif len(self.inputs) == 1:

@@ -379,3 +379,12 @@ def test_state_with_shared_references_is_not_multiplied_out():
     ((_, first),) = program.run_static({"x": [0]}, restore=data)["y"]
     shared = first[0] is first[1]  # kept out of the assertion, which would print it
     assert shared
+
+
+def test_a_region_of_one_input_loses_no_token_as_it_takes_over_from_its_backlog():
+    program = df.compile(graph_of(lambda x: (x + 1) * 2))
+    with program.open_static_stream() as stream:
+        empty = snapshot.parse(stream.snapshot())
+    queues = {"add[0]": [np.float32(10)], "multiply[0]": [np.float32(5)]}
+    data = snapshot.dump(attrs.evolve(empty, queues=queues))
+    assert program.run_static({"x": [0.0]}, restore=data) == {"y": [10, 22, 2]}
