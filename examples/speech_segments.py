@@ -1,7 +1,6 @@
 """Print where Silero VAD hears speech in a clip: python examples/speech_segments.py [AUDIO]"""
 
 import importlib.metadata
-import itertools
 import sys
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import soundfile
 import trio
 
 import dataflow as df
-from dataflow import flow, ops, signal
+from dataflow import signal
 
 RATE = 16_000
 WINDOW, HOP = 576, 512
@@ -29,42 +28,27 @@ def build_graph(rate: int = RATE) -> df.Graph:
     audio = graph.input("audio", shape=(None,), dtype="float32")
     audio = signal.resample(audio, rate, RATE)
     speech = silero(signal.frame(audio, size=WINDOW, hop=HOP)[None])[0, 0]
-
-    # Speech starts above one threshold and lasts until a lower one, so that it does not flicker.
-    talking = flow.memorize(False)
-    graph.output("talking", talking.feed(speech > ops.where(talking.previous, 0.35, 0.5)))
+    _, segments = signal.speech_segments(audio, speech, RATE, min_silence=SHORTEST_PAUSE)
+    graph.output("segments", segments)
     return graph
 
 
-async def detect(program: df.Program, clip: soundfile.SoundFile) -> list[bool]:
-    """Whether someone is talking, for each hop of the clip."""
-    talking = []
+async def detect(program: df.Program, clip: soundfile.SoundFile) -> list[signal.Segment]:
+    found = []
     async with df.open_supervisor(program) as supervisor, supervisor.open_stream() as stream:
         while len(chunk := clip.read(CHUNK, dtype="float32", always_2d=True)):
-            talking += (await stream.step({"audio": chunk.mean(axis=1)}))["talking"]
-        talking += (await stream.finish())["talking"]
-    return talking
-
-
-def segments(talking: list[bool]) -> list[tuple[float, float]]:
-    """The start and the end of each stretch of speech, in seconds."""
-    found: list[tuple[float, float]] = []
-    for index in itertools.compress(itertools.count(), talking):
-        start, end = index * HOP / RATE, (index + 1) * HOP / RATE
-        if found and start - found[-1][1] < SHORTEST_PAUSE:
-            start, _ = found.pop()
-        found.append((start, end))
+            found += (await stream.step({"audio": chunk.mean(axis=1)}))["segments"]
+        found += (await stream.finish())["segments"]
     return found
 
 
 def main(path: Path) -> None:
     with path.open("rb") as file, soundfile.SoundFile(file) as clip:
-        talking = trio.run(detect, df.compile(build_graph(clip.samplerate)), clip)
+        found = trio.run(detect, df.compile(build_graph(clip.samplerate)), clip)
         seconds = clip.frames / clip.samplerate
-    found = segments(talking)
     print(f"Speech in {path.name} ({seconds:.2f} s):" + ("" if found else " none"))
-    for start, end in found:
-        print(f"{start:7.2f} s to {min(end, seconds):6.2f} s")
+    for segment in found:
+        print(f"{segment.start:7.2f} s to {segment.end:6.2f} s")
 
 
 if __name__ == "__main__":

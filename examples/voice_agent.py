@@ -18,13 +18,13 @@ from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 
 import dataflow as df
 from dataflow import aio, flow, signal
-from examples.segmenter import RATE, Segment, utterances
+from examples.segmenter import RATE, utterances
 
 PACKET = RATE // 50  # samples in 20 ms
 
 
 @df.operator(dtype=bytes, timeout=10)
-async def ask(segment: Segment, *, context: str) -> AsyncIterator[bytes]:
+async def ask(segment: signal.Segment, *, context: str) -> AsyncIterator[bytes]:
     """One request for each utterance. An interrupt closes its socket."""
     async with websockets.connect(context, proxy=None) as service:
         await service.send((segment.samples * 32767).astype("<i2").tobytes())

@@ -87,6 +87,19 @@ def input_signal(value: Value, rate: int, hop: int | None = None) -> SignalRate:
 
 def expect_rate(value: Value, rate: float, *, needed_by: str = "it") -> None:
     """State that `value` is audio at that rate, or is made from frames of such audio."""
+    signal = _signal_so_far(value)
+    if signal and signal.origin is None and _is_framed_audio(value, signal) and signal.rate != rate:
+        raise GraphError(_mismatch(needed_by, Fraction(rate), signal.rate))
+    value.node.sample_rate = rate
+
+
+def seconds_between_tokens(value: Value) -> Fraction | None:
+    """For a value that is made from frames of audio, if what is built so far tells."""
+    signal = _signal_so_far(value)
+    return signal.hop / signal.rate if signal and signal.hop and signal.origin is None else None
+
+
+def _signal_so_far(value: Value) -> SignalRate | None:
     upstream = needed_nodes((), [value])
     graph = value.node.owner.graph
     declared = {graph.inputs[port]: n for port, n in graph.input_rates.items()} if graph else {}
@@ -94,10 +107,7 @@ def expect_rate(value: Value, rate: float, *, needed_by: str = "it") -> None:
     nodes = sort_nodes([node for node in value.node.owner.nodes if node in upstream])
     inference = _RateInference(nodes, inputs, {})
     inference.solve()
-    signal = inference.signals.get(value)
-    if signal and signal.origin is None and _is_framed_audio(value, signal) and signal.rate != rate:
-        raise GraphError(_mismatch(needed_by, Fraction(rate), signal.rate))
-    value.node.sample_rate = rate
+    return inference.signals.get(value)
 
 
 def rate_among(settings: Mapping[str, Any]) -> int | None:

@@ -16,9 +16,8 @@ from playwright.sync_api import expect, sync_playwright
 import dataflow as df
 from dataflow import ops, signal
 from dataflow.server import Application, Limits, Model
-from examples.speech_segments import build_graph
 from tests.server.serving import documented, in_thread, program
-from tests.shared import CLIP
+from tests.shared import CLIP, packaged_silero
 
 NAMES = (os.environ.get("DATAFLOW_TEST_BROWSER", "chromium"), "chromium-browser", "google-chrome")
 BROWSER = next(filter(None, map(shutil.which, NAMES)), None)
@@ -37,6 +36,14 @@ pytestmark = pytest.mark.skipif(
     BROWSER is None, reason="no Chromium on PATH; install it, or name it in DATAFLOW_TEST_BROWSER"
 )
 expect.set_options(timeout=30_000)
+
+
+def vad():
+    silero = df.load_onnx(packaged_silero(), state="auto", constants={"sr": 16000})
+    graph = df.Graph("vad")
+    frames = signal.frame(graph.input("audio", (None,)), 576, 512)
+    graph.output("talking", silero(frames[None])[0, 0] > 0.5)
+    return graph
 
 
 def tunable():
@@ -91,7 +98,7 @@ class Suspendable:
 @pytest.fixture(scope="module")
 def site():
     models = {
-        "vad": df.compile(build_graph()),
+        "vad": df.compile(vad()),
         "louder": program("louder"),
         "total": program("total"),
         "tunable": df.compile(tunable(), "numpy"),

@@ -22,10 +22,10 @@ def printed(*arguments):
     return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True, timeout=120)
 
 
-def test_the_segmenter_finds_each_utterance_with_its_pre_roll():
+def test_the_segmenter_finds_each_utterance_with_its_padding():
     found = np.array(re.findall(r"[\d.]+(?= s)", printed("examples/segmenter.py")), float)
     speech = np.array([0.54, 1.70, 2.53, 3.94, 4.90, 6.24])
-    np.testing.assert_allclose(found, speech + np.tile([-0.2, 0.3], 3), atol=0.08)
+    np.testing.assert_allclose(found, speech + np.tile([-0.2, 0.2], 3), atol=0.08)
 
 
 def test_the_voice_agent_plays_replies():
