@@ -41,7 +41,8 @@ def smollm2(path: Path, **options: str) -> df.Program:
 
 def feeds_of(seed: int, start: int, lengths: Sequence[int]) -> list[Feeds]:
     """Steps of so many ids each, from a position on."""
-    random, feeds = np.random.default_rng([seed, start]), []
+    random = np.random.default_rng([seed, start])
+    feeds: list[Feeds] = []
     for length in lengths:
         ids, mask = random.integers(10, 9000, (1, length)), np.ones((1, start + length), np.int64)
         positions = np.arange(start, start := start + length)[None]

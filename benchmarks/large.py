@@ -85,7 +85,7 @@ def kokoro(suffix: str = "") -> None:
     """It draws noise and is chaotic, so only each result's length and loudness are compared."""
     random, speed = np.random.default_rng(0), np.ones(1, np.float32)
     style = random.standard_normal((1, 256), np.float32) / 10
-    feeds = [
+    feeds: list[Feeds] = [
         {"input_ids": random.integers(40, 90, (1, n)), "style": style, "speed": speed}
         for n in (12, 30)
     ]

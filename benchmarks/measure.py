@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from benchmarks.models import Unavailable
+from benchmarks.hub import Unavailable
 
 
 def seconds(work: Callable[[], object]) -> float:

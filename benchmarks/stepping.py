@@ -24,7 +24,7 @@ def program_of(
 ) -> df.Program:
     """From the model's inputs to its first output, `y`."""
     model, graph = df.load_onnx(path, **options), df.Graph(path.stem)
-    inputs = {
+    inputs: dict[str, Any] = {
         name: graph.input(name, dims, model.inputs[name].dtype) for name, dims in shapes.items()
     }
     outputs = model(**inputs)

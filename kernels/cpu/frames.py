@@ -110,15 +110,18 @@ class FramedKernel(Kernel):
         steps = []
         for lane, outputs, ports in zip(lanes, results, tokens, strict=True):
             lane.fault = None
-            steps.append(
-                [(lane, outputs, each) for each in (zip(*ports, strict=True) if ports else [()])]
-            )
+            rows = zip(*ports, strict=True) if ports else [()]
+            steps.append([(lane, outputs, inputs) for inputs in rows])
         # A state's shape is only known after the step before. Without any, all tokens go at once.
         has_states = self._signature.states
         rounds = itertools.zip_longest(*steps) if has_states else [itertools.chain(*steps)]
         workers = TEAM_SIZE if parallel_for and self.layout.splits else 1
         for round_ in rounds:
-            ready = (self._token(*each, workers) for each in round_ if each and not each[0].fault)
+            ready = (
+                self._token(lane, outputs, inputs, workers)
+                for lane, outputs, inputs in filter(None, round_)
+                if lane.fault is None
+            )
             for group in self._calls(ready):
                 self._run_group(group, parallel_for)
         return results

@@ -88,5 +88,5 @@ def _decoded(data: Any, paths: Sequence[str]) -> Any:
     ((kind, content),) = data.items()
     if kind not in _RECORDS:
         return sizes.from_json(content) if kind == "size" else np.dtype(content)
-    record = _RECORDS[kind](*_decoded(content, paths))
-    return attrs.evolve(record, path=paths[record.path]) if hasattr(record, "path") else record
+    record: Any = _RECORDS[kind](*_decoded(content, paths))
+    return attrs.evolve(record, path=paths[record.path]) if kind in ("Bound", "Check") else record

@@ -188,8 +188,8 @@ class Function:
         self._begin(after)
         if carried and not always_runs:
             for number, (first, last) in enumerate(zip(initial, carried, strict=True)):
-                phi = f"phi {last.type} [{first.name}, %{before}], [{last.name}, %{end}]"
-                carried[number] = attrs.evolve(last, name=self.let(phi))
+                either = f"phi {last.type} [{first.name}, %{before}], [{last.name}, %{end}]"
+                carried[number] = attrs.evolve(last, name=self.let(either))
 
     def any(self, mask: Vector) -> str:
         """An i1 that says whether any element of a vector of bools is true."""

@@ -376,13 +376,11 @@ class _Tiles:
         """One panel, for one group of the rows."""
         code, plan = self._code, self._plan
         span, groups, (tallest, _) = plan.panel * plan.width, plan.row_groups, plan.tiles[0]
-        panel, start, end = part, 0, self._count
+        panel, end = part, self._count
+        start: Integer = 0
         if groups > 1:
-            panel, rounds = (
-                code.integer("udiv", part, groups),
-                self._rounded_up(end, groups * tallest),
-            )
-            share = code.times(rounds, tallest)
+            panel = code.integer("udiv", part, groups)
+            share = code.times(self._rounded_up(end, groups * tallest), tallest)
             start = code.integer("smin", code.times(code.integer("urem", part, groups), share), end)
             end = code.integer("smin", code.integer("add", start, share), end)
         right = code.advance(self._right, panel, plan.panel_bytes)

@@ -72,7 +72,9 @@ def schedule(routine: Routine) -> Schedule:
             instructions += probe
             mark = probe[-1].result
             rings.append(Ring(number, mark[None], mark, mark, spans=()))
-    routine, supplied = with_references(attrs.evolve(routine, instructions=instructions), held)
+    routine, supplied = with_references(
+        attrs.evolve(routine, instructions=tuple(instructions)), held
+    )
     stored = [ring.fed for ring in rings]
     leaving = [*routine.outputs, *stored, *(routine.states[number].fed for number in held)]
     steps = fuse(routine.instructions, leaving)
@@ -101,7 +103,8 @@ def schedule(routine: Routine) -> Schedule:
     offsets = {buffer: header + offset for buffer, offset in memory.offsets.items()}
     words: dict[Buffer | str, int] = {}
     if frame:
-        words.update((each, word) for word, each in enumerate([*frame.symbols, *supplied]))
+        listed: list[Buffer | str] = [*frame.symbols, *supplied]
+        words.update((each, word) for word, each in enumerate(listed))
         first_slot = len(words)
         words.update((buffer, first_slot + slot) for buffer, slot in memory.slots.items())
         inputs.append(Tensor.new([frame.words], INT64))

@@ -240,7 +240,8 @@ class Tensor:
         if skipped < 0:
             raise IndexError(f"{key} has too many indices for shape {self.shape}")
         remaining = zip(self.shape, self.strides, strict=True)
-        offset, axes = self.offset, []
+        offset = self.offset
+        axes: list[tuple[Dim, Dim]] = []
         for item in items:
             if item is None:
                 axes.append((1, 0))

@@ -14,12 +14,13 @@ import numpy as np
 from dataflow.kernels.ir import sizes
 from dataflow.kernels.ir.emitter import Emitter
 from dataflow.kernels.ir.instructions import Array, Map, Product, Tensor
+from dataflow.kernels.ir.sizes import Dim
 from dataflow.kernels.ir.views import rotated, seen_through
 
 _UNROLLED_DEPTH = 32
 _LEAST_MIRRORED = 64
 _MOST_MIRRORED = 1 << 24
-_FEW_COLUMNS, _LONG = 4, 16
+_FEW_COLUMNS, _LONG, _SMALL = 4, 16, 8192
 _MOST_MAPS_SEEN_THROUGH = 4
 
 
@@ -137,10 +138,21 @@ def _product(builder: Emitter, left: Tensor, right: Tensor, batch: int, depth: i
     ]
     if sizes.at_most(columns, _FEW_COLUMNS) and dense and not left.is_constant:
         return _product_along_rows(builder, left, right, batch, depth, dense[-1])
-    if right.known is None and columns != 1 and right.strides[-1] != 1:
-        right = builder.contiguous(right)
+    if right.known is None and columns != 1:
+        right = _laid_out_for_tiles(builder, right, sizes.product(left.shape[batch:outer]))
     result = Tensor.new((*left.shape[:outer], columns), left.dtype)
     return builder.add(Product(builder.path, result, (left, right), batch, depth))
+
+
+def _laid_out_for_tiles(builder: Emitter, right: Tensor, rows: Dim) -> Tensor:
+    """Its columns must be contiguous. For many rows, its own rows should be close and aligned."""
+    *outer, columns = right.shape
+    is_small = sizes.at_most(right.size, _SMALL)
+    is_read_often = not (is_small or sizes.at_most(rows, _LONG))
+    if right.strides[-1] == 1 and not (is_read_often and outer and right.strides[-2] != columns):
+        return right
+    pitch = columns if is_small else (columns + _LONG - 1) // _LONG * _LONG
+    return builder.copy(Tensor.new((*outer, pitch), right.dtype).part(-1, 0, columns), right)
 
 
 def _product_along_rows(

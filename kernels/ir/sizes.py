@@ -230,8 +230,8 @@ def slice_of(size: Dim, cut: slice) -> tuple[Dim, Dim, int]:
     if least := _lower_bound(size):
         name, bound = least
         up, down = ({name: symbol(name) + sign * bound} for sign in (1, -1))
-        ends = (None if end is None else substitute(end, up) for end in (cut.start, cut.stop))
-        start, length, _ = slice_of(substitute(size, up), slice(*ends, step))
+        first, last = (None if x is None else substitute(x, up) for x in (cut.start, cut.stop))
+        start, length, _ = slice_of(substitute(size, up), slice(first, last, step))
         return substitute(start, down), substitute(length, down), step
     low, high = (0, size) if step > 0 else (-1, size - 1)
 

@@ -70,7 +70,7 @@ class Origins:
             self._numbers[view.buffer] = len(self._buffers)
             self._buffers.append(view.buffer)
         codes = np.array((self._numbers[view.buffer] << _INDEX_BITS) + view.offset, np.int64)
-        for size, stride in zip(view.shape, view.strides, strict=True):
+        for size, stride in zip(*view.fixed_axes, strict=True):
             codes = np.add.outer(codes, np.arange(size) * stride)
         return codes
 

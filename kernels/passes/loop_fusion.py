@@ -55,8 +55,7 @@ def fuse(instructions: Sequence[Work], leaving: Sequence[Tensor]) -> list[Step]:
             continue
         uses = None if buffer in stored else _inline(instruction, list(readers[buffer]))
         if uses is None:
-            is_whole = isinstance(instruction, Product | Scatter)
-            step = instruction if is_whole else _loop_of(instruction)
+            step = _step_of(instruction)
             steps.append(step)
             if not isinstance(step, Loop) or step.gathers:
                 stored.update(view.buffer for view in instruction.operands)
@@ -67,7 +66,9 @@ def fuse(instructions: Sequence[Work], leaving: Sequence[Tensor]) -> list[Step]:
     return steps[::-1]
 
 
-def _loop_of(instruction: Instruction) -> Loop:
+def _step_of(instruction: Instruction) -> Loop | Product | Scatter:
+    if isinstance(instruction, Product | Scatter):
+        return instruction
     path, result, operands = instruction.path, instruction.result, instruction.operands
     if isinstance(instruction, Reduce):
         return Loop(path, result, operands[0], instruction.function, instruction.interleaved)
@@ -124,7 +125,9 @@ def _forward_copies(instructions: Sequence[Work]) -> list[Work]:
                 copies.pop(view.buffer, None)
         elif isinstance(each, Product):
             left, right = map(original, each.operands)
-            is_usable = right.strides[-1] == 1 and not right.is_constant
+            is_usable = (
+                right.strides[-2:] == each.operands[1].strides[-2:] and not right.is_constant
+            )
             if left.dtype == UINT8 or right.buffer.blocks:  # its terms must stay side by side
                 left = each.operands[0]
             each = attrs.evolve(each, operands=(left, right if is_usable else each.operands[1]))

@@ -35,7 +35,7 @@ class Ring:
 
     @property
     def length(self) -> int:
-        return self.frames.shape[0]
+        return int(self.frames.shape[0])
 
     def loading_only(self, read: Sequence[Tensor]) -> Ring:
         """The ring that loads just the frames under these views of `loaded`."""
@@ -105,7 +105,7 @@ def _shifting(previous: Tensor, box: Box, origin: Tensor) -> Tensor | None:
     if (origin.buffer, origin.strides) != (place.buffer, place.strides) or not distance:
         return None
     for axis, stride in enumerate(dense_strides(previous.shape)):
-        shift, rest = divmod(distance, stride)
+        shift, rest = divmod(int(distance), int(stride))
         start, stop = box[axis].start + min(shift, 0), box[axis].stop + max(shift, 0)
         if rest or start < 0 or stop > previous.shape[axis] or place.shape[axis] % shift:
             continue

@@ -10,12 +10,13 @@ head the queries:
             scores; their maximum; exp; their sum; the product with the values
 
 Steps can share an outer loop if, in each buffer that passes between them, it runs along the
-outermost axis. Such a buffer then shrinks to one tile, and each thread has its own. A loop's index
-is a symbol like any other, in the offsets of the views that it moves.
+outermost axis. Unless something else reads it, such a buffer then shrinks to one tile, and each
+thread has its own. A loop's index is a symbol like any other, in the offsets of the views it moves.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 import attrs
@@ -45,13 +46,14 @@ def tile(steps: Sequence[Step], leaving: Sequence[Tensor]) -> list[Step]:
 
 def _tile(steps: Sequence[Step], stored: Collection[Buffer], level: int) -> list[Step]:
     ordered, readers = list(steps), readers_of(steps)
+    writers = Counter(view.buffer for step in steps for view in step.results)
     for seed in filter(_is_seed, steps):
         assert isinstance(seed, Product)
         if seed not in ordered:
             continue
         first = ordered.index(seed)
         near = ordered[max(0, first - _MOST_STEPS_APART) : first + _MOST_STEPS_APART]
-        chain = _Chain(seed, readers, stored)
+        chain = _Chain(seed, readers, writers, stored)
         if chain.gather(near):
             members = [step for step in near if step in chain.axes]
             ordered[ordered.index(members[-1])] = whole = chain.tiled(members, level)
@@ -75,9 +77,14 @@ class _Chain:
     """The steps that share one loop, along the outermost axis of a product's result."""
 
     def __init__(
-        self, seed: Product, readers: dict[Buffer, list[Step]], stored: Collection[Buffer]
+        self,
+        seed: Product,
+        readers: dict[Buffer, list[Step]],
+        writers: Counter[Buffer],
+        stored: Collection[Buffer],
     ) -> None:
         self._seed, self._readers, self._stored = seed, readers, stored
+        self._writers = writers
         *outer, _ = (axis for axis, size in enumerate(seed.result.shape) if size != 1)
         self._length = seed.result.shape[outer[0]]
         self._block = _BLOCK_ROWS if len(outer) == 1 and outer[0] >= seed.batch else 1
@@ -100,13 +107,14 @@ class _Chain:
                 made.add(step.result.buffer)
                 if step.result.size == size and isinstance(step, Loop):
                     large.add(step.result.buffer)
-        if not self._private or not all(map(self._stays_inside, self._private)):
+        if not self._private:
             return False
         for step, axis in self.axes.items():
             (result,) = step.results
             if result.buffer in self._private and not self._fills(result, axis):
                 return False
-        for step in near[:first]:
+        self._private = set(filter(self._stays_inside, self._private))
+        for step in [step for step in near if step not in self.axes]:
             self._take_in_packing(step)
         return True
 
@@ -147,11 +155,8 @@ class _Chain:
             views = [view for view in reader.operands if view.buffer is buffer]
             if not all(self._is_outermost(view, axis) for view in views):
                 return
-        if self._join(step, [step.result]):
-            if self._fills(step.result, self.axes[step]):
-                self._private.add(buffer)
-            else:
-                del self.axes[step]
+        if self._writers[buffer] == 1 and self._join(step, [step.result]):
+            self._private.add(buffer)
 
     def _join(self, step: _Member, views: Sequence[Tensor]) -> bool:
         """Find the axis of a step along which these views of its own run outermost."""
