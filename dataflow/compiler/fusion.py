@@ -80,7 +80,8 @@ class _SharedRegion(Region):
     def estimate(self, inputs: Sequence[Channel], number: int) -> float:
         if self._seconds is not None:
             return self._seconds
-        tokens = [channel.tokens[number] for channel in inputs[: len(self.inputs)]]
+        queues = (channel.tokens for channel in inputs[: len(self.inputs)])
+        tokens = [queue[number] if number < len(queue) else None for queue in queues]
         return step_seconds(self.kernel.cost_of(tokens))
 
     def unit(self) -> Unit:

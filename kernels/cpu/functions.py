@@ -268,12 +268,15 @@ class Maths:
 
     def _exp(self, x: Vector) -> Vector:
         p = _PRECISIONS[x.dtype]
-        n, r = self._reduce(self("minimum", self("maximum", x, p.exp_range[0]), p.exp_range[1]))
+        # A product that underflows takes the processor a hundred cycles, and masked scores all do.
+        vanishes = self("less", x, p.exp_range[0])
+        n, r = self._reduce(self("minimum", self("select", vanishes, 0, x), p.exp_range[1]))
         # Two factors, since 2^n alone may be out of range where the result is not.
         twice_biased = self("subtract", n, _bits(p.rounder, x.dtype) - 2 * p.bias)
         half = self("right_shift", twice_biased, 1)
         scaled = self("multiply", self._polynomial(r, [1, 1, *p.exp_series]), self._two_to(half))
-        return self("multiply", scaled, self._two_to(self("subtract", twice_biased, half)))
+        result = self("multiply", scaled, self._two_to(self("subtract", twice_biased, half)))
+        return self("select", vanishes, 0, result)
 
     def _sigmoid(self, x: Vector) -> Vector:
         """Where the result would be subnormal, 2^n may overflow, and then it is 0."""

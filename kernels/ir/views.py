@@ -30,13 +30,18 @@ def memory_order(x: Tensor) -> list[int]:
 
 
 def laid_out_like(operands: Sequence[Tensor], shape: Sequence[Dim], dtype: DType) -> Tensor:
-    """A new tensor whose axes lie in memory like those of the largest run-time operand."""
+    """A new tensor whose axes lie in memory like those of the largest run-time operand.
+
+    A row with a column, as of an attention mask, gives row-major order.
+    """
 
     def weight(x: Tensor) -> tuple[bool, int]:
         axes = zip(x.shape, x.strides, strict=True)
         return not x.is_constant, math.prod(typical(n) for n, stride in axes if stride)
 
-    order = memory_order(max(operands, key=weight))
+    model = max(operands, key=weight)
+    is_outer = sum(map(bool, model.strides)) < 2 and sum(any(x.strides) for x in operands) > 1
+    order = list(range(len(shape))) if is_outer else memory_order(model)
     dense = Tensor.new([shape[axis] for axis in order], dtype)
     return dense.transpose([order.index(axis) for axis in range(len(order))])
 
