@@ -134,7 +134,7 @@ def test_every_operator_has_a_rule_or_needs_none():
         "argsort",
         "seed",
     ]
-    others += ["time_window", "unbatch", "commit_gate"]
+    others += ["speech_segments", "time_window", "unbatch", "commit_gate"]
     lacking = {n for n, each in OPERATORS.items() if not (each.gradient or each.has_bodies)}
     assert lacking == {*whole, *others}
     assert set(ops.__all__) - set(re.findall(r"ops\.(\w+)", str(CASES))) == {
