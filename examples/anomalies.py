@@ -113,8 +113,8 @@ def parse(entry: str) -> tuple[Any, ...]:
         fields = json.loads(entry)
         device, time = fields["device"], datetime.fromisoformat(fields["time"])
         value = fields["value"]
-        if not (isinstance(device, str) and device.isprintable()):
-            raise ValueError("the device is no printable text")
+        if not (isinstance(device, str) and device.encode()):  # SQLite takes no lone surrogate
+            raise ValueError("the device has no name")
         if time.tzinfo is None or not 1970 <= time.year < 9999:
             raise ValueError("the time has no zone, or no likely year")
         if type(value) not in (int, float) or not abs(value) < 1e100:
@@ -158,7 +158,8 @@ def summary(window: flow.Window) -> tuple[Any, ...]:
 
 def build(*, from_redis: bool) -> df.Program:
     graph = df.Graph("anomalies")
-    entries = graph.include((RedisEntries if from_redis else FileLines)()())
+    source: Any = RedisEntries() if from_redis else FileLines()
+    entries = graph.include(source())
     device, time, value, bad = parse(entries)
     _, score = flow.keyed(surprise, value, key=device)
     rows, anomalies = scored(device, time, value, score)
@@ -171,7 +172,8 @@ def build(*, from_redis: bool) -> df.Program:
         max_jump=timedelta(hours=1),
     )
     for table, tokens in zip(TABLES, (summary(minutes), anomalies, late, bad), strict=True):
-        Table(table)(tokens, name=table)
+        sink: Any = Table(table)
+        sink(tokens, name=table)
     return df.compile(graph)
 
 
@@ -263,6 +265,8 @@ def run(source: str, database: Path, until_empty: bool) -> None:
     with contextlib.closing(sqlite3.connect(database)) as db:
         for table in TABLES:
             print(table, *db.execute(f"select count(*) from {table}").fetchone())
+        for entry, reason in db.execute("select * from rejected limit 1"):
+            click.echo(f"The first entry in `rejected` is {entry!a:.200}: {reason!a}", err=True)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ Tick: TypeAlias = float
 PLAIN_KEYS = frozenset((str, int, bytes))
 """These are keys as they are, so a hot loop may test for them before it calls `as_key`."""
 
-_NUMPY = np.generic, np.ndarray
+_NUMPY: Any = np.generic, np.ndarray
 _MICROSECOND = timedelta(microseconds=1)
 _EPOCHS = {False: datetime(1970, 1, 1), True: datetime(1970, 1, 1, tzinfo=UTC)}
 
@@ -202,8 +202,9 @@ def _duration(given: Any) -> tuple[bool, Tick | None]:
         return True, None if given % _MICROSECOND else given // _MICROSECOND
     if isinstance(given, bool) or not isinstance(given, numbers.Real):
         return False, None
+    number: Any = given
     is_whole = isinstance(given, numbers.Integral) or float(given).is_integer()
-    return False, math.floor(given) if is_whole else float(given)
+    return False, int(number) if is_whole else float(number)
 
 
 def _described(token: Any) -> str:

@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from dataflow.actors.actor import Actor
 from dataflow.actors.behavior import Behavior, Choice, Choosing, Claim
 from dataflow.actors.channel import Channel
 from dataflow.actors.policy import Code, Methods, OutputError
@@ -57,7 +56,7 @@ class CommitGate(Choosing):
         self._held: list[Any] = []
         self._given = self._durable = self._bytes = 0
 
-    def attach(self, actor: Actor) -> None:
+    def attach(self, actor: Any) -> None:
         self._actor = actor
         actor.poll_after_commit = True
 

@@ -20,14 +20,14 @@ from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError, choices
 from dataflow.flow import inspection
 from dataflow.flow.event_time import PLAIN_KEYS, Tick, Watermark, as_key, declare_durations
-from dataflow.flow.open_windows import Closed, FixedWindows, OpenWindows, Sessions
+from dataflow.flow.open_windows import Closed, FixedWindows, OpenWindows, Reduce, Sessions
 from dataflow.graph.names import user_line
 from dataflow.graph.node import Node, Rates, Value
 from dataflow.graph.operator import Operator, constant
 from dataflow.graph.registry import register
 from dataflow.graph.types import ANY, TokenType, declare_count
 
-_BY_NAME = {
+_BY_NAME: dict[str, Reduce] = {
     "add": operator.add,
     "mul": operator.mul,
     "min": min,
@@ -65,6 +65,8 @@ class _TimeWindow(Behavior):
     If that is near it, the feed has moved on, as after an outage, and both count. If not, it was a
     lone wild time. The stream's first token has nothing to be ahead of, so it is held likewise.
     """
+
+    _held: _TimedToken | None
 
     def __init__(self, node: Node, environment: Environment) -> None:
         self._path, self._settings = node.path, node.attributes
@@ -124,7 +126,7 @@ class _TimeWindow(Behavior):
             else Sessions(settings["gap"], *rest)
         )
         self._watermark = Watermark(dated=settings["dated"], lateness=settings["lateness"])
-        self._held: _TimedToken | None = None
+        self._held = None
 
     def _take(self, claim: Claim) -> None:
         tokens, times, *keyed = claim.tokens

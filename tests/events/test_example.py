@@ -101,9 +101,15 @@ def test_sigterm_suspends_it_with_its_windows_open(unbroken, redis_address, tmp_
 
 
 def test_a_file_as_windows_saves_it_is_read_and_bad_lines_are_set_aside(tmp_path):
-    good = {"device": "é'); drop table late", "time": "2026-01-01T01:00:30+01:00", "value": 2}
+    good = {"device": "é\xa0'); drop table late", "time": "2026-01-01T01:00:30+01:00", "value": 2}
     changes = {"time": "2026-01-01 00:00:30"}, {"value": "2"}, {"value": 1e999}, {"device": ["a"]}
-    bad = ["[1]", "{", "{}", *(json.dumps(good | change) for change in changes)]
+    bad = [
+        "[1]",
+        "{",
+        "{}",
+        json.dumps(good | {"device": "\ud800"}),
+        *(json.dumps(good | change) for change in changes),
+    ]
     lines = [json.dumps(good, ensure_ascii=False), "", *bad, json.dumps(good | {"value": 3.0})]
     (tmp_path / "r.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     command("run", tmp_path / "r.jsonl", tmp_path / "r.db")
