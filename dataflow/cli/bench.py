@@ -87,11 +87,12 @@ def command(
     """
     options.check_hop(frame, hop)
     model = open_model(model_name, model_options)
-    graph = model.graph(frame=frame)
+    growing = model.growing_shapes()
+    graph = model.graph(growing, frame=frame)
     _warn_of_loose_state(model)
-    steps = noise_for(model, graph, frame)
+    steps = noise_for(model, graph, frame, growing)
     pace = steps_per_second or _pace(model, steps[0], hop or frame, rate)
-    benchmark = Benchmark(graph, backend, model.parameters, steps, seconds, seed)
+    benchmark = Benchmark(graph, backend, model.parameters, steps, seconds, seed, bool(growing))
     figures = benchmark.measure(streams, pace)
     click.echo(json.dumps(attrs.asdict(figures), indent=2) if as_json else _text(figures, top))
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,12 +16,15 @@ import dataflow as df
 from dataflow.cli.options import ModelOptions
 from dataflow.cli.python_file import load_graph, modules_beside
 from dataflow.errors import GraphError, InputError, choices
+from dataflow.graph.node import nested_nodes
 from dataflow.graph.ports import declare_inferred_rates
 from dataflow.graph.sample_rates import rate_among
-from dataflow.graph.types import TokenType
+from dataflow.graph.types import Shape, TokenType
 from dataflow.onnx.saved import is_saved_graph, load
 from dataflow.onnx.state_detection import find_state, likely_state
-from dataflow.signal.fitting import Sizes, fit_frame, least_shape
+from dataflow.signal.fitting import fit_frame, least_shape
+
+_COUNTS_THE_PAST = re.compile("past|total", re.IGNORECASE)
 
 
 class OnnxModel:
@@ -44,6 +48,7 @@ class OnnxModel:
         self.sample_rate = rate_among(self.constants)
         """What its `sr` states, for audio on any input that has no rate of its own."""
         self.inputs = self._operator.inputs
+        self._stated = options.shapes
         self.outputs = self._operator.outputs
         self.state = self._operator.state
         self.files: Sequence[Path] = [
@@ -52,8 +57,40 @@ class OnnxModel:
         ]
         """What it was read from."""
 
+    def open_shapes(self) -> dict[str, Shape]:
+        """For inputs whose tokens may be of any length: a batch of one, and the rest varies.
+
+        None of them, if the model's very structure depends on a length, as Silero's does.
+        """
+        shapes = {name: self._least(name, lambda title: True) for name in self.inputs}
+        if not any(None in shape for shape in shapes.values()):
+            return {}
+        try:
+            operators = {node.operator.name for node in nested_nodes(self.graph(shapes).nodes)}
+        except GraphError:
+            return {}
+        return {} if "onnx_node" in operators else shapes
+
+    def growing_shapes(self) -> dict[str, Shape]:
+        """For inputs such as a decoder's mask, which are as long as its cache and its new rows."""
+        shapes = {name: self._least(name, _COUNTS_THE_PAST.search) for name in self.inputs}
+        return {name: shape for name, shape in shapes.items() if None in shape and self.state}
+
+    def _least(self, name: str, varies: Callable[[str], object]) -> Shape:
+        """With 1 for the batch, and for each other open axis unless its title says it `varies`."""
+        port, titles = self.inputs[name], self._operator.dimensions[name]
+        if name in self._stated:
+            return port.dims
+        batch = [axis for axis, title in titles.items() if "batch" in title.lower()] or [0]
+        return tuple(
+            None if size is None and axis not in batch and varies(titles.get(axis, "")) else least
+            for axis, (size, least) in enumerate(
+                zip(port.shape or (), least_shape(port), strict=True)
+            )
+        )
+
     def graph(
-        self, shapes: Mapping[str, Sizes | None] | None = None, *, frame: int | None = None
+        self, shapes: Mapping[str, Shape | None] | None = None, *, frame: int | None = None
     ) -> df.Graph:
         """One token for each step. An input not in `shapes` holds a frame, or is least in size."""
         graph = df.Graph(self.path.stem)
@@ -62,7 +99,7 @@ class OnnxModel:
         tokens = [
             graph.input(
                 name,
-                given.get(name, fit_frame(frame, port) or least_shape(port)),
+                given.get(name, fit_frame(frame, port) or self._least(name, lambda title: False)),
                 port.dtype,
                 sample_rate=self.sample_rate if port == first else None,
             )
@@ -128,8 +165,13 @@ class GraphModel:
         }
         self.sample_rate = rate_among(graph.defaults | self.parameters)
 
+    def open_shapes(self) -> dict[str, Shape]:
+        return {}
+
+    growing_shapes = open_shapes
+
     def graph(
-        self, shapes: Mapping[str, Sizes | None] | None = None, *, frame: int | None = None
+        self, shapes: Mapping[str, Shape | None] | None = None, *, frame: int | None = None
     ) -> df.Graph:
         return self._graph
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +20,10 @@ _DISTINCT_STEPS = 16
 _CHUNK = 512
 
 
-def noise_for(model: Model, graph: df.Graph, frame: int | None) -> Steps:
+def noise_for(
+    model: Model, graph: df.Graph, frame: int | None, growing: Collection[str] = ()
+) -> Steps:
+    """An input that is `growing` has the length of all of the first input's tokens so far."""
     if not graph.inputs:
         raise InputError("the graph has no input, so it has no step to time; add graph.input(...)")
     declared = model.inputs if model.takes_chunks else {n: v.type for n, v in graph.inputs.items()}
@@ -29,6 +32,11 @@ def noise_for(model: Model, graph: df.Graph, frame: int | None) -> Steps:
         {name: _token(name, type_, frame, random) for name, type_ in declared.items()}
         for _ in range(_DISTINCT_STEPS)
     ]
+    for number, step in enumerate(steps, start=1) if growing else ():
+        length = number * next(iter(step.values())).size
+        for name in growing:
+            shape = [length if size is None else size for size in declared[name].dims]
+            step[name] = np.ones(shape, declared[name].dtype)
     if frame and not any(frame in (samples_in(each), np.size(each)) for each in steps[0].values()):
         takes = ", ".join(f"{name!r} takes {type_}" for name, type_ in model.inputs.items())
         raise InputError(f"--frame {frame} fits no input: {takes}; correct it, or leave it out")

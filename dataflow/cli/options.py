@@ -74,8 +74,8 @@ def _setting(text: str) -> tuple[str, str]:
 
 def _shape(text: str) -> tuple[str, Shape]:
     name, sizes = text.rsplit("=", 1)
-    shape = tuple(int(size) for size in sizes.split(",")) if sizes else ()
-    if min(shape, default=0) < 0:
+    shape = tuple(None if n == "?" else int(n) for n in sizes.split(",")) if sizes else ()
+    if any(size is not None and size < 0 for size in shape):
         raise ValueError(text)
     return name, shape
 
@@ -108,7 +108,7 @@ _shapes = click.option(
     multiple=True,
     metavar="PORT=N,N...",
     callback=pairs(_shape),
-    help="Settle the dimensions that the model leaves open. An input's are 1 otherwise.",
+    help="Settle the dimensions that the model leaves open, or let one vary with `?`.",
 )
 backend = click.option(
     "--backend",

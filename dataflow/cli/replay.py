@@ -13,10 +13,10 @@ import click
 import dataflow as df
 from dataflow.cli import options
 from dataflow.cli.export import export_input
-from dataflow.cli.models import open_model
+from dataflow.cli.models import Model, open_model
 from dataflow.files.results import is_numeric
 from dataflow.graph.names import printable
-from dataflow.graph.types import TokenType
+from dataflow.graph.types import Shape, TokenType
 from dataflow.recording.reader import Recording
 from dataflow.signal.fitting import Sizes
 
@@ -71,7 +71,7 @@ def command(
         return
     with Recording(file) as recording:
         model = open_model(model_name, model_options)
-        shapes = {} if frame or model.takes_chunks else _first_shapes(recording, model.inputs)
+        shapes = {} if frame or model.takes_chunks else _recorded_shapes(recording, model)
         program = df.compile(model.graph(shapes, frame=frame), backend or recording.header.backend)
     report = df.replay(
         file, program, live=live, rtol=rtol, atol=atol, keep_outputs=False, trace=trace
@@ -79,6 +79,13 @@ def command(
     _print(str(report).splitlines())
     if not report.matches:
         raise click.exceptions.Exit(1)
+
+
+def _recorded_shapes(recording: Recording, model: Model) -> Mapping[str, Shape]:
+    """Those that vary, if it was made with them, as a server's recording is."""
+    varying = model.open_shapes()
+    types = {name: str(TokenType(each, model.inputs[name].dtype)) for name, each in varying.items()}
+    return varying if types == recording.header.inputs else _first_shapes(recording, model.inputs)
 
 
 def _first_shapes(recording: Recording, ports: Mapping[str, TokenType]) -> dict[str, Sizes]:

@@ -220,7 +220,7 @@ def _by_name(entries: Sequence[_ModelArgument]) -> dict[str, _ModelArgument]:
 
 def _compile(name: str, entry: _ModelArgument, make: type[Model]) -> Model:
     model = open_model(entry.name_and_model[1], entry.model_options)
-    graph = model.graph(frame=entry.frame)
+    graph = model.graph(None if entry.frame else model.open_shapes(), frame=entry.frame)
     try:
         return make(
             df.compile(graph, entry.backend),

@@ -64,7 +64,9 @@ def command(
         raise InputError("--depth is for drawings; add -o FILE or --format")
     model = open_model(model_name, model_options)
     if format_ is not None:
-        drawing = model.graph(frame=frame).draw(format_, depth=depth)
+        drawing = model.graph(None if frame else model.open_shapes(), frame=frame).draw(
+            format_, depth=depth
+        )
         if output is None:
             click.echo(drawing, nl=False)
             return
@@ -98,7 +100,7 @@ def _report(model: Model, frame: int | None, backend: str) -> str:
     """The ports are what a user needs in order to mend the options, so a failure is no error."""
     graph = None
     try:
-        graph = model.graph(frame=frame)
+        graph = model.graph(None if frame else model.open_shapes(), frame=frame)
         return str(df.compile(graph, backend).report())
     except GraphError as error:
         is_guess = graph is None and frame is None

@@ -55,6 +55,8 @@ class Benchmark:
     seconds: float
     """The length of each timing."""
     seed: int | None = None
+    restarts: bool = False
+    """Whether the steps are one sequence, before which a stream's caches must be empty."""
 
     def measure(self, streams: int, steps_per_second: float) -> Figures:
         start = time.perf_counter()
@@ -79,7 +81,9 @@ class Benchmark:
         times: list[float] = []
 
         async def serve(stream: df.Stream, deadline: float) -> None:
-            for tokens in itertools.cycle(self.steps):
+            for number, tokens in itertools.cycle(enumerate(self.steps)):
+                if self.restarts and not number:
+                    stream.reset()
                 before = time.perf_counter()
                 await stream.step(tokens)
                 times.append((now := time.perf_counter()) - before)
@@ -94,7 +98,7 @@ class Benchmark:
                 for _ in range(streams)
             ]
             for stream in opened:
-                await stream.step(self.steps[-1])
+                await stream.step(self.steps[0 if self.restarts else -1])
             first, start = supervisor.statistics().nodes, time.perf_counter()
             async with trio.open_nursery() as nursery:
                 for stream in opened:

@@ -12,10 +12,14 @@ import attrs
 from dataflow.compiler.plan import Plan, Unit
 from dataflow.compiler.reasons import why_unfused
 from dataflow.compiler.subgraph import CompiledSubgraph, SubgraphStep
+from dataflow.flow.memory import FED, MEMORIZE
+from dataflow.graph import symbols
+from dataflow.graph.bodies import live_nodes
 from dataflow.graph.names import printable
 from dataflow.graph.node import Node
 from dataflow.graph.types import TokenType
 from dataflow.kernels.backend import Backend, backend_named
+from dataflow.ops.varying import NONZERO, SIZE_FROM
 
 _WIDTH = 100
 
@@ -94,6 +98,11 @@ class Report:
     """The loops that no region took in."""
     constant_bytes: int
     """The size of the constants, which all streams share."""
+    sizes: Mapping[str, str] = {}
+    """The shapes that vary, in symbols: of ports, of what states are fed, and of sizes in the data.
+
+    A symbol has the name that its input gave it, or else that of its axis, as in `ids[1]`.
+    """
 
     def __repr__(self) -> str:
         buffers = [
@@ -104,10 +113,13 @@ class Report:
         sections = {
             "Static schedule": table(("order", "actor", "repetitions"), turns),
             "Buffers": table(("channel", "token", "bound"), buffers),
+            "Sizes that vary": table(("value", "shape"), _alike(self.sizes)),
             "Regions": [line for region in self.regions for line in _region_lines(region)],
             "Outside regions": self._unfused_lines(),
             "Memory": [*self._memory_lines()],
         }
+        if not self.sizes:
+            del sections["Sizes that vary"]
         title = f"Program {self.graph!r}, on the {self.backend} back end"
         return "\n\n".join([title, *(section(*each) for each in sections.items())])
 
@@ -156,7 +168,34 @@ def describe(plan: Plan) -> Report:
         unfused={node.path: _reason(node, plan.backend) for node in alone},
         loops=tuple(_loop(p.nodes[0], p.bodies[-1]) for p in pieces if _carries(p)),
         constant_bytes=_constant_bytes(plan, pieces),
+        sizes=_sizes(plan),
     )
+
+
+def _sizes(plan: Plan) -> dict[str, str]:
+    values = {f"input {name}": value for name, value in plan.graph.inputs.items()}
+    for node in live_nodes(plan.graph):
+        if node.operator is MEMORIZE:
+            values[f"state {node.path}"] = node.inputs[FED]
+        elif node.operator in (SIZE_FROM, NONZERO):
+            values[f"node {node.path}"] = node.outputs[0]
+    values |= {f"output {name}": value for name, value in plan.graph.outputs.items()}
+    return {
+        title: f"({', '.join(map(symbols.describe, symbols.dims_of(value)))})"
+        for title, value in values.items()
+        if None in (value.type.shape or ())
+    }
+
+
+def _alike(sizes: Mapping[str, str]) -> list[tuple[str, str]]:
+    """A decoder's many caches take one row."""
+    rows: dict[tuple[str, str], list[str]] = {}
+    for title, shape in sizes.items():
+        rows.setdefault(("" if title.startswith("state ") else title, shape), []).append(title)
+    return [
+        (first + f" and {len(more)} more" * bool(more), shape)
+        for (_, shape), (first, *more) in rows.items()
+    ]
 
 
 def _pieces(outermost: Iterable[Unit | SubgraphStep]) -> Iterator[Unit | SubgraphStep]:

@@ -9,6 +9,7 @@ from dataflow.actors.behavior import BatchFunction, Behavior, Mapping
 from dataflow.actors.wiring import Environment
 from dataflow.compiler.cost import off_the_loop
 from dataflow.compiler.plan import Unit
+from dataflow.graph.array_limit import limited
 from dataflow.graph.node import Node
 
 
@@ -22,7 +23,7 @@ def node_unit(node: Node) -> Unit:
 
 
 def _kernel_behavior(node: Node, batch: BatchFunction | None, environment: Environment) -> Behavior:
-    evaluate, attributes, width = node.operator.evaluate, node.attributes, len(node.outputs)
+    evaluate, attributes, width = limited(node), node.attributes, len(node.outputs)
 
     def fire(*tokens: Any) -> Any:
         results = evaluate(tokens, attributes)

@@ -15,6 +15,7 @@ from dataflow.compiler.region import Region
 from dataflow.errors import NaNWarning
 from dataflow.flow.control.operators import ControlOperator
 from dataflow.flow.control.runs import BodyRunner
+from dataflow.graph.array_limit import limited
 from dataflow.graph.node import Node
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import TokenType
@@ -48,7 +49,7 @@ def start(node: Node, environment: Environment, memories: dict[Node, Memory]) ->
 
 class _Array(StepRunner):
     def __init__(self, node: Node) -> None:
-        self._evaluate, self._attributes = node.operator.evaluate, node.attributes
+        self._evaluate, self._attributes = limited(node), node.attributes
 
     def __call__(self, tokens: list[Any]) -> Sequence[Any]:
         return self._evaluate(tokens, self._attributes)

@@ -23,6 +23,7 @@ from dataflow.graph.operator import CONSTANT, as_value
 from dataflow.graph.sample_rates import expect_rate, rate_among
 from dataflow.graph.symbols import dims_of, numbered
 from dataflow.graph.types import Array, Shape, TokenType, type_of
+from dataflow.kernels.ir.sizes import Dim, substitute, symbols_in
 from dataflow.lazy import LazyModule
 from dataflow.onnx import limits, named_sizes, state_sizes
 from dataflow.onnx.naming import node_name
@@ -168,20 +169,26 @@ class _Instantiation:
     def _check_symbols(
         self, fed: Mapping[str, Value], previous: Mapping[str, Value], leaders: Mapping[Axis, Axis]
     ) -> None:
-        def size(values: Mapping[str, Value], at: Axis) -> Any:
-            return at if values[at[0]].type.shape is None else dims_of(values[at[0]])[at[1]]
+        """A step keeps sizes equal if it does so given that they were equal before it."""
 
-        lessons = self._lessons
-        if any(size(fed, axis) != size(fed, leader) for axis, leader in leaders.items()):
+        def held(at: Axis) -> Dim:
+            return dims_of(previous[at[0]])[at[1]]
+
+        def after(at: Axis) -> object:
+            if fed[at[0]].type.shape is None:
+                return at
+            return tuple(substitute(n, same) for n in state_sizes.fed_sizes(fed[at[0]], at[1]))
+
+        same = {name: held(b) for a, b in leaders.items() for name in symbols_in([held(a)])}
+        if any(after(axis) != after(leader) for axis, leader in leaders.items()):
             kinds: dict[object, int] = {}
-            for axis in dict.fromkeys([*leaders.values(), *leaders, *lessons.kinds]):
-                kind = leaders.get(axis, axis), size(fed, axis)
-                lessons.kinds[axis] = kinds.setdefault(kind, len(kinds))
+            for axis in dict.fromkeys([*leaders.values(), *leaders, *self._lessons.kinds]):
+                kind = leaders.get(axis, axis), after(axis)
+                self._lessons.kinds[axis] = kinds.setdefault(kind, len(kinds))
             raise _Again
         for name, number in self._supposed:
-            held = size(previous, leaders.get((name, number), (name, number)))
-            is_ranked = fed[name].type.shape is not None
-            if not (is_ranked and state_sizes.may_start_empty(held, fed[name], number)):
+            size, is_ranked = substitute(held((name, number)), same), fed[name].type.shape
+            if not (is_ranked and state_sizes.may_start_empty(size, fed[name], number, same)):
                 self._doubt_caches()
 
     def _doubt_caches(self) -> NoReturn:

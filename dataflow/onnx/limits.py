@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable
 
 from dataflow.errors import GraphError
+from dataflow.graph.array_limit import TENSOR_BYTES
 from dataflow.kernels.ir.sizes import Dim, is_fixed
-from dataflow.ops.varying import TENSOR_BYTES
 
 FILE_BYTES = 2**31 - 1
 """Protocol Buffers' own limit."""

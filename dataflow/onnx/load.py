@@ -82,6 +82,11 @@ class OnnxOperator:
         return dict(self._wiring.outputs)
 
     @property
+    def dimensions(self) -> Mapping[str, Mapping[int, str]]:
+        """The file's names for the open dimensions of each of `inputs`, by axis."""
+        return {name: dict(self._wiring.ports[name].symbols) for name in self._wiring.inputs}
+
+    @property
     def state(self) -> Mapping[str, str]:
         """The outputs that feed inputs on the next step."""
         return dict(self._wiring.state)

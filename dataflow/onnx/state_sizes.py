@@ -21,10 +21,11 @@ import attrs
 
 from dataflow.errors import GraphError
 from dataflow.graph.bodies import live_nodes
+from dataflow.graph.graph import Graph
 from dataflow.graph.node import Value
 from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import TokenType
-from dataflow.kernels.ir.sizes import Dim, at_most, symbols_in
+from dataflow.kernels.ir.sizes import Dim, at_most, substitute, symbols_in
 from dataflow.onnx.limits import Unsupported
 from dataflow.onnx.ports import ModelPort
 
@@ -80,25 +81,37 @@ def grows(held: Dim, fed: Dim) -> bool:
     return added != 0 and at_most(0, added) and symbols_in([added]).isdisjoint(symbols_in([held]))
 
 
-def may_start_empty(held: Dim, fed: Value, axis: int) -> bool:
-    """It grows; or in each branch it grows, is left as it is, or is made anew and not read."""
-    if grows(held, dims_of(fed)[axis]):
-        return True
+def _branches(fed: Value) -> list[tuple[Graph, Value]]:
+    """Each body with its result, if a branch makes this value."""
     while fed.node.operator.name == "along":
         fed = fed.node.inputs[0]
-    if fed.node.operator.name != "cond":
-        return False
-    sizes, own = [], symbols_in([held])
-    for body in fed.node.bodies:
-        sizes.append(size := dims_of(list(body.outputs.values())[fed.index])[axis])
-        read = (v for node in live_nodes(body) for v in node.outputs if v.type.shape is not None)
-        if (
-            size != held
-            and not grows(held, size)
-            and any(own & symbols_in(dims_of(v)) for v in read)
-        ):
-            return False
-    return any(size != held for size in sizes)
+    bodies = fed.node.bodies if fed.node.operator.name == "cond" else ()
+    results = [(body, list(body.outputs.values())[fed.index]) for body in bodies]
+    return results if all(each.type.shape is not None for _, each in results) else []
+
+
+def fed_sizes(fed: Value, axis: int) -> list[Dim]:
+    """The size that a state is fed, in each branch if there are some."""
+    return [dims_of(each)[axis] for each in [result for _, result in _branches(fed)] or [fed]]
+
+
+def may_start_empty(held: Dim, fed: Value, axis: int, same: Mapping[str, Dim]) -> bool:
+    """It grows; or in each branch it grows, is left as it is, or is made anew and not read.
+
+    `same` has the symbols that are supposed to equal others.
+    """
+
+    def is_read(body: Graph) -> bool:
+        values = (v for node in live_nodes(body) for v in node.outputs if v.type.shape is not None)
+        return any(substitute(size, same) == held for value in values for size in dims_of(value))
+
+    sizes = [substitute(size, same) for size in fed_sizes(fed, axis)]
+    if not (branches := _branches(fed)):
+        return grows(held, *sizes)
+    return any(size != held for size in sizes) and all(
+        size == held or grows(held, size) or not is_read(body)
+        for size, (body, _) in zip(sizes, branches, strict=True)
+    )
 
 
 def by_trial(

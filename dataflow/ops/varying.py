@@ -14,7 +14,6 @@ graph's expressions and the region's.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dataflow.errors import GraphError
+from dataflow.graph.array_limit import TENSOR_BYTES, check_bytes
 from dataflow.graph.gradient import flat, unchanged
 from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator, as_value, constant
@@ -32,9 +32,6 @@ from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.ir.sizes import Dim, Size, is_fixed, substitute, symbol, symbols_in
 from dataflow.ops.rules import Operand, axis_in, checked_dtype, resized, sizes_agree, sizes_in
-
-TENSOR_BYTES = 2**31
-"""The most that one array may take whose size a file, a client or the data chose."""
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 
@@ -159,14 +156,6 @@ def varying(fixed: Operator, name: str | None = None, **changes: Any) -> Varying
     )
     register(operator)
     return operator
-
-
-def check_bytes(result: TokenType) -> None:
-    if (needed := math.prod(result.sizes) * result.dtype.itemsize) > TENSOR_BYTES:
-        raise ValueError(
-            f"its result of shape {result.shape} would take {needed:,} bytes, past the limit of "
-            f"{TENSOR_BYTES:,} for one array; give a shorter input"
-        )
 
 
 def _own(name: str, ports: tuple[str, ...], infer: Any, **rules: Any) -> VaryingOperator:

@@ -25,6 +25,11 @@ def test_random_calls(operator):
     compare(operator, 1, ["numpy" if sorted(CASES).index(operator) % 3 else "native"])
 
 
+@pytest.mark.parametrize("operator", sorted(CASES))
+def test_random_calls_of_sizes_that_vary(operator):
+    compare(operator, 2, ["native" if sorted(CASES).index(operator) % 6 == 1 else "numpy"], True)
+
+
 RAMP = np.arange(30, dtype=np.float32).reshape(1, 1, 30)
 NEAREST = 'mode = "nearest", coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'
 HOLED = np.float32([[[1, np.inf, 2]]])

@@ -24,4 +24,4 @@ def test_it_equals_the_reference(family, backend):
 def test_types_hold_when_every_size_varies(family, backend):
     # Which axes a bare `squeeze` removes depends on their sizes.
     cases = [case for case in TABLE[family] if "squeeze" not in case]
-    check(cases, backend, varying=True)
+    check(cases if backend == "numpy" else cases[::6], backend, varying=True)

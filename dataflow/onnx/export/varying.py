@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.graph.array_limit import TENSOR_BYTES
 from dataflow.graph.node import Node
 from dataflow.kernels.ir.sizes import Atom, Dim, Size, slice_of
 from dataflow.onnx.export.builder import GraphBuilder, Wire
 from dataflow.onnx.export.rules import emits, floor_divide
-from dataflow.ops.varying import TENSOR_BYTES, axis_symbol, place_of
+from dataflow.ops.varying import axis_symbol, place_of
 
 
 def _scalar(s: GraphBuilder, size: Dim, inputs: Sequence[Wire]) -> Wire:

@@ -52,14 +52,17 @@ def assert_close(operator, got, wanted):
         np.testing.assert_array_equal(got, wanted)
 
 
-def compare(operator, seed, backends=("numpy", "native")):
-    """Raise if a back end disagrees. Otherwise say what became of the case."""
-    draw = Draw(operator, seed)
+def compare(operator, seed, backends=("numpy", "native"), varying=False):
+    """Raise if a back end disagrees. Otherwise say what became of the case.
+
+    With `varying`, most of the sizes are left open, and more of them are 0.
+    """
+    draw = Draw(operator, seed, empties=0.4 if varying else 0.15)
     with np.errstate(all="ignore"):
         call = CASES[operator](draw)
     if departure(draw, call):
         return "onnxruntime departs from ONNX"
-    model, feeds = draw.model(call)
+    model, feeds = draw.model(call, varying)
     try:
         expected = session(model.SerializeToString()).run(None, feeds)
     except Exception:  # its errors have no base of their own
@@ -86,7 +89,7 @@ def main(seeds, *operators):
         outcomes = Counter()
         for seed in range(int(seeds)):
             try:
-                outcomes[compare(operator, seed)] += 1
+                outcomes[compare(operator, seed, varying=seed % 3 == 2)] += 1
             except AssertionError as error:
                 outcomes["differ"] += 1
                 sys.stdout.write(f"{error}\n\n")

@@ -41,7 +41,7 @@ def case(*inputs, outputs=1, **attributes):
 class Draw(random.Random):
     """The choices for one operator and seed. `dtype` is one that its first input may have."""
 
-    def __init__(self, operator, seed):
+    def __init__(self, operator, seed, empties=0.15):
         super().__init__(f"{operator} {seed}")
         self.operator, self.numbers = operator, np.random.default_rng(self.getrandbits(64))
         opsets = [n for n in range(9, NEWEST_OPSET + 1) if onnx.defs.has(operator, n)]
@@ -50,7 +50,7 @@ class Draw(random.Random):
         self.opset = self.choice(sorted(versions))
         self.schema = schemas[self.opset]
         self.dtype = self.dtype_for(0) if self.schema.inputs else np.dtype("f4")
-        self.has_edges, self.has_empties = self.chance(0.35), self.chance(0.15)
+        self.has_edges, self.has_empties = self.chance(0.35), self.chance(empties)
 
     def chance(self, p=0.5):
         return self.random() < p
@@ -123,14 +123,15 @@ class Draw(random.Random):
             chosen = self.numbers.choice(np.array(edges, x.dtype), x.shape)
         return np.where(self.numbers.random(x.shape) < share * self.has_edges, chosen, x)
 
-    def model(self, call):
+    def model(self, call, varying=False):
         """The model and its feeds. Each input is a weight or is fed, and a fed one may vary."""
         given = {f"x{n}": np.asarray(x) for n, x in enumerate(call.inputs) if x is not None}
         names = [f"x{n}" if f"x{n}" in given else "" for n in range(len(call.inputs))]
         while names and not names[-1]:
             names.pop()
-        feeds = {name: x for name, x in given.items() if self.chance(0.9 if name == "x0" else 0.3)}
-        varies = 0.5 * self.chance(0.25)
+        fed = 0.1 if varying else 0.3  # an axis or a shape that is fed hides the sizes from import
+        feeds = {name: x for name, x in given.items() if self.chance(0.9 if name == "x0" else fed)}
+        varies = 0.5 * self.chance(0.25) or 0.8 * varying
         ports = [
             helper.make_tensor_value_info(
                 name, code(x.dtype), [None if self.chance(varies) else n for n in x.shape]
