@@ -172,7 +172,8 @@ def typical(dim: Dim) -> int:
 
 @functools.lru_cache(1 << 12)
 def _typical(size: Size) -> int:
-    return int(substitute(size, dict.fromkeys(size.symbols, _TYPICAL)))
+    value = int(substitute(size, dict.fromkeys(size.symbols, _TYPICAL)))
+    return value or 1  # as max(n - m, 0) would have it, though it is not always empty
 
 
 def minimum(*dims: Dim) -> Dim:
