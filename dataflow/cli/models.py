@@ -60,10 +60,10 @@ class OnnxModel:
     def open_shapes(self) -> dict[str, Shape]:
         """For inputs whose tokens may be of any length: a batch of one, and the rest varies.
 
-        None of them, if the model's very structure depends on a length, as Silero's does.
+        None of them, if some look like state, or if some node would have to be deferred.
         """
         shapes = {name: self._least(name, lambda title: True) for name in self.inputs}
-        if not any(None in shape for shape in shapes.values()):
+        if self.likely_state() or not any(None in shape for shape in shapes.values()):
             return {}
         try:
             operators = {node.operator.name for node in nested_nodes(self.graph(shapes).nodes)}

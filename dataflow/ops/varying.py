@@ -30,7 +30,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.symbols import dims_of, origin_of
 from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.kernels.ir.builder import Builder, Tensor
-from dataflow.kernels.ir.sizes import Dim, Size, is_fixed, substitute, symbol, symbols_in
+from dataflow.kernels.ir.sizes import Dim, Size, SizeError, is_fixed, substitute, symbol, symbols_in
 from dataflow.ops.rules import Operand, axis_in, checked_dtype, resized, sizes_agree, sizes_in
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
@@ -131,7 +131,7 @@ def varying(fixed: Operator, name: str | None = None, **changes: Any) -> Varying
         try:
             result = rules.infer(*map(type_of, map(np.asarray, tokens[:count])), **bound)
         except GraphError as error:
-            raise ValueError(str(error)) from None
+            raise SizeError(str(error)) from None
         assert isinstance(result, TokenType)
         check_bytes(result)
         return compute(*tokens[:count], **bound)
@@ -230,7 +230,9 @@ def _lower_check(
 ) -> Tensor:
     subject, reason = (text.replace("{", "{{").replace("}", "}}") for text in (subject, reason))
     actual = x.shape[axis]
-    builder.expect(abs(actual - size), 0, _misfit(subject, reason, "{}", "{}"), actual, size)
+    builder.expect(
+        abs(actual - size), 0, _misfit(subject, reason, "{}", "{}"), actual, size, error=SizeError
+    )
     return builder.conform(x, resized(x.shape, axis, size))
 
 
@@ -266,7 +268,7 @@ def _infer_size_from(count: TokenType) -> TokenType:
 
 def _size_from(count: Any) -> Array:
     if not 0 <= (size := int(count)) < TENSOR_BYTES:
-        raise ValueError(
+        raise SizeError(
             f"expected a size from 0 to {TENSOR_BYTES - 1:,}, but the data gives {size:,}; "
             "check the inputs that it is computed from"
         )

@@ -17,6 +17,7 @@ from dataflow.errors import (
     UsageError,
     choices,
 )
+from dataflow.kernels.ir.sizes import SizeError
 from dataflow.streams.usage_errors import check_seed
 
 Kind = TypeVar("Kind")
@@ -74,7 +75,8 @@ class Refusal(Exception):
         elif isinstance(error, DeadlockError):
             what = f"the nodes {list(error.actors)} are deadlocked"
         where = f" in stream {stream}" if stream else ""
-        return cls(500, f"{what}{where}; {_SEE_LOG}", reason=str(error))
+        cause = error.__cause__ if type(error.__cause__) is SizeError else _SEE_LOG
+        return cls(500, f"{what}{where}; {cause}", reason=str(error))
 
 
 def too_large(what: str, limit: int) -> Refusal:

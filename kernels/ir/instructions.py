@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from dataflow.kernels.ir import sizes
-from dataflow.kernels.ir.sizes import Dim, Size, Varies
+from dataflow.kernels.ir.sizes import Dim, Size, SizeError, Varies
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -402,7 +402,8 @@ Work: TypeAlias = "Instruction | Repeat[Work]"
 
 
 ERRORS: dict[str, type[Exception]] = {
-    error.__name__: error for error in (IndexError, ValueError, MemoryError, np.linalg.LinAlgError)
+    error.__name__: error
+    for error in (IndexError, ValueError, SizeError, MemoryError, np.linalg.LinAlgError)
 }
 """What a token that fails a check or a bound may raise."""
 

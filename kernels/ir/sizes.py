@@ -41,6 +41,10 @@ class Varies(TypeError):
     """Something needs to know more of a size than its expression tells."""
 
 
+class SizeError(ValueError):
+    """A token's size is not the one that it must have. The text holds only ports and sizes."""
+
+
 class Atom:
     """A symbol, whose `function` is "", or a function of sizes that is no polynomial."""
 
