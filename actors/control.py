@@ -144,7 +144,7 @@ def _fed_by_sources_alone(actors: Sequence[Actor]) -> set[Actor]:
 
 
 def interrupt(actors: Sequence[Actor], paths: Collection[str]) -> None:
-    """`actors` holds every consumer of its members."""
+    """What they have given to an actor that is not among them stays on its way."""
     members = set(actors)
     for actor in actors:
         actor.recall()
@@ -155,7 +155,8 @@ def interrupt(actors: Sequence[Actor], paths: Collection[str]) -> None:
         for channel in entering:
             channel.drop(int(min(most, len(channel.tokens))))
         for channel in actor.outgoing:
-            channel.drop(len(channel.tokens))
+            if members.issuperset(consumers_of([channel])):
+                channel.drop(len(channel.tokens))
     for actor in actors:
         if not actor.finished:
             actor.in_context(actor.behavior.interrupt, paths, actor.fresh_behavior)

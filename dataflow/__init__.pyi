@@ -31,6 +31,7 @@ from .graph.graph import Graph as Graph
 from .graph.meta import meta_operator as meta_operator
 from .graph.node import Node as Node
 from .graph.node import Value as Value
+from .onnx.decoder import load_decoder as load_decoder
 from .onnx.export.writer import export_onnx as export_onnx
 from .onnx.load import load_onnx as load_onnx
 from .onnx.saved import load as load

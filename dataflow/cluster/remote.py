@@ -200,7 +200,7 @@ class RemoteEndpoint(LiveEndpoint):
 
     def reset(self, node: str | None) -> None:
         self.check_open("reset")
-        node_scopes.named_paths(self.plan, node)
+        node_scopes.controlled_paths(self.plan, node)
         self.state.command("reset", node)
 
     def interrupt(self, node: str) -> None:

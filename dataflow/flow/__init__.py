@@ -3,6 +3,7 @@
 from dataflow.flow.cells import gru, lstm, rnn
 from dataflow.flow.control.building import case, cond, scan, while_loop
 from dataflow.flow.gathering import collect, window
+from dataflow.flow.generation.building import generate
 from dataflow.flow.keys.building import keyed
 from dataflow.flow.memory import memorize
 from dataflow.flow.random import random_bernoulli, random_categorical, random_normal, random_uniform
@@ -19,6 +20,7 @@ __all__ = [
     "cond",
     "drop",
     "drop_oldest",
+    "generate",
     "gru",
     "interrupt",
     "keep",

@@ -69,6 +69,13 @@ def _drawing(
         yield lambda x, dtype: UNIFORM(seed, count.previous, x, dtype=np.dtype(dtype), path="")
 
 
+def numbered_uniform(number: Value) -> Value:
+    """A float64 from 0 up to 1 for each token, for a caller that counts its own draws."""
+    with traced_by(None):
+        seed = SEED()
+    return UNIFORM(seed, number, number, dtype=np.dtype(np.float64), path="", name="draw")
+
+
 def _template(title: str, like: Like, dtype: Any) -> tuple[Value, np.dtype[Any]]:
     where = f"{title} ({user_line()})"
     if isinstance(like, Value):

@@ -56,7 +56,7 @@ def load_onnx(
         if not isinstance(given, Mapping | None):
             forms = "a dict by port name" + (' or "auto"' if keyword == "state" else "")
             raise GraphError(f"load_onnx ({user_line()}): {keyword}= takes {forms}, got {given!r}")
-    source = _open(path)
+    source = open_model(path)
     with _naming(source.path):
         wiring = wire(source.interface, state, **{k: v or {} for k, v in by_port.items()})
         chosen = {} if trainable is None else stored.matching(source.model(), trainable)
@@ -117,7 +117,7 @@ class OnnxOperator:
         return f"<ONNX model {self._source.path!r}: {list(self.inputs)} -> {list(self.outputs)}>"
 
 
-def _open(model: Any) -> ModelSource:
+def open_model(model: Any) -> ModelSource:
     is_proto = getattr(getattr(model, "DESCRIPTOR", None), "full_name", "") == "onnx.ModelProto"
     if not (is_proto or isinstance(model, str | os.PathLike | bytes | bytearray | memoryview)):
         raise GraphError(

@@ -44,7 +44,8 @@ class OpenFirings:
     def __init__(self, actor: Actor, unit: Unit, *, whole: bool) -> None:
         """Unless they are kept `whole`, long firings keep only their latest tokens."""
         # What a branch or a loop exchanges with its own bodies shows in their nodes' firings.
-        self._ports = len(actor.inputs) - len(unit.rates.returns), len(unit.results)
+        returns = unit.rates.returns if len(actor.inputs) - 1 in unit.rates.returns else ()
+        self._ports = len(actor.inputs) - len(returns), len(unit.results)
         self._first_result = len(unit.outputs) - len(unit.results)
         self._actor, self._first_kept = actor, 0 if whole else -_MOST_KEPT
         behavior = actor.behavior

@@ -208,7 +208,7 @@ class StreamCore(Endpoint):
 
     def reset(self, node: str | None, *, drained: bool | None = None) -> None:
         self.check_open("reset")
-        paths = node_scopes.named_paths(self.plan, node)
+        paths = node_scopes.controlled_paths(self.plan, node)
 
         def apply() -> None:
             actors = [a for a in self.network.actors if not paths.isdisjoint(a.spec.nodes)]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from dataflow.compiler.plan import Plan
 from dataflow.errors import GraphError, choices
+from dataflow.flow.generation.replies import step_paths
 from dataflow.flow.timing import INTERRUPT
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.graph import INPUT
@@ -24,6 +25,17 @@ def named_paths(plan: Plan, path: str | None) -> set[str]:
             + choices(path, list(outermost)[:30])
         )
     return found
+
+
+def controlled_paths(plan: Plan, path: str | None) -> set[str]:
+    """As `named_paths`, less the nodes of a step of `generate`, which sees to those itself."""
+    if not (found := named_paths(plan, path) - plan.derive(_step_paths)) and path is not None:
+        raise GraphError(f"{path!r} is a part of a step of generate; name the generate itself")
+    return found
+
+
+def _step_paths(plan: Plan) -> frozenset[str]:
+    return step_paths(_nodes(plan))
 
 
 def has_node(plan: Plan, path: str | None) -> bool:
@@ -60,8 +72,9 @@ def check_interrupts(plan: Plan) -> None:
 
 def _find_part(plan: Plan, path: str) -> frozenset[str]:
     """It is sought in the graph as written, where a branch or a loop is one node."""
-    wanted = named_paths(plan, path)
+    wanted, spared = controlled_paths(plan, path), plan.derive(_step_paths)
     nodes = [n for n in live_nodes(plan.graph) if not (n.is_static or n.operator is INPUT)]
+    nodes = [node for node in nodes if node.path not in spared]
     named = [node for node in nodes if node.path in wanted]
     if not named:
         raise GraphError(f"cannot interrupt {path!r}: it is in a body; name its branch or loop")
