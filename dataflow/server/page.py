@@ -27,6 +27,7 @@ from dataflow.server.messages import describe_ports
 from dataflow.server.refusal import known
 from dataflow.server.sample_rates import input_rates
 from dataflow.server.service import Service, Session
+from dataflow.streams.node_scopes import interrupt_targets, interrupted_outputs
 
 _LISTED_STREAMS = 50
 _ROOM_FOR_COUNTS = " " * 24
@@ -93,7 +94,8 @@ class Page:
         }
         ports = describe_ports(model, input_rates(model))
         settings = {"values": numbers, "message_bytes": self._service.limits.message_bytes}
-        return json_response(ports | self._drawing(plan) | settings)
+        parts = {path: interrupted_outputs(plan, path) for path in interrupt_targets(plan)}
+        return json_response(ports | self._drawing(plan) | settings | {"interrupts": parts})
 
 
 def _describe(session: Session, now: float) -> dict[str, Any]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
+from dataflow.actors.actor import Actor
+from dataflow.actors.observer import Observer
 from dataflow.errors import DataflowError, StreamFailure
 from dataflow.server import messages
 from dataflow.server.decoding import Decoders
@@ -32,10 +34,11 @@ from dataflow.server.refusal import (
 from dataflow.server.service import LAST_WORDS_SECONDS, Service, Session
 from dataflow.server.tensors import read_json
 from dataflow.streams.local import LocalEndpoint, local_endpoint_of
+from dataflow.streams.node_scopes import interrupted_outputs
 
 _START_SECONDS = 10.0
 _FORMAT = ("encoding", "rate", "channels", "shape")
-_START = ("type", "token", "input", "parameters", "seed", "outputs", *_FORMAT)
+_START = ("type", "token", "input", "parameters", "seed", "outputs", "interrupts", *_FORMAT)
 _FIELDS = {
     "select": ("type", "input", *_FORMAT),
     "send": ("type", "inputs"),
@@ -105,6 +108,15 @@ class StreamSocket:
         return start
 
 
+class _Interrupts(Observer):
+    def __init__(self, tell: Callable[[str], None]) -> None:
+        self._tell = tell
+
+    def on_control(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
+        if kind == "interrupt":
+            self._tell(argument)
+
+
 class _Conversation:
     """A reader and a writer. Whichever ends first, or `stop`, ends both."""
 
@@ -128,6 +140,10 @@ class _Conversation:
         self._encode = messages.OUTPUT_FORMATS[chosen]
         self.intake = Intake(self._model, parameters, decoders, self._feed)
         self._outbox: deque[Message] = deque()
+        self._tells_interrupts = optional(start, "interrupts", bool)
+        self._has_notice = asyncio.Event()
+        self._just_interrupted: set[str] = set()
+        """Their notices wait at the outbox's end. More would pile up if the client never reads."""
         self._ended: set[str] = set()
         self._sending = asyncio.Lock()
         self._verdict: asyncio.Future[BaseException | None] = asyncio.Future()
@@ -138,15 +154,19 @@ class _Conversation:
         ports = messages.describe_ports(self._model, self.intake.rates)
         self._outbox.append(messages.notice("ready", stream=session.client.stream, **ports))
         reader, writer = (asyncio.create_task(self._guarded(w)) for w in (self._read, self._write))
+        tasks = [reader, writer]
+        if self._tells_interrupts:
+            self._endpoint.network.observers += (_Interrupts(self._post_interrupt),)
+            tasks.append(asyncio.create_task(self._guarded(self._write_notices)))
         try:
             verdict = await self._verdict
             reader.cancel()
             if isinstance(verdict, Refusal) and verdict.close_code == GOING_AWAY:
                 await self._flush_tail(writer)
         finally:
-            reader.cancel()
-            writer.cancel()
-            await asyncio.wait([reader, writer])
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
         self._conclude(verdict)
 
     async def take_leave(self) -> None:
@@ -197,11 +217,27 @@ class _Conversation:
         await self._endpoint.until(lambda: self._endpoint.is_over)  # its outputs may end early
         self._endpoint.conclude()
 
+    def _post_interrupt(self, node: str) -> None:
+        """It is posted as it takes effect, so every output that follows it is a new one."""
+        if node not in self._just_interrupted:
+            self._just_interrupted.add(node)
+            outputs = interrupted_outputs(self._endpoint.plan, node)
+            self._outbox.append(messages.notice("interrupted", node=node, outputs=outputs))
+            self._has_notice.set()
+
+    async def _write_notices(self) -> None:
+        """The writer would hold a notice until the next output."""
+        while await self._has_notice.wait():
+            self._has_notice.clear()
+            await self._flush()
+            self._just_interrupted.clear()
+
     def _collect(self) -> None:
         self._post(self._endpoint.receive_all())
         self._endpoint.kick()
 
     def _post(self, outputs: Mapping[str, Iterable[Any]]) -> None:
+        self._just_interrupted.clear()
         for name, tokens in outputs.items():
             self._outbox += (self._encode(name, token) for token in tokens)
 

@@ -61,6 +61,17 @@ def _find_target(plan: Plan, interrupter: str) -> str:
     return next((path for path in nearby if has_node(plan, path)), str(named))
 
 
+def interrupted_outputs(plan: Plan, path: str) -> list[str]:
+    paths = interrupted_paths(plan, path)
+    return [name for name, value in plan.graph.outputs.items() if value.node.path in paths]
+
+
+def interrupt_targets(plan: Plan) -> list[str]:
+    """The paths that the graph's own nodes interrupt."""
+    targets = (target_of(plan, node.path) for node in _nodes(plan) if node.operator is INTERRUPT)
+    return list(dict.fromkeys(targets))
+
+
 def check_interrupts(plan: Plan) -> None:
     for node in _nodes(plan):
         if node.operator is INTERRUPT:

@@ -155,3 +155,24 @@ def noisy():
     graph = df.Graph("noisy")
     graph.output("y", flow.random_uniform(graph.input("x", (2,))))
     return graph
+
+
+def parrot():
+    """It answers any loud sound, at `times` its length, and a caller can talk over that."""
+
+    @df.operator(outputs={"words": None, "sound": {"shape": (None,), "dtype": "float32"}})
+    def answer(segment, times):
+        for words in "You spoke.", "<b>Go on.</b>":
+            yield words, np.full(round(len(segment.samples) * times / 4), 0.25, np.float32)
+
+    graph = df.Graph("parrot")
+    audio = graph.input("audio", (None,), sample_rate=16000)
+    events, segments = signal.speech_segments(
+        audio, signal.frame(audio, 160).max(), 16000, padding=0
+    )
+    graph.output("caller", df.operator(lambda each: f"{each.end - each.start:.1f} s")(segments))
+    words, sound = answer(segments, graph.parameter("times", 100.0), name="answer")
+    graph.output("agent", words)
+    graph.output("speech", sound, sample_rate=8000)
+    flow.interrupt("answer", when=events)
+    return graph

@@ -100,6 +100,7 @@ def site():
     models = {
         "vad": df.compile(vad()),
         "louder": program("louder"),
+        "parrot": program("parrot"),
         "total": program("total"),
         "tunable": df.compile(tunable(), "numpy"),
         "framed": Model(df.compile(framed(), "numpy"), frame=256, rate=16000),
@@ -305,6 +306,66 @@ def test_the_microphone_streams_and_the_table_fits_a_phone(visitor):
     press(visitor, "Stop")
     expect(visitor.locator("#progress")).to_have_text(re.compile(r"Microphone: done, with [1-9]"))
     expect(visitor.locator("#streams tr")).to_have_count(0)
+
+
+WATCH_SOUNDS = """() => {
+    window.sounds = [];
+    const { start, stop } = AudioBufferSourceNode.prototype;
+    AudioBufferSourceNode.prototype.start = function (at) {
+        sounds.push((this.noted = { at, seconds: this.buffer.duration, level: this.buffer.getChannelData(0)[0] }));
+        start.call(this, at);
+    };
+    AudioBufferSourceNode.prototype.stop = function () {
+        this.noted.stopped = true;
+        stop.call(this);
+    };
+}"""
+
+
+def test_a_call_by_files_is_read_heard_and_interrupted(visitor):
+    choose(visitor, "parrot")
+    visitor.evaluate(WATCH_SOUNDS)
+    state, turns = visitor.locator(".call-state"), visitor.locator(".turn")
+    answer = "agent You spoke. <b>Go on.</b>"
+    send(visitor, np.ones(8000))
+    expect(turns).to_have_text(["caller 0.5 s", answer])
+    visitor.wait_for_function("() => sounds.length === 2")
+    expect(state).to_have_text("Answering")
+    first, second = visitor.evaluate("sounds")
+    assert (first["seconds"], first["level"], second["at"] - first["at"]) == pytest.approx(
+        (25, 0.25, 25)
+    )
+
+    send(visitor, b"no audio", "notes.wav")
+    expect(visitor.locator("#progress")).to_contain_text("notes.wav: this browser finds no audio")
+    send(visitor, np.ones(6400))
+    expect(turns).to_have_text(["caller 0.5 s", f"{answer}interrupted", "caller 0.4 s", answer])
+    visitor.wait_for_function("() => sounds.length === 4")
+    sounds = visitor.evaluate("sounds")
+    assert ["stopped" in each for each in sounds] == [True, True, False, False]
+    assert sounds[2]["at"] < first["at"] + 25
+
+    press(visitor, "Interrupt")
+    expect(state).to_have_text("Listening")
+    assert visitor.evaluate("sounds.every((each) => each.stopped)")
+    enter(visitor, "times", "0.1")
+    send(visitor, np.ones(4800))
+    visitor.wait_for_function("() => sounds.length === 6")
+    expect(state).to_have_text("Listening")
+    press(visitor, "Hang up")
+    expect(visitor.locator("#progress")).to_contain_text("Call: ended after")
+    expect(turns.last).to_have_text(answer)
+    expect(visitor.locator("#streams tr")).to_have_count(0)
+
+
+def test_a_call_by_microphone_cancels_the_echo(visitor):
+    choose(visitor, "parrot")
+    visitor.evaluate(WATCH_MICROPHONE)
+    press(visitor, "Use the microphone")
+    expect(visitor.locator(".call-state")).to_have_text("Listening")
+    assert visitor.evaluate("microphone.getTracks()[0].getSettings().echoCancellation")
+    press(visitor, "Hang up")
+    assert not visitor.evaluate("microphone.active")
 
 
 def test_a_refused_microphone_and_a_model_with_no_audio_are_explained(visitor):

@@ -53,6 +53,27 @@ def test_interrupt_cancels_the_work_in_flight(server):
         assert talk.finish() == [2]
 
 
+def test_a_client_may_ask_to_be_told_of_the_graphs_own_interrupts():
+    loud, quiet = np.ones(8000, "<f4").tobytes(), bytes(16_000)
+    notice = {"type": "interrupted", "node": "answer", "outputs": ["agent", "speech"]}
+    with serving("parrot") as server:
+        with server.stream("parrot", interrupts=True, outputs="binary") as talk:
+            for _ in range(2):
+                talk.send(loud)
+                assert talk.hear() == notice  # though no output follows it
+                talk.send(quiet)
+                names = sorted(talk.hear()["name"] for _ in range(5))
+                assert names == ["agent", "agent", "caller", "speech", "speech"]
+            talk.say("interrupt", node="answer")
+            assert [talk.hear(), talk.hear()] == [notice, {"type": "interrupt"}]
+        with server.stream("parrot", outputs="binary") as talk:
+            talk.send(loud)
+            talk.say("end")
+            assert {each["type"] for each in talk.rest()[0]} == {"output", "end"}
+        with server.stream("parrot", interrupts="yes") as talk:
+            assert "'interrupts' must be" in talk.hear()["error"]
+
+
 def test_bytes_and_objects_and_the_context(server):
     with server.stream("words", {"additional_headers": {"X-Tenant": "acme"}}) as talk:
         talk.send(b"abc")

@@ -23,8 +23,8 @@ export class Connection {
   #ended = false;
   #settle;
 
-  /** `start` makes the start message's fields, at the moment when it is sent. */
-  constructor(model, start, onReady, onOutput) {
+  /** `start` makes the start message's fields, at the moment when it is sent. `handlers` are by message type. */
+  constructor(model, start, handlers) {
     const url = new URL(`stream/${encodeURIComponent(model)}`, location.href);
     url.protocol = url.protocol.replace("http", "ws");
     const socket = (this.#socket = new WebSocket(url));
@@ -39,9 +39,8 @@ export class Connection {
     socket.onclose = ({ code }) => this.#settle(code === 1000 ? null : problem);
     socket.onmessage = ({ data }) => {
       const message = parse(data);
-      if (message.type === "output") onOutput(message);
-      else if (message.type === "ready") onReady(message);
-      else if (message.type === "error") problem = message.error;
+      if (message.type === "error") problem = message.error;
+      else handlers[message.type]?.(message);
     };
   }
 
@@ -59,6 +58,10 @@ export class Connection {
 
   set(parameters) {
     if (this.isSending) this.#say({ type: "set", parameters });
+  }
+
+  interrupt(node) {
+    if (this.isSending) this.#say({ type: "interrupt", node });
   }
 
   end() {

@@ -5,6 +5,7 @@
 import { sleep } from "./dom.js";
 
 const PACED_SECONDS = 0.1;
+const CALL_PACKET_SECONDS = 0.04;
 const NO_MICROPHONE = "none was found; connect one, or choose a file";
 const MICROPHONE_PROBLEMS = {
   NotAllowedError: "the browser refused it; allow it in this site's settings, and try again",
@@ -26,13 +27,8 @@ export class AudioFile {
   }
 
   async open(rate) {
-    const bytes = await this.#file.arrayBuffer().catch(failWith("it cannot be read; choose a file, of under 2 GB"));
-    if (!bytes.byteLength) throw new Error("the file is empty; choose another");
-    const audio = await new OfflineAudioContext(1, 1, rate)
-      .decodeAudioData(bytes)
-      .catch(failWith("this browser finds no audio in it, or too much to hold; try WAV, FLAC or MP3"));
-    [this.#rate, this.#samples] = [rate, mono(audio)];
-    return audio.duration;
+    [this.#rate, this.#samples] = [rate, await decode(this.#file, rate)];
+    return this.#samples.length / rate;
   }
 
   async pour(sink, stopped) {
@@ -46,6 +42,50 @@ export class AudioFile {
       while (sink.isCongested() && !stopped.aborted) await sleep(2);
     }
   }
+}
+
+/** Stands in for a microphone: it is silent, but for the files that it is given to say. */
+export class FileCaller {
+  name = "Call";
+  #first;
+  #rate;
+  #unsaid = new Float32Array(0);
+
+  constructor(first) {
+    this.#first = first;
+  }
+
+  async open(rate) {
+    this.#rate = rate;
+    await this.say(this.#first);
+    return null;
+  }
+
+  /** It takes the place of what is left of the last file. */
+  async say(file) {
+    this.#unsaid = await decode(file, this.#rate).catch(({ message }) => failWith(`${file.name}: ${message}`)());
+  }
+
+  async pour(sink, stopped) {
+    const count = Math.min(sink.mostSamples, Math.round(this.#rate * CALL_PACKET_SECONDS));
+    for (let due = performance.now(); !stopped.aborted; due += (1000 * count) / this.#rate) {
+      while (sink.isCongested() && !stopped.aborted) await sleep(20);
+      const packet = new Float32Array(count);
+      packet.set(this.#unsaid.subarray(0, count));
+      this.#unsaid = this.#unsaid.subarray(count);
+      sink.send(packet);
+      if (due > performance.now()) await sleep(due - performance.now());
+    }
+  }
+}
+
+async function decode(file, rate) {
+  const bytes = await file.arrayBuffer().catch(failWith("it cannot be read; choose a file, of under 2 GB"));
+  if (!bytes.byteLength) throw new Error("the file is empty; choose another");
+  const audio = await new OfflineAudioContext(1, 1, rate)
+    .decodeAudioData(bytes)
+    .catch(failWith("this browser finds no audio in it, or too much to hold; try WAV, FLAC or MP3"));
+  return mono(audio);
 }
 
 function mono(audio) {
@@ -63,10 +103,16 @@ export class Microphone {
   name = "Microphone";
   #track;
   #capture;
+  #isCall;
+
+  /** In a call, the answer from the loudspeakers must not be taken for the caller. */
+  constructor(isCall) {
+    this.#isCall = isCall;
+  }
 
   async open(rate, stopped) {
     if (!navigator.mediaDevices) throw new Error("a browser gives it only to localhost or HTTPS; use either");
-    const audio = { channelCount: 1, noiseSuppression: false, echoCancellation: false };
+    const audio = { channelCount: 1, noiseSuppression: this.#isCall, echoCancellation: this.#isCall };
     const stream = await navigator.mediaDevices.getUserMedia({ audio }).catch(({ name }) => {
       throw new Error(MICROPHONE_PROBLEMS[name] ?? MICROPHONE_PROBLEMS.NotReadableError);
     });

@@ -7,7 +7,7 @@ const MOST_PLAYED = 1 << 27; // numbers; that is over two hours of mono at 16 kH
 const MOST_LINES = 200;
 const LEAST_AUDIO_RATE = 3000;
 const MOST_CHANNELS = 8;
-const FULL_SCALES = { float16: 1, float32: 1, float64: 1, int16: 2 ** 15, int32: 2 ** 31 };
+export const FULL_SCALES = { float16: 1, float32: 1, float64: 1, int16: 2 ** 15, int32: 2 ** 31 };
 
 const product = (sizes) => sizes.reduce((a, b) => a * b, 1);
 

@@ -1,8 +1,9 @@
 // A visitor's own stream, from a file or the microphone.
+import { Call, answerOf } from "./call.js";
 import { Connection } from "./connection.js";
 import { byId, inSeconds, say, sleep } from "./dom.js";
 import { NumberField, parameterField, wholeNumbers } from "./fields.js";
-import { AudioFile, Microphone, onAbort } from "./sources.js";
+import { AudioFile, FileCaller, Microphone, onAbort } from "./sources.js";
 import { Tracks } from "./tracks.js";
 
 const MOST_MESSAGE_BYTES = 1 << 16;
@@ -13,6 +14,7 @@ export class Trial {
   #token;
   #model;
   #input; // its name and port, if the model takes audio
+  #isCall = false;
   #parameters = {};
   #fields = [];
   #rate = 16000;
@@ -22,13 +24,13 @@ export class Trial {
   constructor(token) {
     this.#token = token;
     byId("rate").append(this.#rateField.element);
-    const play = (file) => file && this.#input && this.#start(new AudioFile(file, () => byId("paced").checked));
+    const play = (file) => file && this.#input && this.#play(file);
     byId("choose").onclick = () => byId("file").click();
     byId("file").onchange = ({ target }) => {
       play(target.files[0]);
       target.value = "";
     };
-    byId("microphone").onclick = () => this.#start(new Microphone());
+    byId("microphone").onclick = () => this.#start(new Microphone(this.#isCall));
     byId("stop").onclick = () => this.#run.stop();
     document.ondragover = (event) => {
       event.preventDefault();
@@ -50,6 +52,11 @@ export class Trial {
     this.#input = inputs.length === 1 && inputs[0][1].pcm ? { name: inputs[0][0], ...inputs[0][1] } : null;
     byId("no-audio").hidden = Boolean(this.#input);
     byId("audio-controls").hidden = !this.#input;
+    this.#isCall = Boolean(this.#input && answerOf(model));
+    byId("try-title").textContent = this.#isCall ? "Talk to it" : "Try it";
+    byId("stop").textContent = this.#isCall ? "Hang up" : "Stop";
+    byId("pacing").hidden = this.#isCall;
+    byId("call-hint").hidden = !this.#isCall;
     byId("rate").hidden = Boolean(this.#input?.rate);
     this.#parameters = {};
     this.#fields = Object.entries(model.values).map(([name, value]) =>
@@ -59,6 +66,15 @@ export class Trial {
       }),
     );
     byId("parameters").replaceChildren(...this.#fields.map((field) => field.element));
+  }
+
+  /** In a call that a file began, each further file is the caller's next turn. */
+  async #play(file) {
+    if (!this.#isCall) return this.#start(new AudioFile(file, () => byId("paced").checked));
+    const run = this.#run;
+    if (!(run?.isOpen && run.source instanceof FileCaller)) return this.#start(new FileCaller(file));
+    const problem = await run.source.say(file).catch(({ message }) => `${message}.`);
+    if (run.isOpen) say("progress", problem ?? `${run.source.name}: streaming`, Boolean(problem));
   }
 
   #clear(notice, isBad = false) {
@@ -76,7 +92,7 @@ export class Trial {
     this.#clear("");
     const rate = this.#input.rate ?? this.#rate;
     const start = () => ({ encoding: "f32le", rate, parameters: this.#parameters, token: this.#token() });
-    const run = (this.#run = new Run(source, this.#model, this.#input.name, rate));
+    const run = (this.#run = new Run(source, this.#model, this.#input.name, rate, this.#isCall));
     byId("stop").hidden = false;
     const outcome = await run.perform(start);
     if (run !== this.#run) return;
@@ -90,15 +106,25 @@ class Run {
   #source;
   #model;
   #rate;
-  #tracks;
+  #isCall;
+  #view;
   #connection = null;
   #seconds = null; // the source's length, if it has one
   #isStopped = false;
   #over = new AbortController(); // aborted when no more input is wanted, which frees the source
 
-  constructor(source, model, inputName, rate) {
-    [this.#source, this.#model, this.#rate] = [source, model, rate];
-    this.#tracks = new Tracks(byId("tracks"), inputName, rate);
+  constructor(source, model, inputName, rate, isCall) {
+    [this.#source, this.#model, this.#rate, this.#isCall] = [source, model, rate, isCall];
+    const interrupt = (node) => this.#connection.interrupt(node);
+    this.#view = isCall ? new Call(byId("tracks"), model, rate, interrupt) : new Tracks(byId("tracks"), inputName, rate);
+  }
+
+  get source() {
+    return this.#source;
+  }
+
+  get isOpen() {
+    return !this.#over.signal.aborted;
   }
 
   /** Gives how it went, as `{ text, isBad }`. */
@@ -113,7 +139,7 @@ class Run {
       this.#connection?.abandon(problem);
     }
     this.#over.abort();
-    this.#tracks.finish();
+    this.#view.finish();
     return { text: this.#summary(problem), isBad: problem !== null };
   }
 
@@ -125,7 +151,7 @@ class Run {
     this.#isStopped = true;
     this.#over.abort();
     say("progress", `${this.#source.name}: stopping`);
-    const isOwed = this.#tracks.sent > 0;
+    const isOwed = !this.#isCall && this.#view.sent > 0;
     if (isOwed) await sleep(TAIL_MS);
     this.#connection?.abandon(isOwed ? "the server did not send its last outputs in time" : null);
   }
@@ -133,15 +159,18 @@ class Run {
   discard() {
     this.#over.abort();
     this.#connection?.abandon("another run took over");
-    this.#tracks.discard();
+    this.#view.discard();
   }
 
   /** Gives null, or the reason why the stream did not end well. */
   async #stream(start) {
     say("progress", `${this.#source.name}: connecting`);
     const { promise: ready, resolve } = Promise.withResolvers();
-    const onReady = ({ outputs }) => resolve(this.#tracks.show(outputs, this.#seconds));
-    const connection = new Connection(this.#model.name, start, onReady, (token) => this.#tracks.addOutput(token));
+    const connection = new Connection(this.#model.name, () => ({ ...start(), interrupts: this.#isCall }), {
+      ready: ({ outputs }) => resolve(this.#view.show(outputs, this.#seconds)),
+      output: (token) => this.#view.addOutput(token),
+      interrupted: ({ outputs }) => this.#view.cut(outputs),
+    });
     this.#connection = connection;
     connection.closed.then(() => this.#over.abort());
     await this.#unlessOver(ready);
@@ -161,7 +190,7 @@ class Run {
       send: (samples) => {
         if (!connection.isSending) return;
         connection.send(samples);
-        this.#tracks.addInput(samples);
+        this.#view.addInput(samples);
       },
     };
   }
@@ -171,10 +200,11 @@ class Run {
   }
 
   #summary(problem) {
-    const { sent, answered, tokens } = this.#tracks;
+    const { sent, answered, tokens } = this.#view;
     if (!sent) return problem ?? (this.#isStopped ? "stopped before any audio was sent" : "it holds no audio");
     const place = (at) => inSeconds(at) + (this.#seconds ? ` of ${inSeconds(this.#seconds)}` : "");
     if (problem) return `${this.#isStopped ? "stopped" : "failed"} at ${place(answered)}: ${problem}`;
+    if (this.#isCall) return `ended after ${inSeconds(sent)}`;
     const isWhole = !this.#seconds || sent >= this.#seconds;
     return `${isWhole ? "done" : `stopped at ${place(sent)}`}, with ${tokens} output tokens`;
   }
