@@ -312,7 +312,8 @@ WATCH_SOUNDS = """() => {
     window.sounds = [];
     const { start, stop } = AudioBufferSourceNode.prototype;
     AudioBufferSourceNode.prototype.start = function (at) {
-        sounds.push((this.noted = { at, seconds: this.buffer.duration, level: this.buffer.getChannelData(0)[0] }));
+        const [level] = this.buffer.getChannelData(0);
+        sounds.push((this.noted = { at, seconds: this.buffer.duration, level }));
         start.call(this, at);
     };
     AudioBufferSourceNode.prototype.stop = function () {
