@@ -27,7 +27,7 @@ from typing import Any
 
 from dataflow.errors import GraphError
 from dataflow.graph.node import Node, Symbolic, Value
-from dataflow.graph.types import Dims, Shape, TokenType
+from dataflow.graph.types import Dims, Shape, TokenType, sized_type
 from dataflow.kernels.ir.sizes import Dim, Size, Varies, substitute, symbol
 
 _NUMBERS = itertools.count()
@@ -83,7 +83,7 @@ def infer_with_sizes(node: Node) -> tuple[TokenType, ...] | None:
     None if its rule cannot tell. Asked again with plain types, the rule then says what it can, or
     raises an error that speaks of shapes as the user sees them.
     """
-    types = [TokenType(dims_of(value), value.dtype) for value in node.inputs]  # type: ignore[arg-type]
+    types = [sized_type(dims_of(value), value.dtype) for value in node.inputs]
     with contextlib.suppress(GraphError, Varies):
         inferred = node.operator.infer(*types, **node.attributes)
         return inferred if isinstance(inferred, tuple) else (inferred,)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias, cast
 
 import attrs
 import numpy as np
@@ -122,6 +122,11 @@ class TokenType:
 
 ANY = TokenType(None, object)
 BYTES = TokenType(None, bytes)
+
+
+def sized_type(dims: Sequence[Dim | None], dtype: Any) -> TokenType:
+    """One that is on its way into a type rule or out of it, and so may hold expressions."""
+    return TokenType(cast(Shape, tuple(dims)), dtype)
 
 
 def type_of(token: object) -> TokenType:

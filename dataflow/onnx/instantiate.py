@@ -31,6 +31,7 @@ from dataflow.onnx.ports import PortBindings
 from dataflow.onnx.state_sizes import Axis
 from dataflow.onnx.translation_cache import ModelSource
 from dataflow.ops.shape import along
+from dataflow.ops.varying import check_size
 from dataflow.reach import reachable
 
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ def add_step(
     name: str | None = None,
 ) -> tuple[Value, ...]:
     """Add the nodes, from an operand for each input, and return the outputs that are no state."""
-    stem, made = node_name(Path(source.path).stem), []
+    stem = node_name(Path(source.path).stem)
+    made: list[Value] = []
 
     def add(lessons: _Lessons) -> tuple[Any, ...]:
         while not made:
@@ -196,8 +198,28 @@ class _Instantiation:
         self._lessons.varying.clear()
         raise _Again from None
 
+    def _open_batches(self, values: Mapping[str, Value]) -> list[Axis]:
+        """A state has one size to start with, so a batch that it shares and that is open is 1."""
+        ports = self._wiring.ports
+        shared = {
+            title
+            for name in self._wiring.state.values()
+            for axis, title in ports[name].symbols.items()
+            if "batch" in title.lower() and ports[name].type.dims[axis] is None
+        }
+        return [
+            (name, axis)
+            for name, value in values.items()
+            for axis, title in ports[name].symbols.items()
+            if title in shared and value.shape[axis] is None
+        ]
+
+    def _types(self, values: Mapping[str, Value]) -> dict[str, TokenType]:
+        given = {name: value.type for name, value in values.items()}
+        return state_sizes.sized(given, dict.fromkeys(self._open_batches(values), 1))
+
     def _starts(self, values: Mapping[str, Value]) -> dict[str, Array]:
-        wiring, given = self._wiring, {name: value.type for name, value in values.items()}
+        wiring, given = self._wiring, self._types(values)
         states = {name: wiring.ports[name].type for name in wiring.state.values()}
         known = {name: type_of(each) for name, each in wiring.constants.items()} | states | given
         steady = set(state_sizes.open_axes(states)) - set(self._lessons.grown)
@@ -216,7 +238,7 @@ class _Instantiation:
     def _sizes_by_trial(
         self, values: Mapping[str, Value], states: dict[str, TokenType]
     ) -> state_sizes.Sizes:
-        wiring, given = self._wiring, {name: value.type for name, value in values.items()}
+        wiring, given = self._wiring, self._types(values)
         declared = self._source.interface.inputs  # before shapes= narrowed them
         known = {name: value.known for name, value in values.items() if value.known is not None}
         fixed = {**wiring.constants, **known}
@@ -246,10 +268,15 @@ class _Instantiation:
         """A value for each of the file's outputs."""
         wiring, inputs, equal = self._wiring, list(values.values()), self._lessons.equal
         constants, state = dict(wiring.constants), dict(wiring.state)
+        batches = self._open_batches(values)
 
         def translated() -> list[Value]:
-            checked = {name: named_sizes.checked(name, values, equal) for name in values}
-            meetings = named_sizes.Meetings(named_sizes.namesakes(wiring.ports, values), checked)
+            single = dict(values)
+            for name, axis in batches:
+                subject, reason = f"the batch of input {name!r}", "or else be fixed in its shape"
+                single[name] = check_size(single[name], axis, 1, subject, reason)
+            checked = {name: named_sizes.checked(name, single, equal) for name in values}
+            meetings = named_sizes.Meetings(named_sizes.namesakes(wiring.ports, single), checked)
 
             def watch(result: Value) -> None:
                 if pair := meetings.shown_by(result):
@@ -274,7 +301,7 @@ class _Instantiation:
         if self._trainable:  # they are parameters of the caller's graph
             return translated()
         given = [*inputs, *previous.values()]
-        sizes = numbered(given), dict(equal), dict(leaders)
+        sizes = numbered(given), dict(equal), dict(leaders), batches
         settings = list(values), list(previous), constants, state, sizes
         return self._source.translated(given, settings, translated)
 

@@ -125,7 +125,7 @@ def _lower(
         span = (taps - 1) * sweep.dilation + 1
         message = "expected a padded input of at least {} elements, a window, got {}"
         builder.expect(span, x.shape[axis], message, span, x.shape[axis])
-        x = x.windows(axis, taps, sweep.stride, sweep.dilation)
+        x = x.windows(axis, int(taps), sweep.stride, sweep.dilation)
     # Channels come last, as they lie in another convolution's result.
     rows = x.moveaxis(2, -1).moveaxis(1, 0)  # [group, batch, *space, *window, channel]
     by_group = builder.reshape(weight, (groups, filters // groups, depth, *window))

@@ -56,7 +56,7 @@ def _is_smooth(n: int) -> bool:
 
 def _transform(builder: Builder, x: Tensor, sign: int, bins: int, parts: int = 2) -> Tensor:
     """From [..., 1 or 2, n] to [..., parts, bins]. One part is the real one alone."""
-    *lead, given, n = x.shape
+    lead, (given, n) = x.shape[:-2], map(int, x.shape[-2:])
     first, second = _factors(n)
     if first == 1:
         cosine, sine = _rotations(n, n, bins, sign)
@@ -93,7 +93,7 @@ def mirror_counts(n: int, bins: int) -> Array:
 def _lower_irfft(builder: Builder, x: Tensor, n: int) -> Tensor:
     """The real part of an inverse, in which a bin also counts for its mirror image."""
     half = x.moveaxis(-1, -2)[..., : n // 2 + 1]
-    counts = mirror_counts(n, half.shape[-1])
+    counts = mirror_counts(n, int(half.shape[-1]))
     scaled = builder.map("multiply", half, builder.constant(counts / n, x.dtype))
     return _transform(builder, _fitted(builder, scaled, n), 1, n, parts=1)[..., 0, :]
 
@@ -155,7 +155,7 @@ class _Rules:
 
     def lower(self, builder: Builder, x: Tensor, *, n: int | None) -> Tensor:
         x = x if self.real_input else builder.conform(x, (*x.shape[:-1], 2))
-        return self.lowering(builder, x, self.points(x.shape[self.axis], n))
+        return self.lowering(builder, x, n or self.points(int(x.shape[self.axis]), n))
 
     def lowerable(self, node: Node) -> bool:
         (x,) = node.inputs

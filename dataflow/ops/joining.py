@@ -247,7 +247,7 @@ def _lower_pad(builder: Builder, x: Tensor, *, pad_width: Any, mode: Any, fill: 
         return builder.pad(x, widths, fill)
     for axis, width in enumerate(widths):
         if any(width) and is_fixed(x.shape[axis], *width):
-            x = builder.take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
+            x = builder.take(x, np.pad(np.arange(int(x.shape[axis])), width, mode), axis)
         elif any(width):
             size, (before, after) = x.shape[axis], width
             message = f"axis {axis} is empty, so mode {mode!r} has nothing to repeat"

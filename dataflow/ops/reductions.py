@@ -14,7 +14,7 @@ from dataflow.graph.array_methods import plain
 from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
-from dataflow.graph.types import TokenType
+from dataflow.graph.types import TokenType, sized_type
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.ir.sizes import is_fixed
 from dataflow.kernels.numpy import activations
@@ -58,7 +58,7 @@ def _reduction(
         return TokenType(tuple(dims), result_dtype(kernel, x.dtype))
 
     def lower(builder: Builder, x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
-        result = infer(TokenType(x.shape, x.dtype), axis=axis, keepdims=keepdims)
+        result = infer(sized_type(x.shape, x.dtype), axis=axis, keepdims=keepdims)
         folded = fold(builder, x if picks else builder.cast(x, result.dtype), axes_in(x.ndim, axis))
         return builder.reshape(folded, result.sizes)
 

@@ -64,7 +64,7 @@ def _where_rows(builder: Builder, chosen: Tensor, new: Tensor, x: Tensor) -> Ten
 def _by_table(
     builder: Builder, x: Tensor, targets: Array, updates: Tensor, combine: str | None
 ) -> Tensor:
-    count, pending = x.shape[0], np.arange(targets.size)
+    count, pending = int(x.shape[0]), np.arange(targets.size)
     if combine is None:
         sources = np.arange(count)
         sources[targets] = count + pending

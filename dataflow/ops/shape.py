@@ -15,7 +15,7 @@ from dataflow.graph.node import Value
 from dataflow.graph.operator import Operator, as_value
 from dataflow.graph.registry import register
 from dataflow.graph.symbols import dims_of
-from dataflow.graph.types import TokenType
+from dataflow.graph.types import TokenType, sized_type
 from dataflow.kernels.ir.builder import Builder, Tensor
 from dataflow.kernels.ir.sizes import Dim, is_fixed, product
 from dataflow.ops.rules import (
@@ -83,7 +83,7 @@ def _reshaping(name: str, infer: Callable[..., TokenType], kernel: Callable[...,
     """An operator that leaves the elements in their order."""
 
     def lower(builder: Builder, x: Tensor, **attributes: Any) -> Tensor:
-        result = infer(TokenType(x.shape, x.dtype), **attributes)
+        result = infer(sized_type(x.shape, x.dtype), **attributes)
         if kernel is np.squeeze and attributes["axis"] is not None:  # even if there are no elements
             dropped = axes_in(x.ndim, attributes["axis"])
             x = builder.conform(x, [1 if a in dropped else n for a, n in enumerate(x.shape)])
@@ -105,7 +105,7 @@ def _infer_reshape(x: TokenType, *, shape: Any) -> TokenType:
     if -1 not in wanted:
         return TokenType(wanted, x.dtype)
     rest = None if None in x.dims and 0 not in x.dims else product(x.sizes) // stated
-    return TokenType(tuple(rest if n == -1 else n for n in wanted), x.dtype)
+    return sized_type([rest if n == -1 else n for n in wanted], x.dtype)
 
 
 def _check_count(x: TokenType, wanted: tuple[Any, ...], stated: int) -> None:
@@ -149,9 +149,9 @@ def reshaped(x: Value, shape: Sequence[Dim]) -> Value:
         return x
     fixed = [n for n in wanted if is_fixed(n)]
     if len(fixed) == len(wanted) - 1 and all(fixed):
-        rest = RESHAPE(x, shape=tuple(n if is_fixed(n) else -1 for n in wanted))
+        y = RESHAPE(x, shape=tuple(n if is_fixed(n) else -1 for n in wanted))
         (axis,) = (axis for axis, n in enumerate(wanted) if not is_fixed(n))
-        return check_size(rest, axis, wanted[axis], f"axis {axis} of its result", "as it is stated")
+        return check_size(y, axis, wanted[axis], f"axis {axis} of its result", "as it is stated")
     return VARYING_RESHAPE.add(x, shape=wanted)
 
 

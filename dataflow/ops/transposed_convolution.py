@@ -65,7 +65,7 @@ def _spreads(window: Sequence[Any], strides: Any, dilations: Any, trims: Any) ->
     edges = [integers("trims", edge) for edge in trims]
     if any(len(each) != len(window) for each in (*columns, edges)) or {*map(len, edges)} != {2}:
         raise GraphError(f"expected strides, dilations and trims for {len(window)} spatial axes")
-    return [_Spread(*row, *edge) for *row, edge in zip(*columns, edges, strict=True)]  # type: ignore[call-arg]
+    return [_Spread(*row, *edge) for *row, edge in zip(*columns, edges, strict=True)]
 
 
 def _infer(x: TokenType, weight: TokenType, *bias: TokenType, groups: Any, **how: Any) -> TokenType:

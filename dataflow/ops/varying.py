@@ -30,7 +30,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.symbols import dims_of, origin_of
 from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.kernels.ir.builder import Builder, Tensor
-from dataflow.kernels.ir.sizes import Dim, Size, SizeError, is_fixed, substitute, symbol, symbols_in
+from dataflow.kernels.ir.sizes import Dim, Size, SizeError, substitute, symbol, symbols_in
 from dataflow.ops.rules import Operand, axis_in, checked_dtype, resized, sizes_agree, sizes_in
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
@@ -180,7 +180,7 @@ ARANGE = _own(
 
 def arange(count: Dim, dtype: DTypeLike = np.int64) -> Value:
     """0, 1 and so on, up to a count that is not negative."""
-    if is_fixed(count):
+    if isinstance(count, int):
         return constant(np.arange(count).astype(dtype))
     return ARANGE.add(count=count, dtype=np.dtype(dtype))
 

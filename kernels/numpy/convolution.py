@@ -76,7 +76,9 @@ def conv_transpose(
             slice(start := tap * gap - min(before, 0), start + n * step, step)
             for tap, (n, _, step, gap, (before, _)) in zip(taps, axes, strict=True)
         )
-        whole[(..., *places)] += terms[(slice(None), slice(None), *taps)]
+        key: Any = (..., *places)
+        whole[key] += terms[(slice(None), slice(None), *taps)]
     kept = (slice(max(a, 0), max(a, 0) + n) for (a, _), n in zip(trims, lengths, strict=True))
-    result = whole[(..., *kept)]
+    key = (..., *kept)
+    result: NDArray[Any] = whole[key]
     return result if bias is None else result + np.reshape(bias, (-1, *[1] * len(space)))

@@ -242,7 +242,7 @@ MERGED = """merged (float[batch, length, 2] x, float[batch, frames, 2] heard,
 def test_a_cache_that_one_branch_fills_starts_empty_and_is_kept(backend, tmp_path):
     path = save_text(tmp_path / "m.onnx", MERGED)
     model = df.load_onnx(path, state="auto")
-    program = df.compile(graph_of(model, x=(1, None, 2), heard=(1, None, 2)), backend)
+    program = df.compile(graph_of(model), backend)
     steps = [
         {"x": noise(1, n, 2), "heard": noise(1, frames, 2), "use_cache_branch": np.array([n == 1])}
         for n, frames in [(3, 5), (1, 0), (1, 5), (2, 4), (1, 4)]
@@ -252,6 +252,8 @@ def test_a_cache_that_one_branch_fills_starts_empty_and_is_kept(backend, tmp_pat
         expected, *caches = session(path).run(None, step | state)
         state |= {name: new for name, new in zip(state, caches, strict=True) if new.size}
         np.testing.assert_allclose(y, expected, 1e-4, 1e-5, strict=True)
+    with pytest.raises(df.NodeError, match="the batch of input 'x' has size 2, but must have"):
+        program.run_static(by_port([steps[0] | {"x": noise(2, 3, 2)}]))
     if backend == "native":
         assert len(program.report().regions) >= 2
         assert not any("/cond/" in path for path in program.report().unfused)

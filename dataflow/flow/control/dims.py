@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from dataflow.graph.node import Node, Value
 from dataflow.graph.symbols import dims_of, new_symbol, origin_of
-from dataflow.graph.types import Dims, Shape
+from dataflow.graph.types import Dims
 from dataflow.kernels.ir.sizes import Dim, symbols_in
 
 
@@ -27,14 +29,14 @@ def branch_dims(node: Node) -> list[Dims | None]:
     return list(map(of, node.outputs, *(body.outputs.values() for body in node.bodies)))
 
 
-def scan_dims(node: Node) -> list[Dims | Shape | None]:
+def scan_dims(node: Node) -> list[Sequence[Dim | None] | None]:
     """A stack is as long as the sequences. With no rows, its other sizes that vary are 0."""
     carried = node.attributes["carried"]
     if not node.attributes["scanned"]:
         return [None] * len(node.outputs)
     length = dims_of(node.inputs[carried])[0]
-    stacks = [y.type.shape and (length, *y.shape[1:]) for y in node.outputs[carried:]]
-    return [None] * carried + stacks  # type: ignore[operator]
+    stacks = ([length, *y.shape[1:]] if y.type.shape else None for y in node.outputs[carried:])
+    return [*[None] * carried, *stacks]
 
 
 def _starts_inside(node: Node, size: Dim) -> bool:

@@ -119,7 +119,7 @@ class _Direction:
         last, ys = flow.scan(advance, state, xs, reverse=backwards, varying_shapes=True)
         if ys.shape[1] is None:  # a loop's results do not show that it keeps the batch's size
             ys = reshaped(ys, (dims_of(x)[0], *dims_of(state[0])))
-            last = [reshaped(each, dims_of(state[0])) for each in last]
+            last = tuple(reshaped(each, dims_of(state[0])) for each in last)
         return ys, *last
 
 

@@ -132,7 +132,7 @@ def element(operand: Integers, place: int) -> Value:
     return cast(row[place] if row.ndim else row, np.int64)
 
 
-def counted(count: Dim) -> Value | Array:
+def counted(count: Dim) -> Any:
     """`arange`, as an array if it can be, since tables that are worked out now cost no nodes."""
     return np.arange(count) if isinstance(count, int) else arange(count)
 

@@ -55,6 +55,10 @@ _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def _real(size: Dim, dtype: type[np.floating[Any]]) -> Any:
+    return size if isinstance(size, int) else cast(as_data(size), dtype)
+
+
 @attrs.frozen
 class _Stretch:
     """One axis: its size before and after, and the part of it that is cropped out."""
@@ -79,9 +83,7 @@ class _Stretch:
 
     def _places(self, steps: Any, mode: str, real: type[np.floating[Any]]) -> Any:
         """Python's numbers take the precision of the array beside them."""
-        size, count = (
-            n if is_fixed(n) else cast(as_data(n), real) for n in (self.size, self.count)
-        )
+        size, count = (_real(n, real) for n in (self.size, self.count))
         scale = count / np.maximum(size, 1) if self.scale is None else self.scale
         last, (start, end) = size - 1, self.crop
         gaps = max(count - 1, 1) if isinstance(count, int) else ops.maximum(count - 1, 1)
@@ -125,8 +127,8 @@ class _Filter:
             shape = (*dims[: axis + 1], copies, *dims[axis + 1 :])
             return regrouped(spread(ops.expand_dims(x, axis + 1), shape), axis, axis + 2, -1)
         places, last = stretch.sources(how, np.float32), number(stretch.size - 1)
-        is_table = isinstance(places, np.ndarray) and isinstance(last, int)
-        if is_table and np.array_equal(places, np.arange(last + 1)):
+        is_table = isinstance(places, np.ndarray) and is_fixed(stretch.size)
+        if is_table and np.array_equal(places, counted(stretch.size)):
             return x
         if self.mode == "nearest":
             # Opset 10 states no rounding. onnxruntime rounds up when shrinking.
@@ -217,7 +219,7 @@ def _scaled(size: Dim, scale: np.floating[Any]) -> Dim:
     ratio = Fraction(float(scale)).limit_denominator(_SIMPLE)
     if type(scale)(ratio.numerator / ratio.denominator) == scale and ratio <= float(scale):
         return size * ratio.numerator // ratio.denominator
-    return size_from(cast(cast(as_data(size), scale.dtype) * scale, np.int64))
+    return size_from(cast(_real(size, type(scale)) * scale, np.int64))
 
 
 def _by_sizes(x: Value, axes: Sequence[int], given: Value, policy: str) -> list[_Stretch]:
