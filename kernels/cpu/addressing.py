@@ -15,8 +15,7 @@ import attrs
 
 from dataflow.kernels.cpu.llvm_text import Axis, Function, Integer, Vector
 from dataflow.kernels.ir.instructions import POSITIONS, Buffer, Shape, Tensor, merge_axes
-from dataflow.kernels.ir.sizes import Atom, Dim, Size
-from dataflow.kernels.passes.tiling import WORKERS
+from dataflow.kernels.ir.sizes import INDEX, Atom, Dim, Size
 
 Argument: TypeAlias = tuple[Buffer, int] | str
 """A buffer and an offset in it, a symbol, or `TEAM`."""
@@ -25,8 +24,7 @@ TEAM = "the team"
 
 def type_of(argument: Argument) -> str:
     """A loop's index and a thread's number are the same in every row, and are passed as values."""
-    is_value = isinstance(argument, str) and argument.startswith("#") and argument != WORKERS
-    return "i64" if is_value else "ptr"
+    return "i64" if isinstance(argument, str) and argument.startswith(INDEX) else "ptr"
 
 
 @attrs.frozen

@@ -30,6 +30,9 @@ Dim: TypeAlias = "int | Size"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 _Terms: TypeAlias = "dict[Monomial, int]"
 
+INDEX = "#"
+"""Starts the name of a symbol that counts a loop's rounds or threads, and is no size."""
+
 _LONGEST_TEXT = 4000
 """An expression that uses the one before it twice doubles at each step."""
 _TYPICAL = 300
@@ -176,8 +179,8 @@ def typical(dim: Dim) -> int:
 
 @functools.lru_cache(1 << 12)
 def _typical(size: Size) -> int:
-    value = int(substitute(size, dict.fromkeys(size.symbols, _TYPICAL)))
-    return value or 1  # as max(n - m, 0) would have it, though it is not always empty
+    values = {name: 0 if name.startswith(INDEX) else _TYPICAL for name in size.symbols}
+    return int(substitute(size, values)) or 1  # as max(n - m, 0) is, though not always
 
 
 def minimum(*dims: Dim) -> Dim:

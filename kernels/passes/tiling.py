@@ -26,7 +26,7 @@ from dataflow.kernels.ir.instructions import Buffer, Product, Tensor
 from dataflow.kernels.ir.sizes import Dim, at_most
 from dataflow.kernels.passes.steps import Loop, Step, Tiled, readers_of
 
-WORKER, WORKERS = "#worker", "#workers"
+WORKER, WORKERS = f"{sizes.INDEX}worker", "workers"
 """The symbols for a thread's number, and for how many there may be."""
 
 _LARGE_BYTES = 192 << 10
@@ -119,7 +119,7 @@ class _Chain:
         return True
 
     def tiled(self, members: Sequence[Step], level: int) -> Tiled:
-        name = f"#{level}"
+        name = f"{sizes.INDEX}{level}"
         start = self._block * sizes.symbol(name)
         count = sizes.minimum(self._block, self._length - start) if self._block > 1 else 1
         smaller = {

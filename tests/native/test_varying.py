@@ -184,7 +184,7 @@ def scheduled(case):
 def test_attention_holds_no_whole_score_matrix_and_no_repeated_heads():
     planned = scheduled("attention")
     assert any(isinstance(step, Tiled) for step in planned.before)
-    sizes = {"n": 1000, "m": 1000, "#workers": 1}
+    sizes = {"n": 1000, "m": 1000, "workers": 1}
     slots = [max(substitute(size, sizes) for size in slot) for slot in planned.layout.frame.slots]
     result, one_heads_keys, block_of_scores = 4 * 6 * 1000 * 24, 4 * 1000 * 24, 4 * 24 * 1000
     assert sum(slots) < result + one_heads_keys + 5 * block_of_scores
