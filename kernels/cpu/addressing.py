@@ -18,8 +18,8 @@ from dataflow.kernels.ir.instructions import POSITIONS, Buffer, Shape, Tensor, m
 from dataflow.kernels.ir.sizes import INDEX, Atom, Dim, Size
 
 Argument: TypeAlias = tuple[Buffer, int] | str
-"""A buffer and an offset in it, a symbol, or `TEAM`."""
-TEAM = "the team"
+"""A buffer and an offset in it, a symbol, or one of these."""
+TEAM, FOLLOWING = "the team", "the next product's weights"
 
 
 def type_of(argument: Argument) -> str:

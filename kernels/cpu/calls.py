@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from dataflow.kernels.cpu.addressing import TEAM, Argument, Rows, type_of
+from dataflow.kernels.cpu.addressing import FOLLOWING, TEAM, Argument, Rows, type_of
 from dataflow.kernels.cpu.layout import WORD
 from dataflow.kernels.cpu.llvm_text import Function, Integer
 from dataflow.kernels.cpu.loops import row_writer, write_loop, write_scatter
@@ -201,6 +201,8 @@ class Calls:
         if isinstance(argument, str):
             if argument in schedule.words:
                 return code.advance(caller.row, schedule.words[argument], WORD)
+            if argument == FOLLOWING:
+                return code.read("ptr", code.advance("%constants", self._pool.following()))
             return caller.team if argument == TEAM else caller.indices[argument]
         buffer, offset = argument
         within = offset * buffer.dtype.itemsize

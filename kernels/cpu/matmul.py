@@ -22,7 +22,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import attrs
 
-from dataflow.kernels.cpu.addressing import TEAM, Row, Rows, Span, spans
+from dataflow import blobs
+from dataflow.kernels.cpu.addressing import FOLLOWING, TEAM, Row, Rows, Span, spans
 from dataflow.kernels.cpu.constants import number_of
 from dataflow.kernels.cpu.functions import Maths
 from dataflow.kernels.cpu.layout import WORD
@@ -51,12 +52,11 @@ _FAR_BYTES = 16 << 20
 _WIDENED_ROWS = 32
 """For so many rows, a piece of narrow weights is widened once and not by each tile."""
 _MOST_WIDENED_BYTES = 400 << 10
-_LEAST_PREFETCHED_BYTES = 128 << 10
-_PREFETCH_BYTES = 4096
-"""How far ahead of the loads, at least."""
+_PREFETCH_STREAMS = 6
+"""Memory gives a fifth more to several runs at once than to one."""
 
 # The words of a job's context. The sizes that vary follow, and then the table.
-_COUNT, _RIGHT, _SIZES = range(3)
+_COUNT, _RIGHT, _FOLLOWING, _SIZES = range(4)
 # The words of a row's entry in the table. The operands of an epilogue follow.
 _RESULT, _LEFT = range(2)
 
@@ -122,6 +122,10 @@ class _Plan:
     @property
     def group_bytes(self) -> int:
         return self.panel * self.width * self.format.column_bytes
+
+    @property
+    def prefetches(self) -> bool:
+        return self.is_streamed and self.panels.buffer.size >= blobs.LARGE_BYTES
 
     @property
     def varying(self) -> list[Dim]:
@@ -202,7 +206,7 @@ def _tiling(
             bands, left = divmod(left, height)
             strips = (min(span, vectors - start) for start in range(0, vectors, span))
             total += bands * sum(max(height * n, _SUMS_IN_FLIGHT, height + n) + 1 for n in strips)
-        return total / rows
+        return total / max(rows, 1)
 
     def tiles_of(panel: int) -> list[tuple[int, int]]:
         heights = _heights(min(_TALLEST, format_.tallest(panel, registers)), counts)
@@ -274,6 +278,8 @@ class _Lister:
         if not plan.is_streamed:
             code.do(f"call void {self.job}(ptr {self.context}, i64 0, i64 1, i64 0)")
             return
+        if plan.prefetches:
+            code.write("ptr", self.rows.argument(FOLLOWING), self.context, _FOLLOWING)
         team, parts = self.rows.argument(TEAM), plan.panels.shape[-1] * plan.row_groups
         with code.when(code.test("sgt", count, 0)):
             code.do(
@@ -302,11 +308,11 @@ class _Strip:
 
 @attrs.frozen
 class _Prefetch:
-    """Each round of a tile's loop fetches so many lines, and moves on by `pace` bytes."""
+    """Each round of a tile's loop fetches a line at each offset, and moves on by `pace` bytes."""
 
     start: str
     pace: Integer
-    lines: int
+    offsets: range
 
 
 class _Tiles:
@@ -385,12 +391,13 @@ class _Tiles:
             end = code.integer("smin", code.integer("add", start, share), end)
         right = code.advance(self._right, panel, plan.panel_bytes)
         whole = _Strip(right, code.times(panel, span * self._size), 0, self._depth, plan.format)
+        range_end = code.advance(self._right, self._rounded_up("%stop", groups), plan.panel_bytes)
         filled, rest = divmod(int(plan.columns), span)
         for columns, relation in (span * bool(filled), "slt"), (rest, "eq"):
             if columns:
                 with code.when(code.test(relation, panel, filled)):
                     for strip in self._pieces(whole):
-                        self._panel(strip, start, end, columns)
+                        self._panel(strip, start, end, columns, range_end)
                     if plan.fused:
                         self._epilogue(plan.fused, whole, start, end, columns)
 
@@ -410,25 +417,28 @@ class _Tiles:
             term, resumes = code.times(first, outer.strides[1]), code.test("ne", first, 0)
             yield _Strip(right, whole.column, term, [outer, *depth[1:]], whole.format, resumes)
 
-    def _panel(self, strip: _Strip, start: Integer, end: Integer, columns: int) -> None:
-        """Each of the n tiles prefetches an nth of what is read next, so that none waits for it."""
+    def _panel(
+        self, strip: _Strip, start: Integer, end: Integer, columns: int, range_end: str
+    ) -> None:
+        """Each of the n tiles prefetches an nth of the next piece, so that none waits for it."""
         code, plan = self._code, self._plan
         tallest, count = plan.tiles[0][0], code.integer("sub", end, start)
         groups = math.prod(int(axis.size) for axis in strip.depth)
         piece_bytes = groups * plan.group_bytes
         tiles = code.integer("smax", self._rounded_up(count, tallest), 1)
-        share = code.integer("udiv", piece_bytes, tiles)
-        lead = code.integer("sub", piece_bytes + _PREFETCH_BYTES, share)
+        following = self._following(strip.right, piece_bytes, range_end)
 
         def band(over: _Strip, first: Integer, stop: Integer, height: int) -> None:
-            each = plan.group_bytes * over.format.terms // plan.format.terms
-            pace = code.integer("udiv", each, tiles)
+            each = plan.group_bytes * over.format.terms / plan.format.terms
+            lines = math.ceil(each / LINE)
+            streams = max(lines, min(2 * lines, _PREFETCH_STREAMS))
+            run, pace = math.ceil(piece_bytes / streams), math.ceil(each / streams)
+            share, pace_of_tile = code.integer("udiv", run, tiles), self._rounded_up(pace, tiles)
             for row in code.loop(first, stop, height):
                 number = code.integer("udiv", code.integer("sub", row, start), tallest)
-                ahead = code.advance(code.advance(strip.right, lead), number, share)
-                prefetch = _Prefetch(ahead, pace, math.ceil(each / LINE))
-                is_worthwhile = plan.panels.buffer.size >= _LEAST_PREFETCHED_BYTES
-                self._tile(over, row, height, columns, None, prefetch if is_worthwhile else None)
+                ahead = code.advance(following, number, share)
+                prefetch = _Prefetch(ahead, pace_of_tile, range(0, piece_bytes, run))
+                self._tile(over, row, height, columns, None, prefetch if plan.prefetches else None)
 
         rest = start
         wide_bytes = groups * plan.format.terms * plan.panel * plan.width * self._size
@@ -439,6 +449,20 @@ class _Tiles:
             rest = code.choose(are_many, stop, start)
         for first, last, height, _ in self._bands(rest, end):
             band(strip, first, last, height)
+
+    def _following(self, piece: str, size: int, range_end: str) -> str:
+        """The piece that this thread reads next. After the last comes the next product's first.
+
+        Where another thread has the next, this one has nothing better to fetch than its own.
+        """
+        code, plan = self._code, self._plan
+        after = code.advance(piece, size)
+        end = code.advance(self._right, int(plan.panels.shape[-1]), plan.panel_bytes)
+        other = code.read("ptr", "%context", _FOLLOWING)
+        for limit, beyond in (range_end, piece), (end, other):
+            is_past = code.let(f"icmp eq ptr {code.advance(piece, size)}, {limit}")
+            after = code.let(f"select i1 {is_past}, ptr {beyond}, ptr {after}")
+        return after
 
     def _widened(self, strip: _Strip, size: int) -> _Strip:
         """The same weights as a plain panel on the stack."""
@@ -451,8 +475,6 @@ class _Tiles:
         pairs = list(zip(strip.depth, wide, strict=True))
         axes = [Axis(axis.size, [axis.strides[0], stride]) for axis, stride in pairs]
         for source, place in code.walk([strip.right, self._wide_panel], axes):
-            for offset in range(0, plan.group_bytes, LINE):
-                code.prefetch(code.advance(source, _PREFETCH_BYTES + offset))
             groups, widths = (
                 [self._group(source, n) for n in range(plan.panel)],
                 [plan.width] * plan.panel,
@@ -491,8 +513,8 @@ class _Tiles:
             paces = (code.times(prefetch.pace, int(a.strides[0]) // group_bytes) for a in axes)
             axes = [Axis(a.size, [*a.strides, pace]) for a, pace in zip(axes, paces, strict=True)]
         for moved in code.walk(pointers, axes, sums, unroll=strip.format.terms == 1):
-            for line in range(prefetch.lines if prefetch else 0):
-                code.prefetch(code.advance(moved[-1], line, LINE))
+            for offset in prefetch.offsets if prefetch else ():
+                code.prefetch(code.advance(moved[-1], offset))
             groups = [self._group(moved[0], vector) for vector in range(len(widths))]
             tile = Tile(code, self._maths, sums, moved[1 : 1 + height], groups, widths, mask)
             strip.format.add_terms(tile, span)
@@ -558,5 +580,8 @@ class _Tiles:
     def _known(self, dim: Dim) -> Integer:
         return dim if isinstance(dim, int) else self._sizes[dim]
 
-    def _rounded_up(self, count: Integer, divisor: int) -> str:
-        return self._code.integer("udiv", self._code.integer("add", count, divisor - 1), divisor)
+    def _rounded_up(self, count: Integer, divisor: Integer) -> str:
+        code = self._code
+        return code.integer(
+            "udiv", code.integer("add", count, code.integer("sub", divisor, 1)), divisor
+        )

@@ -22,7 +22,7 @@ JOB = "ptr %context, i64 %first, i64 %stop, i64 %worker"
 # In bytes. The three groups are written at different times, so each has a cache line of its own.
 _FIELDS = {"joined": 0, "ended": 8, "left": 64, "job": 72, "given": 80, "parts": 88, "chunks": 96}
 _FIELDS["done"] = 128
-_CHUNKS_FOR_A_THREAD = 4
+_CHUNKS_FOR_A_THREAD = 3
 
 
 def team_functions(target: Target, call: str, rows: int) -> str:

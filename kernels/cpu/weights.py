@@ -34,6 +34,7 @@ class Pool:
         self._offsets: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()
         self._small: dict[bytes, int] = {}
         self._large: dict[str, int] = {}
+        self._awaiting: list[int] = []
         self._size = 0
 
     def place(self, buffer: Buffer) -> tuple[int, bool]:
@@ -42,13 +43,23 @@ class Pool:
         if buffer not in self._offsets:
             is_large = buffer.data.nbytes >= blobs.LARGE_BYTES
             self._offsets[buffer] = (self._add_large if is_large else self._add_small)(buffer.data)
-        return self._offsets[buffer], self._offsets[buffer] in self.weights
+        weights = self.weights.get(offset := self._offsets[buffer])
+        while weights is not None and self._awaiting:
+            self.weights[self._awaiting.pop()] = weights
+        return offset, weights is not None
+
+    def following(self) -> int:
+        """The offset of a word for the address of the large constant that is placed next."""
+        self._awaiting.append(self.reserve(WORD))
+        return self._awaiting[-1]
 
     def reserve(self, size: int) -> int:
         start, self._size = self._size, self._size + whole_lines(max(size, 1))
         return start
 
     def fill(self) -> Array:
+        """The last product is followed by the first, in the next call."""
+        self.weights.update((offset, self.weights[min(self.weights)]) for offset in self._awaiting)
         block = aligned_bytes(self._size)
         for content, offset in self._small.items():
             block[offset : offset + len(content)] = np.frombuffer(content, np.uint8)

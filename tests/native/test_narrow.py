@@ -152,7 +152,7 @@ def test_weights_with_nothing_in_their_last_bits_are_packed_without_them(mask, m
     monkeypatch.setattr("dataflow.kernels.cpu.matmul._FAR_BYTES", 0)
     narrow, tokens = kernel_of(routine), [normal(rows, rows, 3200) for rows in (1, 11, 77)]
     (wide_bytes,), (narrow_bytes,) = (
-        [w.nbytes for w in k._weights.values()] for k in (plain, narrow)
+        {w.nbytes for w in k._weights.values()} for k in (plain, narrow)
     )
     assert wide_bytes == narrow_bytes * (1 if mask == 0xFFFFFFFF else 2)
     for token in tokens:
