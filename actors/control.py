@@ -87,7 +87,8 @@ def _is_held_up(actor: Actor) -> bool:
     network, behavior = actor.network, actor.behavior
     if network.holding and behavior.traits.asynchronous and actor.inputs:  # for a snapshot
         return actor in network.blocked or all(channel.tokens for channel in actor.inputs)
-    return actor.input_driven and actor in network.blocked
+    is_paused = bool(network.holding) and behavior.is_held
+    return is_paused or (actor.input_driven and actor in network.blocked)
 
 
 def supply(network: Network, variables: Mapping[Any, Any]) -> None:

@@ -170,7 +170,7 @@ class Network(Ledger):
     def set_holding(self, holders: int) -> None:
         released, self.holding = self.holding and not holders, holders
         for actor in self.actors if released else ():
-            if actor.behavior.traits.asynchronous:
+            if actor.behavior.traits.asynchronous or actor.behavior.is_held:
                 actor.wake()
 
     def pause(self, actors: Collection[Actor]) -> None:

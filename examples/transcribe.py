@@ -1,6 +1,6 @@
 """Transcribe English speech with Whisper: python examples/transcribe.py [AUDIO]
 
-It needs the `speech` extra, and downloads 150 MB on its first run.
+It needs the `models` extra, and downloads 150 MB on its first run.
 """
 
 import json

@@ -12,6 +12,7 @@ from dataflow.errors import UsageError
 from dataflow.recording.flight import Extent, FlightRecorder, FlightWindow
 from dataflow.recording.recorder import RecordingFile
 from dataflow.recording.trace import TraceFile
+from dataflow.streams.endpoint import Endpoint
 
 
 class Archive:
@@ -19,7 +20,7 @@ class Archive:
         self, record: Any, trace: Any, now: Callable[[], float], warn: Callable[[Warning], None]
     ) -> None:
         """`record` and `trace` are the stream's options. Close it, however the stream ends."""
-        self._warn, self._started = warn, perf_counter()
+        self._started = perf_counter()
         self._file: RecordingFile | None = None
         self._window: FlightWindow | None = None
         self._trace: TraceFile | None = None
@@ -55,9 +56,9 @@ class Archive:
         """The stream was lost, in a way that no event tells."""
         self._closing_batch = None
 
-    def save_failure(self) -> None:
+    def save_failure(self, stream: Endpoint) -> None:
         if self._window is not None:
-            self._window.save_failure(self._warn)
+            self._window.save_failure(stream)
 
     def close(self) -> None:
         if self._file is not None:

@@ -269,7 +269,7 @@ class RemoteEndpoint(LiveEndpoint):
         """One that a worker refused to open has nothing to save."""
         state = self.state
         if state.archive is not None and state.failure is not None and state.counts is not None:
-            state.archive.save_failure()
+            state.archive.save_failure(self)
 
     def _has_run_to_its_end(self) -> bool:
         has_drained = self._draining in self.state.answers and Drain.of(self._model) is not None

@@ -134,7 +134,7 @@ class RegionBehavior(Behavior):
         self.kernel, self.most_firings = region.kernel, region.limit
         self.needs = (1,) * (len(region.inputs) + len(region.parameters))
         self.lane = region.kernel.new_lane()
-        self._warn, self._warned = environment.warn, False
+        self._environment, self._warned = environment, False
         region.start(self.lane, environment)
 
     def execute(self, claim: Claim) -> None:
@@ -154,9 +154,14 @@ class RegionBehavior(Behavior):
         """Look for what the machine code can only leave a mark of."""
         if not self._warned and (warning := self.region.nan_warning(self.lane)) is not None:
             self._warned = True
-            self._warn(warning)
+            self._environment.warn(warning)
         if self.lane.fault is not None:
             stop_at(self.lane.fault, claim)
+
+    def close(self) -> None:
+        """A network is cyclic, so a cache that it held would wait long for the collector."""
+        if self.lane.held:
+            self.region.start(self.lane, self._environment)
 
     def export_state(self) -> dict[str, Any]:
         return self.region.export_state(self.lane)

@@ -36,6 +36,10 @@ _MAGIC = b"\x89MCAP0\r\n"
 _ENCODING = "dataflow"
 _TOPICS = ("/header", "/events")
 _FRAME = struct.Struct("<BQ")
+_MESSAGE = struct.Struct("<HIQQ")
+"""The channel, the sequence number and two times."""
+_CHUNK = struct.Struct("<QQQIIQ")
+"""Two times, the size and checksum, an empty name of a compression, and the size as stored."""
 _BLOCK = 1 << 16
 _MALFORMED = (McapError, ValueError, OverflowError, struct.error)
 
@@ -63,10 +67,13 @@ class ContainerWriter:
                 version = {"version": str(VERSION)}
                 records.Channel(number, topic, _ENCODING, version, schema_id=0).write(inner)
         channel = 2 if self._sequence else 1
-        records.Message(channel, now, payload, now, self._sequence % 2**32).write(inner)
-        data = inner.end()
-        records.Chunk("", data, now, now, zlib.crc32(data), len(data)).write(outer)
-        self._put((b"" if self._sequence else _MAGIC) + outer.end())
+        # The payload ends both records. mcap's builder would copy it four times, holding the GIL.
+        fields = _MESSAGE.pack(channel, self._sequence % 2**32, now, now)
+        head = inner.end() + _FRAME.pack(Opcode.MESSAGE, len(fields) + len(payload)) + fields
+        size, check = len(head) + len(payload), zlib.crc32(payload, zlib.crc32(head))
+        fields = _CHUNK.pack(now, now, size, check, 0, size)
+        head = outer.end() + _FRAME.pack(Opcode.CHUNK, len(fields) + size) + fields + head
+        self._put(b"".join([b"" if self._sequence else _MAGIC, head, payload]))
         self._sequence += 1
 
     def finish(self) -> None:

@@ -19,9 +19,11 @@ from dataflow.recording.header import Header, header_of, recorded_actors
 from dataflow.recording.journal import Journal
 from dataflow.streams import codec, snapshot
 from dataflow.streams.core import StreamCore
+from dataflow.streams.endpoint import Endpoint
 
 _SEGMENTS = 4
 """The window is renewed in this many parts, so it is at most a quarter longer than asked."""
+_MOST_BYTES_ON_THE_LOOP = 1 << 20
 
 
 class Extent(NamedTuple):
@@ -57,12 +59,14 @@ class FlightRecorder:
         """Write what it holds now, during the stream or after. A taken name gets a number."""
         if self._window is None:
             raise UsageError("this flight recorder has no stream yet; pass it as record= first")
-        messages = self._window.messages()
+        return self._write(self._window.messages(), path)
+
+    def _write(self, messages: Sequence[bytes | Start], path: Any = None) -> Path:
         free = container.free_name(self._path if path is None else Path(path))
         writer = container.create(free)
         try:
             for message in messages:
-                writer.write(message)
+                writer.write(bytes(message))
             writer.finish()
         except OSError as error:
             raise InputError(f"{free}: {error.strerror}; save it elsewhere") from None
@@ -143,7 +147,7 @@ class FlightWindow:
         ):
             segments.popleft()
 
-    def messages(self) -> list[bytes]:
+    def messages(self) -> list[bytes | Start]:
         closing = self._conclude()
         if not self._segments:
             raise UsageError(
@@ -151,16 +155,34 @@ class FlightWindow:
                 "last moment between firings; raise max_bytes="
             )
         batches = [batch for segment in self._segments for batch in segment.batches]
-        return [bytes(self._segments[0].start), *batches, *filter(None, [closing])]
+        return [self._segments[0].start, *batches, *filter(None, [closing])]
 
-    def save_failure(self, warn: Callable[[Warning], None]) -> None:
-        """Only the first call writes."""
-        if not self._has_failed:
-            self._has_failed = True
+    def save_failure(self, stream: Endpoint) -> None:
+        """Only the first call writes. Other streams go on meanwhile, if that takes long."""
+        if self._has_failed:
+            return
+        self._has_failed = True
+
+        def write() -> Warning | None:
             try:
-                LOG.info("the failed stream is recorded in %s", self._owner.save())
+                LOG.info("the failed stream is recorded in %s", self._owner._write(messages))
             except DataflowError as error:
-                warn(RecordingWarning(f"the flight recording was not written: {error}"))
+                return _not_written(error)
+            return None
+
+        try:
+            messages = self.messages()
+        except DataflowError as error:
+            stream.warn(_not_written(error))
+            return
+        if sum(map(len, messages)) > _MOST_BYTES_ON_THE_LOOP:
+            stream.write_aside(write)
+        elif warning := write():
+            stream.warn(warning)
+
+
+def _not_written(error: Exception) -> Warning:
+    return RecordingWarning(f"the flight recording was not written: {error}")
 
 
 class FlightStore(Protocol):
@@ -267,7 +289,7 @@ class _LocalFlight(Flight):
         self.begin(self.first_header())
 
     def on_failure(self) -> None:
-        self._window.save_failure(self.core.warn)
+        self._window.save_failure(self.core)
 
     def on_halt(self) -> None:
         super().on_halt()

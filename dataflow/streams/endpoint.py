@@ -195,6 +195,12 @@ class Endpoint:
             if self.failure is not None and not self._concluded:
                 self.raise_failure()
 
+    def write_aside(self, write: Callable[[], Warning | None]) -> None:
+        """Write a large file, off the event loop if there is one. It is whole once the owner has
+        left its block."""
+        if warning := write():
+            self.warn(warning)
+
     def warn(self, warning: Warning) -> None:
         """Log it now. It is given in the owner's next call, as another task may have the turn."""
         if any(earlier.args == warning.args for earlier in self.warnings) or (

@@ -149,7 +149,7 @@ def dump(snapshot: Snapshot, on_opaque: Callable[[codec.Unstorable], None] | Non
             "firings": packed("node", snapshot.firings),
         }
     )
-    return _HEAD.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
+    return b"".join([_HEAD.pack(_MAGIC, VERSION, zlib.crc32(body)), body])  # with no GIL, unlike +
 
 
 def parse(data: object) -> Snapshot:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from dataflow.actors.draining import DrainStatus
 from dataflow.actors.loop import Loop, Signal
+from dataflow.actors.workers import Workers
 from dataflow.errors import LOG, StreamFailure
 from dataflow.streams import usage_errors
 from dataflow.streams.endpoint import Endpoint, Offer
@@ -42,6 +43,8 @@ class LiveEndpoint(Endpoint):
     checkpoints: Checkpoints | None = None
     _grace: float | None = None
     """Set once its sinks are being waited for."""
+    _writes = 0
+    """How many files are being written on threads."""
 
     def open_nowait(self) -> bool:
         """Start it. If that takes time, `is_open` tells when it has started or failed to."""
@@ -147,6 +150,18 @@ class LiveEndpoint(Endpoint):
         if self.closed:
             raise usage_errors.closed(action)
 
+    def write_aside(self, write: Callable[[], Warning | None]) -> None:
+        given: list[Warning | None] = []
+
+        def end() -> None:
+            self._writes -= 1
+            for warning in filter(None, given):
+                self.warn(warning)
+            self.changed.notify()
+
+        self._writes += 1
+        Workers().start(lambda: given.append(write()), lambda: self.loop.from_thread(end))
+
     async def until(self, condition: Callable[[], bool]) -> None:
         """Raises `UsageError` if the stream is closed first."""
 
@@ -239,6 +254,9 @@ class LiveEndpoint(Endpoint):
                 if self.checkpoints is not None:
                     self.checkpoints.release()
                 self.release()
+                while self._writes:
+                    with self.loop.scope(shield=True):
+                        await self.changed.wait()
         self.leave(cleanly=grace is not None)
 
     def _has_run_to_its_end(self) -> bool:

@@ -18,6 +18,7 @@ from dataflow.graph.meta import open_scope
 from dataflow.graph.names import CURRENT_SCOPE, user_line
 from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import CONSTANT, as_value, constant
+from dataflow.graph.signatures import signature_of
 from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import declare_count
 from dataflow.ops.shape import along
@@ -81,7 +82,9 @@ def generate(
                 inputs[port] = EACH_STEP(
                     opens, FURTHER_INPUT(further, place=place, type=value.type)
                 )
-            logits = _step(where, replies, model, piece, positions, inputs)
+            logits, states = _step(where, replies, model, piece, positions, inputs)
+        # The id comes only once every state has been fed, so the step is at rest by then.
+        logits = along(logits, piece, *states, name="logits")
         if prompt.known is not None:
             _checked(where, lambda x: check_prompt(x, replies.attributes["vocabulary"]), prompt)
         is_greedy = not _varies(temperature) and asked["temperature"].known == 0
@@ -124,7 +127,7 @@ def _checked(where: str, check: Callable[[Any], Any], given: Any) -> Value:
         )
     except ValueError as error:
         raise GraphError(f"{where}: {error}") from None
-    return constant(token if token.size else token.astype(np.int64))
+    return constant(token)
 
 
 def _step(
@@ -134,11 +137,19 @@ def _step(
     ids: Value,
     positions: Value,
     inputs: Mapping[str, Any],
-) -> Value:
-    """The logits of the last position, which come only once every state has been fed."""
+) -> tuple[Value, list[Value]]:
+    """The logits of the last position, and what the model's states are fed."""
     positions = check_size(positions, 0, dims_of(ids)[0], "positions", "like the ids")
     lifted = {port: as_value(x) if isinstance(x, np.ndarray) else x for port, x in inputs.items()}
+    try:
+        signature_of(model).bind(ids, positions, **lifted)
+    except TypeError as error:
+        raise GraphError(
+            f"{where}: the model cannot be called with ids, positions and the further inputs "
+            f"{list(inputs)}: {error}; the options of generate are {list(CHECKS)}"
+        ) from None
     logits = model(ids, positions, **lifted)
+    logits = as_value(logits) if isinstance(logits, np.ndarray) else logits
     if not isinstance(logits, Value) or logits.type.shape == ():
         found = logits.type if isinstance(logits, Value) else type(logits).__name__
         raise GraphError(
@@ -151,7 +162,7 @@ def _step(
     nodes = _members(replies, [logits.node])
     _check_pace(where, replies, nodes)
     states = [n.outputs[CURRENT] for n in nodes if n.operator is MEMORIZE and n.inputs[FED:]]
-    return along(logits, ids, *states)
+    return logits, states
 
 
 def _members(replies: Node, ends: Iterable[Node]) -> list[Node]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.graph.node import sealed
 from dataflow.graph.types import Array, loose_array
 
 UNLIMITED = 2**53
@@ -36,17 +37,17 @@ def _ids(subject: str, token: Any) -> Array:
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         remedy = "tokenise it first" if isinstance(token, str) else "give a flat list of them"
         raise ValueError(f"expected {subject} to be 1-d integer ids, got {_shown(token)}; {remedy}")
-    return array.astype(np.int64)
+    return sealed(array.astype(np.int64))
 
 
-def check_stop(token: Any) -> list[int]:
-    stop: list[int] = _ids("stop=", [token] if loose_array(token).shape == () else token).tolist()
-    return stop
+def _check_stop(token: Any) -> Array:
+    ids = sorted(token) if isinstance(token, set | frozenset) else token
+    return _ids("stop=", [ids] if loose_array(ids).shape == () else ids)
 
 
 CHECKS: dict[str, Callable[[Any], Any]] = {
     "remember": _number("remember", "b", "True or False", lambda flag: True),
-    "stop": check_stop,
+    "stop": _check_stop,
     "max_tokens": _number("max_tokens", "iu", "an integer from 1 up", lambda n: n >= 1),
     "temperature": _number(
         "temperature", "iuf", "a finite number from 0 up", lambda t: 0 <= t < math.inf
@@ -54,7 +55,7 @@ CHECKS: dict[str, Callable[[Any], Any]] = {
     "top_k": _number("top_k", "iu", "an integer from 1 up", lambda k: k >= 1),
     "top_p": _number("top_p", "iuf", "a number above 0, and at most 1", lambda p: 0 < p <= 1),
 }
-"""From each option's token to plain Python, in the order of the node's ports."""
+"""From each option's token to its checked value, in the order of the node's ports."""
 
 
 def check_prompt(token: Any, vocabulary: int | None) -> Array:

@@ -63,11 +63,13 @@ _NO_IDS, _GREEDY = sealed(np.zeros(0, np.int64)), sealed(np.array([0.0, 1.0, 1.0
 _FLAGS = sealed(np.array(False)), sealed(np.array(True))
 
 
-class _Awaits(enum.StrEnum):
-    PROMPT = enum.auto()
-    PIECE = enum.auto()
-    ID = enum.auto()
-    NOTHING = enum.auto()
+class _Awaits(enum.IntEnum):
+    """Snapshots store these numbers."""
+
+    PROMPT = 0
+    PIECE = 1
+    ID = 2
+    NOTHING = 3
 
 
 @attrs.define
@@ -82,7 +84,7 @@ class _Conversation:
     made: int = 0
     is_reset: bool = False
     """A reset has come, and waits for the reply's end."""
-    stop: Sequence[int] = ()
+    stop: Array = _NO_IDS
     left: int = 0
     settings: Array = _GREEDY
 
@@ -100,6 +102,12 @@ class _Replies(Behavior):
     def attach(self, actor: Actor) -> None:
         self._actor = actor
 
+    def ready(self, inputs: Sequence[Channel]) -> int:
+        """A snapshot waits for rest, which a reply that is being read would not come to."""
+        is_replying = self._state.awaits in (_Awaits.PIECE, _Awaits.ID)
+        self.is_held = is_replying and bool(self._actor.network.holding)
+        return 0 if self.is_held else super().ready(inputs)
+
     def execute(self, claim: Claim) -> None:
         state, given = self._state, dict[str, Any]()
         if state.awaits is _Awaits.PROMPT:
@@ -108,7 +116,7 @@ class _Replies(Behavior):
             chosen = int(claim.tokens[CHOSEN][0])
             state.unsent = sealed(np.array([chosen], np.int64))
             state.made, state.left = state.made + 1, state.left - 1
-            is_last = chosen in state.stop or not state.left
+            is_last = chosen in state.stop.tolist() or not state.left
             given = {"ids": state.unsent[0, ...], "last": _FLAGS[is_last]}
             state.awaits = _Awaits.NOTHING if is_last else _Awaits.ID
         claim.taken = 1
@@ -192,13 +200,13 @@ class _Replies(Behavior):
 
     def export_state(self) -> dict[str, Any]:
         state = attrs.asdict(self._state, recurse=False)
-        return {self._path: state | {"awaits": str(state["awaits"]), "stop": list(state["stop"])}}
+        return {self._path: state | {"awaits": int(state["awaits"])}}
 
     def load_state(self, states: dict[str, Any]) -> None:
         state, where = _Conversation(**states[self._path]), f"node {self._path!r}"
         if not all(type(n) is int and n >= 0 for n in (state.position, state.made, state.left)):
             raise ValueError(f"{where} has a count that is no whole number")
-        state.stop, state.unsent = CHECKS["stop"](state.stop), conform(where, _IDS, state.unsent)
+        state.stop, state.unsent = (conform(where, _IDS, x) for x in (state.stop, state.unsent))
         state.settings = conform(where, _OUTPUTS["settings"], state.settings)
         self._state = state
         self._look_ahead()
@@ -281,6 +289,9 @@ class _EachStep(Behavior):
     def execute(self, claim: Claim) -> None:
         self._kept = claim.tokens[1] or self._kept
         claim.outputs, claim.taken, claim.fired = (self._kept[:],), 1, 1
+
+    def close(self) -> None:
+        self._kept = []
 
     def export_state(self) -> dict[str, Any]:
         return {self._path: {"kept": self._kept}}

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.loops import On
+
+
+@pytest.fixture
+def on_trio():
+    return On("trio")
