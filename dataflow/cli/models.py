@@ -44,6 +44,7 @@ class OnnxModel:
             initial_state={name: _array(text) for name, text in options.initial.items()},
             constants=self.constants,
             shapes=options.shapes,
+            weights=options.weights,
         )
         self.sample_rate = rate_among(self.constants)
         """What its `sr` states, for audio on any input that has no rate of its own."""
@@ -145,6 +146,8 @@ class GraphModel:
         if options.state or options.initial:
             option = "--state" if options.state else "--initial"
             raise InputError(f"{option} is for ONNX models; a graph wires its own, so leave it out")
+        if options.weights:
+            raise InputError("--weights is for ONNX models; give weights= to the graph's load_onnx")
         self.path = path
         self.files: Sequence[Path] = [path, *(modules_beside(path) if path.suffix == ".py" else ())]
         self._graph = graph

@@ -31,6 +31,7 @@ class ModelOptions:
     """The text given to --set, which is read once the type that it must have is known."""
     shapes: Mapping[str, Shape]
     initial: Mapping[str, str] = attrs.Factory(dict)
+    weights: Literal["int8", "float16"] | None = None
 
 
 def pairs(split: Callable[[str], tuple[str, Any]]) -> Callable[..., dict[str, Any]]:
@@ -110,6 +111,11 @@ _shapes = click.option(
     callback=pairs(_shape),
     help="Settle the dimensions that the model leaves open, or let one vary with `?`.",
 )
+_weights = click.option(
+    "--weights",
+    type=click.Choice(["int8", "float16"]),
+    help="Narrow an ONNX model's weights, for speed and memory.  [default: as in the file]",
+)
 backend = click.option(
     "--backend",
     type=click.Choice(["native", "numpy"]),
@@ -144,4 +150,4 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
         fields = {name: given.pop(name) for name in attrs.fields_dict(ModelOptions)}
         command(model_options=ModelOptions(**fields), **given)
 
-    return _state(_initial(_settings(_shapes(bundled))))
+    return _state(_initial(_settings(_shapes(_weights(bundled)))))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from dataflow.compiler.plan import Plan, Unit
 from dataflow.compiler.reasons import why_unfused
@@ -16,7 +17,7 @@ from dataflow.flow.memory import FED, MEMORIZE
 from dataflow.graph import symbols
 from dataflow.graph.bodies import live_nodes
 from dataflow.graph.names import printable
-from dataflow.graph.node import Node
+from dataflow.graph.node import Node, Value
 from dataflow.graph.types import TokenType
 from dataflow.kernels.backend import Backend, backend_named
 from dataflow.ops.varying import NONZERO, SIZE_FROM
@@ -98,6 +99,8 @@ class Report:
     """The loops that no region took in."""
     constant_bytes: int
     """The size of the constants, which all streams share."""
+    bytes_by_type: Mapping[str, int]
+    """The same by type, largest first. Packed codes have names such as `uint4`."""
     sizes: Mapping[str, str] = {}
     """The shapes that vary, in symbols: of ports, of what states are fed, and of sizes in the data.
 
@@ -134,6 +137,9 @@ class Report:
         unsized = len(self.buffers) - len(sized)
         more = f", and {unsized} of no fixed size" if unsized else ""
         yield f"shared by all streams: {_size(self.constant_bytes)} of constants"
+        if self.bytes_by_type:
+            types = ", ".join(f"{_size(n)} of {name}" for name, n in self.bytes_by_type.items())
+            yield from _wrapped(types, indent="  ")
         yield f"each stream: {_size(sum(r.stream_bytes for r in self.regions))} in regions"
         yield f"each stream: {_size(queued)} in buffers at their bounds{more}"
         arena = max((region.arena_bytes for region in self.regions), default=0)
@@ -156,6 +162,7 @@ def describe(plan: Plan) -> Report:
     alone = [piece.nodes[0] for piece in pieces if piece.kernel is None]
     actors = {spec.name for spec in plan.static_wiring.actors}
     turns = (ScheduleEntry(units[number].name, schedule.repetitions[number]) for number in order)
+    by_type = _constant_bytes(plan, pieces)
     return Report(
         graph=plan.graph.name,
         backend=plan.backend.name,
@@ -167,7 +174,8 @@ def describe(plan: Plan) -> Report:
         regions=tuple(_region(piece) for piece in pieces if piece.kernel is not None),
         unfused={node.path: _reason(node, plan.backend) for node in alone},
         loops=tuple(_loop(p.nodes[0], p.bodies[-1]) for p in pieces if _carries(p)),
-        constant_bytes=_constant_bytes(plan, pieces),
+        constant_bytes=sum(by_type.values()),
+        bytes_by_type=by_type,
         sizes=_sizes(plan),
     )
 
@@ -235,11 +243,29 @@ def _loop(node: Node, compiled: CompiledSubgraph) -> LoopEntry:
     return LoopEntry(node.path, *(tuple(sorted(each)) for each in (resident, unchanged, rest)))
 
 
-def _constant_bytes(plan: Plan, pieces: Sequence[Unit | SubgraphStep]) -> int:
+def _constant_bytes(plan: Plan, pieces: Sequence[Unit | SubgraphStep]) -> dict[str, int]:
     """Of the constants that actors read, as opposed to those that they were folded from."""
-    read = (value for piece in pieces for node in piece.nodes for value in node.inputs)
-    tokens = (plan.statics.constants.get(value, value.known) for value in read)
-    return sum({id(token): getattr(token, "nbytes", 0) for token in tokens}.values())
+    found: dict[int, tuple[str, int]] = {}
+    for node in (node for piece in pieces for node in piece.nodes):
+        for value in node.inputs:
+            token = plan.statics.constants.get(value, value.known)
+            if isinstance(token, np.ndarray) and token.size:
+                found[id(token)] = _packed_type(node, value) or token.dtype.name, token.nbytes
+    totals: Counter[str] = Counter()
+    for name, count in found.values():
+        totals[name] += count
+    return dict(totals.most_common())
+
+
+def _packed_type(node: Node, constant: Value) -> str | None:
+    """If the node reads a constant's bytes as codes, or looks up rows of them for `unpack`."""
+    if node.operator.name == "take" and constant is node.inputs[0] and constant.dtype == "uint8":
+        readers = node.owner.readers(node.outputs[0])
+        return next(filter(None, (_packed_type(each, node.outputs[0]) for each in readers)), None)
+    data = {"unpack": 0, "matmul_blocks": 1}.get(node.operator.name)
+    if data is not None and node.inputs[data] is constant:
+        return f"{'' if node.attributes.get('signed') else 'u'}int{node.attributes['bits']}"
+    return None
 
 
 def _region_lines(region: RegionEntry) -> Iterator[str]:

@@ -22,13 +22,22 @@ from dataflow.graph.operator import as_value, constant
 from dataflow.graph.types import TokenType
 
 Activation = Callable[[Value], Value]
+Recurrence = Value | Callable[[Value, slice], Value]
+"""The weights r, or for narrow ones a function from h and some rows to `h @ r[rows].T`."""
+_ALL = slice(None)
+
+
+def _recurrent(h: Value, r: Recurrence, rows: slice = _ALL) -> Value:
+    if not isinstance(r, Value):
+        return r(h, rows)
+    return h @ (r if rows == _ALL else r[rows]).T
 
 
 def lstm_step(
     projected: Value,
     h: Value,
     c: Value,
-    r: Value,
+    r: Recurrence,
     *,
     peepholes: Value | None = None,
     activations: Sequence[Activation] = (ops.sigmoid, ops.tanh, ops.tanh),
@@ -37,7 +46,7 @@ def lstm_step(
 ) -> tuple[Value, Value]:
     """The next h and c."""
     gate, squash = _clipped(activations[:2], clip)
-    enter, leave, forget, candidate = _parts(projected + h @ r.T, 4)
+    enter, leave, forget, candidate = _parts(projected + _recurrent(h, r), 4)
     if peepholes is not None:
         to_enter, to_leave, to_forget = _parts(peepholes, 3)
         enter, forget = enter + to_enter * c, forget + to_forget * c
@@ -51,7 +60,7 @@ def lstm_step(
 def gru_step(
     projected: Value,
     h: Value,
-    r: Value,
+    r: Recurrence,
     hidden_bias: Value,
     *,
     activations: Sequence[Activation] = (ops.sigmoid, ops.tanh),
@@ -62,27 +71,27 @@ def gru_step(
     gate, squash = _clipped(activations, clip)
     edge = 2 * _last_size(projected) // 3
     if linear_before_reset:
-        recurrent = h @ r.T + hidden_bias
+        recurrent = _recurrent(h, r) + hidden_bias
         update, reset = _parts(gate(projected[..., :edge] + recurrent[..., :edge]), 2)
         remembered = reset * recurrent[..., edge:]
     else:
-        recurrent = h @ r[:edge].T + hidden_bias[:edge]
+        recurrent = _recurrent(h, r, slice(edge)) + hidden_bias[:edge]
         update, reset = _parts(gate(projected[..., :edge] + recurrent), 2)
-        remembered = (reset * h) @ r[edge:].T + hidden_bias[edge:]
+        remembered = _recurrent(reset * h, r, slice(edge, None)) + hidden_bias[edge:]
     return (1 - update) * squash(projected[..., edge:] + remembered) + update * h
 
 
 def rnn_step(
     projected: Value,
     h: Value,
-    r: Value,
+    r: Recurrence,
     *,
     activations: Sequence[Activation] = (ops.tanh,),
     clip: float | None = None,
 ) -> Value:
     """The next h."""
     (squash,) = _clipped(activations, clip)
-    return squash(projected + h @ r.T)
+    return squash(projected + _recurrent(h, r))
 
 
 @meta_operator

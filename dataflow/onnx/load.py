@@ -39,6 +39,7 @@ def load_onnx(
     constants: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Iterable[int | None]] | None = None,
     trainable: Iterable[str] | str | None = None,
+    weights: Literal["int8", "float16"] | None = None,
 ) -> OnnxOperator:
     """Read an ONNX model as a meta-operator with the model's ports, less those bound here.
 
@@ -49,6 +50,7 @@ def load_onnx(
     `constants` fixes inputs to numbers or arrays. `shapes` settles dimensions that the file leaves
     open; a state needs it unless the call's inputs settle the size, or it grows from empty.
     `trainable` has shell patterns for weights, which become parameters of the caller's graph.
+    `weights` narrows the weights of products and look-ups. The arithmetic stays in float32.
     """
     by_port = {"constants": constants, "shapes": shapes, "initial_state": initial_state}
     is_auto = isinstance(state, str) and state == "auto"
@@ -56,7 +58,12 @@ def load_onnx(
         if not isinstance(given, Mapping | None):
             forms = "a dict by port name" + (' or "auto"' if keyword == "state" else "")
             raise GraphError(f"load_onnx ({user_line()}): {keyword}= takes {forms}, got {given!r}")
-    source = open_model(path)
+    if not (weights is None or (isinstance(weights, str) and weights in ("int8", "float16"))):
+        raise GraphError(
+            f'load_onnx ({user_line()}): weights= takes "int8" or "float16", got {weights!r:.60}; '
+            "leave it out to keep the file's own"
+        )
+    source = open_model(path, weights)
     with _naming(source.path):
         wiring = wire(source.interface, state, **{k: v or {} for k, v in by_port.items()})
         chosen = {} if trainable is None else stored.matching(source.model(), trainable)
@@ -117,7 +124,7 @@ class OnnxOperator:
         return f"<ONNX model {self._source.path!r}: {list(self.inputs)} -> {list(self.outputs)}>"
 
 
-def open_model(model: Any) -> ModelSource:
+def open_model(model: Any, weights: str | None = None) -> ModelSource:
     is_proto = getattr(getattr(model, "DESCRIPTOR", None), "full_name", "") == "onnx.ModelProto"
     if not (is_proto or isinstance(model, str | os.PathLike | bytes | bytearray | memoryview)):
         raise GraphError(
@@ -129,7 +136,7 @@ def open_model(model: Any) -> ModelSource:
     with _naming(name):
         source = Path(name) if is_path else storing.serialised(model) if is_proto else bytes(model)
         content = read_content(source, name)
-    return open_source(content)
+    return open_source(content, weights)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,23 @@ DAMAGED = "export or download the model again"
 STANDARD_DOMAINS = ("", "ai.onnx")
 SAVED_DOMAIN = "dataflow"
 """The domain of the nodes in a saved graph. Its version is that of the format."""
+PACKED: Mapping[int, tuple[int, bool]] = {
+    onnx.TensorProto.INT4: (4, True),
+    onnx.TensorProto.UINT4: (4, False),
+    onnx.TensorProto.INT2: (2, True),
+    onnx.TensorProto.UINT2: (2, False),
+}
+"""The integers that share their bytes: their bits, and whether they have a sign."""
+
+
+@attrs.frozen(eq=False)
+class PackedTensor:
+    """A stored tensor of those."""
+
+    data: Array
+    shape: tuple[int, ...]
+    bits: int
+    signed: bool
 
 
 @attrs.frozen(eq=False)
@@ -31,6 +48,8 @@ class Context:
     declared: Mapping[str, onnx.TypeProto] = {}
     large: Mapping[bytes, Array] = {}
     """The bytes of the large tensors, by the placeholders that the protobuf has for them."""
+    weights: str | None = None
+    """The type that `load_onnx` is to narrow weights to."""
 
 
 @attrs.frozen(eq=False)
@@ -80,6 +99,8 @@ class ModelBody:
     """The names that it reads and does not define."""
     declared: Mapping[str, onnx.TypeProto]
     """What the file says of its ports' types."""
+    packed: Mapping[str, PackedTensor] = {}
+    """The weights that NumPy has no dtype for."""
 
 
 @attrs.frozen(eq=False)

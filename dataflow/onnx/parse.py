@@ -12,7 +12,7 @@ from dataflow.errors import GraphError
 from dataflow.graph.types import Array
 from dataflow.onnx import limits
 from dataflow.onnx.content import FETCH, LFS_POINTER, Content, ExternalData
-from dataflow.onnx.model import DAMAGED, is_numeric, numpy_dtype, operator_name
+from dataflow.onnx.model import DAMAGED, PACKED, is_numeric, numpy_dtype, operator_name
 
 
 def parse(content: bytes) -> onnx.ModelProto:
@@ -75,8 +75,8 @@ def _all_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
 def load_external_data(proto: onnx.ModelProto, content: Content | None) -> None:
     """Check every tensor's size, and then read in those kept in other files."""
     # One of another type is refused if a node reads it, and is never needed otherwise.
-    tensors = [tensor for tensor in _all_tensors(proto) if is_numeric(tensor.data_type)]
-    limits.check_weights(sum(map(_bytes_of, tensors)))
+    tensors = [t for t in _all_tensors(proto) if t.data_type in PACKED or is_numeric(t.data_type)]
+    limits.check_weights(sum(map(bytes_of, tensors)))
     external = [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
     if not external:
         return
@@ -100,18 +100,19 @@ def with_weights(proto: onnx.ModelProto, large: Mapping[bytes, Array]) -> onnx.M
     return whole
 
 
-def _bytes_of(tensor: onnx.TensorProto) -> int:
-    itemsize = numpy_dtype(tensor.data_type).itemsize
+def bytes_of(tensor: onnx.TensorProto) -> int:
+    code = tensor.data_type
+    bits = PACKED[code][0] if code in PACKED else 8 * numpy_dtype(code).itemsize
     if min(tensor.dims, default=0) < 0:
         raise GraphError(f"tensor {tensor.name!r} has the shape {list(tensor.dims)}; {DAMAGED}")
-    limits.check_tensor(f"tensor {tensor.name!r}", tensor.dims, itemsize)
-    return math.prod(tensor.dims) * itemsize
+    limits.check_tensor(f"tensor {tensor.name!r}", tensor.dims, -(-bits // 8))
+    return -(-math.prod(tensor.dims) * bits // 8)
 
 
 def _place_of(tensor: onnx.TensorProto) -> tuple[ExternalData, str]:
     """Its external data, and what messages call that."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, needed = entries.get("location", ""), _bytes_of(tensor)
+    location, needed = entries.get("location", ""), bytes_of(tensor)
     what = f"the external data {location!r} of tensor {tensor.name!r}"
     if (length := int(entries.get("length", needed))) != needed:
         raise GraphError(

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import onnx
 
 from dataflow.errors import GraphError, choices
@@ -17,12 +18,14 @@ from dataflow.onnx import limits
 from dataflow.onnx.content import Content
 from dataflow.onnx.model import (
     DAMAGED,
+    PACKED,
     SAVED_DOMAIN,
     STANDARD_DOMAINS,
     Context,
     ModelBody,
     ModelFile,
     OnnxNode,
+    PackedTensor,
     blaming,
     is_numeric,
     known_as,
@@ -34,9 +37,11 @@ from dataflow.onnx.parse import check_extent, load_external_data, parse
 from dataflow.onnx.ports import ModelPort
 
 OLDEST_OPSET = 9
+_TIED_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
+_TIED = ("EPContext", "MatMulFpQ4", "Nhwc", "QOrdered", "QuantizeWithOrder", "DequantizeWithOrder")
 
 
-def read_model(source: Content | onnx.ModelProto) -> ModelFile:
+def read_model(source: Content | onnx.ModelProto, weights: str | None = None) -> ModelFile:
     content = source if isinstance(source, Content) else None
     name, large = (
         (source.name, source.tensors) if isinstance(source, Content) else (source.graph.name, {})
@@ -54,7 +59,9 @@ def read_model(source: Content | onnx.ModelProto) -> ModelFile:
         if untyped := [name for name, port in inputs.items() if not port.type.is_array]:
             raise GraphError(f"its inputs {untyped} have no type; {DAMAGED}")
         functions = {operator_name(f.domain, f.name, f.overload): f for f in proto.functions}
-        context = Context(standard_opset(proto.opset_import), functions, large=large)
+        context = Context(
+            standard_opset(proto.opset_import), functions, large=large, weights=weights
+        )
         body = read_body(proto.graph, context)
         if body.captures:
             raise GraphError(
@@ -89,13 +96,14 @@ def read_body(graph: onnx.GraphProto, context: Context) -> ModelBody:
     nodes = _needed(_in_order(makers), outputs)
     read = dict.fromkeys([*(name for node in nodes for name in node.reads), *outputs])
     captures = tuple(name for name in read if name not in makers and name not in given)
+    packed = {n: _packed(t, context) for n, t in stored.items() if t.data_type in PACKED}
     weights = {
         name: _array(tensor, context)
         for name, tensor in stored.items()
-        if name in read or name in inputs or is_numeric(tensor.data_type)
+        if is_numeric(tensor.data_type) or name in inputs or (name in read and name not in packed)
     }
     ports = {each.name: each.type for each in (*graph.input, *graph.output)}
-    return ModelBody(nodes, weights, inputs, outputs, captures, ports)
+    return ModelBody(nodes, weights, inputs, outputs, captures, ports, packed)
 
 
 def _array(tensor: onnx.TensorProto, context: Context) -> Array:
@@ -103,6 +111,15 @@ def _array(tensor: onnx.TensorProto, context: Context) -> Array:
     if (data := context.large.get(tensor.raw_data)) is not None:
         return data.view(dtype.newbyteorder("<")).reshape(tuple(tensor.dims))
     return onnx.numpy_helper.to_array(tensor)
+
+
+def _packed(tensor: onnx.TensorProto, context: Context) -> PackedTensor:
+    data = context.large.get(tensor.raw_data)
+    if data is None:
+        data = np.frombuffer(
+            tensor.raw_data or bytes(n & 0xFF for n in tensor.int32_data), np.uint8
+        )
+    return PackedTensor(data, tuple(tensor.dims), *PACKED[tensor.data_type])
 
 
 def _makers(nodes: Iterable[OnnxNode], given: Collection[str]) -> dict[str, OnnxNode]:
@@ -137,6 +154,7 @@ def _needed(ordered: Sequence[OnnxNode], outputs: Iterable[str]) -> tuple[OnnxNo
 
 def read_node(proto: onnx.NodeProto, context: Context) -> OnnxNode:
     try:
+        _check_portable(proto)
         schema = _schema(proto, context)
         given = {each.name: each for each in proto.attribute}
         if schema is not None:
@@ -149,6 +167,18 @@ def read_node(proto: onnx.NodeProto, context: Context) -> OnnxNode:
         name = known_as(proto.name, proto.output)
         raise GraphError(f"{proto.op_type} node {name!r}: {error}") from None
     return OnnxNode(proto, context, schema, attributes, tuple(proto.input), tuple(proto.output))
+
+
+def _check_portable(proto: onnx.NodeProto) -> None:
+    is_prepacked = any(each.name == "weight_prepacked" and each.i for each in proto.attribute)
+    if proto.domain in _TIED_DOMAINS or (
+        proto.domain == "com.microsoft" and (is_prepacked or proto.op_type.startswith(_TIED))
+    ):
+        raise GraphError(
+            f"{proto.domain}.{proto.op_type} has its data laid out for one processor; load the "
+            "model that it was made from, or have onnxruntime save it with ORT_ENABLE_EXTENDED or "
+            "less, for the CPU"
+        )
 
 
 def _schema(proto: onnx.NodeProto, context: Context) -> onnx.defs.OpSchema | None:
@@ -211,6 +241,8 @@ def _plain(attribute: Any, context: Context) -> Any:
             return read_body(attribute, context)
         case onnx.TensorProto() if is_numeric(attribute.data_type):
             return _array(attribute, context)
+        case onnx.TensorProto() if attribute.data_type in PACKED:
+            return _packed(attribute, context)
         case bytes():
             return attribute.decode(errors="surrogateescape")
         case list():

@@ -45,7 +45,7 @@ class ModelSource:
     """It parses the content when first called."""
     files: tuple[Path, ...] = ()
     digest: str | None = None
-    """Of the whole model, and of the onnx package that reads it."""
+    """Of the whole model, the onnx package that reads it, and what its weights are narrowed to."""
 
     @classmethod
     def of(cls, model: ModelFile) -> ModelSource:
@@ -84,10 +84,10 @@ class ModelSource:
         return found
 
 
-def open_source(content: Content) -> ModelSource:
-    parse = functools.cache(lambda: read.read_model(content))
+def open_source(content: Content, weights: str | None = None) -> ModelSource:
+    parse = functools.cache(lambda: read.read_model(content, weights))
     _read_external_data(content, parse)
-    digest = f"{content.digest()} {_onnx_version()}"
+    digest = f"{content.digest()} {_onnx_version()} {weights}"
     key = cache.key_of("interface", digest)
     stored = cache.read(key) if key else None
     if not (interface := stored and _from_text(bytes(stored))):

@@ -3,6 +3,7 @@
 from dataflow.ops import (  # noqa: F401  (graphs name them)
     dispatch,
     pooling,
+    quantised,
     transposed_convolution,
 )
 from dataflow.ops.convolution import conv

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -111,15 +111,30 @@ def _lower(
     groups: int,
     **how: Any,
 ) -> Tensor:
+    x, weight = promoted(builder, x, weight)
+    result = as_product(builder, x, weight, builder.contract, 0, groups, how)
+    if bias is None:
+        return result
+    return builder.map("add", *promoted(builder, result, bias[(..., *[None] * (x.ndim - 2))]))
+
+
+def as_product(
+    builder: Builder,
+    x: Tensor,
+    weight: Tensor,
+    contract: Callable[..., Tensor],
+    fill: Tensor | float,
+    groups: int,
+    how: Mapping[str, Any],
+) -> Tensor:
     """One product whose rows are the windows, read in place, and whose batch is the groups.
 
-    The builder leaves out any tap that meets only padding.
+    The builder leaves out any tap that meets only padding of zeros.
     """
-    x, weight = promoted(builder, x, weight)
     filters, depth, *window = weight.shape
     rank = len(window)
     sweeps = axis_windows(rank, **how)
-    x = builder.pad(x, [(0, 0), (0, 0), *((sweep.before, sweep.after) for sweep in sweeps)])
+    x = builder.pad(x, [(0, 0), (0, 0), *((sweep.before, sweep.after) for sweep in sweeps)], fill)
     x = builder.reshape(x, (x.shape[0], groups, depth, *x.shape[2:]))
     for axis, (taps, sweep) in enumerate(zip(window, sweeps, strict=True), start=3):
         span = (taps - 1) * sweep.dilation + 1
@@ -130,12 +145,9 @@ def _lower(
     rows = x.moveaxis(2, -1).moveaxis(1, 0)  # [group, batch, *space, *window, channel]
     by_group = builder.reshape(weight, (groups, filters // groups, depth, *window))
     columns = by_group.moveaxis(2, -1).moveaxis(1, -1)
-    product = builder.contract(rows, columns, batch=1, depth=1 + rank)
+    product = contract(rows, columns, batch=1, depth=1 + rank)
     grouped = product.moveaxis(0, 1).moveaxis(-1, 2)  # [batch, group, filter, *space]
-    result = builder.reshape(grouped, (x.shape[0], filters, *grouped.shape[3:]))
-    if bias is None:
-        return result
-    return builder.map("add", *promoted(builder, result, bias[(..., *[None] * rank)]))
+    return builder.reshape(grouped, (x.shape[0], filters, *grouped.shape[3:]))
 
 
 def _lowerable(node: Node) -> bool:

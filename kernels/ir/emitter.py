@@ -253,7 +253,9 @@ class Emitter:
         shape[axis] = sizes.total(part.shape[axis] for part in parts)
         return self._fill(laid_out_like(parts, shape, dtype), parts, axis, 0)
 
-    def pad(self, x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: float = 0) -> Tensor:
+    def pad(
+        self, x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: Tensor | float = 0
+    ) -> Tensor:
         """Put (before, after) copies of `value` around each axis. For other modes use `take`."""
         for width in (width for pair in widths for width in pair):
             if is_fixed(width) and width < 0:
@@ -263,7 +265,7 @@ class Emitter:
         if shape == x.shape:
             return x
         result = inside = laid_out_like([x], shape, x.dtype)
-        filling = self.constant(value, x.dtype)
+        filling = self._as_tensor(value, x.dtype)
         for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
             for edge in inside.part(axis, 0, before), inside.part(axis, before + size, after):
                 self.copy(edge, filling.broadcast_to(edge.shape))

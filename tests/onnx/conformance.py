@@ -64,7 +64,7 @@ NOTES = {
     "Loop": "if constants decide the count",
     **{name: "resolved on import" for name in TRANSLATORS if re.search("^Seq|(To|From)Seq", name)},
     **{
-        name: "yes, while its 8- and 16-bit tensors pass only between quantised operators"
+        name: "yes, but for uint16"
         for name in TRANSLATORS
         if re.search("uantize|QLinear|Integer", name)
     },

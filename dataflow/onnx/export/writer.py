@@ -20,6 +20,7 @@ from dataflow.graph.node import Node, Value
 from dataflow.graph.operator import CONSTANT
 from dataflow.graph.types import Array, TokenType
 from dataflow.onnx.export.builder import LAST, OPSET, GraphBuilder, Wire
+from dataflow.onnx.export.quantised import finish_blocks
 from dataflow.onnx.export.rules import RULES
 from dataflow.onnx.model import type_proto
 from dataflow.onnx.naming import PRODUCER, STATE_IN, STATE_OUT
@@ -46,6 +47,7 @@ def export_onnx(graph: Graph, path: str | os.PathLike[str]) -> dict[str, str]:
             ir_version=_IR_VERSION,
             producer_name=PRODUCER,
         )
+        finish_blocks(model)
         try:
             onnx.checker.check_model(model, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

@@ -2,6 +2,9 @@
 
 from dataflow.onnx.translate import (  # noqa: F401
     activations,
+    contrib_attention,
+    contrib_fused,
+    contrib_quantised,
     control,
     convolution,
     elementwise,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
-from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.node import Value
 from dataflow.onnx.model import OnnxNode
@@ -15,6 +16,7 @@ from dataflow.onnx.translate.registry import (
     sizes_of,
     translates,
 )
+from dataflow.onnx.translate.stored import convolved, spread_by
 from dataflow.onnx.translate.windows import SAME, Sweep, stated_sweeps, sweeps_over, swept
 from dataflow.ops.transposed_convolution import CONV_TRANSPOSE
 
@@ -28,6 +30,20 @@ def _window(weight: Value, kernel_shape: Sequence[int]) -> list[int]:
     return window
 
 
+def conv_sweeps(
+    x: Value,
+    weight: Value,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> list[Sweep]:
+    window = _window(weight, kernel_shape)
+    return sweeps_over(x, window, auto_pad, strides=strides, dilations=dilations, pads=pads)
+
+
 @translates("Conv")
 def convolve(
     node: OnnxNode,
@@ -35,16 +51,13 @@ def convolve(
     weight: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str,
-    group: int,
-    dilations: Sequence[int] = (),
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    group: int = 1,
+    **window: Any,
 ) -> Value:
-    window = _window(weight, kernel_shape)
-    sweeps = sweeps_over(x, window, auto_pad, strides=strides, dilations=dilations, pads=pads)
-    return swept(x, sweeps, 0, lambda x, **how: ops.conv(x, weight, bias, groups=group, **how))
+    def add(x: Value, **how: Any) -> Value:
+        return convolved(node, x, weight, bias, groups=group, **how)
+
+    return swept(x, conv_sweeps(x, weight, **window), 0, add)
 
 
 @translates("ConvTranspose")
@@ -66,13 +79,14 @@ def _conv_transpose(
     sweeps = stated_sweeps(_window(weight, kernel_shape), auto_pad, strides, dilations, pads)
     sweeps = _with_trims(x, sweeps, auto_pad, output_padding, output_shape)
     sizes_of(weight)  # which must be fixed
-    return CONV_TRANSPOSE(
-        *((x, weight) if bias is None else (x, weight, bias)),
+    add = functools.partial(
+        CONV_TRANSPOSE,
         strides=tuple(sweep.stride for sweep in sweeps),
         dilations=tuple(sweep.dilation for sweep in sweeps),
         trims=tuple((sweep.before, sweep.after) for sweep in sweeps),
         groups=group,
     )
+    return spread_by(node, x, weight, bias, add)
 
 
 def _with_trims(

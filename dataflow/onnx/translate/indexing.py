@@ -28,6 +28,7 @@ from dataflow.onnx.translate.registry import (
     unsupported,
 )
 from dataflow.onnx.translate.scatter import gathered
+from dataflow.onnx.translate.stored import taken
 from dataflow.ops.indexing import cut
 from dataflow.ops.joining import VARYING_PAD
 from dataflow.ops.varying import arange, as_data, check_size, size_from
@@ -38,7 +39,7 @@ _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 @translates("Gather")
 def _gather(node: OnnxNode, x: Value, indices: Value, *, axis: int) -> Value:
-    return ops.take(x, indices, axis)
+    return taken(node, x, indices, axis)
 
 
 @translates("Slice")

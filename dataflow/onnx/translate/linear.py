@@ -7,12 +7,13 @@ from dataflow.errors import GraphError
 from dataflow.graph.node import Value
 from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.registry import cast, translates, unsupported, widened
+from dataflow.onnx.translate.stored import product
 from dataflow.ops.linalg import DET
 
 
 @translates("MatMul")
 def _matmul(node: OnnxNode, a: Value, b: Value) -> Value:
-    return a @ b
+    return product(node, a, b)
 
 
 @translates("Gemm")
@@ -32,8 +33,8 @@ def _gemm(
     if a.dtype.kind != "f" and (alpha, beta) != (1, 1):
         raise unsupported("alpha or beta on integers")
     left = ops.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a
-    product = left @ (ops.transpose(b) if transB else b)
-    scaled = product if alpha == 1 else product * alpha
+    plain = product(node, left, ops.transpose(b) if transB else b)
+    scaled = plain if alpha == 1 else plain * alpha
     if c is None or beta == 0:
         return scaled
     return scaled + (c if beta == 1 else c * beta)

@@ -25,11 +25,14 @@ from dataflow.onnx.translate.registry import (
     translates,
     unsupported,
 )
+from dataflow.onnx.translate.stored import product, recurrence
 from dataflow.ops.shape import reshaped, spread
 from dataflow.ops.varying import arange, check_size
 
 State: TypeAlias = tuple[Value, ...]
 Activation: TypeAlias = Callable[[Value], Value]
+Products: TypeAlias = tuple[Callable[[Value], Value], cells.Recurrence]
+"""With the input's weights, and with the state's."""
 
 _RUNS_BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -79,8 +82,8 @@ class _Direction:
     """One direction's weights. `hidden_bias` goes with r."""
 
     node: OnnxNode
-    w: Value
-    r: Value
+    times_w: Callable[[Value], Value]
+    r: cells.Recurrence
     bias: Value
     hidden_bias: Value
     peepholes: Value | None
@@ -89,7 +92,7 @@ class _Direction:
     def project(self, x: Value) -> Value:
         """All that does not depend on the state, for every step at once."""
         own_place = self.node.operator == "GRU"
-        return x @ self.w.T + (self.bias if own_place else self.bias + self.hidden_bias)
+        return self.times_w(x) + (self.bias if own_place else self.bias + self.hidden_bias)
 
     def step(self, state: State, row: Value) -> State:
         stated = self.node.attributes
@@ -125,9 +128,19 @@ class _Direction:
 
 @translates(*_GATES)
 def _recurrent(
+    node: OnnxNode, x: Value, w: Value, r: Value, *others: Value | None, **stated: Any
+) -> Sequence[Value]:
+    def products(i: int) -> Products:
+        ahead = w[i]
+        return lambda x: product(node, x, ahead.T), recurrence(node, r[i])
+
+    return layer(node, products, x, r, *others, **stated)
+
+
+def layer(
     node: OnnxNode,
+    products: Callable[[int], Products],
     x: Value,
-    w: Value,
     r: Value,
     b: Value | None = None,
     lengths: Value | None = None,
@@ -140,6 +153,7 @@ def _recurrent(
     layout: int = 0,
     **_cell_options: Any,
 ) -> Sequence[Value]:
+    """`products` has those of each direction. Only the shape of `r` is read."""
     passes, hidden = _passes(node, direction, x, r, hidden_size), size_of(r, -1)
     x, rows = moved(x, layout, 0), size_of(r, 1)
     given = (h, c) if node.operator == "LSTM" else (h,)
@@ -148,7 +162,7 @@ def _recurrent(
     live, runs = _live(x, lengths), []
     for i, activations in enumerate(_activations(node, len(passes))):
         peeps = None if peepholes is None else peepholes[i]
-        weights = _Direction(node, w[i], r[i], b[i, :rows], b[i, rows:], peeps, activations)
+        weights = _Direction(node, *products(i), b[i, :rows], b[i, rows:], peeps, activations)
         runs.append(weights.run(x, tuple(state[i] for state in initial), live, passes[i]))
     ys, *lasts = zip(*runs, strict=True)
     if live is not None:  # as in onnxruntime, an empty sequence ends in zeros; ONNX does not say

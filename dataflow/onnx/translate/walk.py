@@ -30,10 +30,12 @@ from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.kernels.ir.sizes import Varies, is_fixed
 from dataflow.onnx import limits
 from dataflow.onnx.functions import function_body, has_function, present_only
-from dataflow.onnx.model import DAMAGED, Context, ModelBody, OnnxNode, numpy_dtype
+from dataflow.onnx.model import DAMAGED, Context, ModelBody, OnnxNode, PackedTensor, numpy_dtype
 from dataflow.onnx.naming import node_name
 from dataflow.onnx.read import read_node
+from dataflow.onnx.translate.contrib import call_contrib
 from dataflow.onnx.translate.elements import sizes_in
+from dataflow.onnx.translate.halves import Halves
 from dataflow.onnx.translate.opaque import generic_node, inferred_types
 from dataflow.onnx.translate.random import RANDOM_OPERATORS
 from dataflow.onnx.translate.registry import (
@@ -48,8 +50,9 @@ from dataflow.onnx.translate.registry import (
     known,
     unsupported,
 )
+from dataflow.onnx.translate.stored import unpacked
 
-Names: TypeAlias = MutableMapping[str, Operand | Array | Callable[[], Value] | None]
+Names: TypeAlias = MutableMapping[str, Operand | Array | PackedTensor | Callable[[], Value] | None]
 """What a body can read. Until a node of it first does, a weight stays an array, and a port may be
 a function that adds its checks. So those go into the branch that needs them."""
 Operands: TypeAlias = Sequence[Operand | None]
@@ -66,7 +69,7 @@ def translate_model(
 
     `state` has what each state's output held before. `watch` is shown each result whose sizes vary.
     """
-    results = _Walk(lift, state, watch).body(body, {**body.weights, **given})
+    results = _Walk(lift, state, watch).body(body, {**body.weights, **body.packed, **given})
     if not all(isinstance(result, Value) for result in results):
         raise unsupported("an output that is a sequence")
     return [as_value(result) for result in results]
@@ -83,6 +86,7 @@ class _Walk:
     progress: Progress = attrs.Factory(Progress)
     found: dict[tuple[Any, ...], Sequence[Any]] = attrs.Factory(dict)
     """The results of the nodes that start a symbol, since only one such node makes sizes equal."""
+    halves: Halves = attrs.Factory(Halves)
     depth: int = 0
     folded_bytes: int = 0
     located: GraphError | None = None
@@ -102,6 +106,8 @@ class _Walk:
         found = names[name] if name else None
         if isinstance(found, np.ndarray):
             found = names[name] = self.lift(found)
+        elif isinstance(found, PackedTensor):
+            found = names[name] = unpacked(found)
         elif callable(found):
             found = names[name] = found()
         return found
@@ -142,12 +148,20 @@ class _Walk:
         results: Sequence[Any]
         if node.operator == "Constant" and isinstance(node.attributes.get("value"), np.ndarray):
             results = [self.lift(node.attributes["value"])]
+        elif node.operator == "Constant" and isinstance(node.attributes.get("value"), PackedTensor):
+            results = [unpacked(node.attributes["value"])]
         elif node.operator in node.context.functions:
             results = self._expanded(node, inputs)
-        elif node.standard is not None and is_supported(node.standard):
+        elif node.standard is None and node.operator in TRANSLATORS:
+            add = functools.partial(call_contrib, node)
+            results = self.halves.translated(node, _tensors(inputs), add)
+        elif node.standard is None or not is_supported(node.standard):
+            results = generic_node(node, _tensors(inputs))
+        elif node.bodies or _has_sequences(node, inputs):
             results = self._standard(node, inputs, names)
         else:
-            results = generic_node(node, _tensors(inputs))
+            add = functools.partial(self._standard, node, names=names)
+            results = self.halves.translated(node, inputs, add)
         if extra := list(filter(None, node.outputs[len(results) :])):
             raise unsupported(f"its output {extra[0]!r}")
         return {name: result for name, result in zip(node.outputs, results, strict=False) if name}
@@ -214,7 +228,7 @@ class _Walk:
         if len(operands) != len(body.inputs):
             raise GraphError(f"its body takes {list(body.inputs)}, got {len(operands)}; {DAMAGED}")
         given = dict(zip(body.inputs, operands, strict=True))
-        return self.body(body, ChainMap({**body.weights, **given}, around))
+        return self.body(body, ChainMap({**body.weights, **body.packed, **given}, around))
 
 
 _MISFITS = (
