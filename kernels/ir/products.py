@@ -127,7 +127,8 @@ def _product(builder: Emitter, left: Tensor, right: Tensor, batch: int, depth: i
         right = builder.cast(right, left.dtype)
     if columns == 1 and isinstance(terms, int) and terms <= _UNROLLED_DEPTH:
         return _weighted_sum(builder, left, right[..., 0], batch, depth)
-    if columns == 1 and terms in left.shape[outer:]:
+    has_long_axis = terms in left.shape[outer:] or sizes.at_most(_UNROLLED_DEPTH, left.shape[-1])
+    if columns == 1 and has_long_axis:
         spread = right[(*[slice(None)] * batch, *[None] * (outer - batch))]
         products = builder.map("multiply", left[..., None], spread)
         return builder.reduce("sum", products, range(outer, left.ndim))
