@@ -155,11 +155,14 @@ def _by_phases(
             chosen = builder.constant(filters.known.take(table, axis))
         before, after = lags[-1] - first, beyond - 1 - lags[0]
         window = lags[1] - lags[0] if lags[1:] else 1, (max(before, 0), max(after, 0))
-        chosen = _merged(builder, chosen.moveaxis(axis, 1), 0)
+        # In each group the phases go before the filters, so the result has its channels last.
+        count, each = len(taps), filters.shape[0] // groups
+        chosen = builder.reshape(chosen, resized(chosen.shape, 0, groups, each))
+        chosen = _merged(builder, _merged(builder, chosen.moveaxis(axis + 1, 1), 0), 0)
         y = _by_phases(builder, x, chosen, spreads, [*plain, window], groups)
         y = y.along(axis, slice(max(-before, 0), min(after, 0) or None))
-        y = builder.reshape(y, resized(y.shape, 1, y.shape[1] // len(taps), len(taps)))
-        parts.append(y.moveaxis(2, axis + 1))
+        y = builder.reshape(y, resized(y.shape, 1, groups, count, each))
+        parts.append(_merged(builder, y.moveaxis(2, axis + 2), 1))
         phases += taps
     y = _interleaved(builder, parts, phases, stride, axis)
     spare = beyond * stride - (spread.span - spread.after)

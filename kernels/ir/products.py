@@ -129,6 +129,7 @@ def _product(builder: Emitter, left: Tensor, right: Tensor, batch: int, depth: i
         return _weighted_sum(builder, left, right[..., 0], batch, depth)
     has_long_axis = terms in left.shape[outer:] or sizes.at_most(_UNROLLED_DEPTH, left.shape[-1])
     if columns == 1 and has_long_axis:
+        right = builder.contiguous(right) if right.is_weights else right
         spread = right[(*[slice(None)] * batch, *[None] * (outer - batch))]
         products = builder.map("multiply", left[..., None], spread)
         return builder.reduce("sum", products, range(outer, left.ndim))
