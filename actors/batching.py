@@ -213,8 +213,7 @@ class Batcher:
             for actor, claim, warnings in batch:
                 environment = attrs.evolve(actor.network.environment, warn=warnings.warn)
                 original, claim.behavior = claim.behavior, actor.spec.make(environment)
-                if states := original.export_state():
-                    claim.behavior.load_state(states)
+                claim.behavior.take_over(original)
             self._execute(claims, estimate)
         except Exception as error:
             for claim in claims:

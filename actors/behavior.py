@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from time import perf_counter
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 import attrs
 
@@ -83,7 +83,7 @@ class BatchFunction(Protocol):
 
     @property
     def may_be_long(self) -> bool:
-        """If so, a fresh behavior with the same exported state must be as good as the original."""
+        """If so, a fresh behavior that takes over from the original must be as good as it."""
 
     @property
     def shared_seconds(self) -> float:
@@ -144,6 +144,11 @@ class NodeState:
 
     def load_state(self, states: dict[str, Any]) -> None:
         """Take on states of the form that `export_state` gives. Nodes not named keep theirs."""
+
+    def take_over(self, original: Self) -> None:
+        """A fresh behavior takes on the state of one that stays as it is, for a long call."""
+        if states := original.export_state():
+            self.load_state(states)
 
     def reset(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
         """Return these nodes to the state of a `fresh` behavior, once any firing has ended."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from dataflow.actors.batching import LONG_SECONDS
 from dataflow.actors.behavior import Behavior, Claim, ParallelFor, Traits
@@ -162,6 +162,10 @@ class RegionBehavior(Behavior):
         """A network is cyclic, so a cache that it held would wait long for the collector."""
         if self.lane.held:
             self.region.start(self.lane, self._environment)
+
+    def take_over(self, original: Self) -> None:
+        self.lane.take_over(original.lane)
+        self._warned = self.lane.first_nan is not None
 
     def export_state(self) -> dict[str, Any]:
         return self.region.export_state(self.lane)

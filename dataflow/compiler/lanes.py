@@ -35,7 +35,10 @@ class RegionLanes:
         initial = list(map(self._environment.token, self._starts))
         if any(map(operator.is_not, initial, self._initial)):
             self._initial = initial
-            self._region.start(self._table.template, self._environment)
+            self._region.start(template := self._table.template, self._environment)
+            for number, token in enumerate(self._parameters):
+                if token is not None:
+                    template.set_parameter(number, token)
 
     def remove(self, lane: int) -> None:
         self._table.remove(lane)

@@ -5,6 +5,7 @@ An actor, the keys of `flow.keyed` and a step of a body each hold lanes of one.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,12 +24,20 @@ class Region:
         self.kernel = kernel_of(spec)
         self.memories = memories
         """The nodes of its states, in their order."""
+        self._starts = [memory.inputs[INITIAL] for memory in memories]
+        self._last_start: tuple[list[Any], Lane | None] = [], None
         self._counted = len(spec.inputs)
 
     def start(self, lane: Lane, environment: Environment) -> None:
-        for number, memory in enumerate(self.memories):
-            initial = environment.token(memory.inputs[INITIAL])
-            lane.set_state(number, [initial] * memory.attributes["delay"])
+        """Streams mostly start alike, so the last start is kept, to be copied."""
+        initial = list(map(environment.token, self._starts))
+        last, template = self._last_start
+        if template is None or not all(map(operator.is_, initial, last)):
+            template = self.kernel.new_lane()
+            for number, (memory, token) in enumerate(zip(self.memories, initial, strict=True)):
+                template.set_state(number, [token] * memory.attributes["delay"])
+            self._last_start = initial, template
+        lane.take_over(template)
 
     def take_parameters(self, lane: Lane, tokens: Sequence[list[Any]]) -> Sequence[list[Any]]:
         """The last ports are parameters. Set them, and return the other ports' tokens."""

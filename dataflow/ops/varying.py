@@ -230,9 +230,7 @@ def _lower_check(
 ) -> Tensor:
     subject, reason = (text.replace("{", "{{").replace("}", "}}") for text in (subject, reason))
     actual = x.shape[axis]
-    builder.expect(
-        abs(actual - size), 0, _misfit(subject, reason, "{}", "{}"), actual, size, error=SizeError
-    )
+    builder.expect_equal(actual, size, _misfit(subject, reason, "{}", "{}"), actual, size)
     return builder.conform(x, resized(x.shape, axis, size))
 
 

@@ -1,17 +1,16 @@
 """States that grow by appending, such as a decoder's KV cache.
 
-Such a state's value is a read-only view of the start of some storage. A step writes the new rows
-after it, and the next value is a longer view. No earlier view changes, so a snapshot or a long call
-may hold one at no cost. Only the longest view may be appended to, and only once: it is the *head*.
-Any other, such as one from a snapshot, is first copied to storage of its own.
+Such a state's value is a *prefix* of some storage. A step writes the new rows after it, and the
+next value is a longer prefix. No earlier one changes, so a snapshot or a long call may hold one at
+no cost. A prefix may be appended to only once. After that, or if there is no room, or if the value
+is a plain array as from a snapshot, it is first copied to storage of its own.
 """
 
 from __future__ import annotations
 
-import weakref
+import math
 
 import attrs
-import numpy as np
 
 from dataflow.kernels.cpu.memory import aligned_bytes
 from dataflow.kernels.ir.instructions import Array
@@ -22,36 +21,36 @@ _LEAST_CAPACITY = 32
 @attrs.frozen
 class Storage:
     array: Array
-    axis: int
     address: int
+    capacity: int
 
-    @property
-    def capacity(self) -> int:
-        return int(self.array.shape[self.axis])
 
-    def head(self, length: int) -> Array:
-        view = self._start(length)
+class Prefix:
+    __slots__ = ("shape", "storage", "turn")
+
+    def __init__(self, storage: Storage, shape: tuple[int, ...]) -> None:
+        self.storage, self.shape = storage, shape
+        self.turn = [storage]
+        """Whoever pops this may append. A pop is atomic, so two threads cannot both."""
+
+    def view(self) -> Array:
+        view = self.storage.array[tuple(map(slice, self.shape))]
         view.setflags(write=False)
-        key = id(view)
-        _heads[key] = self, weakref.ref(view, lambda _: _heads.pop(key, None))
         return view
 
-    def _start(self, length: int) -> Array:
-        return self.array[(*[slice(None)] * self.axis, slice(length))]
 
-
-_heads: dict[int, tuple[Storage, object]] = {}
-"""By the id of a live view. Taking an entry out is atomic, so two threads cannot both append."""
-
-
-def with_room(value: Array, axis: int, length: int) -> Storage:
+def with_room(value: Prefix | Array, axis: int, length: int) -> Storage:
     """Storage that starts with `value`, and whose next rows up to `length` are the caller's."""
-    storage, _ = _heads.pop(id(value), (None, None))
-    if storage is not None and storage.axis == axis and storage.capacity >= length:
-        return storage
+    if isinstance(value, Prefix):
+        try:
+            if value.storage.capacity >= length:
+                return value.turn.pop()
+        except IndexError:
+            pass
+        value = value.view()
     shape = list(value.shape)
-    shape[axis] = max(_LEAST_CAPACITY, length + length // 2)
-    memory = aligned_bytes(int(np.prod(shape)) * value.itemsize)
-    storage = Storage(memory.view(value.dtype).reshape(shape), axis, memory.ctypes.data)
-    storage._start(value.shape[axis])[...] = value
-    return storage
+    shape[axis] = capacity = max(_LEAST_CAPACITY, length + length // 2)
+    memory = aligned_bytes(math.prod(shape) * value.itemsize)
+    array = memory.view(value.dtype).reshape(shape)
+    array[tuple(map(slice, value.shape))] = value
+    return Storage(array, memory.ctypes.data, capacity)

@@ -17,7 +17,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dataflow.kernels.cpu.appending import Storage, with_room
+from dataflow.kernels.cpu.appending import Prefix, Storage, with_room
 from dataflow.kernels.cpu.image import Image
 from dataflow.kernels.cpu.kernel import TEAM_SIZE, Kernel, ParallelFor, Tokens, filled_in
 from dataflow.kernels.cpu.lane import Fault, Lane, check
@@ -25,6 +25,7 @@ from dataflow.kernels.cpu.layout import Port
 from dataflow.kernels.cpu.memory import LINE, Arena, whole_lines
 from dataflow.kernels.ir import sizes
 from dataflow.kernels.ir.instructions import ERRORS, Array
+from dataflow.kernels.ir.sizes import SizeError
 
 MOST_TOKEN_BYTES = 4 << 30
 """For one token's scratch, results and states, in one region."""
@@ -55,7 +56,7 @@ class _Sizes:
 class _Token:
     lane: Lane
     outputs: list[list[Array]]
-    given: Sequence[Array]
+    given: Sequence[Any]
     sizes: _Sizes | Fault
 
 
@@ -77,14 +78,16 @@ class FramedKernel(Kernel):
         self._axes = [each for each in axes if not sizes.is_fixed(each[0])]
         sources = {str(dim): (port, axis) for dim, port, axis in reversed(self._axes)}
         self._sources = [sources[name] for name in self._names[:-1]]
-        self._groups = [
-            [dim for dim, _, _ in self._axes],
-            [bound.slack for bound in signature.bounds],
-            [image.layout.cost],
-            *frame.slots,
-            *(port.shape for port in self._results),
-        ]
-        self._evaluate = sizes.evaluator(self._names, [d for dims in self._groups for d in dims])
+        self._evaluate = sizes.evaluator_of_groups(
+            self._names,
+            [
+                [dim for dim, _, _ in self._axes],
+                [bound.slack for bound in signature.bounds],
+                [image.layout.cost],
+                *frame.slots,
+                *(port.shape for port in self._results),
+            ],
+        )
         self._cost = sizes.evaluator(self._names, [image.layout.cost])
         self._sizes_of = functools.lru_cache(256)(self._work_out)
         self._last_symbols = [0] * len(self._names)
@@ -151,16 +154,13 @@ class FramedKernel(Kernel):
     ) -> _Sizes | tuple[str | None, type[Exception], str]:
         symbols = [*(shapes[port][axis] for port, axis in self._sources), workers]
         if (largest := max(symbols)) > _MOST_SIZE:
-            return None, MemoryError, f"expected sizes up to {_MOST_SIZE:,}, got {largest:,}"
-        values = iter(self._evaluate(symbols))
-        axes, slacks, (cost,), *rest = (
-            tuple(itertools.islice(values, len(g))) for g in self._groups
-        )
+            return None, SizeError, f"expected sizes up to {_MOST_SIZE:,}, got {largest:,}"
+        axes, slacks, (cost,), *rest = self._evaluate(symbols)
         for expected, (dim, port, axis) in zip(axes, self._axes, strict=True):
             if shapes[port][axis] != expected:
-                return None, ValueError, self._disagreement(shapes, dim, port, axis, expected)
+                return None, SizeError, self._disagreement(shapes, dim, port, axis, expected)
         for slack, bound in zip(slacks, self._signature.bounds, strict=True):
-            if slack < 0:
+            if slack < 0 or (slack and bound.is_exact):
                 message = filled_in(bound.message, bound.shown, self._named(symbols))
                 return bound.path, ERRORS[bound.error], message
         count = len(self._frame.slots)
@@ -174,7 +174,7 @@ class FramedKernel(Kernel):
                 f"shapes {list(shapes[: len(self.inputs)])} need {needed:,}; "
                 "send shorter pieces, or reset a state that has grown"
             )
-            return None, MemoryError, message
+            return None, SizeError, message
         return _Sizes(symbols, slots, tuple(rest[count:]), cost)
 
     def _disagreement(
@@ -266,7 +266,7 @@ class FramedKernel(Kernel):
         return memory
 
     def _deliver(
-        self, token: _Token, found: _Sizes, memory: dict[int, Any], copied: list[list[Array]]
+        self, token: _Token, found: _Sizes, memory: dict[Any, Any], copied: list[list[Array]]
     ) -> None:
         lane = token.lane
         if self._signature.checks and (verdict := copied.pop()[0])[0]:
@@ -276,8 +276,8 @@ class FramedKernel(Kernel):
         for port, outputs, shape in zip(self._outputs, token.outputs, shapes, strict=False):
             outputs.append(next(values)[0] if port.place is None else _result(memory, port, shape))
         for (number, state), shape in zip(self._held.items(), shapes, strict=True):
-            if state.growth and state.fed.place is not None:
-                lane.held[number] = memory[state.fed.place].head(shape[state.growth.axis])
+            if state.growth:
+                lane.held[number] = Prefix(memory[state.fed.place], shape)
             else:
                 lane.held[number] = _result(memory, state.fed, shape)
 

@@ -296,13 +296,12 @@ class Kernel:
 
 
 def filled_in(message: str, shown: Sequence[Dim | Shape], symbols: Mapping[str, int]) -> str:
-    for each in shown:
+    def value(each: Dim | Shape) -> object:
         if isinstance(each, tuple):
-            text = str(tuple(sizes.substitute(size, symbols) for size in each))
-        else:
-            text = str(sizes.substitute(each, symbols))
-        message = message.replace("{}", text, 1)
-    return message
+            return tuple(map(value, each))
+        return sizes.substitute(each, symbols)
+
+    return message.format(*map(value, shown))
 
 
 def _stage(staged: Array, tokens: Sequence[Any]) -> None:

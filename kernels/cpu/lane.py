@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from dataflow.kernels.cpu.appending import Prefix
 from dataflow.kernels.cpu.layout import Layout, Port
 from dataflow.kernels.cpu.memory import aligned_bytes
 from dataflow.kernels.ir.instructions import Array
@@ -31,7 +32,7 @@ class Lane:
         self._memory = aligned_bytes(layout.lane.size) if memory is None else memory
         self.address: int = self._memory.ctypes.data
         self.parameters: list[Any] = [None] * len(layout.signature.parameters)
-        self.held: dict[int, Array] = {}
+        self.held: dict[int, Array | Prefix] = {}
         """The states that are passed by reference, by number."""
         self.fault: Fault | None = None
         """Why the last call gave this lane fewer outputs than it had tokens, if it did."""
@@ -41,6 +42,11 @@ class Lane:
         """The number of the first state that was fed a NaN, if one was."""
         mark = int(self._header[0])
         return mark - 1 if mark else None
+
+    def take_over(self, other: Lane) -> None:
+        """Become a copy of it. A step on either changes nothing of the other."""
+        self._memory[:] = other._memory
+        self.parameters, self.held = list(other.parameters), dict(other.held)
 
     def set_parameter(self, number: int, token: Array) -> None:
         """The same token again costs nothing."""
@@ -55,8 +61,8 @@ class Lane:
 
     def get_state(self, number: int) -> list[Array]:
         """The values that the state holds, oldest first."""
-        if number in self.held:
-            return [self.held[number]]
+        if (held := self.held.get(number)) is not None:
+            return [held.view() if isinstance(held, Prefix) else held]
         values = self._values(number)
         for ring, frames in self._rings(number, values):
             frames[...] = ring[self._oldest_first(ring)]

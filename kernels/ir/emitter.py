@@ -40,7 +40,7 @@ from dataflow.kernels.ir.instructions import (
     dense_strides,
     supports,
 )
-from dataflow.kernels.ir.sizes import Dim, Size, at_most, is_fixed
+from dataflow.kernels.ir.sizes import Dim, Size, SizeError, at_most, is_fixed
 from dataflow.kernels.ir.views import as_slices, laid_out_like, reshaped_strides
 
 _FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
@@ -58,7 +58,7 @@ class Emitter:
         self.maps: dict[Buffer, Map] = {}
         """The buffers that one map writes all of."""
         self._instructions: list[Work] = []
-        self._bounds: dict[Dim, Bound] = {}
+        self._bounds: dict[tuple[Dim, bool], Bound] = {}
         self._checks: list[Check] = []
         self._evidence: list[Tensor] = []
         """For each check, whether each element passed, and each element's number."""
@@ -108,12 +108,17 @@ class Emitter:
         high: Dim,
         message: str,
         *shown: Dim | Shape,
-        error: type[Exception] = ValueError,
+        error: type[Exception] = SizeError,
     ) -> None:
         """Refuse a token unless low <= high, before anything runs. `shown` goes in for `{}`."""
         if not at_most(low, high):
             bound = Bound(self.path, high - low, message, shown, error.__name__)
-            self._bounds.setdefault(bound.slack, bound)
+            self._bounds.setdefault((bound.slack, False), bound)
+
+    def expect_equal(self, first: Dim, second: Dim, message: str, *shown: Dim | Shape) -> None:
+        if first != second:
+            bound = Bound(self.path, first - second, message, shown, is_exact=True)
+            self._bounds.setdefault((bound.slack, True), bound)
 
     def conform(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         """`x` under another expression of its shape. A token for which they differ is refused."""
@@ -123,7 +128,7 @@ class Emitter:
             if have != want and is_fixed(have, want):
                 raise ValueError(f"expected shape {wanted}, got {x.shape}")
             message = "expected shape {}, got {}; give inputs whose sizes agree"
-            self.expect(abs(have - want), 0, message, wanted, x.shape)
+            self.expect_equal(have, want, message, wanted, x.shape)
         return attrs.evolve(x, shape=wanted)
 
     def broadcast(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -160,7 +165,7 @@ class Emitter:
             if is_fixed(size, x.size):
                 raise ValueError(f"shape {x.shape} does not reshape to {tuple(shape)}")
             message = "shape {} does not reshape to {}; check the sizes of the inputs"
-            self.expect(abs(size - x.size), 0, message, x.shape, tuple(shape))
+            self.expect_equal(size, x.size, message, x.shape, tuple(shape))
             x = self.contiguous(x)
         for each in dims:
             self.expect(0, each, "expected sizes from 0 up, got shape {}", dims)

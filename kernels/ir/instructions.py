@@ -402,8 +402,7 @@ Work: TypeAlias = "Instruction | Repeat[Work]"
 
 
 ERRORS: dict[str, type[Exception]] = {
-    error.__name__: error
-    for error in (IndexError, ValueError, SizeError, MemoryError, np.linalg.LinAlgError)
+    error.__name__: error for error in (IndexError, ValueError, SizeError, np.linalg.LinAlgError)
 }
 """What a token that fails a check or a bound may raise."""
 
@@ -427,7 +426,9 @@ class Bound:
     slack: Dim
     message: str
     shown: tuple[Dim | Shape, ...]
-    error: str = "ValueError"
+    error: str = "SizeError"
+    is_exact: bool = False
+    """If so, `slack` must be 0."""
 
 
 @attrs.frozen

@@ -337,6 +337,22 @@ def evaluator(names: Sequence[str], dims: Sequence[Dim]) -> Callable[[Sequence[i
     return evaluate
 
 
+def evaluator_of_groups(
+    names: Sequence[str], groups: Sequence[Sequence[Dim]]
+) -> Callable[[Sequence[int]], list[tuple[int, ...]]]:
+    """The same, for a list of shapes. Many are equal, as those of a model's layers are."""
+    distinct = {group: place for place, group in enumerate(dict.fromkeys(map(tuple, groups)))}
+    evaluate = evaluator(names, [dim for group in distinct for dim in group])
+    ends = itertools.pairwise([0, *itertools.accumulate(map(len, distinct))])
+    spans, places = list(itertools.starmap(slice, ends)), [distinct[tuple(g)] for g in groups]
+
+    def evaluate_groups(given: Sequence[int]) -> list[tuple[int, ...]]:
+        values = list(map(tuple(evaluate(given)).__getitem__, spans))
+        return list(map(values.__getitem__, places))
+
+    return evaluate_groups
+
+
 def to_json(dim: Dim) -> Any:
     """An int, or a list of terms. Each is a factor, and then its atoms: names, or calls."""
     if not isinstance(dim, Size):

@@ -210,21 +210,25 @@ def test_a_large_cache_is_written_off_the_loop(on, tmp_path, monkeypatch):
     assert "empty" in str(report.error)
 
 
+def live_caches():
+    return sum(type(each) is appending.Storage for each in gc.get_objects())
+
+
 def test_the_cache_is_freed_by_a_replys_end_and_by_leaving(on):
     async def main():
         async with on.stream(chat(capacity=2)) as stream:
             await stream.send({"x": FIRST})
             await read(stream, 12)
-            counts = [len(appending._heads)]
+            counts = [live_caches()]
             await stream.send({"x": FIRST})
             await read(stream, 2)
-            counts.append(len(appending._heads))
-        return [*counts, len(appending._heads)]
+            counts.append(live_caches())
+        return [*counts, live_caches()]
 
     gc.collect()
     gc.disable()
     try:
-        others = len(appending._heads)
+        others = live_caches()
         assert [count - others for count in on(main)] == [0, 5, 0]
     finally:
         gc.enable()
