@@ -154,7 +154,7 @@ class FramedKernel(Kernel):
     ) -> _Sizes | tuple[str | None, type[Exception], str]:
         symbols = [*(shapes[port][axis] for port, axis in self._sources), workers]
         if (largest := max(symbols)) > _MOST_SIZE:
-            return None, SizeError, f"expected sizes up to {_MOST_SIZE:,}, got {largest:,}"
+            return None, MemoryError, f"expected sizes up to {_MOST_SIZE:,}, got {largest:,}"
         axes, slacks, (cost,), *rest = self._evaluate(symbols)
         for expected, (dim, port, axis) in zip(axes, self._axes, strict=True):
             if shapes[port][axis] != expected:
@@ -174,7 +174,7 @@ class FramedKernel(Kernel):
                 f"shapes {list(shapes[: len(self.inputs)])} need {needed:,}; "
                 "send shorter pieces, or reset a state that has grown"
             )
-            return None, SizeError, message
+            return None, MemoryError, message
         return _Sizes(symbols, slots, tuple(rest[count:]), cost)
 
     def _disagreement(

@@ -132,7 +132,7 @@ def test_a_length_past_the_memory_limit_is_refused(backend):
     graph = df.Graph()
     x = graph.input("x", (None, 1))
     graph.output("y", x @ x.T)
-    with pytest.raises(df.NodeError, match=r"SizeError.*40,000,"):
+    with pytest.raises(df.NodeError, match=r"MemoryError.*40,000,"):
         df.compile(graph, backend).run_static({"x": [np.zeros((100_000, 1))]})
 
 

@@ -254,7 +254,7 @@ def test_sizes_broadcast_as_in_numpy_and_a_misfit_fails_its_own_lane():
         (lambda b, x: b.take(x, b.constant([0, 0])), 0, IndexError, "with size 0"),
         (lambda b, x: b.reshape(x, (-1, 4)), 6, ValueError, r"\(6,\) does not reshape"),
         (lambda b, x: b.reduce("max", x, [0]), 0, ValueError, "empty axis"),
-        (lambda b, x: b.map("add", x[:, None], x), 40_000, ValueError, "need 6,400,000,000"),
+        (lambda b, x: b.map("add", x[:, None], x), 40_000, MemoryError, "need 6,400,000,000"),
     ],
 )
 def test_a_token_that_does_not_fit_is_refused_after_those_before_it(write, length, error, words):
