@@ -20,6 +20,7 @@ from dataflow.compiler.units import node_unit
 from dataflow.flow.memory import FED, INITIAL, MEMORIZE, PREVIOUS
 from dataflow.graph.lowering import can_hold, can_lower
 from dataflow.graph.node import Node, Rates, Value
+from dataflow.kernels.cpu.kernel import FEW_STEPS
 
 WORK_PER_CALL = 48_000_000
 """Multiply-adds, or about a millisecond: one call must not hold the event loop for long."""
@@ -138,15 +139,15 @@ class RegionBehavior(Behavior):
         region.start(self.lane, environment)
 
     def execute(self, claim: Claim) -> None:
-        if claim.count > 1:
+        if (steps := claim.count) > FEW_STEPS:
             self.region.execute([claim])
             return
         kernel, lane, tokens = self.kernel, self.lane, claim.tokens
         nan_events = kernel.nan_events
         if lane.parameters:
             tokens = self.region.take_parameters(lane, tokens)
-        claim.outputs = kernel.run_one(lane, tokens)
-        claim.taken = claim.fired = 1
+        claim.outputs = kernel.run_one(lane, tokens, steps)
+        claim.taken = claim.fired = steps
         if kernel.can_fault or kernel.nan_events != nan_events:
             self.inspect(claim)
 

@@ -100,7 +100,7 @@ class FramedKernel(Kernel):
                 symbols[number] = tokens[port].shape[axis]
         return self._cost(symbols)[0]
 
-    def run_one(self, lane: Lane, tokens: Tokens) -> list[list[Array]]:
+    def run_one(self, lane: Lane, tokens: Tokens, steps: int = 1) -> list[list[Array]]:
         return self.run([lane], [tokens])[0]
 
     def run(

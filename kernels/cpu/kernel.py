@@ -8,6 +8,7 @@ out of it, each lane's into memory of its own. No token's `base` leads to anothe
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import struct
 import threading
@@ -33,6 +34,8 @@ ParallelFor: TypeAlias = Callable[[Callable[[], None]], None]
 
 TEAM_SIZE = min(os.cpu_count() or 1, 16)
 """The most threads that work on one token."""
+FEW_STEPS = 4
+"""Up to so many tokens of a lane are quicker to copy one by one."""
 
 _TEAM_BYTES = 192
 _LEAST_SHARED_WORK = 24_000_000
@@ -41,7 +44,6 @@ _LEAST_PARTS = 4
 _REUSE = 2
 """Multiply-adds for each byte of weights, past which reading them is no longer the bound."""
 _MOST_JOINED_BYTES = 4096
-_MOST_STEPS_COPIED_SINGLY = 4
 _NAN_EVENTS = threading.Lock()
 _ARENA = Arena()
 
@@ -51,22 +53,24 @@ class _Results:
 
     def __init__(self, staged: Array) -> None:
         self.staged = staged
-        self._slots: list[Array] = []
-        """A view of each token so far used. Making one takes about as long as copying it."""
+        self._readers: list[Callable[[], bytes]] = []
+        """One for each token so far used. Making one takes about as long as calling it."""
+
+    def readers(self, count: int) -> list[Callable[[], bytes]]:
+        """Each gives a token's bytes. An array over those is read-only from the start."""
+        for number in range(len(self._readers), count):
+            self._readers.append(self.staged[number, ...].tobytes)
+        return self._readers[:count]
 
     def take(self, lanes: int, steps: int) -> list[list[Array]]:
         """A read-only copy of each lane's tokens."""
-        staged, slots, count = self.staged, self._slots, lanes * steps
-        starts = range(0, count, steps)
-        if steps > _MOST_STEPS_COPIED_SINGLY:
+        staged, count = self.staged, lanes * steps
+        starts, shape, dtype = range(0, count, steps), staged.shape[1:], staged.dtype
+        if steps > FEW_STEPS:
             return [split(staged[start : start + steps].copy()) for start in starts]
-        if len(slots) < count:
-            slots += (staged[number, ...] for number in range(len(slots), count))
-        tokens = [slot.copy() for slot in slots[:count]]
-        for token in tokens:  # by position is twice as quick as `write=`
-            token.setflags(False)  # type: ignore[call-arg]
         if steps == 1:
-            return [[token] for token in tokens]
+            return [[np.ndarray(shape, dtype, read())] for read in self.readers(count)]
+        tokens = [np.ndarray(shape, dtype, read()) for read in self.readers(count)]
         return [tokens[start : start + steps] for start in starts]
 
 
@@ -82,22 +86,31 @@ class _ThreadBuffers(threading.local):
             pairs = zip(views, starts, strict=True)
             return [np.ndarray((call.capacity, *p.shape), p.dtype, block, at) for p, at in pairs]
 
-        entering, leaving = staging(inputs, call.inputs), staging(outputs, call.outputs)
-        start = block.ctypes.data, block[: WORD * call.capacity].view(np.int64).data
-        self.places = *start, entering, list(map(_Results, leaving))
-        self.for_one_step = (
-            (*map(ctypes.c_void_p, (start[0], constants)), ctypes.c_int64(1), ctypes.c_int64(1)),
-            start[1],
-            [(_first_place(each), each.shape[1:], each.dtype) for each in entering],
-            [(each[0, ...].tobytes, each.shape[1:], each.dtype) for each in leaving],
-        )
+        address, lanes = block.ctypes.data, block[: WORD * call.capacity].view(np.int64).data
+        entering = staging(inputs, call.inputs)
+        leaving = list(map(_Results, staging(outputs, call.outputs)))
+        self.places = address, lanes, entering, leaving
+
+        def lone_call(steps: int) -> Any:
+            return (
+                (*map(ctypes.c_void_p, (address, constants)), *map(ctypes.c_int64, (1, steps))),
+                lanes,
+                [
+                    (port, step, _place(staged[step, ...]), staged.shape[1:], staged.dtype)
+                    for port, staged in enumerate(entering)
+                    for step in range(steps)
+                ],
+                [(each.readers(steps), each.staged.shape[1:], each.staged.dtype) for each in leaving],
+            )
+
+        self.lone_call = functools.cache(lone_call)
+        """All that is the same in each call on one lane with so many steps."""
 
 
-def _first_place(staged: Array) -> Array | memoryview:
+def _place(staged: Array) -> Array | memoryview:
     """A small token is staged as bytes. The weights have just emptied the processor's caches, and
     NumPy's own assignment has far more code to fetch."""
-    first: Array = staged[0, ...]
-    return first.reshape(-1).view(np.uint8).data if first.nbytes <= _MOST_JOINED_BYTES else first
+    return staged.reshape(-1).view(np.uint8).data if staged.nbytes <= _MOST_JOINED_BYTES else staged
 
 
 class Kernel:
@@ -132,25 +145,25 @@ class Kernel:
         """Of a step on these tokens, one for each input, in multiply-adds."""
         return self._typical_cost
 
-    def run_one(self, lane: Lane, tokens: Tokens) -> list[list[Array]]:
-        """`run` for one lane with one step, which is how a live stream mostly comes."""
-        arguments, lanes, inputs, outputs = self._buffers.for_one_step
-        port = 0
-        for staged, shape, dtype in inputs:
-            token = tokens[port][0]
+    def run_one(self, lane: Lane, tokens: Tokens, steps: int = 1) -> list[list[Array]]:
+        """`run` for one lane with a few steps, which is how a live stream mostly comes."""
+        arguments, lanes, inputs, outputs = self._buffers.lone_call(steps)
+        for port, step, staged, shape, dtype in inputs:
+            token = tokens[port][step]
             if token.shape != shape or token.dtype is not dtype:
                 check([token], self.inputs[port])
             if type(staged) is memoryview:
                 staged[:] = token.tobytes()
             else:
                 staged[...] = token
-            port += 1  # noqa: SIM113 - a third of what `enumerate` costs
         lanes[0] = lane.address
         if self._unchecked_entry(*arguments):
             self._count_nan_event()
-        results = []
-        for read, shape, dtype in outputs:
-            results.append([np.ndarray(shape, dtype, read())])  # over bytes, and so read-only
+        results: list[list[Array]] = []
+        for readers, shape, dtype in outputs:
+            results.append(made := [])
+            for read in readers:
+                made.append(np.ndarray(shape, dtype, read()))
         return self._until_fault(lane, results) if self.can_fault else results
 
     def run(
