@@ -142,7 +142,7 @@ class Batcher:
                     firings = limit
             actors.append(actor)
             claims.append(claim)
-            firings += claim.count
+            firings += claim.count or 1
         if waiting:
             if not self._waiting:
                 self._schedule(self)

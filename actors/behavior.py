@@ -115,6 +115,8 @@ class Traits:
     """It only steers the tokens of other nodes, so a recording needs no digests of its own."""
     asynchronous: bool = False
     """Its firings run outside the scheduler."""
+    only_copies: bool = False
+    """It counts and copies samples, and refuses none, so it may be a part of a region's front."""
 
 
 class Tally:
@@ -210,7 +212,7 @@ class Behavior(NodeState):
     # For a node that runs a network for each key.
     keys = 0
     nested_actors: Sequence[Any] = ()
-    """An `Actor` for each node in there, which has its counts and never fires."""
+    """An `Actor` for each node in there, or in a region's front, which only has its counts."""
     leftovers: dict[str, int] = {}  # noqa: RUF012 - one that has any makes its own
     """By channel in there."""
 

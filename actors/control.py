@@ -145,17 +145,21 @@ def _fed_by_sources_alone(actors: Sequence[Actor]) -> set[Actor]:
 
 
 def interrupt(actors: Sequence[Actor], paths: Collection[str]) -> None:
-    """What they have given to an actor that is not among them stays on its way."""
-    members = set(actors)
+    """What they have given to an actor that is not among them stays on its way.
+
+    The paths may begin or end within a region's front. Its input or its output is then spared.
+    """
+    members = {actor for actor in actors if actor.spec.nodes[0] in paths}
     for actor in actors:
         actor.recall()
-        entering = [c for c in actor.inputs if c.spec.counted and c.producer not in members]
+        inputs = actor.inputs if actor in members else ()
+        entering = [c for c in inputs if c.spec.counted and c.producer not in members]
         # Inputs that are joined must stay in step, so they lose whole firings.
         joined = len({c.spec.value for c in entering}) > 1 and not actor.behavior.traits.merging
         most = min(len(c.tokens) for c in entering) if joined else math.inf
         for channel in entering:
             channel.drop(int(min(most, len(channel.tokens))))
-        for channel in actor.outgoing:
+        for channel in actor.outgoing if actor.name in paths else ():
             if members.issuperset(consumers_of([channel])):
                 channel.drop(len(channel.tokens))
     for actor in actors:

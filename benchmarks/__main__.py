@@ -18,6 +18,7 @@ ROWS = {
     "models": ("steps", "every_model"),
     "clip": ("steps", "clip"),
     "packets": ("runtime", "packets"),
+    "telephone": ("runtime", "telephone_packets"),
     "async": ("runtime", "async_nodes"),
     "requests": ("runtime", "requests"),
     "agent": ("agents", "plain"),

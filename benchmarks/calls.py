@@ -17,7 +17,7 @@ from dataflow import signal
 from dataflow.graph.types import Array
 
 _CALLS, _PACKETS = 16, 100
-_LINE_RATE, _PACKET_BYTES = 8000, 160
+LINE_RATE, _PACKET_BYTES = 8000, 160
 _WINDOW, _STRIDE = 512, 256
 _COMPARED = 50
 """The two resamplers hold back different amounts, so the last few results are not compared."""
@@ -30,7 +30,7 @@ def _mu_law() -> Array:
     return (np.where(code >= 128, -size, size) / 32768).astype(np.float32)
 
 
-_SAMPLES = _mu_law()
+MU_LAW = _mu_law()
 
 
 def _judge(probability: Array) -> tuple[float, bool]:
@@ -41,7 +41,7 @@ def _program() -> df.Program:
     graph, denoiser = df.Graph("call"), models.public()["gtcrn"]
     narrow = signal.decode_pcm(graph.input("x", dtype=bytes), "mulaw")
     spectra = signal.stft(
-        signal.resample(narrow, _LINE_RATE, RATE), _WINDOW, _STRIDE, window=ROOT_HANN
+        signal.resample(narrow, LINE_RATE, RATE), _WINDOW, _STRIDE, window=ROOT_HANN
     )
     clean = denoiser(spectra[None, :, None])[0, :, 0]
     audio = signal.istft(clean, _WINDOW, _STRIDE, window=ROOT_HANN)
@@ -53,14 +53,14 @@ class _Call:
     """The same, as one writes it around onnxruntime."""
 
     def __init__(self, peer: peers.Peer) -> None:
-        self._resample = soxr.ResampleStream(_LINE_RATE, RATE, 1, "float32").resample_chunk
+        self._resample = soxr.ResampleStream(LINE_RATE, RATE, 1, "float32").resample_chunk
         self._denoise, self._detect = peer(models.public()["gtcrn"]), peer(models.silero())
         self._noisy = np.zeros(_WINDOW - _STRIDE, np.float32)
         self._clean = np.zeros(SIZE - HOP, np.float32)
         self._overlap: Array | None = None
 
     def __call__(self, packet: bytes) -> list[tuple[float, bool]]:
-        wide = self._resample(_SAMPLES[np.frombuffer(packet, np.uint8)])
+        wide = self._resample(MU_LAW[np.frombuffer(packet, np.uint8)])
         self._noisy = np.concatenate([self._noisy, wide])
         while len(self._noisy) >= _WINDOW:
             self._add_frame(self._noisy[:_WINDOW])
@@ -81,8 +81,8 @@ class _Call:
 
 def _packets() -> list[list[bytes]]:
     count = _CALLS * 10 + _PACKETS
-    narrow = soxr.resample(models.speech(2 * count * _PACKET_BYTES), RATE, _LINE_RATE)
-    codes = abs(narrow[:, None] - _SAMPLES).argmin(axis=1).astype(np.uint8)
+    narrow = soxr.resample(models.speech(2 * count * _PACKET_BYTES), RATE, LINE_RATE)
+    codes = abs(narrow[:, None] - MU_LAW).argmin(axis=1).astype(np.uint8)
     packets = [row.tobytes() for row in codes.reshape(count, _PACKET_BYTES)]
     return [packets[10 * call : 10 * call + _PACKETS] for call in range(_CALLS)]
 

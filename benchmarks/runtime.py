@@ -9,27 +9,61 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
+import soxr
 import trio
 
 import dataflow as df
 from benchmarks import models, peers
-from benchmarks.measure import Side, Stopwatch, race, report
+from benchmarks.calls import LINE_RATE, MU_LAW
+from benchmarks.measure import Comparison, Side, Stopwatch, race, report
 from benchmarks.models import HOP, RATE, SIZE
 from dataflow import aio, signal
 from dataflow.graph.types import Array
+from dataflow.signal.pcm import to_bytes
 
-_PACKET = RATE // 50
+_PACKETS, _COMPARED = 400, 240
+"""Two resamplers hold back different amounts, so the last few results are not compared."""
 _STAGES = 3
 _QUEUED = 64
 
 
 def packets() -> None:
+    pcm = (models.speech(_PACKETS * RATE // 50) * 32767).astype("<i2")
+    found = _race_packets(
+        [packet.tobytes() for packet in pcm.reshape(_PACKETS, -1)],
+        lambda data: signal.decode_pcm(data, "s16le"),
+        lambda: lambda packet: np.frombuffer(packet, "<i2").astype(np.float32) / 32768,
+        tolerance=1e-3,
+    )
+    report("20 ms packets, decoded and framed, into Silero", found, _PACKETS)
+
+
+def telephone_packets() -> None:
+    narrow = soxr.resample(models.speech(_PACKETS * RATE // 50), RATE, LINE_RATE)
+
+    def by_hand() -> Callable[[bytes], Array]:
+        resample = soxr.ResampleStream(LINE_RATE, RATE, 1, "float32").resample_chunk
+        return lambda packet: resample(MU_LAW[np.frombuffer(packet, np.uint8)])
+
+    found = _race_packets(
+        [to_bytes(packet, "mulaw") for packet in narrow.reshape(_PACKETS, -1)],
+        lambda data: signal.resample(signal.decode_pcm(data, "mulaw"), LINE_RATE, RATE),
+        by_hand,
+        tolerance=0.1,
+    )
+    report("the same in mu-law at 8 kHz, resampled", found, _PACKETS)
+
+
+def _race_packets(
+    data: list[bytes],
+    to_samples: Callable[[df.Value], df.Value],
+    new_decoder: Callable[[], Callable[[bytes], Array]],
+    tolerance: float,
+) -> dict[str, Comparison]:
     model, graph = models.silero(), df.Graph()
-    samples = signal.decode_pcm(graph.input("x", dtype=bytes), "s16le")
+    samples = to_samples(graph.input("x", dtype=bytes))
     graph.output("y", model(signal.frame(samples, SIZE, HOP)[None]))
     program = df.compile(graph)
-    pcm = (models.speech(400 * _PACKET) * 32767).astype("<i2")
-    data = [packet.tobytes() for packet in pcm.reshape(-1, _PACKET)]
 
     async def ours(stopwatch: Stopwatch) -> list[Array]:
         results = []
@@ -37,22 +71,21 @@ def packets() -> None:
             with stopwatch:
                 for packet in data:
                     results += (await stream.step({"x": packet}))["y"]
-        return results
+        return results[:_COMPARED]
 
     def by_hand(peer: peers.Peer, stopwatch: Stopwatch) -> list[Array]:
         step, held, results = peer(model), np.zeros(SIZE - HOP, np.float32), []
+        decode = new_decoder()
         with stopwatch:
             for packet in data:
-                chunk = np.frombuffer(packet, "<i2").astype(np.float32) / 32768
-                held = np.concatenate((held, chunk))
+                held = np.concatenate((held, decode(packet)))
                 while len(held) >= SIZE:
                     results.append(step(held[None, :SIZE]))
                     held = held[HOP:]
-        return results
+        return results[:_COMPARED]
 
     sides = {name: functools.partial(by_hand, peer) for name, peer in peers.ONNXRUNTIME.items()}
-    found = race(lambda stopwatch: trio.run(ours, stopwatch), sides, 31, tolerance=1e-3)
-    report("20 ms packets, decoded and framed, into Silero", found, len(data))
+    return race(lambda stopwatch: trio.run(ours, stopwatch), sides, 31, tolerance)
 
 
 async def _stage(token: int) -> int:

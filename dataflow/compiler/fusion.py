@@ -30,7 +30,7 @@ def fuse(
     nodes: Sequence[Node], outputs: Sequence[Value], constants: Mapping[Value, Any]
 ) -> list[Unit]:
     return [
-        _SharedRegion(part.members, part.leaving, constants).unit()
+        SharedRegion(part.members, part.leaving, constants).unit()
         if part.is_fused
         else node_unit(*part.members)
         for part in partition(nodes, outputs, Lockstep(_is_fusable))
@@ -50,7 +50,7 @@ def _is_fusable(node: Node) -> bool:
     )
 
 
-class _SharedRegion(Region):
+class SharedRegion(Region):
     """The machine code that all streams share, and that executes their claims together."""
 
     def __init__(
@@ -98,6 +98,7 @@ class _SharedRegion(Region):
             rates,
             lambda env: RegionBehavior(self, env),
             kernel=self.kernel,
+            region=self,
             lanes=None if self.may_be_long or self.kernel.layout.frame else lanes,
         )
 
@@ -130,7 +131,7 @@ class RegionBehavior(Behavior):
 
     traits = Traits(regular=True)
 
-    def __init__(self, region: _SharedRegion, environment: Environment) -> None:
+    def __init__(self, region: SharedRegion, environment: Environment) -> None:
         self.batch = self.region = region
         self.kernel, self.most_firings = region.kernel, region.limit
         self.needs = (1,) * (len(region.inputs) + len(region.parameters))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import attrs
 
-from dataflow.actors.behavior import Behavior
+from dataflow.actors.behavior import BatchFunction, Behavior
 from dataflow.actors.lanes import Lanes
 from dataflow.actors.rates import Schedule
 from dataflow.actors.wiring import Environment, Wiring
@@ -38,6 +38,8 @@ class Unit:
     """Its one node, unless it is a region."""
     kernel: Kernel | None = attrs.field(default=None, kw_only=True)
     """A region's machine code."""
+    region: BatchFunction | None = attrs.field(default=None, kw_only=True)
+    """What runs that code for all the streams."""
     lanes: Callable[[Environment], Lanes] | None = attrs.field(default=None, kw_only=True)
     """Makes a table of a region's states, if its calls are always short."""
     plan: Plan | None = attrs.field(default=None, kw_only=True)

@@ -9,13 +9,13 @@ window can be cut from its result.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from dataflow.actors.behavior import Behavior, Claim, Expanding, Mapping
+from dataflow.actors.behavior import Claim, Expanding, Mapping, Traits
 from dataflow.actors.wiring import Environment
 from dataflow.graph.gradient import Movement
 from dataflow.graph.node import Node, Rates, Value
@@ -23,7 +23,7 @@ from dataflow.graph.operator import Operator
 from dataflow.graph.registry import register
 from dataflow.graph.sample_rates import RULES, SignalRate
 from dataflow.graph.types import Array, TokenType
-from dataflow.signal.chunks import Stateful, chunk_of, framed_signal, frozen, silence
+from dataflow.signal.chunks import CUTS, Stateful, chunk_of, framed_signal, frozen, silence
 from dataflow.signal.cutting import cut_windows, last_windows
 
 
@@ -36,6 +36,8 @@ class _Windows(Stateful, Expanding):
 
     Samples before `start` are held only to be mirrored at the end.
     """
+
+    traits = CUTS
 
     def __init__(self, node: Node, environment: Environment) -> None:
         super().__init__(node, environment)
@@ -52,25 +54,35 @@ class _Windows(Stateful, Expanding):
         finally:
             claim.outputs = list(zip(*claim.outputs[0], strict=True))
 
-    def expand(self, token: Array) -> Iterator[tuple[Array, Array]]:
+    def expand(self, token: Array) -> Iterable[tuple[Array, Array]]:
+        state = self.state
+        state["seen"] += len(token)
+        if self._reflect:
+            return zip(self._cut_mirrored(token), repeat(self._whole_hop))
+        held = state["held"]
+        made, state["held"] = cut_windows(held, token, self._size, self._hop)
+        state["given"] += len(held) + len(token) - len(state["held"])
+        rows = zip(made, repeat(self._whole_hop))
+        return list(rows) if type(made) is list else rows
+
+    def _cut_mirrored(self, token: Array) -> Iterable[Array]:
         state, lead = self.state, self._lead
         held, pending = state["held"], state["held"][state["start"] :]
-        state["seen"] += len(token)
-        if self._reflect and state["seen"] - len(token) <= lead:  # the start is not yet mirrored
+        if state["seen"] - len(token) <= lead:  # the start is not yet mirrored
             token = np.concatenate((held, token))
             if state["seen"] <= lead:
                 state["held"] = token
-                return iter(())
+                return ()
             token = frozen(_reflected(token, lead, 0))
             held = pending = held[:0]
         made, rest = cut_windows(pending, token, self._size, self._hop)
         state["given"] += len(pending) + len(token) - len(rest)
-        if self._reflect and len(rest) <= lead:
+        if len(rest) <= lead:
             state["held"] = np.concatenate((held, token[-lead - 1 :]))[-lead - 1 :]
         else:
             state["held"] = rest
         state["start"] = len(state["held"]) - len(rest)
-        return zip(made, repeat(self._whole_hop))
+        return made
 
     def flush(self) -> None:
         held, seen, first = self.state["held"], self.state["seen"], self.state["start"]
@@ -118,13 +130,16 @@ def windows(
     return window, count
 
 
-def _cutter(node: Node, environment: Environment) -> Behavior:
-    hop = node.attributes["hop"]
+class _BlockCutter(Mapping):
+    traits = Traits(regular=True, only_copies=True)
 
-    def cut(block: Array, count: Array) -> Array:
-        return block if int(count) == hop else block[: -(-len(block) * int(count) // hop)]
+    def __init__(self, node: Node, environment: Environment) -> None:
+        hop = node.attributes["hop"]
 
-    return Mapping(cut, 2, 1)
+        def cut(block: Array, count: Array) -> Array:
+            return block if int(count) == hop else block[: -(-len(block) * int(count) // hop)]
+
+        super().__init__(cut, 2, 1)
 
 
 CUT_BLOCKS = register(
@@ -132,7 +147,7 @@ CUT_BLOCKS = register(
         "cut_blocks",
         ("block", "count"),
         lambda x, count, hop: chunk_of(x),
-        behavior=_cutter,
+        behavior=_BlockCutter,
         gradient=Movement.COPIES,
     )
 )
@@ -140,6 +155,8 @@ CUT_BLOCKS = register(
 
 class _Hops(Stateful, Expanding):
     """Gives the first `hop` samples of each frame, and at the end the rest of the last frame."""
+
+    traits = CUTS
 
     def __init__(self, node: Node, environment: Environment) -> None:
         super().__init__(node, environment)

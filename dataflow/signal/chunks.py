@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.actors.behavior import Behavior
+from dataflow.actors.behavior import Behavior, Traits
 from dataflow.actors.wiring import Environment
 from dataflow.errors import GraphError
 from dataflow.graph.meta import open_scope
@@ -89,6 +89,10 @@ def silence(like: TokenType, length: int) -> Array:
 def frozen(array: Array) -> Array:
     array.setflags(write=False)
     return array
+
+
+CUTS = Traits(stepwise=True, only_copies=True)
+"""Of the behaviors that turn each chunk into any number of tokens."""
 
 
 class Stateful(Behavior):

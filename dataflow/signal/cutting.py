@@ -17,13 +17,15 @@ def cut_windows(held: Array, chunk: Array, size: int, hop: int) -> tuple[Iterabl
     """The windows that `chunk` completes, and the samples to hold next."""
     if len(chunk) > size:
         return _cut_long(held, chunk, size, hop)
-    joined = np.concatenate((held, chunk))
-    joined.setflags(False)  # type: ignore[call-arg]  # twice as quick as `write=`
-    windows, start, last = [], 0, len(joined) - size
-    while start <= last:
-        windows.append(joined[start : start + size])
-        start += hop
-    return windows, joined[start:] if start else joined
+    if type(chunk) is type(held) is np.ndarray and chunk.dtype is held.dtype and held.ndim == 1:
+        rest = np.frombuffer(held.tobytes() + chunk.tobytes(), held.dtype)  # in half the time
+    else:
+        rest = frozen(np.concatenate((held, chunk)))
+    windows = []
+    while len(rest) >= size:
+        windows.append(rest[:size])
+        rest = rest[hop:]
+    return windows, rest
 
 
 def _cut_long(held: Array, chunk: Array, size: int, hop: int) -> tuple[Iterable[Array], Array]:

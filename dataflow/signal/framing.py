@@ -18,7 +18,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.sample_rates import RULES
 from dataflow.graph.tokens import conform
 from dataflow.graph.types import Array, TokenType, declare_count
-from dataflow.signal.chunks import framed_signal, silence
+from dataflow.signal.chunks import CUTS, framed_signal, silence
 from dataflow.signal.cutting import cut_windows, last_windows
 
 
@@ -53,6 +53,8 @@ def _checked(expected: TokenType, token: Any) -> Any:
 
 
 class _Frame(Expanding):
+    traits = CUTS
+
     def __init__(self, node: Node, environment: Environment) -> None:
         self._size: int = node.attributes["size"]
         self._hop: int = node.attributes["hop"]

@@ -17,7 +17,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.sample_rates import RULES, SignalRate
 from dataflow.graph.types import BYTES, Array, TokenType, declare_count
 from dataflow.kernels.subnormals import keeps_subnormals
-from dataflow.signal.chunks import Stateful, float_chunk_of, frozen, same_signal
+from dataflow.signal.chunks import CUTS, Stateful, float_chunk_of, frozen, same_signal
 
 WIDTHS = {
     **dict.fromkeys(("u8", "s8", "mulaw", "alaw"), 1),
@@ -134,6 +134,8 @@ def _decoded_type(data: TokenType, *, encoding: str, channels: int) -> TokenType
 
 
 class _PcmDecoder(Stateful, Expanding):
+    traits = CUTS
+
     def __init__(self, node: Node, environment: Environment) -> None:
         super().__init__(node, environment)
         self._decode = _decoder_of(encoding := node.attributes["encoding"], np.dtype(np.float32))
@@ -143,10 +145,11 @@ class _PcmDecoder(Stateful, Expanding):
         self.state = {"held": b""}
 
     def expand(self, token: bytes) -> list[Array]:
-        data = self.state["held"] + token
-        whole = len(data) - len(data) % self._stride
-        self.state["held"] = data[whole:]
-        samples = self._decode(data[:whole])
+        if self.state["held"] or len(token) % self._stride:
+            data = self.state["held"] + token
+            whole = len(data) - len(data) % self._stride
+            token, self.state["held"] = data[:whole], data[whole:]
+        samples = self._decode(token)
         samples.setflags(False)  # type: ignore[call-arg]  # twice as quick as `write=`
         return [samples if self._channels == 1 else samples.reshape(-1, self._channels)]
 

@@ -16,6 +16,7 @@ from dataflow.actors.network import Network
 from dataflow.actors.observer import Observer
 from dataflow.actors.statistics import Counts
 from dataflow.actors.wiring import ActorSpec, Environment
+from dataflow.compiler.front import wiring_with_fronts
 from dataflow.compiler.pipeline import unfused
 from dataflow.compiler.plan import Plan
 from dataflow.errors import StreamFailure
@@ -60,6 +61,8 @@ class StreamCore(Endpoint):
             seed=options.seed or 0,
         )
         wiring = plan.static_wiring if scheduler.host.is_static else plan.wiring
+        if options.fronts:
+            wiring = plan.derive(wiring_with_fronts)
         parts = wiring, environment, scheduler.queue_for, notify, self._behavior, deadlock.relieve
         if len(wiring.actors) < _MANY_ACTORS:
             self.network = Network(*parts)
@@ -247,7 +250,7 @@ class StreamCore(Endpoint):
         paths = node_scopes.interrupted_paths(self.plan, node)
 
         def apply() -> None:
-            actors = [actor for actor in self.network.actors if actor.name in paths]
+            actors = [a for a in self.network.actors if not paths.isdisjoint(a.spec.nodes)]
             self._announce("interrupt", node, actors)
             control.interrupt(actors, paths)
 

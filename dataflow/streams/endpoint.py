@@ -56,6 +56,8 @@ class Options:
     """It has spans if OpenTelemetry is in use. On a worker, these headers name their parent."""
     seed: int | None = None
     checkpointed: bool = False
+    fronts: bool = False
+    """Regions own their fronts. Not for a stream that is watched, restored or checkpointed."""
 
 
 class Endpoint:

@@ -11,6 +11,7 @@ from dataflow.actors.actor import Actor
 from dataflow.actors.calling import Calling
 from dataflow.actors.channel import Channel
 from dataflow.actors.network import Network
+from dataflow.compiler.front import RegionWithFront
 from dataflow.compiler.plan import Plan, Unit
 from dataflow.errors import GraphError, InputError, UsageError
 from dataflow.flow.keys.storage import StoredKey
@@ -89,6 +90,10 @@ def capture(
             on_channels = {port: c.tokens for c in actor.inputs for port in c.spec.edges}
             queues |= {port: [*x, *on_channels.get(port, ())] for port, x in backlog.queues.items()}
             finished |= dict.fromkeys(sorted(backlog.finished), False)
+        elif isinstance(region := actor.behavior, RegionWithFront):
+            queues |= region.queued()
+            finished |= dict.fromkeys(region.flushed, False)
+    live = [actor for actor in live if not isinstance(actor.behavior, RegionWithFront)]
     return Snapshot(
         parameters=dict(parameters),
         states=states,

@@ -213,7 +213,9 @@ async def supervise(
     dispatcher = Dispatcher(loop, plan.graph.loop, workers)
 
     def new_stream(options: StreamOptions, defaults: Mapping[str, Any]) -> Stream:
-        return Stream(LocalEndpoint(plan, dispatcher, interpret(options, defaults)))
+        given = interpret(options, defaults)
+        given.fronts = not (given.watchers or given.checkpointed) and given.restore is None
+        return Stream(LocalEndpoint(plan, dispatcher, given))
 
     async with loop.open_tasks() as spawn:
         roster = Roster(plan, loop, spawn, limits, new_stream)

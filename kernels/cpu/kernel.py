@@ -100,7 +100,10 @@ class _ThreadBuffers(threading.local):
                     for port, staged in enumerate(entering)
                     for step in range(steps)
                 ],
-                [(each.readers(steps), each.staged.shape[1:], each.staged.dtype) for each in leaving],
+                [
+                    (each.readers(steps), each.staged.shape[1:], each.staged.dtype)
+                    for each in leaving
+                ],
             )
 
         self.lone_call = functools.cache(lone_call)

@@ -182,6 +182,9 @@ def test_a_result_holds_nothing_of_other_lanes_and_no_later_call_changes_it(shap
         assert list(map(len, ports)) == [steps, steps]
         for token in (token for port in ports for token in port):
             memory = token if token.base is None else token.base
-            assert memory.base is None
+            if type(memory) is bytes:
+                memory = np.frombuffer(memory, token.dtype)
+            else:
+                assert memory.base is None
             assert (memory == lane).all()
             assert not memory.flags.writeable
