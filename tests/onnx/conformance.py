@@ -56,6 +56,7 @@ NOTES = {
     "Cast": "between those dtypes and float64",
     "CastLike": "between those dtypes and float64",
     "Einsum": "yes",
+    "TopK": "along up to 128 elements",
     **dict.fromkeys(RANDOM_OPERATORS, "yes"),
     "Pack": "no",
     "Unpack": "no",

@@ -6,6 +6,7 @@ import pytest
 
 import dataflow as df
 from dataflow.onnx.translate.walk import is_supported
+from tests.onnx.conformance import RANDOM_OPERATORS
 from tests.onnx.differential.cases import CASES
 from tests.onnx.differential.compare import compare
 from tests.onnx.differential.drawing import NEWEST_OPSET
@@ -15,7 +16,7 @@ from tests.onnx.models import graph_of, save_text, session
 def test_every_operator_that_onnxruntime_may_have_is_drawn():
     schemas = [each for each in onnx.defs.get_all_schemas() if not each.domain]
     names = {s.name for s in schemas if is_supported(s) and onnx.defs.has(s.name, NEWEST_OPSET)}
-    assert names - set(CASES) == {"Bernoulli"}  # its body needs a kernel from the user
+    assert names - set(CASES) == set(RANDOM_OPERATORS)  # each runtime draws its own numbers
 
 
 @pytest.mark.parametrize("operator", sorted(CASES))

@@ -200,6 +200,20 @@ def test_bad_sizes_fail_with_the_ports_or_the_node(step, message, backend, tmp_p
         df.compile(graph, backend).run_static(by_port([step]))
 
 
+@pytest.mark.parametrize("length", [1, None])
+def test_positions_that_follow_a_cache_end_with_their_table(length, backend, tmp_path):
+    text = """m (float[n] x, float[past] past) => (float[?] y, float[more] present)
+    <float[3] table = {10, 20, 30}> {
+        start = Shape(past)  count = Shape(x)  stop = Add(start, count)
+        positions = Slice(table, start, stop)  y = Add(x, positions)
+        present = Concat<axis = 0>(past, y) }"""
+    model = df.load_onnx(save_text(tmp_path / "m.onnx", text), state="auto")
+    program = df.compile(graph_of(model, x=(length,)), backend)
+    with pytest.raises(df.NodeError, match=r"has size 0, but must have size 1.*too long") as caught:
+        program.run_static({"x": [[1]] * 4})
+    assert np.ravel(caught.value.outputs["y"]).tolist() == [11, 21, 31]
+
+
 def test_one_name_for_unrelated_axes_is_not_believed(backend, tmp_path):
     text = """m (float[length, 2] a, float[length, 2] b) => (float[?, ?] y) {
         columns = Transpose(b)  y = MatMul(a, columns) }"""

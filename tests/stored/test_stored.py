@@ -63,7 +63,9 @@ def test_a_snapshot_restores(name, writer):
 
 @pytest.mark.parametrize("name", [n for n, each in SCENARIOS.items() if each.operators is not None])
 def test_a_saved_graph_runs_and_takes_its_originals_files(name):
-    scenario, backend = SCENARIOS[name], "native"
+    # Its `set` comes while tokens wait at a join. A region waits with all its work, and the release
+    # had no region for sizes that vary, so its results are those of one actor for each node.
+    scenario, backend = SCENARIOS[name], "numpy" if name == "varying_joins" else "native"
     program = df.compile(df.load(FOLDER / f"{name}.onnx", list(scenario.operators)), backend)
     (outputs,), _ = play(program, scenario.before + scenario.after)
     assert_close(outputs, expected(name, backend, "before", "after"))

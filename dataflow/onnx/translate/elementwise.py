@@ -79,7 +79,7 @@ def _aligned(operands: Sequence[Value]) -> Sequence[Value]:
     That is how positions and causal masks are exported. Past the table's end, the last row would
     be broadcast over all positions, or none would be left, and neither is what the model means.
     """
-    if sum(None in x.shape for x in operands) < 2:
+    if not any(None in x.shape for x in operands):
         return operands
     lengths = {(axis, n) for x in operands for axis, n in enumerate(dims_of(x), -x.ndim)}
 
