@@ -30,7 +30,7 @@ def _steps(
     return summary(outputs)
 
 
-def _beside_onnxruntime(
+def beside_onnxruntime(
     title: str,
     path: Path,
     feeds: Sequence[Feeds],
@@ -69,7 +69,7 @@ def minilm(suffix: str = "", tolerance: float = 1e-3) -> None:
         for ids in sentences
     ]
     title = f"MiniLM{suffix}, 6 to 32 tokens"
-    _beside_onnxruntime(title, hub.path_of("minilm", suffix), feeds, 9, tolerance)
+    beside_onnxruntime(title, hub.path_of("minilm", suffix), feeds, 9, tolerance)
 
 
 def piper() -> None:
@@ -78,10 +78,10 @@ def piper() -> None:
         {"input": random.integers(3, 60, (1, n)), "input_lengths": np.array([n]), "scales": quiet}
         for n in (25, 60, 130)
     ]
-    _beside_onnxruntime("Piper, sentences of 25 to 130 ids", hub.path_of("piper"), feeds)
+    beside_onnxruntime("Piper, sentences of 25 to 130 ids", hub.path_of("piper"), feeds)
 
 
-def kokoro(suffix: str = "") -> None:
+def kokoro(suffix: str = "", tolerance: float = 0.02) -> None:
     """It draws noise and is chaotic, so only each result's length and loudness are compared."""
     random, speed = np.random.default_rng(0), np.ones(1, np.float32)
     style = random.standard_normal((1, 256), np.float32) / 10
@@ -94,20 +94,20 @@ def kokoro(suffix: str = "") -> None:
         return np.log([(each.size, 1 / each.std()) for each in outputs])
 
     title = f"Kokoro{suffix}, sentences of 12 and 30 ids"
-    _beside_onnxruntime(title, hub.path_of("kokoro", suffix), feeds, 3, 0.02, summary)
+    beside_onnxruntime(title, hub.path_of("kokoro", suffix), feeds, 3, tolerance, summary)
 
 
-def _mel() -> Array:
+def mel() -> Array:
     return np.random.default_rng(0).standard_normal((1, 80, 3000), np.float32) / 2
 
 
 def encoder(suffix: str = "", tolerance: float = 1e-3) -> None:
-    path, feeds = hub.path_of("whisper_encoder", suffix), [{"input_features": _mel()}]
-    _beside_onnxruntime(f"Whisper-tiny's encoder{suffix}", path, feeds, 7, tolerance)
+    path, feeds = hub.path_of("whisper_encoder", suffix), [{"input_features": mel()}]
+    beside_onnxruntime(f"Whisper-tiny's encoder{suffix}", path, feeds, 7, tolerance)
 
 
 def encoder_on_two_threads() -> None:
-    program, feeds = models.whisper_encoder(), [{"x": _mel()}]
+    program, feeds = models.whisper_encoder(), [{"x": mel()}]
 
     def side(threads: int, stopwatch: Stopwatch) -> Array:
         return with_service(program, lambda s: _steps(s, feeds, _joined, stopwatch), threads)

@@ -37,9 +37,11 @@ class Model:
     output: str
     state: Mapping[str, str]
     constants: Mapping[str, Any]
+    weights: Any = None
 
     def __call__(self, token: df.Value) -> Any:
-        return df.load_onnx(self.path, state=self.state, constants=self.constants)(token)
+        bound: Any = {"state": self.state, "constants": self.constants, "weights": self.weights}
+        return df.load_onnx(self.path, **bound)(token)
 
     @functools.cached_property
     def program(self) -> df.Program:

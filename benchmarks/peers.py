@@ -21,8 +21,10 @@ Peer: TypeAlias = Callable[[Model], Step]
 
 
 @functools.cache
-def session(path: Path) -> Any:
+def session(path: Path, *, exact: bool = False) -> Any:
+    """With `exact` its int8 products do not saturate on AVX2, and are slower."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.log_severity_level = 3

@@ -37,6 +37,8 @@ from dataflow.onnx.parse import check_extent, load_external_data, parse
 from dataflow.onnx.ports import ModelPort
 
 OLDEST_OPSET = 9
+_ANTICIPATED = {"LayerNormalization": 17}
+"""onnxruntime's optimiser writes these into models of any opset. ONNX has them from this one."""
 _TIED_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 _TIED = ("EPContext", "MatMulFpQ4", "Nhwc", "QOrdered", "QuantizeWithOrder", "DequantizeWithOrder")
 
@@ -186,7 +188,7 @@ def _schema(proto: onnx.NodeProto, context: Context) -> onnx.defs.OpSchema | Non
     name, opset = operator_name(proto.domain, proto.op_type, proto.overload), context.opset
     if name in context.functions or not onnx.defs.has(name):
         return None
-    return _standard_schema(name, opset)
+    return _standard_schema(name, max(opset, _ANTICIPATED.get(name, 0)))
 
 
 @functools.lru_cache(1024)

@@ -21,11 +21,13 @@ from dataflow.graph.symbols import dims_of
 from dataflow.graph.types import Array, TokenType
 from dataflow.kernels.ir.builder import Blocks, Builder, Tensor, broadcast_shapes
 from dataflow.kernels.ir.instructions import FLOAT16, FLOAT32, INT8, INT32, UINT8, Unsupported
+from dataflow.kernels.ir.views import memory_order
 from dataflow.kernels.numpy import quantized
 from dataflow.ops.convolution import CONV, as_product
 from dataflow.ops.decomposition import decomposed
 from dataflow.ops.elementwise import where
 from dataflow.ops.indexing import take
+from dataflow.ops.joining import pad
 from dataflow.ops.linear import MATMUL
 from dataflow.ops.rules import broadcast, integers, is_integer, sizes_agree
 from dataflow.ops.shape import reshaped
@@ -64,7 +66,7 @@ def _unpack(data: Array, *, bits: int, signed: bool, shape: tuple[int, ...]) -> 
 
 
 def _unpacked(data: Value, *, bits: int, signed: bool, shape: tuple[int, ...]) -> Value:
-    codes = (data.astype(INT32)[..., None] >> np.arange(0, 8, bits, INT32)) & (1 << bits) - 1
+    codes = (data.astype(INT32)[..., None] >> np.arange(0, 8, bits, dtype=INT32)) & (1 << bits) - 1
     if signed:
         codes = (codes ^ 1 << bits - 1) - (1 << bits - 1)
     *rows, count = dims_of(data)
@@ -93,7 +95,7 @@ def _infer_dequantize(codes: TokenType, *parameters: TokenType, blocks: Any) -> 
 def _dequantize(codes: Array, scale: Array, zero: Array, *, blocks: tuple[int, ...]) -> Array:
     def spread(x: Array) -> Array:
         for axis, length in enumerate(blocks):
-            if length > 1:
+            if length > 1 and x.shape[axis] != 1:
                 x = x.take(np.arange(codes.shape[axis]) // length, axis)
         return np.broadcast_to(x, codes.shape)
 
@@ -110,7 +112,7 @@ def _exact(codes: np.dtype[Any]) -> np.dtype[Any]:
 def by_element(parameter: Value, like: Value, blocks: Sequence[int]) -> Value:
     """A scale or zero point, repeated along each of its blocks so that it broadcasts."""
     for axis, length in enumerate(blocks):
-        if length > 1:
+        if length > 1 and parameter.shape[axis] != 1:
             parameter = take(parameter, arange(dims_of(like)[axis]) // length, axis)
     return parameter
 
@@ -139,6 +141,7 @@ def _infer_peak(x: TokenType) -> TokenType:
 
 
 def _lower_peak(builder: Builder, x: Tensor) -> Tensor:
+    x = x.transpose(memory_order(x))  # a maximum is the same in any order
     positive = builder.map("select", builder.map("greater", x, 0), x, 0)
     peak = builder.reduce("max", positive, range(x.ndim), may_be_empty=True)
     return builder.map("maximum", peak, 0)
@@ -286,7 +289,8 @@ def _blocks_gradient(
     steps = codes - (zeros[0][..., None] if zeros else 1 << bits - 1)
     weights = (steps * scales[..., None]).reshape(columns, -1)[:, :depth]
     met = g.reshape(-1, columns).T @ x.reshape(-1, depth)
-    by_block = np.pad(met, [(0, 0), (0, steps.type.sizes[2] * count - depth)]).reshape(steps.shape)
+    spare = steps.type.sizes[2] * count - depth
+    by_block = pad(met, [(0, 0), (0, spare)]).reshape(steps.shape)
     return g @ weights, None, (by_block * steps).sum(-1), *[None] * len(zeros)
 
 

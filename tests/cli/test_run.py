@@ -184,6 +184,16 @@ def test_state_is_found_and_may_start_from_a_file(succeeds):
         assert np.load("y.npy").tolist() == (10 * (ROWS.cumsum(axis=0) + np.array([1, 2]))).tolist()
 
 
+def test_weights_are_narrowed_on_request(succeeds, fails):
+    weights = np.random.default_rng(0).standard_normal((2, 600), np.float32)
+    product = [node("MatMul", ["x", "w"], ["y"])]
+    save_model("wide.onnx", product, [port("x", [2])], [port("y", [600])], {"w": weights})
+    succeeds("run wide.onnx rows.npy --weights float16 -o y.npy")
+    rounded = weights.astype(np.float16).astype(np.float32)
+    np.testing.assert_allclose(np.load("y.npy"), ROWS @ rounded, atol=1e-5)
+    assert "--weights is for ONNX models" in fails("run graphs.py:added rows.npy --weights int8")
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_an_archive_feeds_inputs_by_name(succeeds, fails, save):
     save("both.npz", b=[10.0, 20.0, 30.0], a=np.asfortranarray(ROWS))

@@ -50,6 +50,8 @@ def _conv_integer(
     stated = {"group": groups, "pads": pads and np.transpose(pads).ravel().tolist(), **sweep}
     if node.inputs[3].size == 1:
         return s("ConvInteger", x, weight, x_zero, s.reshaped(zeros, []), gives=np.int32, **stated)
+    if (known := node.inputs[3].known) is not None and not known.any():
+        return s("ConvInteger", x, weight, x_zero, gives=np.int32, **stated)
     filters, *window = node.inputs[2].type.sizes
     ones = s.constant(np.ones((groups, *window)), weight.dtype)
     y, sums = (s("ConvInteger", x, w, x_zero, gives=np.int32, **stated) for w in (weight, ones))

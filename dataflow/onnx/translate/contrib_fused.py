@@ -31,7 +31,7 @@ _NUMBERS = {
 """The activations that are fused into products, and the attributes of each."""
 
 
-def _activated(node: OnnxNode, x: Value, activation: str, numbers: dict[str, Any]) -> Value:
+def _activated(node: OnnxNode, x: Value, activation: str, numbers: dict[str, float]) -> Value:
     match activation:
         case "":
             return x

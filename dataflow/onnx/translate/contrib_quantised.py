@@ -38,7 +38,7 @@ from dataflow.onnx.translate.registry import (
     translates,
     unsupported,
 )
-from dataflow.onnx.translate.stored import Stored, as_stored, bits_of, rows_of
+from dataflow.onnx.translate.stored import Stored, bits_of, rows_of, unwidened
 from dataflow.ops.quantised import BYTES, MATMUL_BLOCKS, UNPACK, WIDTHS
 
 
@@ -249,9 +249,7 @@ def _blocked_product(
     if data.size == 0 and data.ndim == 3:  # it stands for a projection that is left out
         return plus(ops.zeros_like(x[..., :1]) + np.zeros(N, x.dtype), bias)
     data = _shaped("packed weights", data, (N, count, block_size * bits // 8), reason)
-    narrow = as_stored(scales)
-    scales = narrow.codes if narrow and narrow.scale is None else scales
-    scales = _shaped("scales", scales, (N, count), reason)
+    scales = _shaped("scales", unwidened(scales), (N, count), reason)
     if groups is not None:
         x, data = _in_group_order(x, data, groups, bits)
     if zeros is None:
@@ -305,10 +303,8 @@ def _blocked_gather(
     else:
         default = None
     axis, blocks = axis_of(data, gather_axis), block_lengths(data, quantize_axis, block_size)
-    narrow = as_stored(scales)
-    scales = narrow.codes if narrow and narrow.scale is None else scales
     zeros = default if zeros is None else in_blocks("zero point", zeros, data, blocks)
-    table = Stored(data, in_blocks("scale", scales, data, blocks), zeros, blocks)
+    table = Stored(data, in_blocks("scale", unwidened(scales), data, blocks), zeros, blocks)
     (size,) = sizes_of(data, [axis])
     is_inside = (indices >= -size) & (indices < size)
     rows = rows_of(table, ops.where(is_inside, indices, 0), axis)

@@ -23,11 +23,11 @@ from dataflow.onnx.model import OnnxNode
 from dataflow.onnx.translate.random import RANDOM_OPERATORS
 
 _CASTS = ("Cast", "CastLike")
-_MOVES = ("Concat", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose")
-_MOVES += ("Unsqueeze",)
-"""These leave a state of float16 as it is, so that it is still appended to in place."""
-_BY_DTYPE = ("BitCast", "EyeLike", "QuantizeLinear", "com.microsoft.QuantizeLinear")
-_BY_DTYPE += (*RANDOM_OPERATORS,)
+_MOVES = {"Concat", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose"}
+_MOVES |= {"Unsqueeze"}
+"""These leave a weight of float16 as it is, and a state too, which is then appended to in place."""
+_BY_DTYPE = {"BitCast", "EyeLike", "QuantizeLinear", "com.microsoft.QuantizeLinear"}
+_BY_DTYPE |= RANDOM_OPERATORS
 """What these give depends on their input's dtype."""
 _DEQUANTISERS = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 _PASS_THROUGH = ("along", "check_size")
@@ -54,8 +54,9 @@ class Halves:
                 self._wide[y] = y.node.inputs[0]
             return [y]
         halves = list(filter(_is_half, inputs))
-        is_moved = node.operator in _MOVES and any(
-            x not in self._wide and not x.node.is_static for x in halves
+        stored = [x for x in halves if x not in self._wide]
+        is_moved = node.operator in _MOVES and (
+            len(stored) == len(halves) or not all(x.node.is_static for x in stored)
         )
         if not halves or is_moved or node.operator in _BY_DTYPE:
             return translate(inputs)

@@ -6,8 +6,8 @@ from dataflow import ops
 from dataflow.errors import GraphError
 from dataflow.graph.node import Value
 from dataflow.onnx.model import OnnxNode
-from dataflow.onnx.translate.registry import cast, translates, unsupported, widened
-from dataflow.onnx.translate.stored import product
+from dataflow.onnx.translate.registry import translates, unsupported
+from dataflow.onnx.translate.stored import product, unwidened
 from dataflow.ops.linalg import DET
 
 
@@ -42,9 +42,10 @@ def _gemm(
 
 @translates("Det")
 def _determinant(node: OnnxNode, x: Value) -> Value:
-    return cast(DET(widened(x)), x.dtype)
+    return DET(x)
 
 
 @translates("Einsum")
 def _einsum(node: OnnxNode, *operands: Value, equation: str) -> Value:
-    return cast(ops.einsum(equation, *map(widened, operands)), operands[0].dtype)
+    given = operands if all(x.node.is_static for x in operands) else map(unwidened, operands)
+    return ops.einsum(equation, *given)

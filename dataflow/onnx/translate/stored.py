@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -23,13 +23,13 @@ import numpy as np
 
 from dataflow import blobs, cache, ops
 from dataflow.graph.folding import fold
-from dataflow.graph.node import Value
-from dataflow.graph.operator import constant
+from dataflow.graph.node import Node, Value
+from dataflow.graph.operator import CONSTANT, constant
 from dataflow.graph.types import Array
 from dataflow.kernels.ir.instructions import FLOAT16, FLOAT32, NARROW
 from dataflow.kernels.numpy.quantized import pack
 from dataflow.onnx.model import OnnxNode, PackedTensor
-from dataflow.onnx.translate.registry import along_axis, axis_of, cast
+from dataflow.onnx.translate.registry import along_axis, axis_of, cast, unsupported
 from dataflow.ops.indexing import numpy_key, one_entry_per_axis
 from dataflow.ops.quantised import (
     BYTES,
@@ -40,7 +40,10 @@ from dataflow.ops.quantised import (
     UNPACK,
 )
 from dataflow.ops.rules import axes_in
+from dataflow.reach import reachable
 
+_RESHAPES = ("reshape", "squeeze", "expand_dims")
+_READ_PACKED = ("Cast", "DequantizeLinear", "GatherBlockQuantized", "QuantizeLinear", "Identity")
 _LEAST_NARROWED = 1024
 """`weights=` leaves a smaller tensor alone."""
 _LEAST_PER_SCALE = 16
@@ -75,6 +78,11 @@ class Stored:
     def transposed(self, order: Sequence[int]) -> Stored:
         blocks = tuple(self.blocks[axis] for axis in order)
         return self._moved(lambda x: ops.transpose(x, order), blocks)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Stored:
+        """For one scale and zero point."""
+        ones = (1,) * len(shape)
+        return self._moved(lambda x: x.reshape(shape if x is self.codes else ones), ones)
 
     def __getitem__(self, key: tuple[int | slice, ...]) -> Stored:
         """With an entry for each axis. One that is in blocks must be left whole."""
@@ -116,10 +124,25 @@ def unpacked(tensor: PackedTensor) -> Value:
     return UNPACK(data, bits=bits, signed=tensor.signed, shape=shape[-1:] if has_rows else shape)
 
 
+def check_packed(node: OnnxNode, inputs: Sequence[object]) -> None:
+    """Any other operator would take packed codes for int8 or uint8, as would a deferred one."""
+    values = [x for x in inputs if isinstance(x, Value)]
+    if any(x.node.operator is UNPACK for x in values) and (
+        node.proto.op_type not in _READ_PACKED or any(x.type.shape is None for x in values)
+    ):
+        raise unsupported("an input of 2 or 4 bits that is not dequantised first")
+
+
 def as_stored(x: Value) -> Stored | None:
     """What a float32 value was converted from, if that is narrower."""
     name, stated = x.node.operator.name, x.node.attributes
-    if x.dtype != FLOAT32 or name not in ("astype", "dequantize", "transpose", "getitem"):
+    if x.dtype != FLOAT32 or name not in (
+        "astype",
+        "dequantize",
+        "transpose",
+        "getitem",
+        *_RESHAPES,
+    ):
         return None
     source = x.node.inputs[0]
     if name == "dequantize":
@@ -131,6 +154,10 @@ def as_stored(x: Value) -> Stored | None:
         return Stored(source) if source.dtype in NARROW and source.node.is_static else None
     if (whole := as_stored(source)) is None or len(x.node.inputs) > 1:
         return None
+    if name in _RESHAPES:
+        return (
+            whole.reshaped(x.type.sizes) if x.type.is_fixed and not whole.varies_along() else None
+        )
     if name == "transpose":
         order = axes_in(x.ndim, stated["axes"])
         return whole.transposed(order[::-1] if stated["axes"] is None else order)
@@ -177,12 +204,37 @@ def _in_float16(array: Array) -> Stored | None:
     return Stored(_derived("float16", array, lambda: array.astype(FLOAT16)))
 
 
+def drop_replaced(weights: Iterable[Value], results: Iterable[object]) -> None:
+    """Remove the wide weights that narrowing has left unread, so that no saved graph has them.
+
+    Only a body holds such nodes. Elsewhere a constant joins its graph when it is first read.
+    """
+    kept = {each.node for each in results if isinstance(each, Value)}
+
+    def readers(node: Node) -> list[Node]:
+        outputs = node.outputs if node.is_static else ()
+        return [each for value in outputs for each in node.owner.readers(value)]
+
+    for weight in weights:
+        if weight.node.owner.is_body and weight.node.operator is CONSTANT:
+            derived = list(reachable([weight.node], readers))
+            if all(node.is_static and node not in kept for node in derived):
+                for node in derived:
+                    node.owner.discard(node)
+
+
 def _derived(how: object, source: Array, build: Callable[[], Array]) -> Value:
     """A large one is kept in the cache, as the file's own weights are."""
     if source.nbytes < blobs.LARGE_BYTES:
         return constant(build())
     key = cache.key_of("narrowed", how, blobs.digest_of(source), source.dtype.str, source.shape)
     return constant(cache.mapped(key, build))
+
+
+def unwidened(x: Value) -> Value:
+    """A weight from before its Cast, for an operator that widens it by itself."""
+    stored = as_stored(x)
+    return stored.codes if stored and stored.scale is None else x
 
 
 def product(node: OnnxNode, a: Value, b: Value) -> Value:

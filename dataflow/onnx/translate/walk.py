@@ -50,7 +50,7 @@ from dataflow.onnx.translate.registry import (
     known,
     unsupported,
 )
-from dataflow.onnx.translate.stored import unpacked
+from dataflow.onnx.translate.stored import check_packed, drop_replaced, unpacked
 
 Names: TypeAlias = MutableMapping[str, Operand | Array | PackedTensor | Callable[[], Value] | None]
 """What a body can read. Until a node of it first does, a weight stays an array, and a port may be
@@ -87,12 +87,15 @@ class _Walk:
     found: dict[tuple[Any, ...], Sequence[Any]] = attrs.Factory(dict)
     """The results of the nodes that start a symbol, since only one such node makes sizes equal."""
     halves: Halves = attrs.Factory(Halves)
+    lifted: list[Value] = attrs.Factory(list)
+    """The weights that the unfinished bodies have read."""
     depth: int = 0
     folded_bytes: int = 0
     located: GraphError | None = None
     """The error that names its ONNX node, so that the nodes around that one do not add theirs."""
 
     def body(self, body: ModelBody, names: Names) -> list[Any]:
+        first = len(self.lifted)
         self.depth += 1
         try:
             limits.check_nesting(self.depth - 1)
@@ -100,12 +103,20 @@ class _Walk:
                 names.update(self._located(node, names))
         finally:
             self.depth -= 1
-        return [self._look_up(names, name) for name in body.outputs]
+        results = [self._look_up(names, name) for name in body.outputs]
+        if body.nodes and body.nodes[0].context.weights:
+            drop_replaced(self.lifted[first:], results)
+        del self.lifted[first:]
+        return results
+
+    def _lifted(self, array: Array) -> Value:
+        self.lifted.append(self.lift(array))
+        return self.lifted[-1]
 
     def _look_up(self, names: Names, name: str) -> Operand | None:
         found = names[name] if name else None
         if isinstance(found, np.ndarray):
-            found = names[name] = self.lift(found)
+            found = names[name] = self._lifted(found)
         elif isinstance(found, PackedTensor):
             found = names[name] = unpacked(found)
         elif callable(found):
@@ -142,12 +153,13 @@ class _Walk:
         limits.check_nodes(self.progress.nodes)
         if node.standard is not None:
             _check_inputs(node.standard, inputs)
+        check_packed(node, inputs)
         for attribute in node.attributes.values():
             if isinstance(attribute, onnx.TensorProto):
                 numpy_dtype(attribute.data_type)  # it was left unread, and is refused by name
         results: Sequence[Any]
         if node.operator == "Constant" and isinstance(node.attributes.get("value"), np.ndarray):
-            results = [self.lift(node.attributes["value"])]
+            results = [self._lifted(node.attributes["value"])]
         elif node.operator == "Constant" and isinstance(node.attributes.get("value"), PackedTensor):
             results = [unpacked(node.attributes["value"])]
         elif node.operator in node.context.functions:
