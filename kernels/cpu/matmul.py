@@ -49,11 +49,13 @@ _TABLED_BYTES = 256 << 10
 _DEEPEST_PIECE = 1536
 _LEAST_PARTS = 8
 _FAR_BYTES = 16 << 20
-_WIDENED_ROWS = 32
+_MANY_ROWS = 32
 """For so many rows, a piece of narrow weights is widened once and not by each tile."""
 _MOST_WIDENED_BYTES = 400 << 10
-_PREFETCH_STREAMS = 6
-"""Memory gives a fifth more to several runs at once than to one."""
+_WINDOW_BYTES = 128 << 10
+_RUNS_FOR_ONE, _RUNS_FOR_FEW, _RUNS_FOR_MANY = 12, 6, 2
+"""Memory gives a quarter more to several runs of prefetches than to one, but each takes a load's
+place in the loop. So the more rows there are, the fewer runs."""
 
 # The words of a job's context. The sizes that vary follow, and then the table.
 _COUNT, _RIGHT, _FOLLOWING, _SIZES = range(4)
@@ -161,7 +163,7 @@ def _plan(step: Product | FusedProduct, target: Target, most_rows: int, weight_b
     else:
         counts = [_TALLEST, *range(1, _WHOLE_TILES + 1)]
     vectors = math.ceil(max(1, typical(right.shape[-1])) / width)
-    may_have_few_rows = not sizes.at_most(_WIDENED_ROWS, each_token)
+    may_have_few_rows = not sizes.at_most(_MANY_ROWS, each_token)
     format_ = format_of(
         product, target, is_streamed and may_have_few_rows and weight_bytes > _FAR_BYTES
     )
@@ -426,29 +428,50 @@ class _Tiles:
         groups = math.prod(int(axis.size) for axis in strip.depth)
         piece_bytes = groups * plan.group_bytes
         tiles = code.integer("smax", self._rounded_up(count, tallest), 1)
-        following = self._following(strip.right, piece_bytes, range_end)
+        window, turn = self._window(strip.right, piece_bytes)
+        following = self._following(
+            code.advance(strip.right, turn, -piece_bytes), window, range_end
+        )
 
-        def band(over: _Strip, first: Integer, stop: Integer, height: int) -> None:
+        def band(over: _Strip, first: Integer, stop: Integer, height: int, runs: int) -> None:
             each = plan.group_bytes * over.format.terms / plan.format.terms
             lines = math.ceil(each / LINE)
-            streams = max(lines, min(2 * lines, _PREFETCH_STREAMS))
-            run, pace = math.ceil(piece_bytes / streams), math.ceil(each / streams)
-            share, pace_of_tile = code.integer("udiv", run, tiles), self._rounded_up(pace, tiles)
+            runs = max(lines, min(runs, lines * runs // 3)) if runs > _RUNS_FOR_MANY else runs
+            length, pace = math.ceil(piece_bytes / runs), math.ceil(each / runs)
+            share, own_pace = code.integer("udiv", length, tiles), self._rounded_up(pace, tiles)
+            offsets = range(0, window, math.ceil(window / runs))
             for row in code.loop(first, stop, height):
                 number = code.integer("udiv", code.integer("sub", row, start), tallest)
-                ahead = code.advance(following, number, share)
-                prefetch = _Prefetch(ahead, pace_of_tile, range(0, piece_bytes, run))
-                self._tile(over, row, height, columns, None, prefetch if plan.prefetches else None)
+                ahead = code.advance(code.advance(following, turn, length), number, share)
+                prefetch = _Prefetch(ahead, own_pace, offsets) if plan.prefetches else None
+                self._tile(over, row, height, columns, None, prefetch)
 
         rest = start
         wide_bytes = groups * plan.format.terms * plan.panel * plan.width * self._size
-        if plan.format.is_widened and wide_bytes <= _MOST_WIDENED_BYTES:
+        widens = plan.format.is_widened and wide_bytes <= _MOST_WIDENED_BYTES
+        if widens or (plan.prefetches and plan.group_bytes <= _MANY_ROWS // tallest * LINE):
             stop = code.integer("sub", end, code.integer("urem", count, tallest))
-            with code.when(are_many := code.test("sge", count, _WIDENED_ROWS)):
-                band(self._widened(strip, wide_bytes), start, stop, tallest)
+            with code.when(are_many := code.test("sge", count, _MANY_ROWS)):
+                over = self._widened(strip, wide_bytes) if widens else strip
+                band(over, start, stop, tallest, _RUNS_FOR_MANY)
             rest = code.choose(are_many, stop, start)
+        if plan.prefetches:
+            with code.when(is_alone := code.test("eq", count, 1)):
+                band(strip, start, end, 1, _RUNS_FOR_ONE)
+            rest = code.choose(is_alone, end, rest)
         for first, last, height, _ in self._bands(rest, end):
-            band(strip, first, last, height)
+            band(strip, first, last, height, _RUNS_FOR_FEW)
+
+    def _window(self, piece: str, size: int) -> tuple[int, Integer]:
+        """Small pieces are prefetched a few together. Their bytes, and this one's place."""
+        code, plan = self._code, self._plan
+        pieces = int(plan.panels.shape[-1]) * plan.panel_bytes // size
+        count = max(n for n in range(1, max(1, _WINDOW_BYTES // size) + 1) if pieces % n == 0)
+        if count == 1:
+            return size, 0
+        addresses = (code.let(f"ptrtoint ptr {each} to i64") for each in (piece, self._right))
+        number = code.integer("udiv", code.integer("sub", *addresses), size)
+        return count * size, code.integer("urem", number, count)
 
     def _following(self, piece: str, size: int, range_end: str) -> str:
         """The piece that this thread reads next. After the last comes the next product's first.
@@ -460,7 +483,7 @@ class _Tiles:
         end = code.advance(self._right, int(plan.panels.shape[-1]), plan.panel_bytes)
         other = code.read("ptr", "%context", _FOLLOWING)
         for limit, beyond in (range_end, piece), (end, other):
-            is_past = code.let(f"icmp eq ptr {code.advance(piece, size)}, {limit}")
+            is_past = code.let(f"icmp uge ptr {code.advance(piece, size)}, {limit}")
             after = code.let(f"select i1 {is_past}, ptr {beyond}, ptr {after}")
         return after
 
