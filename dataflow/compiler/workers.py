@@ -6,15 +6,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
 from dataflow.actors.behavior import NOTHING, Behavior, Filtering, Mapping
 from dataflow.actors.calling import Inline
 from dataflow.actors.wiring import Environment
 from dataflow.compiler.region import Region
-from dataflow.errors import NaNWarning
 from dataflow.flow.control.operators import ControlOperator
 from dataflow.flow.control.runs import BodyRunner
+from dataflow.flow.memory import NanWatch
 from dataflow.graph.array_limit import limited
 from dataflow.graph.node import Node
 from dataflow.graph.tokens import conform
@@ -81,7 +79,7 @@ class Memory(StepRunner):
     """Gives a Memorize's `previous`. It holds nothing until its body first runs."""
 
     def __init__(self, node: Node, environment: Environment) -> None:
-        self._warn, self._warned = environment.warn, False
+        self._watch = NanWatch(node, environment)
         self._path, self._delay = node.path, node.attributes["delay"]
         self._type: TokenType = node.attributes["type"]
         self._vouched = all(self._type.admits(value.type) for value in node.inputs)
@@ -94,10 +92,7 @@ class Memory(StepRunner):
 
     def store(self, fed: Any) -> Any:
         self.held.append(token := self._checked(fed))
-        is_watched = self._type.is_array and self._type.dtype.kind in "fc" and not self._warned
-        if is_watched and np.isnan(token).any():
-            self._warned = True
-            self._warn(NaNWarning.at(self._path))
+        self._watch.look_at((token,))
         return token
 
     def _checked(self, token: Any) -> Any:
@@ -112,7 +107,8 @@ class Memory(StepRunner):
             tokens = [conform(where, self._type, each) for each in states[self._path]["held"]]
             if len(tokens) not in (0, self._delay):
                 raise ValueError(f"{where}: expected {self._delay} tokens, got {len(tokens)}")
-            self.held, self._warned = deque(tokens, maxlen=self._delay), False
+            self.held = deque(tokens, maxlen=self._delay)
+            self._watch.start()
 
 
 class _Store(StepRunner):

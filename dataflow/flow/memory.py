@@ -46,6 +46,28 @@ def _rates(node: Node) -> Rates:
     )
 
 
+class NanWatch:
+    """Warns once of a NaN that is fed to a Memorize. Machine code leaves a mark instead."""
+
+    __slots__ = ("_environment", "_is_on", "_last", "_node")
+
+    def __init__(self, node: Node, environment: Environment) -> None:
+        self._node, self._environment = node, environment
+        self.start()
+
+    def start(self) -> None:
+        held: TokenType = self._node.attributes["type"]
+        self._is_on, self._last = held.is_array and held.dtype.kind in "fc", None
+
+    def look_at(self, tokens: Sequence[Any]) -> None:
+        for token in tokens if self._is_on else ():
+            if token is not self._last and np.isnan(token).any():  # a cache may just be kept
+                self._is_on, self._last = False, None
+                self._environment.warn(NaNWarning.at(self._node.path))
+                return
+            self._last = token
+
+
 class _Memory(Behavior):
     """The state lives as tokens on `previous`. Putting the first ones there is not a firing."""
 
@@ -59,9 +81,7 @@ class _Memory(Behavior):
         steps = node.attributes["steps"]
         self._steps_left: int = sys.maxsize if steps is None else steps
         self._checks = [value.type != self._type for value in node.inputs]
-        self._can_be_nan = self._type.is_array and self._type.dtype.kind in "fc"
-        self._watches_nan = self._can_be_nan
-        self._watched: Any = None
+        self._watch = NanWatch(node, environment)
         self._first: list[Any] = []
         self._held: deque[Any] = deque(maxlen=self._delay)
         self._owed: deque[Any] = deque()
@@ -116,7 +136,7 @@ class _Memory(Behavior):
             return
         if len(held) != self._delay:
             raise ValueError(f"expected {self._delay} tokens, got {len(held)}")
-        self._watches_nan, self._watched = self._can_be_nan, None
+        self._watch.start()
         self._held, channels = deque(held, self._delay), self._actor.outputs[PREVIOUS]
         if self.starting:
             self.needs, self.starting = _AFTER_START, False
@@ -152,11 +172,7 @@ class _Memory(Behavior):
     def _remember(self, fed: list[Any]) -> list[Any]:
         """What `previous` gets for these fed tokens."""
         self._steps_left -= len(fed)
-        new = (token for token in fed if token is not self._watched)  # a cache may just be kept
-        if self._watches_nan and any(np.isnan(token).any() for token in new):
-            self._watches_nan = False
-            self._environment.warn(NaNWarning.at(self._node.path))
-        self._watched = fed[-1] if fed else self._watched
+        self._watch.look_at(fed)
         replaced = [self._owed.popleft() for _ in range(min(len(fed), len(self._owed)))]
         previous = replaced + fed[len(replaced) :]
         self._held += previous

@@ -149,7 +149,7 @@ def test_weights_with_nothing_in_their_last_bits_are_packed_without_them(mask, m
     x = builder.placeholder((symbol("n"), 3200), "float32")
     routine = builder.finish([x], [builder.matmul(x, builder.constant(weights))])
     plain = kernel_of(routine)
-    monkeypatch.setattr("dataflow.kernels.cpu.matmul._FAR_BYTES", 0)
+    monkeypatch.setattr("dataflow.kernels.cpu.product_plan._FAR_BYTES", 0)
     narrow, tokens = kernel_of(routine), [normal(rows, rows, 3200) for rows in (1, 11, 77)]
     (wide_bytes,), (narrow_bytes,) = (
         {w.nbytes for w in k._weights.values()} for k in (plain, narrow)
