@@ -15,7 +15,7 @@ import attrs
 from dataflow.kernels.cpu.memory import aligned_bytes
 from dataflow.kernels.ir.instructions import Array
 
-_LEAST_CAPACITY = 32
+_LEAST_ROOM = 32
 
 
 @attrs.frozen
@@ -49,7 +49,7 @@ def with_room(value: Prefix | Array, axis: int, length: int) -> Storage:
             pass
         value = value.view()
     shape = list(value.shape)
-    shape[axis] = capacity = max(_LEAST_CAPACITY, length + length // 2)
+    shape[axis] = capacity = length + max(_LEAST_ROOM, length // 4)
     memory = aligned_bytes(math.prod(shape) * value.itemsize)
     array = memory.view(value.dtype).reshape(shape)
     array[tuple(map(slice, value.shape))] = value
