@@ -15,6 +15,7 @@ from dataflow.graph.operator import Operator
 from dataflow.kernels.cpu import jit
 from dataflow.kernels.cpu.target import host
 from tests.native.harness import normal
+from tests.onnx.models import node, port, save_model
 
 X = normal(0, 5, 5)
 
@@ -254,3 +255,28 @@ def test_weights_are_read_from_the_cache_once_and_used_in_place(builds):
     assert peak < 1.5 * weights.nbytes
     feeds = {"x": [weights[0]]}
     np.testing.assert_array_equal(first.run_static(feeds)["y"], second.run_static(feeds)["y"])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_nodes_have_the_same_paths_on_a_first_start_as_on_a_second(folder, tmp_path, nested):
+    """The sizes of a state that grows are found by trial, which the cache then spares."""
+    path = save_model(
+        tmp_path / "grows.onnx",
+        [
+            node("Concat", ["seen", "x"], ["seen_out"], axis=0),
+            node("ReduceSum", ["seen_out"], ["y"]),
+        ],
+        [port("x", ["m"]), port("seen", ["n"])],
+        [port("y"), port("seen_out")],
+    )
+
+    def thrice(x):
+        model = df.load_onnx(path, state={"seen_out": "seen"}, shapes={"seen": (1,)})
+        return model(x) + model(np.tile(x, 2)) + model(np.tile(x, 3))
+
+    def paths():
+        graph = df.Graph()
+        graph.output("y", (df.meta_operator(thrice) if nested else thrice)(graph.input("x", (1,))))
+        return [each.path for each in graph.nodes]
+
+    assert paths() == paths()

@@ -33,8 +33,11 @@ def open_scope(default: str, name: str | None, operands: Iterable[Any]) -> Itera
         owners = {each.node.owner for each in operands if isinstance(each, Value)}
         for owner in {tracer.members} if (tracer := TRACER.get()) else owners:
             owner.remove_scope(label)
+            if label.scope is None:
+                owner.names.give_back_number(default, label)
         if label.scope is not None:
             label.scope.names.taken.remove(label.name)
+            label.scope.names.give_back_number(default, label)
         raise
     finally:
         CURRENT_SCOPE.reset(entered)

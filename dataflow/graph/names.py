@@ -40,6 +40,11 @@ class Namespace:
             label.name = f"{stem}_{self.suffixes[stem]}"
         self.taken.add(label.name)
 
+    def give_back_number(self, stem: str, label: Label) -> None:
+        """A call that failed must not change the next one's name, since it may be tried again."""
+        if label.name == f"{stem}_{self.suffixes.get(stem)}":
+            self.suffixes[stem] -= 1
+
     def admit_all(self, labels: Iterable[Label]) -> None:
         for label in sorted(labels, key=lambda label: not label.chosen):
             self.admit(label)
