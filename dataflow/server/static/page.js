@@ -35,6 +35,10 @@ async function showModel(name, instance) {
     labels.set(actor, drawing.appendChild(label));
   }
   byId("graph").replaceChildren(drawing);
+  byId("main").hidden = false;
+  // A wide drawing may have nothing in its top left corner, so start at the topmost node.
+  const [[middle] = [0]] = Object.values(model.places).sort((a, b) => a[1] - b[1]);
+  byId("graph").scrollTo(middle - byId("graph").clientWidth / 2, 0);
   const isRestart = shown && shown.instance !== instance;
   trial.offer({ name, ...model }, isRestart ? "The server has restarted, so settings and results were cleared." : "");
   shown = { name, instance, labels };

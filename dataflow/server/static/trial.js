@@ -55,6 +55,7 @@ export class Trial {
     this.#isCall = Boolean(this.#input && answerOf(model));
     byId("try-title").textContent = this.#isCall ? "Talk to it" : "Try it";
     byId("stop").textContent = this.#isCall ? "Hang up" : "Stop";
+    byId("try-card").classList.toggle("call", this.#isCall);
     byId("pacing").hidden = this.#isCall;
     byId("call-hint").hidden = !this.#isCall;
     byId("rate").hidden = Boolean(this.#input?.rate);
