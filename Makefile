@@ -6,10 +6,15 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint installs redis torch
+.PHONY: demo agent test check lint installs redis torch
 
 demo: .venv/.product .venv/.silero
 	@$(BIN)/python examples/speech_segments.py $(if $(AUDIO),"$(AUDIO)")
+
+# ARGS are further options of `dataflow serve`.
+agent: .venv/.models .venv/.silero
+	@echo "The first start downloads 480 MB of models, and compiles them for about a minute."
+	@$(BIN)/python -m dataflow serve agent=examples/voice_agent.py:build_graph --threads 2 $(ARGS)
 
 test:
 	$(MAKE) -j 2 lint installs
@@ -37,9 +42,13 @@ $(BIN)/python:
 	$(INSTALL) -e .
 	@touch $@
 
+.venv/.models: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e ".[models,serve]"
+	@touch $@ .venv/.product
+
 .venv/.tools: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e ".[dev]"
-	@touch $@ .venv/.product
+	@touch $@ .venv/.product .venv/.models
 
 # Only the model file is wanted; the package's dependencies would bring in torch.
 .venv/.silero: | $(BIN)/python

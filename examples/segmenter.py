@@ -18,19 +18,21 @@ WINDOW, HOP = 576, 512
 PACKET = 641  # bytes; a packet may even end inside a sample
 
 
-def utterances(graph: df.Graph) -> tuple[df.Value, df.Value]:
-    """Give the graph the input `pcm`, and return its speech events and its segments."""
+def build_graph() -> df.Graph:
     # Importing silero_vad needs torch, so only look up its model file.
     model = importlib.metadata.distribution("silero-vad").locate_file(
         "silero_vad/data/silero_vad.onnx"
     )
     silero = df.load_onnx(str(model), state={"stateN": "state"}, constants={"sr": RATE})
+    graph = df.Graph("segmenter")
     audio = signal.decode_pcm(graph.input("pcm", dtype=bytes))
     speech = silero(signal.frame(audio, WINDOW, HOP)[None])
     threshold = graph.parameter("threshold", 0.5)
-    return signal.speech_segments(
+    _, segments = signal.speech_segments(
         audio, speech, RATE, threshold=threshold, min_silence=0.4, padding=0.2
     )
+    graph.output("segments", segments)
+    return graph
 
 
 async def main(path: Path) -> None:
@@ -38,8 +40,6 @@ async def main(path: Path) -> None:
         if (clip.getframerate(), clip.getnchannels(), clip.getsampwidth()) != (RATE, 1, 2):
             sys.exit(f"{path}: expected 16-bit mono at {RATE} Hz; convert it first")
         pcm = clip.readframes(clip.getnframes())
-    graph = df.Graph("segmenter")
-    graph.output("segments", utterances(graph)[1])
 
     async def send() -> None:
         for start in range(0, len(pcm), PACKET):
@@ -47,7 +47,7 @@ async def main(path: Path) -> None:
         await stream.end()
 
     async with (
-        df.open_supervisor(df.compile(graph)) as supervisor,
+        df.open_supervisor(df.compile(build_graph())) as supervisor,
         supervisor.open_stream() as stream,
         trio.open_nursery() as nursery,
     ):
