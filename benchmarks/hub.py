@@ -3,6 +3,7 @@
 SmolLM2 is exported from its weights, in an environment that has the exporter:
 
     pip install torch==2.13.0 optimum-onnx==0.1.0 transformers==4.57.6 onnxscript platformdirs
+    pip install ctranslate2
     python benchmarks/hub.py
 """
 
@@ -15,6 +16,7 @@ import platformdirs
 
 FOLDER = platformdirs.user_cache_path("trio-dataflow-benchmarks")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CTRANSLATE2 = FOLDER / "smollm2-ctranslate2"
 _FILES = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model"),
     "whisper_encoder": ("Xenova/whisper-tiny.en", "onnx/encoder_model"),
@@ -43,8 +45,11 @@ def path_of(name: str, suffix: str = "") -> Path:
 
 def _export() -> None:
     hub, exporter = map(importlib.import_module, ("huggingface_hub", "optimum.exporters.onnx"))
+    weights = hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    converter = importlib.import_module("ctranslate2.converters").TransformersConverter(weights)
+    converter.convert(str(CTRANSLATE2), quantization="int8", force=True)
     exporter.main_export(
-        hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"]),
+        weights,
         output=FOLDER / "smollm2",
         opset=18,
         task="text-generation-with-past",

@@ -13,7 +13,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 import numpy as np
@@ -48,14 +48,18 @@ _SHOWN_PORTS = 8
 
 
 def load_decoder(
-    path: str | os.PathLike[str] | bytes | onnx.ModelProto, *, context: int | None = None
+    path: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    *,
+    weights: Literal["int8", "float16"] | None = None,
+    context: int | None = None,
 ) -> Decoder:
     """Read a decoder as optimum exports it, merged or not, for `flow.generate`.
 
-    `context` is the most positions that it holds. By default, the `config.json` beside it says.
+    `weights` is as in `load_onnx`. `context` is the most positions that it holds, which by default
+    the `config.json` beside it says.
     """
     file = Path(path) if isinstance(path, str | os.PathLike) else None
-    step = first = _Form.of(open_model(path))
+    step = first = _Form.of(open_model(path, weights, "load_decoder"))
     if step.crossed and _BRANCH not in step.ports.inputs:
         other = file and file.with_name(file.name.replace(_WITH_PAST, ""))
         if other is None or other == file or not other.exists():
@@ -63,7 +67,7 @@ def load_decoder(
                 f"model {step.source.path!r} takes {step.crossed[0]!r} and cannot make it; load "
                 "the merged file, or keep decoder_model.onnx beside decoder_with_past_model.onnx"
             )
-        first = _Form.of(open_model(other))
+        first = _Form.of(open_model(other, weights))
     if context is not None:
         context = declare_count("load_decoder: context=", context)
     return Decoder(step, first, context or (file and _stated_context(file)))

@@ -58,11 +58,6 @@ def load_onnx(
         if not isinstance(given, Mapping | None):
             forms = "a dict by port name" + (' or "auto"' if keyword == "state" else "")
             raise GraphError(f"load_onnx ({user_line()}): {keyword}= takes {forms}, got {given!r}")
-    if not (weights is None or (isinstance(weights, str) and weights in ("int8", "float16"))):
-        raise GraphError(
-            f'load_onnx ({user_line()}): weights= takes "int8" or "float16", got {weights!r:.60}; '
-            "leave it out to keep the file's own"
-        )
     source = open_model(path, weights)
     with _naming(source.path):
         wiring = wire(source.interface, state, **{k: v or {} for k, v in by_port.items()})
@@ -124,11 +119,16 @@ class OnnxOperator:
         return f"<ONNX model {self._source.path!r}: {list(self.inputs)} -> {list(self.outputs)}>"
 
 
-def open_model(model: Any, weights: str | None = None) -> ModelSource:
+def open_model(model: Any, weights: str | None = None, caller: str = "load_onnx") -> ModelSource:
+    if not (weights is None or (isinstance(weights, str) and weights in ("int8", "float16"))):
+        raise GraphError(
+            f'{caller} ({user_line()}): weights= takes "int8" or "float16", got {weights!r:.60}; '
+            "leave it out to keep the file's own"
+        )
     is_proto = getattr(getattr(model, "DESCRIPTOR", None), "full_name", "") == "onnx.ModelProto"
     if not (is_proto or isinstance(model, str | os.PathLike | bytes | bytearray | memoryview)):
         raise GraphError(
-            f"load_onnx ({user_line()}): expected a path, bytes or an onnx.ModelProto, "
+            f"{caller} ({user_line()}): expected a path, bytes or an onnx.ModelProto, "
             f"got {type(model).__name__}; for an open file, give file.read()"
         )
     is_path = isinstance(model, str | os.PathLike)
