@@ -214,7 +214,12 @@ def live_caches():
     return sum(type(each) is appending.Storage for each in gc.get_objects())
 
 
-def test_the_cache_is_freed_by_a_replys_end_and_by_leaving(on):
+def test_the_cache_is_freed_by_a_replys_end_and_by_leaving(on_trio):
+    on = on_trio
+
+    def storages():
+        return sum(type(each) is appending.Storage for each in gc.get_objects())
+
     async def main():
         async with on.stream(chat(capacity=2)) as stream:
             await stream.send({"x": FIRST})

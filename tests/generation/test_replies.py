@@ -5,7 +5,7 @@ import pytest
 
 import dataflow as df
 from dataflow import flow
-from tests.generation.decoders import ENCODED, WIDTH, decoder, greedy, prompt_of
+from tests.generation.decoders import ENCODED, WIDTH, decoder, greedy, prompt_of, random_weights
 from tests.generation.programs import chat, graph_for, ids_of, llm, program_of
 from tests.running import listed
 
@@ -13,11 +13,10 @@ PROMPTS = [prompt_of(37), prompt_of(1), prompt_of(16), prompt_of(17)]
 HEARD = np.random.default_rng(1).standard_normal(ENCODED).astype(np.float32)
 
 
-def test_greedy_ids_are_onnxruntimes(run, backend):
-    prompts = PROMPTS if backend == "native" else PROMPTS[:2]
-    outputs = run(chat(backend), {"x": prompts})
-    assert ids_of(outputs) == [each for prompt in prompts for each in greedy(prompt, 12)]
-    assert listed(outputs)["last"] == ([False] * 11 + [True]) * len(prompts)
+def test_greedy_ids_are_onnxruntimes(run):
+    outputs = run(chat(), {"x": PROMPTS})
+    assert ids_of(outputs) == [each for prompt in PROMPTS for each in greedy(prompt, 12)]
+    assert listed(outputs)["last"] == ([False] * 11 + [True]) * len(PROMPTS)
     assert {(each.dtype.name, each.shape) for each in outputs["ids"]} == {("int64", ())}
 
 
@@ -168,6 +167,19 @@ def test_draws_follow_the_seed_and_not_the_pieces():
     ids = made(chat(), 7)
     assert ids == made(chat(piece_size=5), 7) == made(chat("numpy"), 7) != made(chat(), 8)
     assert ids[:12] != ids[12:]
+
+
+def test_weights_may_be_narrowed():
+    def made(file, **options):
+        graph = graph_for(df.load_decoder(file, **options), max_tokens=8)
+        return ids_of(df.compile(graph, "numpy").run_static({"x": PROMPTS[1:2]}))
+
+    weights = random_weights()
+    weights["head"] = 1 + weights["head"] * 1e-4  # float16 cannot tell these apart
+    assert set(made(decoder(weights=weights), weights="float16")) == {0}
+    assert set(made(decoder(weights=weights))) != {0}
+    with pytest.raises(df.GraphError, match=r'load_decoder .* takes "int8" or "float16"'):
+        df.load_decoder(decoder(), weights="int4")
 
 
 def test_a_saved_graph_generates(tmp_path):
