@@ -22,6 +22,7 @@ from dataflow import cluster
 from dataflow.cluster.pool import WorkerPool
 from tests.cli.conftest import dataflow  # noqa: F401 - a fixture
 from tests.events.job import World, check_complete, job
+from tests.generation.programs import chat, ids_of, read
 from tests.loops import On
 from tests.running import bits, graph_of, joined, objects
 from tests.server.serving import eventually
@@ -331,3 +332,24 @@ def test_each_partition_ends_with_its_rows_once_after_a_cancellation_and_a_kill(
     on(main, virtual=False)
     for world in worlds:
         check_complete(world)
+
+
+def test_a_reply_goes_on_after_a_kill_and_can_be_interrupted():
+    on, program = On("trio"), chat("numpy", capacity=2, max_tokens=40)
+    options = {"parameters": {"temperature": 1.0}, "seed": 5}
+
+    async def main():
+        async with cluster.open_supervisor(program, workers=1) as supervisor:
+            async with supervisor.open_stream(**options) as stream:
+                await stream.send({"x": [1, 2, 3]})
+                before, _ = await read(stream, 3)
+                os.kill(supervisor.workers[0].pid, signal.SIGKILL)
+                after, _ = await read(stream, 20)
+                stream.interrupt("llm")
+                stream.set(temperature=0.0)
+                await stream.send({"x": [4]})
+                return before + after, (await read(stream, 40))[0]
+
+    first, second = on(main, virtual=False)
+    assert first == ids_of(program.run_static({"x": [[1, 2, 3]]}, **options))[:23]
+    assert second == ids_of(program.run_static({"x": [[4]]}))

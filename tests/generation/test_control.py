@@ -39,6 +39,7 @@ def test_an_interrupt_keeps_the_ids_made(on, backend, remember, tmp_path):
 
     async def main():
         async with on.stream(program, record=tmp_path / "call.mcap") as stream:
+            stream.interrupt("llm")  # before anything has fired
             await stream.send({"x": FIRST})
             heard = await read(stream, 3)
             await on.sleep(1)  # two more are made, and never read

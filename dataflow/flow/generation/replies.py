@@ -13,7 +13,9 @@ between any two moves. Each move takes one thing:
     PROMPT    a prompt                 sends its first piece
     PIECE     a piece's id, unused     sends the next piece
     ID        an id                    gives it, and sends it back in unless it is the last
-    NOTHING   an id, unused            waits for a prompt. So starts the cycle, from its Memorize.
+    NOTHING   an id, unused            waits for a prompt, as its reply was interrupted
+
+The first prompt also takes the Memorize's initial token, which means nothing.
 
 The nodes of a step answer to this actor alone. No interrupt or reset reaches them, since one in
 mid-step would leave some caches a row ahead of the others. An interrupt lets the step end, and
@@ -76,7 +78,8 @@ class _Awaits(enum.IntEnum):
 class _Conversation:
     """All of the actor's state."""
 
-    awaits: _Awaits = attrs.field(default=_Awaits.NOTHING, converter=_Awaits)
+    awaits: _Awaits = attrs.field(default=_Awaits.PROMPT, converter=_Awaits)
+    is_new: bool = True
     position: int = 0
     """How many ids the model has been sent."""
     unsent: Array = _NO_IDS
@@ -95,7 +98,7 @@ class _Replies(Behavior):
     def __init__(self, node: Node, environment: Environment) -> None:
         self._path, self._stated = node.path, node.attributes
         self._is_single, self._state = _is_single(node), _Conversation()
-        self._for_a_prompt = (0,) + (1,) * (len(node.inputs) - 1)
+        self._asked = (1,) * (len(node.inputs) - 1)
         self._for_an_id = (1,) + (0,) * (len(node.inputs) - 1)
         self._look_ahead()
 
@@ -137,7 +140,7 @@ class _Replies(Behavior):
         if not remember:
             self._forget()
         state.stop, state.left, state.settings = stop, most, sealed(np.array(settings, np.float64))
-        state.unsent = sealed(np.concatenate([state.unsent, prompt]))
+        state.unsent, state.is_new = sealed(np.concatenate([state.unsent, prompt])), False
         return tuple(tokens[1 + len(CHECKS) :])
 
     def _step(self) -> dict[str, Any]:
@@ -187,7 +190,8 @@ class _Replies(Behavior):
         control.reset(actors, paths, unpaired=False)
 
     def _look_ahead(self) -> None:
-        self.needs = self._for_a_prompt if self._state.awaits is _Awaits.PROMPT else self._for_an_id
+        is_idle = self._state.awaits is _Awaits.PROMPT
+        self.needs = (int(self._state.is_new), *self._asked) if is_idle else self._for_an_id
 
     def interrupt(self, paths: Collection[str], fresh: Callable[[], Behavior]) -> None:
         if self._state.awaits is not _Awaits.PROMPT:
