@@ -7,7 +7,7 @@ import pytest
 
 import dataflow as df
 from dataflow.actors import batching
-from dataflow.compiler import fusion
+from dataflow.kernels.cpu.frames import FramedKernel
 from tests.generation.decoders import greedy, logits_after, prompt_of
 from tests.generation.programs import chat, ids_of, llm
 
@@ -42,13 +42,13 @@ def whole():
 @pytest.fixture
 def lanes(monkeypatch):
     """How many streams each shared call of a region has had."""
-    counts, execute = [], fusion._SharedRegion.execute
+    counts, run = [], FramedKernel.run
 
-    def counting(region, claims, *rest):
-        counts.append(len(claims))
-        execute(region, claims, *rest)
+    def counting(kernel, lanes, *rest):
+        counts.append(len(lanes))
+        return run(kernel, lanes, *rest)
 
-    monkeypatch.setattr(fusion._SharedRegion, "execute", counting)
+    monkeypatch.setattr(FramedKernel, "run", counting)
     return counts
 
 
