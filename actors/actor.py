@@ -11,6 +11,7 @@ Where an actor stands with its scheduler is its `turn`:
     QUEUED   claim                     IDLE      with a claim to commit, or having found no work
     IDLE     suspend, detach           AWAY      its execution ends later, in a task or on a thread
     AWAY     claim_next                AWAY      that task has ended a firing, and takes the next
+    AWAY     claim_result              IDLE      or has none to take, and commits its result alone
     AWAY     resume, complete, recall  IDLE      and it is woken, to look at what came meanwhile
     any      finish                    DONE
 
@@ -277,16 +278,26 @@ class Actor:
         since one commit ends the one and starts the other. So this is not for a network that
         anyone watches, or is waiting to change.
         """
+        for channel in self.inputs:
+            if not channel.tokens:
+                return None
+            tokens.append(channel.tokens[0])
         network = self.network
         if self.turn is not AWAY or network.observers or network.holding or network.deferred:
             return None
         for channel in self.outgoing:
             if len(channel.tokens) + 1 >= channel.limit:
                 return None
-        for channel in self.inputs:
-            if not channel.tokens:
-                return None
-            tokens.append(channel.tokens[0])
+        network.pending += 1
+        return self._claim
+
+    def claim_result(self) -> Claim | None:
+        """Likewise, a claim of no tokens. The result had its room when the firing began."""
+        network = self.network
+        is_due_a_look = self.awaits_room or self.needs_liveness_check
+        if self.turn is not AWAY or is_due_a_look or network.observers or network.deferred:
+            return None
+        self.turn = IDLE
         network.pending += 1
         return self._claim
 

@@ -3,7 +3,7 @@
 A firing takes its tokens in one commit, and each of its reports is another. So the channels are
 only ever touched in the scheduler's turns, and a cancelled task has nothing to undo. A yield is
 delivered at once, and its task goes on when there is room for the next. If nobody is watching, the
-commit that ends one firing also starts the next.
+task itself commits the end of a firing, and that commit also starts the next, if there is one.
 
 Firings that overlap are delivered in their order. One that ends early waits with its result, and
 leaves its place to the next, for as long as the waiting results would fit in the output's channel.
@@ -267,8 +267,13 @@ class Awaiting(Calling):
             if job is not self._jobs[0] and job.is_over:
                 self._hold_early(job)
             self._running -= 1
-            self._update()
-            self.actor.resume()
+            if job.go_on is not None and (claim := self.actor.claim_result()) is not None:
+                self._deliver(claim)
+                self._update()
+                self.actor.commit(claim)
+            else:
+                self._update()
+                self.actor.resume()
         elif job.error is not None:
             self.actor.tally.errors += 1
             message = "node %r failed as its firing was cancelled"

@@ -84,6 +84,8 @@ def _copy_message(token: dict[Any, Any]) -> dict[Any, Any] | None:
 
 def weigh(token: Any) -> int:
     """Roughly the bytes that a sealed token holds. Any other object counts for its `nbytes`."""
+    if type(token) is np.ndarray:
+        return token.nbytes
     if type(token) is dict:  # a flat one is the commonest, and needs no search
         total = _ITEM_BYTES * len(token)
         for item in token.values():

@@ -29,6 +29,8 @@ def conform(where: str, expected: TokenType, token: Any) -> Any:
         array = token.copy()
         array.setflags(write=False)
         return array
+    if type(token) in ATOMS and (expected.dtype is object or expected.dtype is type(token)):
+        return token
     if expected.dtype is object:
         try:
             return seal(token)

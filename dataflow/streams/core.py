@@ -194,7 +194,7 @@ class StreamCore(Endpoint):
             super().leave(cleanly=cleanly)
         finally:
             for channel in self.network.channels:
-                channel.tokens = []  # the network is cyclic, so it may wait long for the collector
+                channel.tokens.clear()  # the network is cyclic, so it waits long for the collector
 
     def prepare_change(self, checked: Mapping[str, Any]) -> Callable[[], None]:
         known, variables = self.parameters, derive(self.plan, {**self.parameters, **checked})
