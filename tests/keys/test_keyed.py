@@ -128,9 +128,9 @@ def test_keys_do_not_share_a_start_that_can_change():
 
 
 def test_keys_that_are_ready_share_one_call(monkeypatch):
-    widths, execute = [], fusion._SharedRegion.execute
+    widths, execute = [], fusion.SharedRegion.execute
     monkeypatch.setattr(
-        fusion._SharedRegion,
+        fusion.SharedRegion,
         "execute",
         lambda self, claims, *more: widths.append(len(claims)) or execute(self, claims, *more),
     )
