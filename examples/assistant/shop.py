@@ -30,9 +30,11 @@ class Shop:
 
     async def _take_time(self) -> None:
         self.calls += 1
-        await asyncio.sleep(self.seconds * self._random.uniform(0.5, 1.5))
-        if self._random.random() < self.trouble:
-            status = self._random.choice([429, 429, 503, 503, 504])
+        # All is drawn before any wait, so the seed alone says which calls fail.
+        fails, pace = self._random.random() < self.trouble, self._random.uniform(0.5, 1.5)
+        status = self._random.choice([429, 429, 503, 503, 504])
+        await asyncio.sleep(self.seconds * pace)
+        if fails:
             await asyncio.sleep(50 * self.seconds * (status == 504))
             raise HTTPException(status, headers={"Retry-After": f"{2 * self.seconds:g}"})
 
