@@ -30,7 +30,7 @@ from dataflow.graph.registry import register
 from dataflow.graph.symbols import dims_of, origin_of
 from dataflow.graph.types import Array, TokenType, type_of
 from dataflow.kernels.ir.builder import Builder, Tensor
-from dataflow.kernels.ir.sizes import Dim, Size, SizeError, substitute, symbol, symbols_in
+from dataflow.kernels.ir.sizes import Dim, Size, SizeError, substitute, symbol
 from dataflow.ops.rules import Operand, axis_in, checked_dtype, resized, sizes_agree, sizes_in
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
@@ -51,6 +51,11 @@ def _mapped(attribute: Any, change: Callable[[Size], Dim]) -> Any:
     if isinstance(attribute, tuple):
         return tuple(_mapped(each, change) for each in attribute)
     return change(attribute) if isinstance(attribute, Size) else attribute
+
+
+def _holds_sizes(attribute: Any) -> bool:
+    is_nested = isinstance(attribute, tuple)
+    return any(map(_holds_sizes, attribute)) if is_nested else isinstance(attribute, Size)
 
 
 def _bound(attributes: Mapping[str, Any], shapes: Sequence[Sequence[Any]]) -> dict[str, Any]:
@@ -97,14 +102,10 @@ class VaryingOperator(Operator):
     """The rules of `fixed`, for attributes that hold sizes."""
 
     fixed: Operator = attrs.field(kw_only=True)
-    operands: int = attrs.field(kw_only=True)
-    """The inputs that are not witnesses."""
 
     def add(self, *operands: Operand, name: str | None = None, **attributes: Any) -> Value:
         """Add a node, from attributes in the graph's symbols. With none, it is the plain one."""
-        found: list[Size] = []
-        _mapped(tuple(attributes.values()), lambda size: found.append(size) or size)  # type: ignore[func-returns-value]
-        if not found:
+        if not _holds_sizes(tuple(attributes.values())):
             plain = self if self.name == self.fixed.name else self.fixed
             return plain(*operands, name=name, **attributes)
         witnesses = _Witnesses(list(map(as_value, operands)))
@@ -152,7 +153,6 @@ def varying(fixed: Operator, name: str | None = None, **changes: Any) -> Varying
         lowerable=rules.lowerable,
         gradient=gradient,
         fixed=fixed,
-        operands=count,
     )
     register(operator)
     return operator
@@ -202,7 +202,7 @@ SIZES = _own(
 
 def as_data(sizes: Dim | tuple[Dim, ...]) -> Value:
     """A size as an int64 scalar, or some sizes as a vector."""
-    if not symbols_in(sizes if isinstance(sizes, tuple) else [sizes]):
+    if not _holds_sizes(sizes):
         return constant(sizes, _INT64)
     return SIZES.add(sizes=sizes)
 

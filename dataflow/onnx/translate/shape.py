@@ -107,17 +107,15 @@ def _size(node: OnnxNode, x: Value) -> Value:
 def _reshape(node: OnnxNode, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     dims, given = dims_of(x), stated("shape", shape)
     wanted = [dims[axis] if n == 0 and not allowzero else n for axis, n in enumerate(given)]
-    known_ones = [size for size in wanted if size is not None]
-    if len(known_ones) == len(wanted) - 1 and all(isinstance(n, int) and n > 0 for n in known_ones):
-        return reshaped(x, [-1 if size is None else size for size in wanted])
-    if None in wanted:
-        actual = _actual_shape(x, shape, allowzero)
-        known_ones = [size_from(actual[a]) if n is None else n for a, n in enumerate(wanted)]
-    if -1 in known_ones and 0 in known_ones:  # the -1 is what the other axes leave
-        others = (size for axis, size in enumerate(dims) if given[axis : axis + 1] != [0])
-        rest = product(others) // product(n for n in given if n and n != -1)
-        known_ones[known_ones.index(-1)] = rest
-    return reshaped(x, known_ones)
+    others = [size for size in wanted if size is not None]
+    if len(others) == len(wanted) - 1 and all(isinstance(n, int) and n > 0 for n in others):
+        return reshaped(x, [-1 if size is None else size for size in wanted])  # all that it can be
+    actual = _actual_shape(x, shape, allowzero) if None in wanted else shape
+    sizes = [size_from(actual[axis]) if n is None else n for axis, n in enumerate(wanted)]
+    if -1 in sizes and 0 in sizes:  # beside an empty axis, it is what the other axes leave
+        uncopied = product(n for axis, n in enumerate(dims) if given[axis : axis + 1] != [0])
+        sizes[sizes.index(-1)] = uncopied // product(n for n in given if n and n != -1)
+    return reshaped(x, sizes)
 
 
 def _actual_shape(x: Value, shape: Value, allowzero: int) -> Value:
