@@ -43,7 +43,7 @@ class Signature:
     code: int
     """A digest of its bytecode, which means something only under the same Python."""
     pure_parts: int = codec.NO_DIGEST
-    """The same, for the pure nodes in the bodies of a branch or a loop."""
+    """The same, for the rest of its bodies, if it is a branch, a loop or `keyed`."""
     fallback: int = codec.NO_DIGEST
     """The same, for its fallback."""
     timeout: float | None = None
@@ -84,11 +84,9 @@ def _signature(node: Node, constants: Mapping[Any, Any]) -> Signature:
         given |= {str(port): constants[v] for port, v in enumerate(node.inputs) if v in constants}
     arguments = {name: _setting_digest(each) for name, each in given.items()}
     if definition is None:
-        inner = [each for body in node.bodies for each in nested_nodes(body.nodes)]
-        parts = [describe(n, _setting_digest, _bytecode) for n in inner if not is_recorded(n)]
-        parts += [repr(_signature(n, constants).arguments) for n in inner if is_recorded(n)]
-        code = codec.digest(node.operator.name)
-        return Signature(reads, arguments, code, codec.digest(parts) if parts else codec.NO_DIGEST)
+        if not node.bodies:
+            return Signature(reads, arguments, codec.digest(node.operator.name))
+        return Signature(reads, arguments, *_body_digests(node, constants))
     policy = definition.policy
     bare = attrs.evolve(definition, policy=Policy(blocking=policy.blocking))
     is_source = all(value.node.is_static for value in node.inputs)
@@ -102,6 +100,25 @@ def _signature(node: Node, constants: Mapping[Any, Any]) -> Signature:
         retry_if=codec.NO_DIGEST if policy.retry_if is None else _bytecode(policy.retry_if),
         only_supervised=bool(node.outputs) and bare.is_pure(as_source=is_source),
     )
+
+
+def _body_digests(node: Node, constants: Mapping[Any, Any]) -> tuple[int, int]:
+    """Of the code of the impure nodes that it holds, and of all else in its bodies.
+
+    None of that is run, so what a replay would see for itself outside a body has to be here: where
+    each node's inputs come from, what the bodies return, and how a failure is dealt with.
+    """
+    code: list[object] = [node.operator.name]
+    parts: list[object] = [output_paths(body) for body in node.bodies]
+    for inner in (each for body in node.bodies for each in nested_nodes(body.nodes)):
+        if not is_recorded(inner):
+            parts.append(describe(inner, _setting_digest, _bytecode))
+            continue
+        signature, definition = _signature(inner, constants), definition_of(inner)
+        code.append(signature.code)
+        parts += inner.path, attrs.evolve(signature, code=0), [str(v.type) for v in inner.outputs]
+        parts.append(definition and definition.policy.restarts)
+    return codec.digest(code), codec.digest(repr(parts))
 
 
 def _settings(definition: Definition) -> dict[str, Any]:

@@ -13,6 +13,8 @@ import attrs
 from dataflow.compiler.plan import Plan
 from dataflow.errors import InputError, UsageError
 from dataflow.graph.node import nested_nodes
+from dataflow.graph.operator import CONSTANT
+from dataflow.graph.ports import INPUT
 from dataflow.kernels.backend import NUMPY
 from dataflow.program import Program, plan_of, watchers_for
 from dataflow.recording.header import Header, fingerprint
@@ -224,7 +226,7 @@ def _report(run: ReplayRun, judge: Judge, notes: list[str], *, is_same: bool) ->
         same_program=is_same,
         compared=judge.compared,
         requests=judge.requests,
-        not_run=[node.path for node in nested_nodes(scripted)],
+        not_run=[n.path for n in nested_nodes(scripted) if n.operator not in (INPUT, CONSTANT)],
         unchecked=list(judge.unchecked),
         notes=notes,
     )

@@ -207,3 +207,35 @@ def test_a_control_event_keeps_its_place_on_a_cluster(backend):
             return outputs
 
     assert listed(on(main))["y"] == [101, 101, 202, 312, 211, 110]
+
+
+def around_a_call(holder, read=0, given=0, code=lambda x: x, **policy):
+    def function(x):
+        sides = x + 1, x + 2
+        answer = df.operator(code, pure=False, shape=(), dtype="float32", **policy)(
+            sides[read], name="call"
+        )
+        results = answer * sides[0] * sides[1], answer
+        df.operator(lambda x: None, outputs=())(results[0], name="log")
+        return results[given]
+
+    if holder == "keyed":
+        return numbers(function, "numpy")
+    return numbers(lambda x: flow.cond(x > 0, function, lambda x: x, x), "numpy")
+
+
+@pytest.mark.parametrize("holder", ["keyed", "cond"])
+def test_replay_notices_any_change_around_a_call_that_it_cannot_run(holder, tmp_path):
+    path = tmp_path / "run.mcap"
+    around_a_call(holder).run_static(feed("aba"), record=path)
+    report = df.replay(path, around_a_call(holder))
+    assert (report.matches, report.notes) == (True, [])
+    names = {each.rpartition("/")[2] for each in report.not_run}
+    assert names >= {"each", "add", "multiply", "call", "log"}
+    assert not any(name.startswith(("input", "constant")) for name in names)
+
+    policies = {"retries": 1}, {"restarts": 1}, {"fallback": lambda error, x: x}
+    for change in {"read": 1}, {"given": 1}, *policies:
+        assert "bodies have changed" in df.replay(path, around_a_call(holder, **change)).stale
+    (note,) = df.replay(path, around_a_call(holder, code=lambda x: -x)).notes
+    assert "the code of 'each' has changed" in note
