@@ -31,7 +31,8 @@ def compile_keyed(unit: Unit, plan_of: Callable[[Graph], Plan]) -> Unit:
     if (region := _as_region(plan, function)) is not None:
         make = functools.partial(KeyedLanes, function, region)
         return attrs.evolve(unit, make=make, plan=plan)
-    network = KeyedNetwork(plan, plan.wiring, plan.static_wiring, waits(body))
+    user_code = {u.name for u in plan.units if u.node and u.node.operator.runs_user_code}
+    network = KeyedNetwork(plan, plan.wiring, plan.static_wiring, waits(body), user_code)
     return attrs.evolve(unit, make=functools.partial(KeyedQueues, function, network), plan=plan)
 
 

@@ -1,5 +1,6 @@
 """`keyed` as a user meets it: quiet keys, nodes that wait, control events and statistics."""
 
+import contextvars
 import contextlib
 import datetime as dt
 import gc
@@ -466,3 +467,25 @@ def test_a_node_may_control_its_own_stream():
             return [(await stream.step({"key": "a", "x": 0}))["y"] for _ in range(4)]
 
     assert in_trio(main) == [[1], [2], [1], [2]]
+
+
+_USER = contextvars.ContextVar("user", default=None)
+
+
+def _swap_user(x):
+    earlier = _USER.get()
+    _USER.set(x)
+    return earlier
+
+
+@df.operator(state=())
+class SwapUser:
+    def __call__(self, x):
+        return _swap_user(x)
+
+
+@pytest.mark.parametrize("node", [df.operator(_swap_user), SwapUser()])
+def test_a_key_sees_the_context_variables_that_it_set_and_no_others(node):
+    with objects(node).open_static_stream() as stream:
+        seen = [stream.step({"key": key, "x": n})["y"] for n, key in enumerate("abacb")]
+    assert seen == [[None], [None], [0], [None], [1]]

@@ -2,8 +2,9 @@
 
 A key's network is an ordinary one under its stream's scheduler, so its nodes are supervised,
 batched and moved to threads just as those of many streams are. But it weighs kilobytes, so a key
-only borrows it. At rest the key is *parked*: it takes away the behaviors that have state, and the
-tokens that wait on channels. The actors, the channels and the other behaviors stay for the next.
+only borrows it. At rest the key is *parked*: it takes away the behaviors that have state, the
+tokens that wait on channels, and the context variables of its user's code. The actors, the channels
+and the other behaviors stay for the next.
 
 A key keeps its network if that holds more than those: an actor that has ended or waits for room,
 a firing that lasts, or an instance with a task of its own.
@@ -11,7 +12,8 @@ a firing that lasts, or an instance with a task of its own.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextvars import Context
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -24,16 +26,23 @@ from dataflow.actors.network import Network
 from dataflow.actors.statistics import counted_actors
 from dataflow.actors.wiring import Environment, Wiring
 
-Parked: TypeAlias = tuple[tuple[Behavior, ...], tuple[tuple[int, list[Any] | None], ...]]
-"""A key's behaviors, and its tokens by their channel's place. None is an abandoned channel."""
+Parked: TypeAlias = tuple[
+    tuple[Behavior, ...], tuple[tuple[int, list[Any] | None], ...], tuple[Context, ...]
+]
+"""A key's behaviors, its tokens by their channel's place, and its nodes' contexts.
 
-_BEHAVIOR, _TOKENS = attrgetter("behavior"), attrgetter("tokens")
+None in place of tokens is an abandoned channel."""
+
+_BEHAVIOR, _TOKENS, _CONTEXT = map(attrgetter, ("behavior", "tokens", "context"))
 
 
 class Prototype(Network):
     """A network that never fires. It tells what the others are like, and sums up their counts."""
 
-    def __init__(self, wiring: Wiring, environment: Environment) -> None:
+    def __init__(
+        self, wiring: Wiring, environment: Environment, user_code: Collection[str]
+    ) -> None:
+        """`user_code` names the actors that run some."""
         super().__init__(
             wiring,
             environment,
@@ -46,13 +55,14 @@ class Prototype(Network):
         self.paths = [path for each in states for path in each]
         """The nodes that have state."""
         self.stateful = [rank for rank, each in enumerate(states) if each]
+        self.users = [actor.rank for actor in self.actors if actor.name in user_code]
         self.can_park = not any(map(_is_tied_to_network, self.actors, map(bool, states)))
         self.has_lazy_actors = any(channel.lazy for channel in self.channels)
         self.ends_silently = not any(_works_at_its_end(actor.behavior) for actor in self.actors)
 
     def show(self, parked: Parked) -> Network:
         """Take on a parked key's state, to be read. The key stays parked."""
-        behaviors, queues = parked
+        behaviors, queues, _ = parked
         for channel in self.channels:
             if channel.spec.producer is None:
                 channel.tokens, channel.abandoned = [], False
@@ -65,7 +75,7 @@ class Prototype(Network):
 
     def needs_ending(self, parked: Parked) -> bool:
         """Whether the end of its input would give or close anything, or show leftovers."""
-        behaviors, queues = parked
+        behaviors, queues, _ = parked
         return (
             not self.ends_silently
             or any(behavior.unused for behavior in behaviors)
@@ -115,6 +125,7 @@ class KeyNetwork(Network):
         self.holder = holder
         self.can_park, self._is_new = prototype.can_park, True
         self._stateful = [self.actors[rank] for rank in prototype.stateful]
+        self._users = [self.actors[rank] for rank in prototype.users]
         self._queues = [(n, c) for n, c in enumerate(self.channels) if c.spec.producer is None]
         for actor, total in zip(self.actors, prototype.actors, strict=True):
             actor.tally = total.tally
@@ -147,6 +158,8 @@ class KeyNetwork(Network):
         elif is_new:
             self.attach()
         else:
+            for actor in self._users:
+                actor.context = self.context.copy()
             for actor in self._stateful:
                 actor.adopt(self.make(actor.spec, self.environment))
                 actor.in_context(actor.behavior.attach, actor)
@@ -157,8 +170,13 @@ class KeyNetwork(Network):
             self.start(is_restored=parked is not None)
 
     def _unpark(
-        self, behaviors: Sequence[Behavior], queues: Sequence[tuple[int, list[Any] | None]]
+        self,
+        behaviors: Sequence[Behavior],
+        queues: Sequence[tuple[int, list[Any] | None]],
+        contexts: Sequence[Context],
     ) -> None:
+        for number, context in enumerate(contexts):
+            self._users[number].context = context
         for actor, behavior in zip(self._stateful, behaviors):  # noqa: B905 - half its cost
             actor.adopt(behavior)
             behavior.move_to(actor)
@@ -180,7 +198,8 @@ class KeyNetwork(Network):
         for place, channel in held:
             queues.append((place, None if channel.abandoned else channel.tokens))
             channel.tokens, channel.abandoned = [], False
-        return tuple(map(_BEHAVIOR, self._stateful)), tuple(queues)
+        behaviors = tuple(map(_BEHAVIOR, self._stateful))
+        return behaviors, tuple(queues), tuple(map(_CONTEXT, self._users))
 
     def take_results(self) -> Sequence[list[Any]]:
         """By output, the tokens so far that have their fellows on every other."""

@@ -49,6 +49,8 @@ class KeyedNetwork:
     wiring: Wiring
     static_wiring: Wiring
     waits: bool
+    user_code: Collection[str]
+    """The actors that run some."""
 
 
 @attrs.define(eq=False)
@@ -88,7 +90,7 @@ class KeyedQueues(Keyed[_KeyPlace]):
         self._plan, self._overlaps, self._is_atomic = network.plan, network.waits, False
         is_static = environment.host is not None and environment.host.is_static
         wiring = network.static_wiring if is_static else network.wiring
-        self._prototype = Prototype(wiring, self._environment)
+        self._prototype = Prototype(wiring, self._environment, network.user_code)
         self.leftovers = self._left = Counter[str]()
         self._jobs: deque[_KeyJob] = deque()
         """In the order of their results."""
