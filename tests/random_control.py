@@ -39,6 +39,9 @@ class _Plain:
     def __init__(self):
         self._held, self.visits = {}, collections.Counter()
 
+    def paced(self, value, x):
+        return value
+
     def visit(self, key):
         self.visits[key] += 1
 
@@ -75,6 +78,9 @@ class _Traced:
     def memorize(self, key, initial, delay):
         return flow.memorize(initial, delay=delay)
 
+    def paced(self, value, x):
+        return value
+
     def visit(self, key):
         pass
 
@@ -82,6 +88,10 @@ class _Traced:
 class _Waiting(_Traced):
     def python(self, x):
         return df.operator(_reversed_later, shape=x.shape, dtype=x.dtype)(x)
+
+    def paced(self, value, x):
+        """`previous` has a token more than the input, and a sink that it alone drives gets it."""
+        return ops.where(x[0] == x[0], value, value)
 
     def visit(self, key):
         _visit(key)
@@ -169,17 +179,17 @@ class _Block:
 
     def cond(self):
         pred = self.pick()[0] > self.pick()[1]
-        return self.lib.cond(pred, self.inner(2), self.inner(2), self.pick())
+        return self.lib.cond(self.paced(pred), self.inner(2), self.inner(2), self.pick())
 
     def while_loop(self):
-        limit, carried = self.pick()[0] % 4, self.carried()
+        limit, carried = self.paced(self.pick()[0] % 4), self.carried()
         step = self.inner(len(carried))
         loop = lambda i, *_: i < limit, lambda i, *held: (i + 1, *step(*held))
         return self.lib.while_loop(*loop, 0, *carried)[1:]
 
     def scan(self):
         length, carried = self.random.choice([0, 1, 2, 2, 3, 4, 4, 5]), self.carried()
-        xs = self.pick() * self.numbers(length, 1)
+        xs = self.paced(self.pick() * self.numbers(length, 1))
         step = self.inner(len(carried) + 1)
 
         def body(carry, x):
@@ -188,6 +198,9 @@ class _Block:
 
         carry, ys = self.lib.scan(body, carried, xs, reverse=self.random.random() < 0.3)
         return [(ys * self.numbers(length, 1)).sum(axis=0), *carry]
+
+    def paced(self, value):
+        return self.lib.paced(value, self.pool[0])
 
     def carried(self):
         return tuple(self.pick() for _ in range(self.random.choice([1, 1, 2, 3])))

@@ -21,7 +21,8 @@ from tests.loops import On
 from tests.random_control import random_case
 from tests.running import bits, graph_of, joined, listed, objects, rounds
 
-SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 4)))
+SEEDS = sorted({*range(int(os.environ.get("RANDOM_GRAPHS", 4))), 349})
+"""In 349, a loop with a sink has no operand but a state."""
 
 
 class World:
