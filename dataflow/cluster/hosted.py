@@ -49,6 +49,7 @@ class Hosted(Observer):
             pickle.loads(opening.context),
             restore,
             traced=opening.span_headers or False,
+            seed=opening.seed,
             checkpointed=opening.checkpointed,
         )
         self.core = LocalEndpoint(plan, dispatcher, options, notify)

@@ -77,6 +77,7 @@ class Opening(NamedTuple):
     watching: Watching | None = None
     span_headers: dict[str, str] | None = None
     checkpointed: bool = False
+    seed: int | None = None
 
 
 class Order(NamedTuple):

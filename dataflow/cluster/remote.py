@@ -56,7 +56,7 @@ class RemoteEndpoint(LiveEndpoint):
         opening = Opening(
             _packed_context(options.context), parameters, restore, span_headers=headers
         )
-        opening = opening._replace(checkpointed=options.checkpointed)
+        opening = opening._replace(checkpointed=options.checkpointed, seed=options.seed)
         self.state = RemoteStreamState(number, loop, opening, plan.inputs, plan.graph.outputs)
         self.loop, self.changed, self.thread = loop, self.state.changed, get_ident()
         self.warnings, self.barrier = self.state.warnings, RemoteBarrier(self.state)

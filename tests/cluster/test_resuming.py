@@ -84,6 +84,22 @@ def test_random_numbers_go_on_where_they_were(keyframes, on_trio):
     assert on(main) == program.run_static({"x": [0] * 9}, seed=2**63)
 
 
+def test_a_retry_on_a_worker_is_jittered_by_its_streams_seed(on_trio):
+    @df.operator(retries=1, fallback=lambda error, x: trio.current_time())
+    async def refused(x):
+        raise ConnectionError
+
+    def second_attempt(seed):
+        async def main():
+            async with simulated(on_trio, objects(refused), workers=1) as supervisor:
+                async with supervisor.open_stream(seed=seed) as stream:
+                    return await stream.step({"x": 0})
+
+        return on_trio(main)
+
+    assert second_attempt(1) == second_attempt(1) != second_attempt(2)
+
+
 @df.operator(state=("total",))
 class SlowSum:
     """Impure, changes its state as it goes, and gives several tokens in each firing."""
