@@ -59,11 +59,13 @@ class Cutter:
 
     def __init__(self, feed: Feed, source: Source, backend: str) -> None:
         self._feed, self._source = feed, source
-        program = _program(feed, backend)
+        program = _program(feed, backend) if feed.row.is_array else None
         self._stream = None if program is None else program.open_static_stream()
-        self._held = np.zeros((0, *(() if feed.mixes else feed.row.sizes)), feed.row.dtype)
+        self._held = np.zeros((0, *(() if feed.mixes else feed.row.shape or ())), feed.row.dtype)  # type: ignore[arg-type]
 
     def cut(self, block: Array) -> list[Any]:
+        if not self._feed.row.is_array:
+            return list(block)
         rows = self._cast(block)
         if self._stream is not None:
             return self._tokens(self._stream.step({"rows": rows})["tokens"])
@@ -171,6 +173,8 @@ def _holds_samples(source: Source, port: TokenType) -> bool:
 def _plan(source: Source, name: str, model: Model, audio: AudioOptions) -> Feed:
     port = model.inputs[name]
     where = f"{source}: input {name!r} takes {port}"
+    if not source.row.is_array:
+        return Feed(source.row, ())
     if port.dtype is bytes and source.row == TokenType((), np.dtype(np.uint8)):
         return Feed(source.row, None, as_bytes=True)
     if source.rate is not None and port.is_array and port.dtype.kind in "iu":

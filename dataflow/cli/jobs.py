@@ -106,7 +106,8 @@ class JobRunner:
         with contextlib.ExitStack() as resources:
             spool = resources.enter_context(contextlib.closing(Spool(_room_for(job.target))))
             audio = self.recipe.audio
-            reader = FileOpener(audio.raw, audio.track, self.recipe.table, spool, resources)
+            table, keys = self.recipe.table, self.model.key_ports
+            reader = FileOpener(audio.raw, audio.track, table, spool, resources, keys)
             names = choose_outputs(self.model, self.recipe)
             contents = self._open(job, reader)
             feeds = plan_feeds(contents.sources, self.model, self.recipe.audio)
@@ -114,7 +115,7 @@ class JobRunner:
             graph, program = self._compiled(self._shapes(feeds))
             rates = SampleRates.find(graph, feeds, audio)
             results = empty_results(self.model, self.recipe, program, names, rates, contents, spool)
-            drawn = {port: SpooledTokens(spool) for port in feeds} if job.plot else {}
+            drawn = {p: SpooledTokens(spool) for p in feeds if job.plot and feeds[p].row.is_array}
             work = _Work(self.recipe, contents, feeds, bar, drawn)
             printer = self._live_printer(job, work, results)
             keeps = printer is None or job.plot is not None
@@ -265,7 +266,7 @@ class _Work:
         source = self.contents.sources[port]
         tokens = min(feed.tokens_per_block for feed in self.feeds.values())
         for block in source.blocks(self.feeds[port].rows_for(tokens)):
-            if self.drawn:
+            if port in self.drawn:
                 self.drawn[port].extend([block])
             self.rows_read[port] += len(block)
             yield block

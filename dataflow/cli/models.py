@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,7 +16,9 @@ import dataflow as df
 from dataflow.cli.options import ModelOptions
 from dataflow.cli.python_file import load_graph, modules_beside
 from dataflow.errors import GraphError, InputError, choices
-from dataflow.graph.node import nested_nodes
+from dataflow.flow.keys.building import KEY, KeyedOperator
+from dataflow.flow.time_windows import TIME_WINDOW
+from dataflow.graph.node import Value, nested_nodes
 from dataflow.graph.ports import declare_inferred_rates
 from dataflow.graph.sample_rates import rate_among
 from dataflow.graph.types import Shape, TokenType
@@ -31,6 +33,7 @@ class OnnxModel:
     """Its graph is built for the shapes of the tokens that it will get."""
 
     takes_chunks = False
+    key_ports: Collection[str] = ()
 
     def __init__(self, path: Path, options: ModelOptions) -> None:
         self.path = path
@@ -157,6 +160,9 @@ class GraphModel:
         self.input_rates, self.output_rates = rated.input_rates, rated.output_rates
         self.outputs = {port: value.type for port, value in graph.outputs.items()}
         self.inputs = {port: value.type for port, value in graph.inputs.items()}
+        keys = _keys(graph)
+        self.key_ports = [p for p, v in graph.inputs.items() if v in keys and v.dtype is object]
+        """The inputs that are keys, which a table gives as text."""
         for port, shape in options.shapes.items():
             declared = _look_up("--shape", "input", port, graph.inputs).type
             if not declared.is_array or not declared.admits_shape(shape):
@@ -179,7 +185,15 @@ class GraphModel:
         return self._graph
 
     def remedy(self, unfed: Mapping[str, TokenType]) -> str:
-        return f"add `{' '.join(f'{port}=FILE' for port in unfed)}`"
+        files = " ".join(f"{port}=FILE" for port in unfed)
+        return (
+            f"add `{files}`, or give each input its part of one table with --columns NAME=COLUMNS"
+        )
+
+
+def _keys(graph: df.Graph) -> set[Value]:
+    keyed = (node.inputs[KEY] for node in graph.nodes if isinstance(node.operator, KeyedOperator))
+    return {*keyed, *(v for n in graph.nodes if n.operator is TIME_WINDOW for v in n.inputs[2:])}
 
 
 Model: TypeAlias = OnnxModel | GraphModel

@@ -111,6 +111,7 @@ def series_of(
     series = [
         Series(f"input {port!r}", {"": inputs[port]}, True, feed.rates and feed.rates[0])
         for port, feed in rates.feeds.items()
+        if port in inputs
     ]
     for name, type_ in results.outputs.items():
         tracks = {

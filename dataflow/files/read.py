@@ -8,7 +8,7 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import attrs
@@ -57,6 +57,7 @@ class FileOpener:
     table: TableOptions
     spool: Spool
     resources: contextlib.ExitStack
+    key_ports: Collection[str] = ()
 
     def open(self, name: str, ports: Mapping[str, TokenType]) -> Contents:
         file = File(name, Path(name))
@@ -122,7 +123,7 @@ class FileOpener:
                 )
             if not grid.names:
                 raise InputError(f"{file}: expected rows of numbers, got none; check its content")
-            return Contents(*read_table(file, grid, ports, options, self.spool))
+            return Contents(*read_table(file, grid, ports, options, self.spool, self.key_ports))
 
     def _wants_one(self, ports: Mapping[str, TokenType]) -> bool:
         """Whether a table of two columns would not do."""

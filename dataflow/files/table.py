@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import attrs
@@ -22,7 +22,7 @@ from dataflow.files.numbers import NumberReader, UnclearMark, is_gap, is_number
 from dataflow.files.source import File, Source
 from dataflow.files.spool import Spool, SpooledTokens
 from dataflow.files.text import Grid, Row, shown
-from dataflow.graph.types import Array, TokenType
+from dataflow.graph.types import ANY, Array, TokenType
 
 _BLOCK_CELLS = 1 << 14
 _UNDECODED = re.compile("[\ud800-\udfff]")
@@ -60,8 +60,14 @@ class Labels:
 
 
 def read_table(
-    file: File, grid: Grid, ports: Mapping[str, TokenType], options: TableOptions, spool: Spool
+    file: File,
+    grid: Grid,
+    ports: Mapping[str, TokenType],
+    options: TableOptions,
+    spool: Spool,
+    key_ports: Collection[str],
 ) -> tuple[dict[str, Source], Labels | None]:
+    """Each of the `key_ports` gets the text of one column."""
     labelled = _label_columns(file, grid.names, options)
     picked = {port: _port_columns(file, grid.names, port, options, labelled) for port in ports}
     remedy = "pick the columns with --columns"
@@ -73,17 +79,34 @@ def read_table(
             )
     for port in ports if grid.is_json else ():
         _note_order(file, port, [grid.names[n] for n in picked[port]], options.columns_for(port))
-    used = sorted(set(itertools.chain(*picked.values())))
+    keys = {port: picked[port] for port in ports if port in key_ports}
+    for port in (port for port, columns in keys.items() if len(columns) > 1):
+        raise InputError(
+            f"{file}: input {port!r} takes one column as a key, got {len(keys[port])}; {remedy}"
+        )
+    used = sorted({column for port in ports.keys() - keys for column in picked[port]})
     parser = _Parser(file, grid, used, options.missing)
     tracks, texts, length = {port: SpooledTokens(spool) for port in ports}, SpooledTokens(spool), 0
     dtypes = {name: port.dtype if port.is_array else np.dtype("f8") for name, port in ports.items()}
     data = grid.rows if options.totals == "data" else _without_totals(file, grid, options.totals)
     while rows := list(itertools.islice(data, max(1, _BLOCK_CELLS // len(grid.names)))):
         labels = [[parser.text(row, column) for column in labelled] for row in rows]
-        groups = [parser.group(row, labelled[0]) if options.group_by else "" for row in rows]
+        groups = [
+            parser.name(row, labelled[0], "the name of a group") if options.group_by else ""
+            for row in rows
+        ]
+        # A gap must not be filled from another key's row.
+        for (column,) in keys.values():
+            groups = [
+                f"{group}\0{parser.text(row, column)}"
+                for group, row in zip(groups, rows, strict=True)
+            ]
         numbers = parser.numbers(rows, groups)
         for port, track in tracks.items():
-            track.extend([parser.typed(rows, numbers, picked[port], dtypes[port])])
+            if port in keys:
+                track.extend([parser.name(row, keys[port][0], "a key") for row in rows])
+            else:
+                track.extend([parser.typed(rows, numbers, picked[port], dtypes[port])])
         texts.extend(labels if labelled else [])
         length += len(rows)
     parser.report_gaps()
@@ -91,8 +114,8 @@ def read_table(
         port: Source(
             file,
             length,
-            TokenType((len(picked[port]),), dtypes[port]),
-            functools.partial(_blocks, track),
+            ANY if port in keys else TokenType((len(picked[port]),), dtypes[port]),
+            functools.partial(_text_blocks if port in keys else _blocks, track),
             remedy=remedy,
         )
         for port, track in tracks.items()
@@ -142,6 +165,12 @@ def _blocks(track: SpooledTokens, rows: int) -> Iterator[Array]:
         yield from (block[start : start + rows] for start in range(0, len(block), rows))
 
 
+def _text_blocks(track: SpooledTokens, rows: int) -> Iterator[Array]:
+    texts = iter(track)
+    while block := list(itertools.islice(texts, rows)):
+        yield np.array(block, object)
+
+
 def _label_columns(file: File, names: Sequence[str], options: TableOptions) -> list[int]:
     group = pick_columns(f"{file}, --group-by", options.group_by, names) if options.group_by else []
     if len(group) > 1:
@@ -179,9 +208,9 @@ class _Parser:
             self._refuse(row, column, "UTF-8 or UTF-16 text", "save the file as CSV UTF-8")
         return text
 
-    def group(self, row: Row, column: int) -> str:
+    def name(self, row: Row, column: int, expected: str) -> str:
         if not (name := self.text(row, column)):
-            self._refuse(row, column, "the name of a group", "fill it in on every row")
+            self._refuse(row, column, expected, "fill it in on every row")
         return name
 
     def numbers(self, rows: Sequence[Row], groups: Sequence[str]) -> Array:

@@ -38,6 +38,14 @@ def joined():
     graph.output("y", graph.input("a", (2,)) * graph.input("b", ()))
     return graph
 
+def by_device(build=lambda x, key: flow.keyed(running, x, key=key)):
+    graph = df.Graph()
+    results = build(graph.input("x", ()), graph.input("device", dtype=object))
+    graph.output("key", results[0])
+    graph.output("y", results[1])
+    return graph
+
+windows = lambda: by_device(lambda x, key: flow.time_window(x, time=x, key=key, size=9, reduce=max))
 single = lambda: one(lambda x: x, ())
 pair = lambda: one(lambda x: x, (2,))
 whole = lambda: one(lambda x: x, (2,), "int32")
@@ -414,3 +422,45 @@ def test_bad_csv(fails, content, options, message):
 )
 def test_other_bad_tables(fails, graph, name, content, message):
     assert re.search(message, fails(f"run g.py:{graph} {saved(content, name)}"))
+
+
+BY_DEVICE = "--columns device=device --columns x=value"
+
+
+@pytest.mark.parametrize("scheduler", ["actors", "static"])
+def test_a_key_is_the_text_of_its_column(succeeds, scheduler):
+    saved(LOG + "09:05,007,5\n09:06,7,6\n")
+    succeeds(f"run g.py:by_device t.csv {BY_DEVICE} --scheduler {scheduler} -o y.csv --plot y.svg")
+    keys, totals = zip(*cells(Path("y.csv").read_text())[1:], strict=True)
+    assert keys == ("x", "'=y", "x", "'=y", "x", "007", "7")
+    assert list(map(float, totals)) == [1, 10, 3, 30, 6, 5, 6]
+
+
+def test_windows_take_their_keys_from_json_lines(succeeds):
+    rows = [json.dumps({"device": key, "value": n}) for n, key in enumerate("aba")]
+    name = saved("\n".join(rows), "t.jsonl")
+    out = succeeds(f"run g.py:windows {name} {BY_DEVICE} --only key --format jsonl")
+    assert [json.loads(line)["key"] for line in out.splitlines()] == [
+        ["a", 0, 9, 2],
+        ["b", 0, 9, 1],
+    ]
+
+
+def test_a_gap_is_held_from_its_own_key(dataflow):
+    saved("device,value\na,1\nb,10\na,\n")
+    out = dataflow(f"run g.py:by_device t.csv {BY_DEVICE} --missing hold --format csv").out
+    assert cells(out)[-1] == ["a", "2.0"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (BY_DEVICE, "line 3, column 1 ('device'): expected a key"),
+        ("--columns device=1-2 --columns x=value", "takes one column as a key, got 2"),
+        ("", "--columns NAME=COLUMNS"),
+    ],
+)
+def test_a_key_that_is_missing_or_unclear_is_refused(fails, options, message):
+    assert message in fails(
+        "run g.py:by_device", saved("device,value\na,1\n,2\n"), *options.split()
+    )
