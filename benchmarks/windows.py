@@ -8,19 +8,25 @@ clock is stopped, and no event is late on either side.
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import operator
 import random
+import tempfile
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import bytewax.operators as op
+import trio
 from bytewax.dataflow import Dataflow
 from bytewax.operators.windowing import EventClock, SlidingWindower, fold_window
 from bytewax.testing import TestingSink, TestingSource, run_main
 
 import dataflow as df
-from benchmarks.measure import compare, seconds, settle
+from benchmarks.measure import compare, settle
 from dataflow import flow
 
 KEYS, EVENTS, PER_SECOND, OPEN = 2_000, 60_000, 250, 100_000
@@ -109,11 +115,38 @@ def sliding_sums() -> None:
 
 
 def checkpoint_hold() -> None:
-    """A checkpoint holds the event loop for as long as a snapshot takes."""
+    """How long a checkpoint takes, and the longest that another task waits for the loop in it."""
     for kind, extent in {"windows": {"size": SIZE}, "sessions": {"gap": SIZE}}.items():
-        with _program(**extent).open_static_stream() as stream:
-            for number in range(OPEN):
-                stream.step({"events": {"device": f"device {number}", "at": _START, "value": 1}})
-            settle()
-            hold, size = min(seconds(stream.snapshot) for _ in range(5)), len(stream.snapshot())
-        print(f"Encoding {OPEN:,} open {kind}: {1e3 * hold:.0f} ms, {size / OPEN:.0f} bytes each")
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "job.checkpoint")
+            whole, stall = trio.run(_checkpoints, _program(**extent), path)
+            size = path.stat().st_size
+        print(
+            f"A checkpoint of {OPEN:,} open {kind}: {1e3 * whole:.0f} ms, which holds the loop for "
+            f"at most {1e3 * stall:.0f} ms at a time; {size / OPEN:.0f} bytes each"
+        )
+
+
+async def _checkpoints(program: df.Program, path: Path) -> tuple[float, float]:
+    async def tick() -> None:
+        while True:
+            await trio.sleep(0.001)
+            ticks.append(perf_counter())
+
+    runs = []
+    async with (
+        df.open_supervisor(program) as supervisor,
+        supervisor.open_stream(checkpoint=path, checkpoint_every=math.inf) as stream,
+    ):
+        for number in range(OPEN):
+            await stream.step({"events": {"device": f"device {number}", "at": _START, "value": 1}})
+        settle()
+        for _ in range(5):
+            ticks = [perf_counter()]
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(tick)
+                await stream.checkpoint()
+                ticks.append(perf_counter())
+                nursery.cancel_scope.cancel()
+            runs.append((ticks[-1] - ticks[0], max(b - a for a, b in itertools.pairwise(ticks))))
+    return min(runs)

@@ -31,7 +31,8 @@ class RemoteBarrier:
         else:
             self._give_up(Goal.CUT)
 
-    def cut(self) -> Cut | None:
+    def cut(self, *, may_postpone: bool = False) -> Cut | None:
+        """The worker encodes it."""
         answer: Cut | Exception | None = self._state.answers.get(self._tickets.get(Goal.CUT, -1))
         if isinstance(answer, Exception):
             raise answer

@@ -37,6 +37,9 @@ class OpenWindows:
         self.next_end: Tick = math.inf
         """No window ends before this."""
 
+    def __len__(self) -> int:
+        return self._count
+
     def add(self, key: Hashable, tick: Tick, token: Any) -> None:
         """Put in a token that is not late."""
         raise NotImplementedError

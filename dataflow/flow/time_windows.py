@@ -59,7 +59,7 @@ class _TimedToken(NamedTuple):
     token: Any
 
 
-class _TimeWindow(Behavior):
+class TimeWindow(Behavior):
     """With `max_jump`, a token that is far ahead is held back, and the next one decides.
 
     If that is near it, the feed has moved on, as after an outage, and both count. If not, it was a
@@ -80,6 +80,11 @@ class _TimeWindow(Behavior):
         self._late_is_read = bool(late)
         if self._settings["reduces"] and len(windows) == 1:  # a reduction shares no token
             windows[0].is_private = True
+
+    @property
+    def idle_entries(self) -> int:
+        """How much state it has that only a firing or a control event changes."""
+        return len(self._open)
 
     @disable_ki_protection
     def execute(self, claim: Claim) -> None:
@@ -256,7 +261,7 @@ TIME_WINDOW = register(
         ("x", "time", "*key"),
         _window_types,
         outputs=("windows", "late"),
-        behavior=_TimeWindow,
+        behavior=TimeWindow,
         rates=lambda node: Rates((1,) * len(node.inputs), (None, None)),
     )
 )

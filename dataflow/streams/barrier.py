@@ -4,13 +4,18 @@ Any moment between two turns will do, as long as no firing is half done. If one 
 could begin another such firing are held until it has ended, and all the others go on. A generator
 may be waiting for room behind a node that is held, so its channels grow for that while.
 
+A node with many keys or windows takes long to encode. It alone is paused for that, and a thread
+reads it while the event loop goes on. Only a control event or its end can change it meanwhile, and
+neither waits for the thread: its work is thrown away instead.
+
 None of this waits. `checkpoints.py` does the waiting, in this process or on a cluster's driver.
 """
 
 from __future__ import annotations
 
+import functools
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -23,15 +28,21 @@ from dataflow.actors.draining import find_sources
 from dataflow.actors.network import Network
 from dataflow.compiler.plan import Plan
 from dataflow.errors import GraphError, StreamFailure
+from dataflow.flow.keys.behavior import Keyed
 from dataflow.flow.keys.queueing import KeyedQueues
 from dataflow.flow.sinks import CommitGate
+from dataflow.flow.time_windows import TimeWindow
 from dataflow.graph.node import Node, nested_nodes
 from dataflow.streams import snapshot
 from dataflow.streams.snapshot_file import Kind
 
+MOST_ON_LOOP = 1000
+"""The keys or windows of one node that are not worth a thread."""
+
 
 class Cut(NamedTuple):
-    data: bytes
+    data: bytes | Callable[[], bytes | None]
+    """Or what makes them in a thread, while the stream is held. It gives None after a change."""
     counts: dict[str, int]
     """By gate, how many of its tokens are in `data`, or in the sink already."""
 
@@ -50,6 +61,8 @@ class Barrier:
         self._gates = {a: a.behavior for a in network.actors if isinstance(a.behavior, CommitGate)}
         self.is_holding = False
         self._sources: set[Actor] = set()
+        self._being_read: set[Actor] = set()
+        """Those whose state a thread has, and that nothing has changed since the cut."""
         self._widened: dict[Channel, tuple[Any, Any]] = {}
         """The size that each had, and the size that it was given."""
         sinks = {gate.name: gate.outgoing[0].consumer.name for gate in self._gates}
@@ -67,7 +80,7 @@ class Barrier:
         network = self._network
         if holding == self.is_holding:
             return
-        self.is_holding = holding
+        self.is_holding, self._being_read = holding, set()
         network.set_holding(network.holding + (1 if holding else -1))
         self._pause()
         while self._widened:
@@ -76,7 +89,7 @@ class Barrier:
                 channel.resize(*earlier)
         network.notify()
 
-    def cut(self) -> Cut | None:
+    def cut(self, *, may_postpone: bool = False) -> Cut | None:
         """The stream as it stands, or None if it must be held and asked again."""
         network = self._network
         begun = [actor for actor in network.actors if actor.is_mid_firing()]
@@ -86,9 +99,32 @@ class Barrier:
                 self._make_room(actor)
             if blocked or not (self.is_holding and network.is_quiet):
                 return None
-        taken = snapshot.capture(self._plan, network, self._parameters())
-        data = snapshot.dump(attrs.evolve(taken, nodes=self._plan.derive(outline)))
-        return Cut(data, {actor.name: gate.count for actor, gate in self._gates.items()})
+        large = list(filter(_is_large, network.actors)) if may_postpone else []
+        taken = snapshot.capture(self._plan, network, self._parameters(), postponed=large)
+        finish = snapshot.begin_dump(attrs.evolve(taken, nodes=self._plan.derive(outline)))
+        counts = {actor.name: gate.count for actor, gate in self._gates.items()}
+        if not large:
+            return Cut(finish({}, {}), counts)
+        self.hold(True)
+        self._being_read = set(large)
+        self._pause()
+        return Cut(functools.partial(self._encode, large, finish), counts)
+
+    def note_change(self, actors: Iterable[Actor]) -> None:
+        """A control event is about to change these."""
+        self._being_read.difference_update(actors)
+
+    def _encode(self, large: Sequence[Actor], finish: Callable[..., bytes]) -> bytes | None:
+        def is_unchanged() -> bool:
+            return all(actor in self._being_read and not actor.finished for actor in large)
+
+        try:
+            data = finish(*snapshot.states_of(self._plan, large))
+        except Exception:
+            if is_unchanged():
+                raise
+            return None
+        return data if is_unchanged() else None
 
     def confirm(self, counts: Mapping[str, int]) -> None:
         """The cut that had these counts is on disk."""
@@ -109,7 +145,8 @@ class Barrier:
 
     def _pause(self) -> None:
         actors = self._network.actors if self.is_holding else ()
-        self._network.pause(self._sources | set(filter(_fires_over_several_turns, actors)))
+        held = filter(_fires_over_several_turns, actors)
+        self._network.pause({*self._sources, *self._being_read, *held})
 
     def _make_room(self, actor: Actor) -> None:
         if actor.consumers_are_moving():
@@ -132,6 +169,13 @@ def _fires_over_several_turns(actor: Actor) -> bool:
     return (
         behavior.code.yields if isinstance(behavior, Calling) else isinstance(behavior, KeyedQueues)
     )
+
+
+def _is_large(actor: Actor) -> bool:
+    behavior = actor.behavior
+    if actor.finished or not isinstance(behavior, Keyed | TimeWindow):
+        return False
+    return behavior.idle_entries > MOST_ON_LOOP
 
 
 def _committed(restored: snapshot.Snapshot | None, gate: str, sink: str) -> range | None:

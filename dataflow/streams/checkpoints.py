@@ -35,7 +35,7 @@ class BarrierCalls(Protocol):
 
     def hold(self, holding: bool) -> None: ...
 
-    def cut(self) -> Cut | None: ...
+    def cut(self, *, may_postpone: bool = False) -> Cut | None: ...
 
     def confirm(self, counts: Mapping[str, int]) -> None: ...
 
@@ -120,20 +120,32 @@ class Checkpointer:
         barrier, start = self._barrier, perf_counter()
         self._begun += 1
         try:
-            while (cut := barrier.cut()) is None:
-                barrier.hold(True)
-                await self._wait_briefly()
+            data, counts = await self._cut(may_postpone=True)
         finally:
             barrier.hold(False)
             self._endpoint.kick()
         self._held_seconds = perf_counter() - start
-        await Threads(1).run(self._loop, functools.partial(self._file.write, cut.data))
+        await Threads(1).run(self._loop, functools.partial(self._file.write, data))
         self._written, self._progress = self._begun, -1
         if not self._is_stopped:
-            barrier.confirm(cut.counts)
+            barrier.confirm(counts)
         self._endpoint.kick()
         self._endpoint.changed.notify()
         self._check_going()
+
+    async def _cut(self, *, may_postpone: bool) -> tuple[bytes, Mapping[str, int]]:
+        while (cut := self._barrier.cut(may_postpone=may_postpone)) is None:
+            self._barrier.hold(True)
+            await self._wait_briefly()
+        if isinstance(cut.data, bytes):
+            return cut.data, cut.counts
+        data = await Threads(1).run(self._loop, cut.data)
+        self._check_going()
+        if data is not None:
+            return data, cut.counts
+        self._barrier.hold(False)
+        self._progress = -1
+        return await self._cut(may_postpone=False)  # so that no run of resets can put it off
 
     async def _suspend(self) -> None:
         barrier = self._barrier
@@ -199,6 +211,7 @@ class StaticCheckpointer:
                 barrier.hold(False)
             if self._core.failure is None and cut is not None:
                 held_seconds = perf_counter() - start
+                assert isinstance(cut.data, bytes)
                 self._file.write(cut.data)
                 barrier.confirm(cut.counts)
                 self._due_at = perf_counter() + self._file.interval(held_seconds)

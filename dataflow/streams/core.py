@@ -277,6 +277,8 @@ class StreamCore(Endpoint):
             action()
 
     def _announce(self, kind: str, argument: Any, actors: Sequence[Actor]) -> None:
+        if self.barrier is not None:
+            self.barrier.note_change(actors)
         for observer in self.network.observers:
             observer.on_control(kind, argument, actors)
 

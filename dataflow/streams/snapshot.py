@@ -19,10 +19,19 @@ from dataflow.graph.node import Node, Value, nested_nodes
 from dataflow.graph.tokens import conform
 from dataflow.streams import codec
 from dataflow.streams.backlog import Backlog, ports_of
-from dataflow.streams.snapshot_file import Kind, Snapshot, dump, map_state, map_tokens, parse
+from dataflow.streams.snapshot_file import (
+    Kind,
+    Snapshot,
+    begin_dump,
+    dump,
+    map_state,
+    map_tokens,
+    parse,
+)
 
 __all__ = [
     "Snapshot",
+    "begin_dump",
     "capture",
     "check_declared",
     "dump",
@@ -30,6 +39,7 @@ __all__ = [
     "mid_firing",
     "parse",
     "restore",
+    "states_of",
     "take",
 ]
 
@@ -69,16 +79,25 @@ def take(
 
 
 def capture(
-    plan: Plan, network: Network, parameters: Mapping[str, Any], skipped: Collection[Actor] = ()
+    plan: Plan,
+    network: Network,
+    parameters: Mapping[str, Any],
+    skipped: Collection[Actor] = (),
+    *,
+    postponed: Collection[Actor] = (),
 ) -> Snapshot:
-    """It holds the stream's own tokens and state, so dump or copy them before the next firing."""
+    """It holds the stream's own tokens and state, so dump or copy them before the next firing.
+
+    It lacks the states of the actors that are `postponed`, which `states_of` gives.
+    """
     if (actor := mid_firing(network, skipped)) is not None:
         raise UsageError(
             f"cannot take a snapshot: node {actor.name!r} is within a firing, and waits for room; "
             "read the outputs first"
         )
     live = [actor for actor in network.actors if not (actor in skipped or actor.finished)]
-    states, nodes, finished = _states(live), plan.derive(_nodes), _finished(network)
+    states, kinds = states_of(plan, [actor for actor in live if actor not in postponed])
+    finished = _finished(network)
     queues = {
         port: list(channel.tokens)
         for channel in network.channels
@@ -97,7 +116,7 @@ def capture(
     return Snapshot(
         parameters=dict(parameters),
         states=states,
-        kinds={path: Kind.of(nodes[path]) for path in states},
+        kinds=kinds,
         queues=queues,
         firings={a.name: a.behavior.export_firing() or [] for a in live if a.behavior.busy},
         flushed=[actor.name for actor in live if actor.flushed],
@@ -141,7 +160,7 @@ class KeyStorage:
         _load_ends(network, taken)
 
 
-def _states(actors: Collection[Actor]) -> dict[str, Any]:
+def states_of(plan: Plan, actors: Collection[Actor]) -> tuple[dict[str, Any], dict[str, Kind]]:
     states: dict[str, Any] = {}
     for actor in actors:
         try:
@@ -151,7 +170,8 @@ def _states(actors: Collection[Actor]) -> dict[str, Any]:
                 f"cannot take a snapshot of node {actor.name!r} ({actor.spec.origin}): {error}; "
                 "each attribute in state= must be set, and be data that can be copied"
             ) from error
-    return states
+    nodes = plan.derive(_nodes)
+    return states, {path: Kind.of(nodes[path]) for path in states}
 
 
 def _finished(network: Network) -> dict[str, bool]:

@@ -128,7 +128,16 @@ def map_state(state: dict[str, Any], function: Callable[[Any], Any]) -> dict[str
 
 
 def dump(snapshot: Snapshot, on_opaque: Callable[[codec.Unstorable], None] | None = None) -> bytes:
-    """Each node and port is packed apart, so that no two come back with one object."""
+    return begin_dump(snapshot, on_opaque)({}, {})
+
+
+def begin_dump(
+    snapshot: Snapshot, on_opaque: Callable[[codec.Unstorable], None] | None = None
+) -> Callable[[dict[str, Any], dict[str, Kind]], bytes]:
+    """Encode its values now. Any thread may then add the states and kinds of further nodes.
+
+    Each node and port is packed apart, so that no two come back with one object.
+    """
 
     def packed(what: str, values: dict[str, Any]) -> dict[str, codec.Packed]:
         done = {}
@@ -139,17 +148,21 @@ def dump(snapshot: Snapshot, on_opaque: Callable[[codec.Unstorable], None] | Non
                 raise GraphError(f"cannot take a snapshot of {what} {name!r}: {error}") from None
         return done
 
-    body = codec.encode(
-        attrs.asdict(snapshot, recurse=False)
-        | {
-            "parameters": packed("parameter", snapshot.parameters),
-            "states": packed("node", snapshot.states),
-            "kinds": codec.Plain({path: attrs.asdict(x) for path, x in snapshot.kinds.items()}),
-            "queues": packed("the tokens at", snapshot.queues),
-            "firings": packed("node", snapshot.firings),
-        }
-    )
-    return b"".join([_HEAD.pack(_MAGIC, VERSION, zlib.crc32(body)), body])  # with no GIL, unlike +
+    fields = attrs.asdict(snapshot, recurse=False) | {
+        "parameters": packed("parameter", snapshot.parameters),
+        "states": packed("node", snapshot.states),
+        "queues": packed("the tokens at", snapshot.queues),
+        "firings": packed("node", snapshot.firings),
+    }
+
+    def finish(states: dict[str, Any], kinds: dict[str, Kind]) -> bytes:
+        plain = {path: attrs.asdict(kind) for path, kind in (snapshot.kinds | kinds).items()}
+        every = fields["states"] | packed("node", states)
+        body = codec.encode(fields | {"states": every, "kinds": codec.Plain(plain)})
+        head = _HEAD.pack(_MAGIC, VERSION, zlib.crc32(body))
+        return b"".join([head, body])  # with no GIL, unlike +
+
+    return finish
 
 
 def parse(data: object) -> Snapshot:

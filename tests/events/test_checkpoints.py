@@ -17,6 +17,7 @@ import pytest
 import dataflow as df
 from dataflow import flow, testing
 from dataflow.flow import sinks
+from dataflow.streams import barrier, snapshot
 from tests.cluster.simulation import at_random, simulated
 from tests.events.job import KINDS, Crash, Numbers, Table, World, check_complete, job, pause, thrice
 from tests.loops import On
@@ -211,6 +212,83 @@ def test_a_step_returns_all_its_output_though_checkpoints_hold_its_nodes(on, liv
             ]
 
     live(main)
+
+
+def running_total(x):
+    total = flow.memorize(np.int64(0))
+    return total.feed(total.previous + x)
+
+
+@df.operator(state=("seen",))
+class Seen:
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, x):
+        self.seen.append(int(x))
+        return sum(self.seen)
+
+
+@pytest.mark.parametrize("event", ["send", "reset", "interrupt", "cancel"])
+@pytest.mark.parametrize(
+    "large",
+    [
+        lambda x: flow.time_window(x, time=x, key=x % 3, size=99, name="large")[0],
+        lambda x: flow.keyed(running_total, x, key=x % 3, name="large")[1],
+        lambda x: flow.keyed(Seen(), x, key=x % 3, name="large")[1],
+    ],
+    ids=["windows", "lanes", "networks"],
+)
+def test_a_large_state_is_encoded_off_the_loop_as_it_was_at_the_cut(
+    large, event, on, live, path, monkeypatch
+):
+    program = df.compile(graph_of(large, (), "int64"))
+    reading, may_read, states_of = threading.Event(), threading.Event(), snapshot.states_of
+    loop_thread = threading.get_ident()
+
+    def slowly(*arguments):
+        if threading.get_ident() != loop_thread:
+            reading.set()
+            assert may_read.wait(60)
+        return states_of(*arguments)
+
+    monkeypatch.setattr(barrier, "MOST_ON_LOOP", 2)
+    monkeypatch.setattr(snapshot, "states_of", slowly)
+
+    async def main():
+        with on.scope() as crash:
+            async with on.stream(program, checkpoint=path, **NEVER) as stream:
+
+                async def meanwhile():
+                    await until(reading.is_set)
+                    if event == "send":
+                        await stream.send({"x": 6})
+                    elif event == "cancel":
+                        crash.cancel()
+                    else:
+                        getattr(stream, event)("large")
+                    try:
+                        await pause(0.01)
+                    finally:
+                        may_read.set()
+
+                for x in range(6):
+                    await stream.step({"x": x})
+                await on.gather(stream.checkpoint, meanwhile)
+                crash.cancel()
+                await pause(60)
+
+    live(main)
+    if event == "cancel":
+        assert not path.exists()
+        return
+    with program.open_static_stream() as plain:
+        for x in range(6 if event == "send" else 0):
+            plain.step({"x": x})
+        expected = plain.step({"x": 6}), plain.finish()
+    with program.open_static_stream(checkpoint=path) as resumed:
+        assert resumed.accepted == {"x": 6}
+        assert (resumed.step({"x": 6}), resumed.finish()) == expected
 
 
 def test_the_file_is_written_off_the_loop(on, live, path, monkeypatch):

@@ -1,7 +1,7 @@
 """`keyed` as a user meets it: quiet keys, nodes that wait, control events and statistics."""
 
-import contextvars
 import contextlib
+import contextvars
 import datetime as dt
 import gc
 import weakref

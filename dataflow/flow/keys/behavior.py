@@ -44,6 +44,11 @@ class Keyed(Behavior, Generic[State]):
     def keys(self) -> int:  # type: ignore[override]
         return len(self._table.states)
 
+    @property
+    def idle_entries(self) -> int:
+        """How much state it has that only a firing or a control event changes."""
+        return self.keys
+
     def export_state(self) -> dict[str, Any]:
         own = self._table.export_state()
         states = self._export_keys([self._table.states[key] for key in own["keys"]])

@@ -90,7 +90,10 @@ class KeyedQueues(Keyed[_KeyPlace]):
         self._plan, self._overlaps, self._is_atomic = network.plan, network.waits, False
         is_static = environment.host is not None and environment.host.is_static
         wiring = network.static_wiring if is_static else network.wiring
-        self._prototype = Prototype(wiring, self._environment, network.user_code)
+        self._new_prototype = functools.partial(
+            Prototype, wiring, self._environment, network.user_code
+        )
+        self._prototype = self._new_prototype()
         self.leftovers = self._left = Counter[str]()
         self._jobs: deque[_KeyJob] = deque()
         """In the order of their results."""
@@ -115,6 +118,11 @@ class KeyedQueues(Keyed[_KeyPlace]):
         for network in *self._running, *self._spare:
             network.hand_in_counts()
         return self._prototype.actors
+
+    @property
+    def idle_entries(self) -> int:
+        """None, if its keys may have tasks of their own."""
+        return self.keys if self._prototype.can_park else 0
 
     def commit_whole_rounds(self) -> None:
         """From now on its state is that of its last commit, or else a round ahead of that."""
@@ -401,16 +409,17 @@ class KeyedQueues(Keyed[_KeyPlace]):
     # Snapshots and control events.
 
     def _export_keys(self, states: Sequence[_KeyPlace]) -> dict[str, Any]:
-        return join_keys(self._path, self._prototype.paths, list(map(self._export_key, states)))
+        viewer = self._new_prototype()  # a checkpoint's thread and a snapshot may read at once
+        return join_keys(self._path, viewer.paths, [self._export_key(x, viewer) for x in states])
 
     def _load_keys(self, states: dict[str, Any], count: int) -> Iterable[_KeyPlace]:
         return map(self._load_key, split_keys(self._path, states, count))
 
-    def _export_key(self, state: _KeyPlace) -> StoredKey:
+    def _export_key(self, state: _KeyPlace, viewer: Prototype) -> StoredKey:
         held = state.state
         if self._jobs or held is None:
             raise ValueError("some of its keys are at work")
-        network = held if isinstance(held, KeyNetwork) else self._prototype.show(held)
+        network = held if isinstance(held, KeyNetwork) else viewer.show(held)
         stored: StoredKey = self._environment.storage.capture(self._plan, network)
         return stored
 
