@@ -26,10 +26,10 @@ from dataflow.onnx.translate.registry import (
     regrouped,
     shape_from,
     size_of,
-    sliced,
     translates,
     unsupported,
 )
+from dataflow.ops.dispatch.indexing import with_block
 from dataflow.ops.scatter import scatter
 from dataflow.ops.shape import reshaped, spread
 
@@ -89,7 +89,7 @@ def _scattered(x: Value, depth: int, positions: Value, updates: Value, reduction
     sizes = dims_of(x)
     if reduction == "none" and (box := _box(positions.known, x.shape[:depth])):
         extent = [each.stop - each.start for each in box]
-        return _assigned(x, box, reshaped(updates, [*extent, *sizes[depth:]]))
+        return with_block(x, box, reshaped(updates, [*extent, *sizes[depth:]]))
     rows = regrouped(updates, 0, positions.ndim, -1)
     flat = regrouped(x, 0, depth, -1)
     return reshaped(scatter(flat, positions.reshape(-1), rows, _COMBINATIONS[reduction]), sizes)
@@ -150,20 +150,6 @@ def _as_range(part: Value, size: Dim) -> tuple[slice, list[int]] | None:
     return (slice(places[0], places[-1] + 1), axes) if is_inside else None
 
 
-def _assigned(x: Value, box: Sequence[slice], block: Value, axis: int = 0) -> Value:
-    if axis == len(box):
-        return block
-    span = box[axis]
-    if span.stop - span.start == dims_of(x)[axis]:
-        return _assigned(x, box, block, axis + 1)
-    parts = [
-        sliced(x, axis, slice(span.start)),
-        _assigned(sliced(x, axis, span), box, block, axis + 1),
-        sliced(x, axis, slice(span.stop, None)),
-    ]
-    return ops.concatenate([part for part in parts if part.shape[axis] != 0], axis)
-
-
 @translates("ScatterND")
 def _scatter_nd(
     node: OnnxNode, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
@@ -171,7 +157,7 @@ def _scatter_nd(
     depth, table = size_of(indices, -1), fold(indices)
     if table is None and reduction == "none" and (box := _stated_box(indices, dims_of(x))):
         extent = [each.stop - each.start for each in box]
-        return _assigned(x, box, reshaped(updates, [*extent, *dims_of(x)[depth:]]))
+        return with_block(x, box, reshaped(updates, [*extent, *dims_of(x)[depth:]]))
     coordinates = [(indices if table is None else table)[..., each] for each in range(depth)]
     positions = _flat_positions(dims_of(x)[:depth], coordinates)
     return _scattered(x, depth, positions, updates, reduction)

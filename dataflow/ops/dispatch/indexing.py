@@ -7,6 +7,7 @@ pick from are moved to the front of that and merged, and the arrays are merged t
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -15,6 +16,7 @@ import numpy as np
 from dataflow.graph.array_methods import as_indices, holds_values
 from dataflow.graph.node import Value
 from dataflow.graph.symbols import dims_of
+from dataflow.kernels.ir.sizes import Dim, at_most
 from dataflow.ops import elementwise
 from dataflow.ops.dispatch.implementing import (
     NoImplementation,
@@ -189,25 +191,34 @@ def _masked(x: Value, mask: Value, new: Value, combine: str | None) -> Value:
     return elementwise.where(mask[(..., *[None] * (x.ndim - mask.ndim))], combined, x)
 
 
-def with_block(x: Value, box: tuple[slice, ...], block: Value, axis: int = 0) -> Value:
+def with_block(x: Value, box: Sequence[slice], block: Value, axis: int = 0) -> Value:
     """`x` with `block` in place of `x[box]`."""
     if axis == len(box):
         return block
-    span = box[axis]
-    if span == _WHOLE:
+    span, size = box[axis], dims_of(x)[axis]
+    if span in (_WHOLE, slice(0, size)):
         return with_block(x, box, block, axis + 1)
     inside = with_block(cut(x, axis, span), box, block, axis + 1)
+    if run := _unbroken_run(span, size):
+        parts = cut(x, axis, slice(run.start)), inside, cut(x, axis, slice(run.stop, None))
+        return concatenate([part for part in parts if part.shape[axis] != 0], axis)
     if x.shape[axis] is None:
         rows, new = (_moved(each, [axis], [0]) for each in (x, inside))
-        return _moved(scatter(rows, arange(dims_of(x)[axis])[span], new), [0], [axis])
-    count = length(x, axis)
-    places = range(count)[span]
-    if places.step == 1 and places:
-        before, after = (cut(x, axis, s) for s in (slice(places.start), slice(places.stop, None)))
-        return concatenate([part for part in (before, inside, after) if part.shape[axis]], axis)
-    sources = np.arange(count)
-    sources[span] = count + np.arange(len(places))
+        return _moved(scatter(rows, arange(size)[span], new), [0], [axis])
+    sources = np.arange(count := length(x, axis))
+    sources[span] = count + np.arange(len(sources[span]))
     return take(concatenate([x, inside], axis), sources, axis)
+
+
+def _unbroken_run(span: slice, size: Dim) -> range | None:
+    """The places that it takes, if they are neighbours and the same for every token."""
+    if isinstance(size, int):
+        places = range(size)[span]
+    elif span.stop is not None and (span.start or 0) >= 0 and at_most(span.stop, size):
+        places = range(span.stop)[span] if span.stop >= 0 else range(0)
+    else:
+        return None
+    return places if places.step == 1 else None
 
 
 @implements(np.take)
