@@ -156,3 +156,21 @@ def test_audio_of_another_rate_than_the_function_needs_is_refused():
     compiled(16_000)
     with pytest.raises(df.GraphError, match="44,?100"):
         compiled(44_100)
+
+
+def test_windows_are_not_returned_beside_late_tokens_and_the_remedies_work():
+    def with_a_watermark_for_each_key(finish):
+        graph = keyed_graph(lambda x: finish(*flow.time_window(x, time=x, size=2)), None, object)
+        return df.compile(graph).run_static({"key": list("abaa"), "x": [5, 1, 7, 0]})["y"]
+
+    for finish in lambda *both: both, lambda windows, late: (df.operator(len)(windows), late):
+        with pytest.raises(df.GraphError, match="do not come in pairs"):
+            with_a_watermark_for_each_key(finish)
+
+    def to_a_sink(windows, late):
+        df.operator(lambda x: seen.append(x), outputs=())(late)
+        return windows
+
+    seen, (first, *rest) = [], [(None, 4, 6, [5]), (None, 6, 8, [7]), (None, 0, 2, [1])]
+    assert (with_a_watermark_for_each_key(to_a_sink), seen) == ([first, *rest], [0])
+    assert with_a_watermark_for_each_key(flow.merge) == [first, 0, *rest]

@@ -7,7 +7,7 @@ the body is a whole graph, whose nodes may take and give tokens at any rate.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +19,7 @@ from dataflow.flow.control.operators import BodyOperator, check_body_inputs, res
 from dataflow.flow.control.trees import flatten, unflatten
 from dataflow.flow.definition import PythonOperator, is_recorded
 from dataflow.flow.event_time import declare_durations
+from dataflow.flow.time_windows import TIME_WINDOW
 from dataflow.flow.timing import DROP_OLDEST, INTERRUPT, LATEST, MERGE
 from dataflow.graph.bodies import BodySet, live_nodes
 from dataflow.graph.graph import Graph
@@ -27,6 +28,7 @@ from dataflow.graph.node import Node, Rates, Value, nested_nodes
 from dataflow.graph.operator import as_value
 from dataflow.graph.registry import register
 from dataflow.graph.types import TokenType, declare_count
+from dataflow.reach import reachable
 
 KEY, TIME = 0, 1
 MAX_KEYS = 1_000_000
@@ -131,7 +133,25 @@ class KeyedOperator(BodyOperator):
         for member in nested_nodes(body.nodes):
             if member.operator is INTERRUPT:
                 raise GraphError(f"{member} cannot interrupt for one key alone; move it outside")
+        _check_results_in_step(body)
         return (steering[KEY].type, *result_types(body)) if body.outputs else ()
+
+
+def _check_results_in_step(body: Graph) -> None:
+    """Results are joined, so windows returned beside late tokens would wait for those."""
+
+    def sources(value: Value) -> Sequence[Value]:
+        return value.node.inputs
+
+    origins = [set(reachable([result], sources)) for result in body.outputs.values()]
+    for member in (node for node in body.nodes if node.operator is TIME_WINDOW):
+        reads = {tuple(value in each for value in member.outputs) for each in origins}
+        if {(True, False), (False, True)} <= reads:
+            raise GraphError(
+                f"its function's results are joined in step, but the windows and the late tokens "
+                f"of {member} do not come in pairs; give the late ones to a sink in the function, "
+                "or return flow.merge of the two"
+            )
 
 
 KEYED = register(
