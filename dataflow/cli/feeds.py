@@ -61,7 +61,8 @@ class Cutter:
         self._feed, self._source = feed, source
         program = _program(feed, backend) if feed.row.is_array else None
         self._stream = None if program is None else program.open_static_stream()
-        self._held = np.zeros((0, *(() if feed.mixes else feed.row.shape or ())), feed.row.dtype)  # type: ignore[arg-type]
+        sizes = feed.row.sizes if feed.row.is_array and not feed.mixes else ()
+        self._held = np.zeros((0, *sizes), feed.row.dtype)
 
     def cut(self, block: Array) -> list[Any]:
         if not self._feed.row.is_array:
