@@ -18,6 +18,7 @@ FRONTS = {
     "frame": lambda x: signal.frame(x, 12, 8, name="frame"),
     "resample": lambda x: signal.frame(RESAMPLE(x, 800, 1200), 12, 8, name="frame"),
     "filter": lambda x: signal.frame(signal.fir(x, [1, 2], block=5), 12, 2, name="frame"),
+    "biquad": lambda x: signal.frame(signal.biquad(x, [1, 0, 1, 2, 1, 0], block=3), 8),
     "stft": lambda x: signal.stft(x, 10, 4, center=True, name="frame"),
 }
 DATA = np.random.default_rng(0).bytes(3000)
