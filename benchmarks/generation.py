@@ -31,7 +31,7 @@ class Request(NamedTuple):
     arrives: float
     """In seconds from the start."""
     prompt: Array
-    count: int
+    tokens: int
 
 
 def _request(arrives: float, length: int, count: int) -> Request:
@@ -122,7 +122,7 @@ def _continuous(path: Path, requests: Sequence[Request]) -> list[list[int]]:
             ids, caches = step(np.array([replies[n][-1:] for n in active]), mask, caches)
             for number, token in zip(active, ids.tolist(), strict=True):
                 replies[number].append(token)
-        rows = [row for row, n in enumerate(active) if len(replies[n]) < requests[n].count]
+        rows = [row for row, n in enumerate(active) if len(replies[n]) < requests[n].tokens]
         if len(rows) < len(active):
             first = int(mask[rows].any(0).argmax())
             active, mask = [active[row] for row in rows], mask[rows, first:]
@@ -150,7 +150,7 @@ def _in_batches(requests: Sequence[Request], *, waits_for_all: bool) -> list[lis
 
         def is_done(step: Any, made: Any = made, batch: Any = batch) -> bool:
             made[step.batch_id].append(step.token_id)
-            return bool(len(made[step.batch_id]) >= batch[step.batch_id].count)
+            return bool(len(made[step.batch_id]) >= batch[step.batch_id].tokens)
 
         prompts = [[words[token] for token in each.prompt] for each in batch]
         generator.generate_batch(
@@ -174,14 +174,12 @@ def _side(work: Callable[[], list[list[int]]], *, same_ids: bool) -> Side:
 def _race(
     title: str, path: Path, requests: Sequence[Request], **others: Callable[..., Any]
 ) -> None:
-    ours, *theirs = (
-        _side(functools.partial(work, requests), same_ids=path == hub.path_of("smollm2"))
-        for work in (*(functools.partial(f, path) for f in (_ours, _continuous)), *others.values())
-    )
-    found = race(
-        ours, dict(zip(["onnxruntime", *others], theirs, strict=True)), 2 if others else 5, 0
-    )
-    report(title, found, sum(each.count for each in requests))
+    def side(work: Callable[..., list[list[int]]], *first: Path) -> Side:
+        return _side(lambda: work(*first, requests), same_ids=path == hub.path_of("smollm2"))
+
+    theirs = {"onnxruntime": side(_continuous, path)} | {n: side(f) for n, f in others.items()}
+    found = race(side(_ours, path), theirs, 2 if others else 5, 0)
+    report(title, found, sum(each.tokens for each in requests))
 
 
 def reply() -> None:

@@ -70,7 +70,9 @@ def load_decoder(
         first = _Form.of(open_model(other, weights))
     if context is not None:
         context = declare_count("load_decoder: context=", context)
-    return Decoder(step, first, context or (file and _stated_context(file)))
+    elif file is not None:
+        context = _stated_context(file)
+    return Decoder(step, first, context)
 
 
 @attrs.frozen(eq=False)

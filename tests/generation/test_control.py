@@ -73,7 +73,7 @@ def test_an_interrupt_within_a_step_loses_nothing_of_the_prompt(on_trio, steps):
 
     async def main():
         async with on.stream(
-            df.compile(graph_for(model, max_tokens=4, remember=True), "numpy")
+            df.compile(graph_for(model, max_tokens=4, remember=True, piece_size=16), "numpy")
         ) as s:
             await s.send({"x": FIRST})
             await on.sleep(steps - 0.5)

@@ -9,7 +9,7 @@ from tests.generation.decoders import ENCODED, WIDTH, decoder, greedy, prompt_of
 from tests.generation.programs import chat, graph_for, ids_of, llm, program_of
 from tests.running import listed
 
-PROMPTS = [prompt_of(37), prompt_of(1), prompt_of(16), prompt_of(17)]
+PROMPTS = [prompt_of(37), prompt_of(1), prompt_of(32), prompt_of(33)]
 HEARD = np.random.default_rng(1).standard_normal(ENCODED).astype(np.float32)
 
 
@@ -167,6 +167,20 @@ def test_draws_follow_the_seed_and_not_the_pieces():
     ids = made(chat(), 7)
     assert ids == made(chat(piece_size=5), 7) == made(chat("numpy"), 7) != made(chat(), 8)
     assert ids[:12] != ids[12:]
+
+
+def test_pieces_shrink_as_the_positions_grow():
+    pieces = []
+
+    @df.operator
+    def model(ids, positions):
+        pieces.append(positions)
+        return np.ones(2)
+
+    program_of(lambda x: flow.generate(model, x, max_tokens=1)).run_static({"x": [[0] * 3000]})
+    sizes = list(map(len, pieces[:-1]))
+    assert np.concatenate(pieces).tolist() == list(range(3000))
+    assert (sizes[0], sizes[-1], sizes) == (32, 4, sorted(sizes, reverse=True))
 
 
 def test_weights_may_be_narrowed():

@@ -24,8 +24,8 @@ from dataflow.graph.types import declare_count
 from dataflow.ops.shape import along
 from dataflow.ops.varying import check_size
 
-PIECE = 16
-"""The ids in a piece of a prompt. They share the weights, and cost a few times what one does."""
+PIECE = 32
+"""The ids in a prompt's first piece. They share the weights, and cost a few times what one does."""
 
 _NEVER: tuple[int, ...] = ()
 

@@ -50,6 +50,8 @@ from dataflow.graph.types import ANY, Array, TokenType
 from dataflow.reach import reachable
 
 CHOSEN = 0
+_HALVING_POSITION = 384
+"""About where an id's attention costs a small model as much as its weights do."""
 _FLAG, _IDS = TokenType((), np.dtype(bool)), TokenType((None,), np.dtype(np.int64))
 _OUTPUTS = {
     "ids": ID,
@@ -144,7 +146,7 @@ class _Replies(Behavior):
         return tuple(tokens[1 + len(CHECKS) :])
 
     def _step(self) -> dict[str, Any]:
-        state, size, context = self._state, self._stated["piece"], self._stated["context"]
+        state, context = self._state, self._stated["context"]
         if context is not None and (needed := state.position + len(state.unsent)) > context:
             raise ValueError(
                 f"the context is full: the model holds {context:,} positions, and {needed:,} are "
@@ -152,6 +154,7 @@ class _Replies(Behavior):
                 "is remembered"
             )
         opens, start = state.awaits is _Awaits.PROMPT, state.position
+        size = _piece_size(self._stated["piece"], start)
         piece, state.unsent = state.unsent[:size], state.unsent[size:]
         state.position += len(piece)
         state.awaits = _Awaits.PIECE if len(state.unsent) else _Awaits.ID
@@ -214,6 +217,11 @@ class _Replies(Behavior):
         state.settings = conform(where, _OUTPUTS["settings"], state.settings)
         self._state = state
         self._look_ahead()
+
+
+def _piece_size(first: int, position: int) -> int:
+    """An id's attention grows with its position, so pieces shrink to take about the same time."""
+    return max(1, first // 8, first * _HALVING_POSITION // (_HALVING_POSITION + position))
 
 
 def _is_single(node: Node) -> bool:

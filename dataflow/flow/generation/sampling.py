@@ -34,7 +34,8 @@ def _drawn(logits: Array, best: int, settings: Array, uniform: float) -> int:
     temperature, top_k, top_p = settings.tolist()
 
     def bounds_of(some: Array) -> Array:
-        return np.exp((some.astype(np.float64) - float(logits[best])) / temperature).cumsum()
+        weights: Array = np.exp((some.astype(np.float64) - float(logits[best])) / temperature)
+        return weights.cumsum()
 
     ids = _likeliest(logits, int(top_k)) if top_k < len(logits) else None
     bounds = bounds_of(logits if ids is None else logits[ids])
