@@ -50,7 +50,7 @@ def int8_tokens() -> None:
     path = _smollm2("_quantized")
     decoders.tokens("SmolLM2 after quantize_dynamic, a token", path, 48, 1, _ROUNDINGS)
     # onnxruntime gives its whole batch one scale, so its results are further off still.
-    decoders.tokens("the same, a token of each of 8 streams", path, 48, 8, 1, rounds=5)
+    decoders.tokens("the same, a token of each of 8 streams", path, 48, 8, 2 * _ROUNDINGS, rounds=5)
 
 
 def four_bit_tokens() -> None:

@@ -7,7 +7,7 @@ never finds a wide copy to make.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -132,6 +132,74 @@ DEQUANTIZE = decomposed(
     gradient=Expansion(_dequantized),
 )
 """To float32. Along each axis, a scale or zero point has one entry, or one for each block."""
+
+
+def _infer_codes(scaled: TokenType, zero: TokenType, *, bits: Any) -> TokenType:
+    fits = zero.dtype.kind in "iu" and is_integer(bits) and 0 < bits <= 8 * zero.dtype.itemsize
+    if scaled.dtype.kind != "f" or not fits:
+        raise GraphError(
+            f"expected floats and a zero point of {bits} bits, got {scaled} and {zero}"
+        )
+    return TokenType(broadcast(scaled.dims, zero.dims), zero.dtype)
+
+
+def _to_codes(scaled: Any, zero: Any, *, bits: int) -> Any:
+    """Of arrays, and of values."""
+    lowest = -(1 << bits - 1) if zero.dtype.kind == "i" else 0
+    highest = lowest + (1 << bits) - 1
+    whole = np.rint(scaled) + zero.astype(scaled.dtype)
+    raised = np.where(whole > lowest, whole, lowest)
+    return np.where(raised < highest, raised, highest).astype(zero.dtype)
+
+
+TO_CODES = decomposed(
+    "to_codes",
+    ("scaled", "zero"),
+    _infer_codes,
+    kernel=_to_codes,
+    decomposition=_to_codes,
+    gradient=flat,
+)
+"""The nearest code of `bits`, in the zero point's dtype. As in onnxruntime, NaN's is the lowest."""
+
+
+def _infer_range(dtype: np.dtype[Any]) -> Callable[..., TokenType]:
+    def infer(*scalars: TokenType) -> TokenType:
+        if set(scalars) != {TokenType((), FLOAT32)}:
+            raise GraphError(f"expected float32 scalars, got {', '.join(map(str, scalars))}")
+        return TokenType((), dtype)
+
+    return infer
+
+
+def _range_scale(below: Any, above: Any) -> Any:
+    span = above + below
+    return np.where(span == 0, 1, span / 255)
+
+
+def _range_zero(below: Any, scale: Any) -> Any:
+    steps = below / scale
+    return np.rint(np.where(steps < 255, steps, 255)).astype(UINT8)
+
+
+RANGE_SCALE = decomposed(
+    "range_scale",
+    ("below", "above"),
+    _infer_range(FLOAT32),
+    kernel=_range_scale,
+    decomposition=_range_scale,
+    gradient=Expansion(_range_scale),
+)
+"""The scale of uint8 codes for a range that reaches so far below and above zero."""
+RANGE_ZERO = decomposed(
+    "range_zero",
+    ("below", "scale"),
+    _infer_range(UINT8),
+    kernel=_range_zero,
+    decomposition=_range_zero,
+    gradient=flat,
+)
+"""Their zero point."""
 
 
 def _infer_peak(x: TokenType) -> TokenType:

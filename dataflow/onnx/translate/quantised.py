@@ -19,7 +19,15 @@ from dataflow.onnx.translate.registry import along_axis, axis_of, cast, translat
 from dataflow.onnx.translate.stored import Stored, bits_of
 from dataflow.onnx.translate.windows import swept
 from dataflow.ops.joining import VARYING_PAD
-from dataflow.ops.quantised import CONV_INTEGER, MATMUL_INTEGER, PEAK, by_element
+from dataflow.ops.quantised import (
+    CONV_INTEGER,
+    MATMUL_INTEGER,
+    PEAK,
+    RANGE_SCALE,
+    RANGE_ZERO,
+    TO_CODES,
+    by_element,
+)
 from dataflow.ops.rules import sizes_agree
 from dataflow.ops.varying import check_size
 
@@ -80,14 +88,8 @@ def stored(
 
 
 def rounded(scaled: Value, zero: Value | None, dtype: np.dtype[Any], bits: int = 0) -> Value:
-    """The nearest code. As in onnxruntime, that of NaN is the lowest."""
-    span = 1 << (bits or 8 * dtype.itemsize)
-    lowest = -span // 2 if dtype.kind == "i" else 0
-    whole = ops.rint(widened(scaled))
-    if zero is not None:
-        whole = whole + cast(zero, whole.dtype)
-    raised, highest = ops.where(whole > lowest, whole, lowest), lowest + span - 1
-    return ops.astype(ops.where(raised < highest, raised, highest), dtype)
+    zero = constant(0, dtype) if zero is None else zero
+    return TO_CODES(widened(scaled), zero, bits=bits or 8 * dtype.itemsize)
 
 
 def requantised(x: Value, scale: Value, zero: Value | None, dtype: np.dtype[Any]) -> Value:
@@ -143,10 +145,9 @@ def _dequantize(
 @translates("DynamicQuantizeLinear")
 def dynamic_quantize(node: OnnxNode, x: Value) -> tuple[Value, Value, Value]:
     """As in onnxruntime, the range holds zero and leaves out NaN."""
-    below, above = PEAK(-x), PEAK(x)
-    scale = ops.where(above + below == 0, 1, (above + below) / 255)
-    steps = below / scale
-    zero = rounded(ops.where(steps < 255, steps, 255), None, UINT8)
+    below = PEAK(-x)
+    scale = RANGE_SCALE(below, PEAK(x))
+    zero = RANGE_ZERO(below, scale)
     return rounded(x / scale, zero, UINT8), scale, zero
 
 
