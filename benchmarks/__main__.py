@@ -62,6 +62,8 @@ ROWS = {
     "kokoro": ("large", "kokoro"),
     "encoder": ("large", "encoder"),
     "encoder-threads": ("large", "encoder_on_two_threads"),
+    "voice": ("voice", "first_sound"),
+    "callers": ("voice", "callers"),
     "stack": ("large", "stack"),
     "int8": ("narrow", "int8_tokens"),
     "int4": ("narrow", "four_bit_tokens"),
@@ -78,7 +80,7 @@ ROWS = {
     "matrices": ("operators", "matrices"),
     "draws": ("operators", "draws"),
 }
-_CORES = {"threads": 2, "long": 2, "encoder-threads": 2}
+_CORES = {"threads": 2, "long": 2, "encoder-threads": 2, "voice": 2, "callers": 2}
 
 
 @click.command(help=f"Time some rows, or all: {', '.join(ROWS)}.")

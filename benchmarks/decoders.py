@@ -53,8 +53,8 @@ def feeds_of(seed: int, start: int, lengths: Sequence[int]) -> list[Feeds]:
 class Loop:
     """A decoder by hand, around onnxruntime."""
 
-    def __init__(self, path: Path, batch: int = 1) -> None:
-        self._session = session = peers.session(path)
+    def __init__(self, path: Path, batch: int = 1, threads: int = 1) -> None:
+        self._session = session = peers.session(path, threads=threads)
         self._wanted = [
             port.name for port in session.get_outputs() if "attentions" not in port.name
         ]

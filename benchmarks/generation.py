@@ -18,13 +18,12 @@ import trio
 
 import dataflow as df
 from benchmarks import hub, peers
-from benchmarks.decoders import Loop
 from benchmarks.measure import Side, Stopwatch, race, report
 from benchmarks.models import LISTING
 from benchmarks.narrowing import narrowed
+from benchmarks.whisper_peer import whisper_by_hand
 from dataflow import flow
 from dataflow.graph.types import Array
-from dataflow.signal.design import mel_filters
 
 
 class Request(NamedTuple):
@@ -214,20 +213,9 @@ def longest_gap() -> None:
         )
 
 
-def _features(samples: Array, filters: Array) -> Array:
-    padded = np.pad(np.pad(samples, (0, 480_000 - len(samples))), 200, "reflect")
-    frames = np.lib.stride_tricks.sliding_window_view(padded, 400)[:-1:160]
-    power = abs(np.fft.rfft(frames * np.hanning(401)[:-1].astype(np.float32))) ** 2
-    bels = np.log10(np.maximum(power @ filters, 1e-10))
-    features: Array = ((np.maximum(bels, bels.max() - 8) + 4) / 4).T[None]
-    return features
-
-
 def whisper() -> None:
     """The example's graph, from samples to ids."""
     example = importlib.import_module("examples.transcribe")
-    config = json.loads(Path(example.fetch("generation_config.json")).read_text())
-    filters = mel_filters(16_000, 400, 80, 0, 8000, "slaney").astype(np.float32)
     folder = LISTING.parent.parent / "audio"
     clips = [soundfile.read(path, dtype="float32")[0] for path in sorted(folder.glob("*.wav"))]
     if not clips:
@@ -236,19 +224,6 @@ def whisper() -> None:
     graph.output("ids", example.whisper(graph.input("samples", (None,), "float32"))[0])
     program = df.compile(graph)
 
-    def by_hand(samples: Array) -> list[int]:
-        encoder, decoder = map(hub.path_of, ("whisper_encoder", "whisper_decoder"))
-        features = {"input_features": _features(samples, filters)}
-        (heard,) = peers.session(encoder).run(["last_hidden_state"], features)
-        loop, ids = Loop(decoder), list[int]()
-        start = [config["decoder_start_token_id"], config["no_timestamps_token_id"]]
-        while ids[-1:] != [config["eos_token_id"]]:
-            feeds = {"input_ids": np.array([ids[-1:] or start]), "encoder_hidden_states": heard}
-            (logits,) = loop.step(feeds | {"use_cache_branch": np.array([bool(ids)])})
-            logits[config["suppress_tokens"]] = -np.inf
-            ids.append(int(logits.argmax()))
-        return ids
-
     ours = _side(lambda: [trio.run(program.run, {"samples": clips})["ids"]], same_ids=True)
-    theirs = _side(lambda: list(map(by_hand, clips)), same_ids=True)
+    theirs = _side(lambda: list(map(whisper_by_hand, clips)), same_ids=True)
     report("Whisper-tiny, a clip to its ids", race(ours, {"onnxruntime": theirs}, 5, 0), len(clips))

@@ -21,11 +21,13 @@ Peer: TypeAlias = Callable[[Model], Step]
 
 
 @functools.cache
-def session(path: Path, *, exact: bool = False) -> Any:
+def session(path: Path, *, exact: bool = False, threads: int = 1) -> Any:
     """With `exact` its int8 products do not saturate on AVX2, and are slower."""
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    # Or one model's pool would go on spinning, on a core that the next model needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.log_severity_level = 3
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

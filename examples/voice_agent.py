@@ -82,7 +82,8 @@ class ChatMl:
 
     def __init__(self, tokenizer: CompiledTokenizer) -> None:
         self._tokenizer = tokenizer
-        self.start, self.end = map(tokenizer.token_to_id, ("<|im_start|>", "<|im_end|>"))
+        special = tokenizer.encode("<|im_start|><|im_end|>", add_special_tokens=False)
+        self.start, self.end = special.ids
 
     def encode(self, text: str) -> list[int]:
         """No text can close a message or open one."""
@@ -207,6 +208,7 @@ def build_graph(models: Models | None = None, context: int = CONTEXT) -> df.Grap
         temperature=graph.parameter("temperature", 0.2),
         top_k=40,
         remember=remember,
+        piece_size=64,  # most turns are prefilled in one step
         name="reply",
     )
     flow.interrupt("reply", when=talks_over)
@@ -217,7 +219,7 @@ def build_graph(models: Models | None = None, context: int = CONTEXT) -> df.Grap
     scales = [config["inference"][key] for key in ("noise_scale", "length_scale", "noise_w")]
     phonemes, count = phonemes_of(text, config)
     speech = models.voice(
-        phonemes, count, graph.parameter("scales", np.float32(scales)), name="piper"
+        phonemes, count, graph.parameter("scales", np.array(scales, np.float32)), name="piper"
     )
     graph.output("speech", speech.reshape(-1), sample_rate=config["audio"]["sample_rate"])
     return graph
