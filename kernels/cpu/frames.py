@@ -22,7 +22,7 @@ from dataflow.kernels.cpu.image import Image
 from dataflow.kernels.cpu.kernel import TEAM_SIZE, Kernel, ParallelFor, Tokens, filled_in
 from dataflow.kernels.cpu.lane import Fault, Lane, check
 from dataflow.kernels.cpu.layout import Port
-from dataflow.kernels.cpu.memory import LINE, Arena, whole_lines
+from dataflow.kernels.cpu.memory import LINE, ScratchPool, whole_lines
 from dataflow.kernels.ir import sizes
 from dataflow.kernels.ir.instructions import ERRORS, Array
 from dataflow.kernels.ir.sizes import SizeError
@@ -32,7 +32,7 @@ MOST_TOKEN_BYTES = 4 << 30
 
 _MOST_SIZE = 1 << 31
 _MOST_CALL_BYTES = 256 << 20
-_SCRATCH = Arena()
+_SCRATCH = ScratchPool()
 
 _Shapes = tuple[tuple[int, ...], ...]
 
@@ -241,6 +241,7 @@ class FramedKernel(Kernel):
         columns = [*([token.given[n] for token, _ in tokens] for n in by_value), frames]
         lanes, cost = [token.lane for token, _ in tokens], sum(found.cost for _, found in tokens)
         copied = self._call(lanes, 1, columns, parallel_for, cost)
+        _SCRATCH.give_back(scratch)
         return {
             id(t): pair
             for (t, _), pair in zip(tokens, zip(memories, copied, strict=True), strict=True)

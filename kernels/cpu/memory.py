@@ -1,7 +1,8 @@
-"""Memory that starts on a cache line, and each thread's scratch."""
+"""Memory that starts on a cache line, and scratch for calls."""
 
 from __future__ import annotations
 
+import bisect
 import threading
 
 import numpy as np
@@ -36,3 +37,28 @@ class Arena(threading.local):
             return aligned_bytes(size)
         self._block = aligned_bytes(min(max(size, 2 * len(self._block)), _MOST_KEPT_BYTES))
         return self._block
+
+
+class ScratchPool:
+    """Scratch whose size follows the tokens', so that one call may need hundreds of megabytes.
+
+    Long calls run on whichever thread is idle. If each thread kept its own, a lone stream would
+    soon hold one of the largest for every thread. Here there are as many as were in use at once.
+    """
+
+    def __init__(self) -> None:
+        self._free: list[Array] = []
+        """The smallest first."""
+        self._lock = threading.Lock()
+
+    def take(self, size: int) -> Array:
+        with self._lock:
+            if (place := bisect.bisect_left(self._free, size, key=len)) < len(self._free):
+                return self._free.pop(place)
+            outgrown = len(self._free.pop()) if self._free else 0
+        return aligned_bytes(max(size, min(2 * outgrown, _MOST_KEPT_BYTES)))
+
+    def give_back(self, block: Array) -> None:
+        with self._lock:
+            if len(block) + sum(map(len, self._free)) <= _MOST_KEPT_BYTES:
+                bisect.insort(self._free, block, key=len)
