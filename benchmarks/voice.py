@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import itertools
 import json
 import statistics
@@ -152,27 +150,20 @@ async def _crowd(supervisor: df.Supervisor, count: int) -> list[float]:
     return waits
 
 
-async def _cost_of_a_caller(supervisor: df.Supervisor, count: int = 6) -> float:
+async def _cost_of_a_caller(supervisor: df.Supervisor) -> float:
     """The processor's time for one period: listening all through it, and one whole answer."""
-    audio = np.zeros(round(_PERIOD * RATE / HOP) * HOP, np.float32)
+    audio, seconds = np.zeros(round(_PERIOD * RATE / HOP) * HOP, np.float32), []
     audio[: len(_question()[0])] = _question()[0]
-    seconds, memory = [], []
-    async with contextlib.AsyncExitStack() as calls:
-        for _ in range(count):
-            stream, began = (
-                await calls.enter_async_context(supervisor.open_stream()),
-                process_time(),
-            )
+    for _ in range(5):
+        async with supervisor.open_stream() as stream:
+            began = process_time()
             steps = [await stream.step({"audio": hop}) for hop in audio.reshape(-1, HOP)]
             seconds.append(process_time() - began)
             assert any(step["speech"] for step in steps)
-            del steps
-            gc.collect()
-            memory.append(resident() / 2**20)
-    cost = statistics.median(seconds)
+            held = len(await stream.snapshot())
     print(
-        f"A caller who asks every {_PERIOD:g} s takes {cost:.2f} s of a processor for that, and "
-        f"{statistics.median(np.diff(memory)):.1f} MiB; the first takes {memory[0]:.0f} MiB in all"
+        f"A caller who asks every {_PERIOD:g} s takes {(cost := statistics.median(seconds)):.2f} s "
+        f"of a core for that, and then holds {held / 2**20:.1f} MiB, in {resident() >> 20} MiB"
     )
     return cost
 
