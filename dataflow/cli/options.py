@@ -135,6 +135,8 @@ hop = click.option(
 )
 ignored_hop = click.option("--hop", type=COUNT, hidden=True, expose_value=False)
 """For a command that cuts no frames, so that `run`'s options can be pasted."""
+ignored_seed = click.option("--seed", type=int, hidden=True, expose_value=False)
+"""Likewise, for one that starts no stream of its own. A recording holds its seed."""
 
 
 def check_hop(frame: int | None, hop: int | None) -> None:

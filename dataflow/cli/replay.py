@@ -29,6 +29,7 @@ _GAP = click.FloatRange(min=0)
 @options.model
 @options.frame
 @options.ignored_hop
+@options.ignored_seed
 @click.option(
     "--backend",
     type=click.Choice(["native", "numpy"]),

@@ -26,6 +26,7 @@ _SUFFIXES = {".svg": "svg", ".mmd": "mermaid", ".mermaid": "mermaid", ".dot": "d
 @options.model
 @options.frame
 @options.ignored_hop
+@options.ignored_seed
 @options.backend
 @click.option(
     "-o",

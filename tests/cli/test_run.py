@@ -430,3 +430,12 @@ def test_the_seed_decides_a_models_noise(succeeds, tmp_path):
         succeeds(f"run m.onnx x.npy {flag}") for flag in ("", "--seed 0", "--seed 1")
     )
     assert default == zero != one
+
+
+def test_replay_and_show_take_the_options_that_a_seeded_run_had(succeeds, tmp_path):
+    save_text(tmp_path / "m.onnx", "m (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }")
+    np.save("x.npy", ROWS)
+    succeeds("run m.onnx x.npy --seed 1 --record run.mcap")
+    for flag in "--seed 1", "":
+        assert "the replay matches" in succeeds(f"replay run.mcap m.onnx {flag}")
+    assert succeeds("show m.onnx --seed 1") == succeeds("show m.onnx")
