@@ -146,7 +146,7 @@ def open_supervisor(
     """Start a supervisor under trio. A service needs one for each program.
 
     It refuses streams beyond `max_streams`. Leaving its block gives the open ones `grace` seconds
-    to end, and then closes them. With more `threads`, they share the lanes of each native call.
+    to end, and then closes them. With more `threads`, they share the work of each native call.
     """
     if not trio.lowlevel.in_trio_task():
         raise UsageError(

@@ -128,7 +128,7 @@ def _number(
 @click.option("--no-token", is_flag=True, help="Listen beyond loopback with no token.")
 @click.option("--allow-host", multiple=True, metavar="NAME", help="Answer to this host name too.")
 @click.option("--allow-origin", multiple=True, metavar="URL", help="Let this site's pages connect.")
-@_number("--threads", options.COUNT, "N", 1, "Share batches of streams among this many threads.")
+@_number("--threads", options.COUNT, "N", 1, "Share the models' work among this many threads.")
 @_number("--max-streams", options.COUNT, "N", 1000, "Refuse streams beyond this many.")
 @_number(
     "--max-message", options.AMOUNT, "MIB", 4, "The largest message or body, also decompressed."

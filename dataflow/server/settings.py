@@ -39,7 +39,7 @@ class Limits:
     recording_bytes: int = attrs.field(default=1000 << 20, validator=_count)
     """All recordings together. The oldest are deleted to make room."""
     threads: int = attrs.field(default=1, validator=_count)
-    """The threads that share the lanes of a native call. All the models draw on the same ones."""
+    """The threads that share the work of a native call. All the models draw on the same ones."""
 
 
 _optional_count = attrs.validators.optional(_count)
