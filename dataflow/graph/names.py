@@ -13,7 +13,11 @@ import attrs
 
 from dataflow.errors import GraphError
 
-_OUR_FILES = (str(Path(__file__).parent.parent) + os.sep, contextlib.__file__)
+_OUR_FILES = (
+    str(Path(__file__).parent.parent) + os.sep,
+    "<attrs generated methods dataflow.",
+    contextlib.__file__,
+)
 _COMMAND_FILES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cli", "")
 
 

@@ -313,5 +313,7 @@ def test_nesting_past_the_limit_is_refused_by_name(wrap):
     graph = df.Graph()
     graph.output("y", nest(graph.input("x", ()), 100))
     assert df.compile(graph, "numpy").run_static({"x": [1.0]}) == {"y": [2]}
-    with pytest.raises(df.GraphError, match="101 deep, past the limit of 100"):
+    with pytest.raises(
+        df.GraphError, match=r"\.py:\d+\) is nested 101 deep, past the limit of 100"
+    ):
         nest(graph.inputs["x"], 160)
