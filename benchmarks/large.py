@@ -101,9 +101,9 @@ def mel() -> Array:
     return np.random.default_rng(0).standard_normal((1, 80, 3000), np.float32) / 2
 
 
-def encoder(suffix: str = "", tolerance: float = 1e-3) -> None:
-    path, feeds = hub.path_of("whisper_encoder", suffix), [{"input_features": mel()}]
-    beside_onnxruntime(f"Whisper-tiny's encoder{suffix}", path, feeds, 7, tolerance)
+def encoder() -> None:
+    path, feeds = hub.path_of("whisper_encoder"), [{"input_features": mel()}]
+    beside_onnxruntime("Whisper-tiny's encoder", path, feeds, 7)
 
 
 def encoder_on_two_threads() -> None:

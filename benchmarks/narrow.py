@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,11 @@ def minilm() -> None:
 
 
 def encoder() -> None:
-    large.encoder("_quantized", _ROUNDINGS)
+    def means(outputs: Sequence[Array]) -> Array:
+        return np.concatenate([each.mean(1) for each in outputs])
+
+    path, feeds = hub.path_of("whisper_encoder", "_quantized"), [{"input_features": large.mel()}]
+    large.beside_onnxruntime("Whisper-tiny's encoder_quantized", path, feeds, 7, 0.05, means)
 
 
 def kokoro() -> None:

@@ -45,7 +45,8 @@ def _activated(node: OnnxNode, x: Value, activation: str, numbers: dict[str, flo
             return standard(node, "Softplus", x * numbers["beta"]) * numbers["alpha"]
     if activation not in _NUMBERS:
         raise unsupported(f"the activation {activation!r}")
-    return standard(node, activation, x, **numbers)
+    stated: dict[str, Any] = numbers
+    return standard(node, activation, x, **stated)
 
 
 def plus(x: Value, bias: Value | None) -> Value:
