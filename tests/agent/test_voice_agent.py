@@ -187,7 +187,7 @@ from tests.agent import stand_ins
 weights = stand_ins.llama_weights()
 report = df.replay(sys.argv[1], stand_ins.program(weights, {CONTEXT}))
 print(report.matches, report.same_program, report.not_run, *map(len, report.outputs.values()))
-weights["model.layers.1.mlp.up_proj.weight"][3, 5] += 1
+weights["model.layers.1.mlp.up_proj.weight"][3, 5] += 100  # enough to change any reply
 report = df.replay(sys.argv[1], stand_ins.program(weights, {CONTEXT}))
 print(report.matches, report.divergence.node)
 """
