@@ -18,7 +18,7 @@ import trio
 
 import dataflow as df
 from benchmarks import hub, peers
-from benchmarks.measure import Side, Stopwatch, race, report
+from benchmarks.measure import Side, Stopwatch, race, report, settle
 from benchmarks.models import LISTING
 from benchmarks.narrowing import narrowed
 from benchmarks.whisper_peer import whisper_by_hand
@@ -201,12 +201,15 @@ def eight_streams_apart() -> None:
 def longest_gap() -> None:
     for title, path in ("float32", hub.path_of("smollm2")), ("int8", _int8_file()):
         _serve(path, [_request(0, 32, 2)])
+        settle()
         (alone,) = _serve(path, [_request(0, 32, 32)])
-        usual = statistics.median(np.diff([at for _, at in alone]))
-        requests = [_request(0, 32, 200), _request(10 * usual, 1000, 1)]
-        talker, [(_, answered)] = _serve(path, requests)
-        assert answered < talker[-1][1]
-        longest = np.diff([at for _, at in talker]).max()
+        usual, gaps = statistics.median(np.diff([at for _, at in alone])), []
+        for _round in range(3):
+            requests = [_request(0, 32, 100), _request(10 * usual, 1000, 1)]
+            talker, [(_, answered)] = _serve(path, requests)
+            assert answered < talker[-1][1]
+            gaps.append(np.diff([at for _, at in talker]).max())
+        longest = statistics.median(gaps)
         print(
             f"SmolLM2 in {title}, beside a prompt of 1,000: the longest gap is "
             f"{1e3 * longest:.1f} ms, or {longest / usual:.1f} times the usual {1e3 * usual:.1f} ms"
