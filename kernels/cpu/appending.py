@@ -39,8 +39,12 @@ class Prefix:
         return view
 
 
-def with_room(value: Prefix | Array, axis: int, length: int) -> Storage:
-    """Storage that starts with `value`, and whose next rows up to `length` are the caller's."""
+def with_room(value: Prefix | Array, axis: int, length: int, number: int) -> Storage:
+    """Storage that starts with `value`, and whose next rows up to `length` are the caller's.
+
+    The room to spare, about a quarter, varies with the state's `number`. Else a model's caches
+    would all move in one step, which would take twice as long as the others.
+    """
     if isinstance(value, Prefix):
         try:
             if value.storage.capacity >= length:
@@ -49,7 +53,7 @@ def with_room(value: Prefix | Array, axis: int, length: int) -> Storage:
             pass
         value = value.view()
     shape = list(value.shape)
-    shape[axis] = capacity = length + max(_LEAST_ROOM, length // 4)
+    shape[axis] = capacity = length + max(_LEAST_ROOM, length * (8 + number % 17) // 64)
     memory = aligned_bytes(math.prod(shape) * value.itemsize)
     array = memory.view(value.dtype).reshape(shape)
     array[tuple(map(slice, value.shape))] = value

@@ -254,7 +254,7 @@ class FramedKernel(Kernel):
         for (number, state), shape in zip(self._held.items(), shapes, strict=True):
             if state.growth:
                 axis = state.growth.axis
-                storage = with_room(token.lane.held[number], axis, shape[axis])
+                storage = with_room(token.lane.held[number], axis, shape[axis], number)
                 memory[state.previous.place] = memory[state.fed.place] = storage
         for port, array in zip(self._given, token.given, strict=True):
             if port.place is not None and port.place not in memory:
