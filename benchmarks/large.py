@@ -82,7 +82,7 @@ def piper() -> None:
 
 
 def kokoro(suffix: str = "", tolerance: float = 0.02) -> None:
-    """It draws noise and is chaotic, so only each result's length and loudness are compared."""
+    """It is chaotic, so only each result's length and median level are compared."""
     random, speed = np.random.default_rng(0), np.ones(1, np.float32)
     style = random.standard_normal((1, 256), np.float32) / 10
     feeds: list[Feeds] = [
@@ -91,7 +91,7 @@ def kokoro(suffix: str = "", tolerance: float = 0.02) -> None:
     ]
 
     def summary(outputs: Sequence[Array]) -> Array:
-        return np.log([(each.size, 1 / each.std()) for each in outputs])
+        return np.log([(each.size, 1 / np.median(abs(each))) for each in outputs])
 
     title = f"Kokoro{suffix}, sentences of 12 and 30 ids"
     beside_onnxruntime(title, hub.path_of("kokoro", suffix), feeds, 3, tolerance, summary)

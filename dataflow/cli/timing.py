@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -76,7 +78,9 @@ class Benchmark:
             nodes=self._node_costs(alone),
         )
 
-    async def _time(self, program: df.Program, streams: int) -> _Measurement:
+    async def _time(
+        self, program: df.Program, streams: int, trace: Path | None = None
+    ) -> _Measurement:
         """Step so many streams, a task each, as fast as they go. No first step is timed."""
         times: list[float] = []
 
@@ -93,7 +97,7 @@ class Benchmark:
         async with df.open_supervisor(program) as supervisor, contextlib.AsyncExitStack() as stack:
             opened = [
                 await stack.enter_async_context(
-                    supervisor.open_stream(parameters=self.parameters, seed=self.seed)
+                    supervisor.open_stream(parameters=self.parameters, seed=self.seed, trace=trace)
                 )
                 for _ in range(streams)
             ]
@@ -111,14 +115,16 @@ class Benchmark:
         """An actor's own time, and within a region the times from a build that reads the clock."""
         with profiling() as profile:
             program = df.compile(self.graph, self.backend)
-        count = 1 + len(trio.run(self._time, program, 1).steps)
+        with tempfile.TemporaryDirectory() as folder:  # a traced stream has an actor for each node
+            traced = trio.run(self._time, program, 1, Path(folder, "trace.json"))
+        count = 1 + len(traced.steps)
         costs: dict[str, float] = defaultdict(float)
         for lap, total in profile.take():
             costs[lap.path or _STATE_COPIES] += total / count
         regions = {region.name for region in program.report().regions}
-        for name in alone.actors.keys() - regions:  # a branch or a loop may run regions of its own
+        for name in traced.actors.keys() - regions:  # a branch or a loop may run regions of its own
             inside = sum(each for path, each in costs.items() if path.startswith(f"{name}/"))
-            costs[name] = max(0, alone.actors[name] - inside)
+            costs[name] = max(0, traced.actors[name] - inside)
         costs[_AROUND] = max(0, alone.mean - sum(costs.values()))
         return dict(sorted(costs.items(), key=lambda entry: -entry[1]))
 
