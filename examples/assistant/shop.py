@@ -1,9 +1,9 @@
 """A stand-in for the APIs that the service calls: a scripted model, and the shop's tools."""
 
 import asyncio
+import itertools
 import random
 import re
-import uuid
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
@@ -21,6 +21,7 @@ class Shop:
     def __init__(self, seconds: float = 0.05, trouble: float = 0.25, seed: int = 0) -> None:
         self.seconds, self.trouble, self._random = seconds, trouble, random.Random(seed)
         self.calls = 0
+        self._ids = itertools.count()  # with random ones, no two simulations would be the same
         self.refunds: list[str] = []
         self._replies: dict[str, dict[str, Any]] = {}
         self.app = FastAPI(dependencies=[Depends(self._take_time)])
@@ -41,9 +42,9 @@ class Shop:
     async def next_message(self, history: History) -> dict[str, Any]:
         last = history[-1]["content"]
         if history[-1]["role"] == "user" and (order := re.search(r"\d+", last)):
-            return _calling("find_order", order[0])
+            return self._calling("find_order", order[0])
         if history[-1]["role"] == "tool" and last.get("status") == "lost":
-            return _calling("refund", last["order"])
+            return self._calling("refund", last["order"])
         return {"role": "assistant", "content": None}
 
     async def answer(self, history: History) -> StreamingResponse:
@@ -73,7 +74,6 @@ class Shop:
             self._replies[idempotency_key] = {"order": order, "status": "refunded"}
         return self._replies[idempotency_key]
 
-
-def _calling(tool: str, order: str) -> dict[str, Any]:
-    call = {"id": str(uuid.uuid4()), "tool": tool, "order": order}
-    return {"role": "assistant", "content": None, "call": call}
+    def _calling(self, tool: str, order: str) -> dict[str, Any]:
+        call = {"id": f"call-{next(self._ids)}", "tool": tool, "order": order}
+        return {"role": "assistant", "content": None, "call": call}
