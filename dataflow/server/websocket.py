@@ -211,8 +211,10 @@ class _Conversation:
     async def _write(self) -> None:
         await self._flush()
         async for name, token in self._session.stream:
-            self._outbox.append(self._encode(name, token))
-            self._collect()
+            # Outputs take turns to be read, which would shuffle tokens that are ready together.
+            ready = self._endpoint.receive_all()
+            self._post(ready | {name: [token, *ready[name]]})
+            self._endpoint.kick()
             await self._flush()
         await self._endpoint.until(lambda: self._endpoint.is_over)  # its outputs may end early
         self._endpoint.conclude()

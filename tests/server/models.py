@@ -161,7 +161,7 @@ def parrot():
     """It answers any loud sound, at `times` its length, and a caller can talk over that."""
 
     @df.operator(outputs={"words": None, "sound": {"shape": (None,), "dtype": "float32"}})
-    def answer(segment, times):
+    def answer(segment, heard, times):
         for words in "You spoke.", "<b>Go on.</b>":
             yield words, np.full(round(len(segment.samples) * times / 4), 0.25, np.float32)
 
@@ -170,8 +170,9 @@ def parrot():
     events, segments = signal.speech_segments(
         audio, signal.frame(audio, 160).max(), 16000, padding=0
     )
-    graph.output("caller", df.operator(lambda each: f"{each.end - each.start:.1f} s")(segments))
-    words, sound = answer(segments, graph.parameter("times", 100.0), name="answer")
+    heard = df.operator(lambda each: f"{each.end - each.start:.1f} s")(segments)
+    graph.output("caller", heard)
+    words, sound = answer(segments, heard, graph.parameter("times", 100.0), name="answer")
     graph.output("agent", words)
     graph.output("speech", sound, sample_rate=8000)
     flow.interrupt("answer", when=events)

@@ -53,6 +53,19 @@ def test_interrupt_cancels_the_work_in_flight(server):
         assert talk.finish() == [2]
 
 
+def test_tokens_that_are_ready_together_come_in_the_order_of_the_outputs():
+    """Otherwise a caller's words could be shown in the middle of the answer to them."""
+    with serving("parrot") as server, server.stream("parrot", interrupts=True) as talk:
+        talk.say("set", parameters={"times": 0.01})
+        assert talk.hear() == {"type": "set"}
+        for _ in range(12):
+            talk.send(np.ones(8000, "<f4").tobytes())
+            assert talk.hear()["type"] == "interrupted"
+            talk.send(bytes(16_000))
+            names = [talk.hear()["name"] for _ in range(5)]
+            assert names[:2] == ["caller", "agent"]
+
+
 def test_a_client_may_ask_to_be_told_of_the_graphs_own_interrupts():
     loud, quiet = np.ones(8000, "<f4").tobytes(), bytes(16_000)
     notice = {"type": "interrupted", "node": "answer", "outputs": ["agent", "speech"]}
