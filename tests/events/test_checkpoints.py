@@ -17,6 +17,7 @@ import pytest
 import dataflow as df
 from dataflow import flow, testing
 from dataflow.flow import sinks
+from dataflow.recording.reader import Recording
 from dataflow.streams import barrier, snapshot
 from tests.cluster.simulation import at_random, simulated
 from tests.events.job import KINDS, Crash, Numbers, Table, World, check_complete, job, pause, thrice
@@ -391,7 +392,7 @@ def test_each_run_of_a_job_replays_with_no_source_or_sink(way, world, path, tmp_
 
 
 def test_a_flight_recorder_keeps_the_end_of_a_job(on, live, world, path, tmp_path):
-    program, flight = job(), df.FlightRecorder(tmp_path / "flight.mcap", max_bytes=20_000)
+    program, flight = job(), df.FlightRecorder(tmp_path / "flight.mcap", seconds=0.01)
 
     async def main():
         async with on.stream(
@@ -405,6 +406,8 @@ def test_a_flight_recorder_keeps_the_end_of_a_job(on, live, world, path, tmp_pat
     with pytest.raises(df.NodeError):
         live(main)
     assert (report := df.replay(tmp_path / "flight.mcap", program)).matches, report
+    with Recording(tmp_path / "flight.mcap") as recording:
+        assert recording.header.snapshot is not None, "the job's start was never dropped"
 
 
 def test_unread_outputs_are_given_after_a_resume(on, live, path):
